@@ -1,0 +1,1 @@
+"""Patterns, how they are matched, and the registry in which a backend declares them."""

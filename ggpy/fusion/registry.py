@@ -1,0 +1,97 @@
+"""A backend's table of what it can do: the ops it runs, and the patterns it fuses."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from ggpy.fusion.pattern import Pattern
+from ggpy.graph.op import AnyOp
+from ggpy.span import Span
+
+Condition = Callable[[Span], str | None]
+"""Returns the reason why a kernel does not take a span, or None if it does."""
+
+Build = TypeVar("Build", bound=Callable[[Span], Any])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`build` turns a span into a launch, for the backend's `record` to run.
+
+    A `general` kernel works from the span's nodes, whatever they are. It can therefore serve any
+    pattern, with views between the ops and several outputs. Any other kernel gets exactly its
+    template, with the operands in `span.binding`. `cost` replaces the scheduler's estimate, in
+    seconds; it may see spans that the conditions refuse.
+    """
+
+    build: Callable[[Span], Any]
+    when: tuple[Condition, ...] = ()
+    general: bool = False
+    cost: Callable[[Span], float] | None = None
+
+    def refusal(self, span: Span) -> str | None:
+        return next(filter(None, (condition(span) for condition in self.when)), None)
+
+
+class Registry:
+    """Where several kernels are declared for one thing, the first that takes the span runs."""
+
+    def __init__(self) -> None:
+        self.ops: dict[AnyOp, list[Kernel]] = {}
+        self.patterns: dict[Pattern, list[Kernel]] = {}
+
+    def runs(
+        self,
+        *ops: AnyOp,
+        kernel: Kernel | Callable[[Span], Any] | None = None,
+        when: Condition | Iterable[Condition] = (),
+        cost: Callable[[Span], float] | None = None,
+    ) -> Callable[[Build], Build]:
+        """Declare ops: with `kernel=`, or as the decorator of their kernel."""
+        return _declare(self.ops, ops, kernel, when, cost)
+
+    def fuses(
+        self,
+        *patterns: Pattern,
+        kernel: Kernel | Callable[[Span], Any] | None = None,
+        when: Condition | Iterable[Condition] = (),
+        cost: Callable[[Span], float] | None = None,
+    ) -> Callable[[Build], Build]:
+        """Declare patterns: with `kernel=`, or as the decorator of their kernel."""
+        return _declare(self.patterns, patterns, kernel, when, cost)
+
+    def kernel_for(self, span: Span) -> Kernel | str:
+        """The kernel of an unfused span, or the reason why there is none."""
+        reason = f"no kernel for {span.node.op.name}"
+        for kernel in self.ops.get(span.node.op, ()):
+            refusal = kernel.refusal(span)
+            if refusal is None:
+                return kernel
+            reason = refusal
+        return reason
+
+    def generators(self) -> list[Kernel]:
+        """The kernels that can serve a pattern which was never declared here."""
+        declared = (kernel for kernels in self.patterns.values() for kernel in kernels)
+        return list(dict.fromkeys(kernel for kernel in declared if kernel.general))
+
+
+def _declare(
+    table: dict[Any, list[Kernel]],
+    subjects: Iterable[Any],
+    kernel: Kernel | Callable[[Span], Any] | None,
+    when: Condition | Iterable[Condition],
+    cost: Callable[[Span], float] | None,
+) -> Callable[[Any], Any]:
+    conditions = (when,) if callable(when) else tuple(when)
+
+    def enter(given: Any) -> Any:
+        entry = given if isinstance(given, Kernel) else Kernel(given)
+        entry = replace(entry, when=conditions + entry.when, cost=cost or entry.cost)
+        for subject in subjects:
+            table.setdefault(subject, []).append(entry)
+        return given
+
+    if kernel is not None:
+        enter(kernel)
+    return enter

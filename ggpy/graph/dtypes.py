@@ -1,0 +1,114 @@
+"""Element types, and conversion to and from the quantised ones."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ggpy.errors import ShapeError
+
+
+class Block(NamedTuple):
+    """The unit of storage of a type: so many values in so many bytes."""
+
+    values: int
+    nbytes: int
+
+
+PLAIN = {"f32": Block(1, 4), "f16": Block(1, 2), "bf16": Block(1, 2), "i32": Block(1, 4)}
+QUANTISED = {
+    "q4_0": Block(32, 18),
+    "q4_1": Block(32, 20),
+    "q5_0": Block(32, 22),
+    "q5_1": Block(32, 24),
+    "q8_0": Block(32, 34),
+    "q2_k": Block(256, 84),
+    "q3_k": Block(256, 110),
+    "q4_k": Block(256, 144),
+    "q5_k": Block(256, 176),
+    "q6_k": Block(256, 210),
+    "iq4_nl": Block(32, 18),
+    "iq4_xs": Block(256, 136),
+    "mxfp4": Block(32, 17),
+}
+BLOCKS = PLAIN | QUANTISED
+
+_NUMPY_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
+
+
+def dtypes() -> list[str]:
+    """The names of the types that a const may have."""
+    return list(BLOCKS)
+
+
+def check_dtype(who: str, dtype: object, allowed: dict[str, Block] = BLOCKS) -> str:
+    if not isinstance(dtype, str) or dtype not in allowed:
+        raise ShapeError(f"{who}: dtype must be one of {', '.join(allowed)}; got {dtype!r}")
+    return dtype
+
+
+def nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    block = BLOCKS[dtype]
+    return math.prod(shape) // block.values * block.nbytes
+
+
+def numpy_type(dtype: str) -> np.dtype:
+    if dtype == "bf16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(_NUMPY_NAMES[dtype])
+
+
+def natural_dtype(array: np.ndarray) -> str:
+    """The type that an array gets when none is asked for."""
+    if array.dtype.kind in "iu":
+        return "i32"
+    return {"float16": "f16", "bfloat16": "bf16"}.get(array.dtype.name, "f32")
+
+
+def as_numbers(who: str, value: object) -> np.ndarray:
+    """`value` as an array of real numbers, without a copy where it is one already."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ShapeError(f"{who}: expected an array of numbers ({error})") from None
+    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+        came = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
+        raise ShapeError(f"{who}: expected real numbers, got {came}")
+    return array
+
+
+def convert(who: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """`array` in a plain type. Integers must survive unchanged."""
+    wanted = numpy_type(dtype)
+    if array.dtype == wanted:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(wanted)
+    if dtype == "i32" and not np.array_equal(converted, array):
+        bad = array[converted != array].flat[0]
+        raise ShapeError(f"{who}: expected 32-bit integers, got {bad}")
+    return converted
+
+
+def quantise(values: np.ndarray, dtype: str) -> np.ndarray:
+    """The bytes of `values` in GGUF's layout, a row of blocks for each row of values."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[dtype.upper()]
+    try:
+        return gguf.quantize(values.astype(np.float32), kind)
+    except NotImplementedError:
+        raise ShapeError(
+            f"const: {dtype} can be read but not made here; pass its bytes, with shape="
+        ) from None
+
+
+def dequantise(blocks: np.ndarray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    import gguf
+
+    if not blocks.size:
+        return np.zeros(shape, np.float32)
+    rows = blocks.reshape(-1, nbytes(shape[-1:], dtype))
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype.upper()]).reshape(shape)

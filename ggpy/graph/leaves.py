@@ -1,0 +1,227 @@
+"""The tensors that nothing computes: inputs, consts and states."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggpy.errors import ShapeError
+from ggpy.graph import dtypes
+from ggpy.graph.layout import Layout, Shape, as_shape
+from ggpy.graph.op import Kind, structural
+from ggpy.graph.tensor import Operand, Tensor
+
+if TYPE_CHECKING:
+    from ggpy.backend import Backend, Buffer
+
+INPUT = structural("INPUT", Kind.LEAF)
+CONST = structural("CONST", Kind.LEAF)
+STATE = structural("STATE", Kind.LEAF)
+
+
+class Const(Tensor):
+    """Fixed values. `data` is a contiguous array of them, or of GGUF blocks if quantised."""
+
+    __slots__ = ("_buffers", "data")
+
+    def __init__(self, data: np.ndarray, shape: Shape, dtype: str, name: str | None = None) -> None:
+        super().__init__(CONST, shape, dtype)
+        self.data = data
+        self.name = name
+        self._buffers: dict[Backend, Buffer] = {}
+
+    def buffer(self, backend: "Backend") -> "Buffer":
+        """Its one buffer on a device, made on first use."""
+        if backend not in self._buffers:
+            self._buffers[backend] = backend.store(self)
+        return self._buffers[backend]
+
+
+class Literal(Const):
+    """A Python scalar in a graph."""
+
+    __slots__ = ()
+
+    def __init__(self, value: float, dtype: str = "f32") -> None:
+        super().__init__(dtypes.convert("scalar", np.asarray(value), dtype), (), dtype)
+
+    @property
+    def literal(self) -> float:
+        return self.data.item()
+
+
+class State(Tensor):
+    """Values that stay on the device between calls, and that `updates=` changes."""
+
+    __slots__ = ("_buffers", "_host", "holder")
+
+    def __init__(self, values: np.ndarray | None, shape: Shape, dtype: str) -> None:
+        super().__init__(STATE, shape, dtype)
+        self._host = values  # until a device holds them; None stands for zeros
+        self._buffers: dict[Backend, Buffer] = {}
+        self.holder: Backend | None = None
+
+    def buffer(self, backend: "Backend") -> "Buffer":
+        """Its one buffer on a device. Only the holder's has the current values."""
+        if backend not in self._buffers:
+            self._buffers[backend] = backend.allocate(self.nbytes)
+        return self._buffers[backend]
+
+    def move_to(self, backend: "Backend") -> None:
+        values = self._host if self.holder is None else self.read()
+        if values is not None:
+            backend.write(self.buffer(backend), values)
+        self._host, self.holder = None, backend
+
+    def read(self, index: Any = ...) -> np.ndarray:
+        """A copy of `state[index]`. Only the part that a basic index spans is fetched."""
+        layout = self._layout_of(index)
+        if layout is None:
+            return self._indexed(self.read(), index)
+        low, high = layout.bounds
+        part = layout._replace(offset=layout.offset - low).of(self._fetch(low, high))
+        return part if layout.contiguous else part.copy()
+
+    def write(self, value: Any, index: Any = ...) -> None:
+        """Set `state[index]` to `value`, which is broadcast to fit."""
+        who = f"state {self.name!r}" if self.name else "state"
+        value = dtypes.convert(who, dtypes.as_numbers(who, value), self.dtype)
+        layout = self._layout_of(index)
+        if layout is None:
+            values = self.read()
+            values[index] = _fitted(who, value, self._indexed(values, index).shape)
+            return self._put(0, values)
+        value = _fitted(who, value, layout.shape)
+        low, high = layout.bounds
+        if layout.contiguous:
+            return self._put(low, np.ascontiguousarray(value))
+        values = self._fetch(low, high)
+        layout._replace(offset=layout.offset - low).of(values)[...] = value
+        return self._put(low, values)
+
+    def _layout_of(self, index: Any) -> Layout | None:
+        items = index if isinstance(index, tuple) else (index,)
+        advanced = any(isinstance(item, list | np.ndarray) for item in items)
+        return None if advanced else self.layout.indexed(... if index is None else index)
+
+    def _indexed(self, values: np.ndarray, index: Any) -> np.ndarray:
+        try:
+            return values[index]
+        except IndexError as error:
+            raise ShapeError(f"index: {error} (shape {self.shape})") from None
+
+    def _fetch(self, low: int, high: int) -> np.ndarray:
+        kind = dtypes.numpy_type(self.dtype)
+        if self.holder is None or low == high:
+            if self._host is None:
+                return np.zeros(high - low, kind)
+            return self._host.reshape(-1)[low:high].copy()
+        part = self.buffer(self.holder).part(low * kind.itemsize, (high - low) * kind.itemsize)
+        with self.holder.lock:
+            return self.holder.read(part).view(kind)
+
+    def _put(self, low: int, values: np.ndarray) -> None:
+        if self.holder is None:
+            if self._host is None:
+                self._host = np.zeros(self.shape, values.dtype)
+            self._host.reshape(-1)[low : low + values.size] = values.reshape(-1)
+        elif values.size:
+            part = self.buffer(self.holder).part(low * values.itemsize, values.nbytes)
+            with self.holder.lock:
+                self.holder.write(part, values)
+
+
+def _fitted(who: str, value: np.ndarray, shape: Shape) -> np.ndarray:
+    try:
+        return np.broadcast_to(value, shape)
+    except ValueError:
+        raise ShapeError(f"{who}: cannot write {value.shape} values into {shape}") from None
+
+
+def input(name: str, shape: Any, dtype: str = "f32") -> Tensor:
+    """A value that the caller passes to the plan under `name`."""
+    if not isinstance(name, str) or not name:
+        raise ShapeError(f"input: the first argument is its name; got {name!r}")
+    who = f"input {name!r}"
+    tensor = Tensor(INPUT, as_shape(who, shape), dtypes.check_dtype(who, dtype, dtypes.PLAIN))
+    tensor.name = name
+    return tensor
+
+
+def const(
+    values: Any, dtype: str | None = None, shape: Any = None, name: str | None = None
+) -> Tensor:
+    """Fixed values, such as weights.
+
+    Numbers are converted or quantised to `dtype`, and copied unless the array is read-only.
+    Bytes that are already quantised come as uint8 with their `shape`, and are never copied.
+    """
+    who = f"const {name!r}" if name else "const"
+    if isinstance(values, bytes | bytearray | memoryview):
+        values = np.frombuffer(values, np.uint8)
+    array = dtypes.as_numbers(who, values)
+    dtype = dtypes.check_dtype(who, dtypes.natural_dtype(array) if dtype is None else dtype)
+    sizes = array.shape if shape is None else as_shape(who, shape)
+    if dtype in dtypes.QUANTISED:
+        if array.dtype == np.uint8 and shape is None:
+            raise ShapeError(f"{who}: bytes of {dtype} need shape=, the shape of their values")
+        return Const(_blocks(who, array, sizes, dtype), sizes, dtype, name)
+    if array.dtype == np.uint8 and array.size != Layout.dense(sizes).size:
+        array = _checked_bytes(who, array, sizes, dtype).view(dtypes.numpy_type(dtype))
+    data = dtypes.convert(who, _reshaped(who, array, sizes), dtype)
+    if np.may_share_memory(data, array) and array.flags.writeable:
+        data = data.copy()
+    return Const(np.require(data, requirements="CA"), sizes, dtype, name)
+
+
+def _reshaped(who: str, array: np.ndarray, shape: Shape) -> np.ndarray:
+    if array.size != Layout.dense(shape).size:
+        raise ShapeError(f"{who}: the {array.size} values of {array.shape} do not fill {shape}")
+    return array.reshape(shape)
+
+
+def _checked_bytes(who: str, array: np.ndarray, shape: Shape, dtype: str) -> np.ndarray:
+    expected = dtypes.nbytes(shape, dtype)
+    if array.size != expected:
+        raise ShapeError(f"{who}: {shape} of {dtype} takes {expected} bytes; got {array.size}")
+    return np.ascontiguousarray(array).reshape(-1)
+
+
+def _blocks(who: str, array: np.ndarray, shape: Shape, dtype: str) -> np.ndarray:
+    block = dtypes.BLOCKS[dtype].values
+    if not shape or shape[-1] % block:
+        raise ShapeError(f"{who}: rows of {dtype} hold a multiple of {block} values; got {shape}")
+    if array.dtype != np.uint8:
+        values = _reshaped(who, array, shape)
+        if not np.isfinite(values).all():
+            raise ShapeError(f"{who}: {dtype} cannot hold NaN or infinity")
+        array = dtypes.quantise(values, dtype) if values.size else np.zeros(0, np.uint8)
+    rows = (*shape[:-1], dtypes.nbytes(shape[-1:], dtype))
+    return _checked_bytes(who, array, shape, dtype).reshape(rows)
+
+
+def state(values: Any, dtype: str | None = None, name: str | None = None) -> State:
+    """A value that stays on the device between calls, starting as `values`.
+
+    A zero that `np.broadcast_to` spreads over the shape takes no memory on the host.
+    """
+    who = f"state {name!r}" if name else "state"
+    array = dtypes.as_numbers(who, values)
+    dtype = dtypes.natural_dtype(array) if dtype is None else dtype
+    dtypes.check_dtype(who, dtype, dtypes.PLAIN)
+    spread = all(stride == 0 or size == 1 for size, stride in zip(array.shape, array.strides))
+    zeros = not array.size or (spread and not any(array.flat[:1].tobytes()))
+    start = None if zeros else np.array(dtypes.convert(who, array, dtype), order="C")
+    tensor = State(start, array.shape, dtype)
+    tensor.name = name
+    return tensor
+
+
+def as_tensor(who: str, value: Operand) -> Tensor:
+    """An op's operand: a tensor as it is, a number as a literal, an array as a const."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, int | float | np.integer | np.floating):
+        return Literal(float(value))
+    if isinstance(value, np.ndarray):
+        return const(value)
+    raise ShapeError(f"{who}: expected a tensor, an array or a number; got {type(value).__name__}")

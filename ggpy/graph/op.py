@@ -1,0 +1,106 @@
+"""What an op declares: everything that the scheduler and the backends know about it."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    from ggpy.graph.tensor import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Kind(enum.Enum):
+    LEAF = "leaf"
+    VIEW = "view"
+    ELEMENTWISE = "elementwise"
+    ROW = "row"  # each row of the result needs the whole row of the input
+    GATHER = "gather"  # each element of the result is one element of an input
+    SCATTER = "scatter"
+    MATMUL = "matmul"
+    RECURRENCE = "recurrence"
+    NEW_STATE = "new state"  # a recurrence's second result; always runs with it
+    OTHER = "other"
+
+
+class Limit(NamedTuple):
+    """What an i32 operand may hold. Plans check it; kernels also clamp, to stay in bounds."""
+
+    what: str
+    values: "Tensor"
+    stop: int
+    distinct: bool = False  # along the last `axes` axes
+    axes: int = 1
+
+
+Decomposition = Callable[["Tensor"], "Tensor | tuple[Tensor, Tensor] | None"]
+
+
+class Op(Generic[Arguments, Result]):
+    """An op. Calling it applies its shape rule, the decorated function, which builds the node."""
+
+    def __init__(
+        self,
+        build: Callable[Arguments, Result],
+        kind: Kind,
+        *,
+        name: str | None = None,
+        expression: Callable[..., Any] | None = None,
+        commutative: bool = False,
+        flops: "float | Callable[[Tensor], float]" = 1,
+        limits: "Callable[[Tensor], Iterable[Limit]]" = lambda node: (),
+    ) -> None:
+        """`expression(m, *values, **params)` is an elementwise op's formula, where `m` is NumPy or
+        a tracer. `flops` counts for one element, or is a function of the whole node."""
+        functools.update_wrapper(self, build)
+        self.build = build
+        self.kind = kind
+        self.name = name or build.__name__.upper()
+        self.expression = expression
+        self.commutative = commutative
+        self.flops = flops
+        self.limits = limits
+        self.decompose: Decomposition = lambda node: None
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self.build(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether kernels change their result in place, finding the first input's values in it."""
+        return self.kind in (Kind.SCATTER, Kind.NEW_STATE)
+
+    def decomposition(self, function: Decomposition) -> Decomposition:
+        """Declare the same result in simpler ops. A recurrence returns (out, new_state)."""
+        self.decompose = function
+        return function
+
+
+AnyOp = Op[..., Any]
+
+OPS: dict[str, AnyOp] = {}
+"""Every op that a backend can declare, by name."""
+
+
+def op(kind: Kind, **traits: Any) -> Callable[[Callable[Arguments, Result]], Op[Arguments, Result]]:
+    """Declare an op, named after the function. The traits are `Op`'s keywords."""
+
+    def declare(build: Callable[Arguments, Result]) -> Op[Arguments, Result]:
+        declared = OPS[traits.get("name") or build.__name__.upper()] = Op(build, kind, **traits)
+        return declared
+
+    return declare
+
+
+def structural(name: str, kind: Kind) -> AnyOp:
+    """An op that is part of a graph's structure, and has no kernel."""
+    return Op(lambda: None, kind, name=name)
+
+
+def ops_of(*kinds: Kind) -> list[AnyOp]:
+    return [declared for declared in OPS.values() if declared.kind in kinds]

@@ -1,0 +1,129 @@
+"""Ops that move or retype values, and compute nothing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ggpy.errors import ShapeError
+from ggpy.graph import checks, dtypes
+from ggpy.graph.layout import Shape, as_axis, as_shape
+from ggpy.graph.leaves import Literal, as_tensor
+from ggpy.graph.op import Kind, Limit, op
+from ggpy.graph.tensor import Operand, Tensor
+
+
+def moved_dtype(*tensors: Tensor) -> str:
+    """The type of values copied from these tensors: their own, unless mixed or quantised."""
+    kinds = {tensor.dtype for tensor in tensors}
+    return kinds.pop() if len(kinds) == 1 and kinds <= dtypes.PLAIN.keys() else "f32"
+
+
+@op(Kind.ELEMENTWISE, expression=lambda m, x: x, flops=0)
+def cont(x: Operand) -> Tensor:
+    """A contiguous copy."""
+    x = as_tensor("cont", x)
+    return Tensor(cont, x.shape, moved_dtype(x), x)
+
+
+@op(Kind.ELEMENTWISE, name="CPY", expression=lambda m, x: x)
+def cast(x: Operand, dtype: str) -> Tensor:
+    """`x` rounded to f32, f16 or bf16, or truncated to i32 (saturating, and NaN gives 0)."""
+    x = as_tensor("cast", x)
+    return Tensor(cast, x.shape, dtypes.check_dtype("cast", dtype, dtypes.PLAIN), x)
+
+
+def dense(x: Tensor, dtype: str | None = None) -> Tensor:
+    """`x` in a buffer that holds just it, copied only if need be."""
+    if dtype not in (None, x.dtype):
+        return cast(x, dtype)
+    return x if x.whole else cont(x)
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    """A view; the caller has checked that the shapes fit."""
+    return x if x.shape == shape else x.viewed(x.layout.broadcast(shape))
+
+
+def zeros(shape: Shape, dtype: str = "f32") -> Tensor:
+    return broadcast(Literal(0, dtype), shape)
+
+
+@op(Kind.GATHER, flops=0)
+def repeat(x: Operand, shape: Any) -> Tensor:
+    """`x` tiled to fill `shape`."""
+    x = as_tensor("repeat", x)
+    sizes = shape.shape if isinstance(shape, Tensor) else as_shape("repeat", shape)
+    pairs = zip(reversed(x.shape), reversed(sizes))
+    if len(sizes) < x.ndim or any(new % old if old else new for old, new in pairs):
+        raise ShapeError(f"repeat: {sizes} is not a whole number of tiles of {x.shape}")
+    return Tensor(repeat, sizes, moved_dtype(x), x)
+
+
+@op(Kind.GATHER, flops=0)
+def concat(a: Operand, b: Operand, axis: int = -1) -> Tensor:
+    """`a` and then `b` along an axis, counted as NumPy does."""
+    a, b = checks.ranked("concat", "a", a), checks.ranked("concat", "b", b)
+    axis = as_axis("concat", axis, a.shape)
+    before, after = a.shape[:axis], a.shape[axis + 1 :]
+    if b.ndim != a.ndim or (b.shape[:axis], b.shape[axis + 1 :]) != (before, after):
+        raise ShapeError(f"concat: {a.shape} and {b.shape} may differ only along axis {axis}")
+    dtype = moved_dtype(a, b)
+    if not a.shape[axis] or not b.shape[axis]:
+        only = a if a.shape[axis] else b
+        return only if only.dtype == dtype else cast(only, dtype)
+    return Tensor(concat, (*before, a.shape[axis] + b.shape[axis], *after), dtype, a, b, axis=axis)
+
+
+def _row_ids(who: str, table: Tensor, ids: Operand) -> Tensor:
+    """The ids of rows, one list for each matrix if the table holds several."""
+    ids = checks.indices(who, "ids", ids)
+    if ids.size and not table.shape[-2]:
+        raise ShapeError(f"{who}: the table {table.shape} has no rows")
+    if table.ndim == 2:
+        return ids
+    shape = table.shape[:-2] + ids.shape[-1:]
+    fits = all(own in (1, size) for own, size in zip(reversed(ids.shape), reversed(shape)))
+    if not 1 <= ids.ndim <= len(shape) or not fits:
+        raise ShapeError(
+            f"{who}: a table of {table.shape} takes a list of ids for each of its "
+            f"{table.shape[:-2]} matrices; got ids of {ids.shape}"
+        )
+    return broadcast(ids, shape)
+
+
+def _rows_read(node: Tensor) -> Iterator[Limit]:
+    table, ids = node.inputs
+    yield Limit("get_rows: ids", ids, table.shape[-2])
+
+
+@op(Kind.GATHER, flops=0, limits=_rows_read)
+def get_rows(table: Operand, ids: Operand) -> Tensor:
+    """`table[ids]`. A table with more than two axes is a batch of tables, each with its ids."""
+    table = checks.ranked("get_rows", "the table", table, 2)
+    ids = _row_ids("get_rows", table, ids)
+    dtype = "i32" if table.dtype == "i32" else "f32"
+    return Tensor(get_rows, (*ids.shape, table.shape[-1]), dtype, table, ids)
+
+
+def _rows_written(node: Tensor) -> Iterator[Limit]:
+    table, _, ids = node.inputs
+    axes = ids.ndim if table.ndim == 2 else 1
+    yield Limit("set_rows: ids", ids, table.shape[-2], distinct=True, axes=axes)
+
+
+@op(Kind.SCATTER, flops=0, limits=_rows_written)
+def set_rows(table: Operand, rows: Operand, ids: Operand) -> Tensor:
+    """The table with `table[ids] = rows`, for distinct ids. Finite values stay finite in f16."""
+    table = checks.ranked("set_rows", "the table", table, 2)
+    dtypes.check_dtype("set_rows: the table", table.dtype, dtypes.PLAIN)
+    ids = _row_ids("set_rows", table, ids)
+    rows = checks.shaped("set_rows", "rows", rows, (*ids.shape, table.shape[-1]))
+    if not rows.size:
+        return table
+    return Tensor(set_rows, table.shape, table.dtype, dense(table), rows, ids)
+
+
+def largest(dtype: str) -> float | None:
+    """Where values saturate when they are written into a table of this type."""
+    return float(np.finfo(np.float16).max) if dtype == "f16" else None

@@ -1,0 +1,165 @@
+"""The Tensor: an immutable value, and the node of the graph that computes it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeAlias, Union
+
+import numpy as np
+
+from ggpy.errors import ShapeError
+from ggpy.graph import dtypes
+from ggpy.graph.layout import Layout, Shape, as_axis, as_shape
+from ggpy.graph.op import OPS, AnyOp, Kind, structural
+
+VIEW = structural("VIEW", Kind.VIEW)
+
+Operand: TypeAlias = Union["Tensor", float, np.ndarray]
+
+
+class Tensor:
+    """A value with a `shape` and a `dtype`: `op` applied to `inputs` with `params`."""
+
+    __slots__ = ("__weakref__", "dtype", "inputs", "name", "op", "params", "shape", "size")
+    __array_ufunc__ = None  # so that `array * tensor` comes to __rmul__
+
+    def __init__(
+        self, op: AnyOp, shape: Shape, dtype: str, *inputs: "Tensor", **params: Any
+    ) -> None:
+        self.op = op
+        self.shape = shape
+        self.dtype = dtype
+        self.inputs = inputs
+        self.params = params
+        self.size = math.prod(shape)
+        self.name: str | None = None
+
+    def __repr__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        return f"<{self.op.name}{name} {self.shape} {self.dtype}>"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return dtypes.nbytes(self.shape, self.dtype)
+
+    @property
+    def kind(self) -> Kind:
+        return self.op.kind
+
+    @property
+    def operands(self) -> dict[str, "Tensor"]:
+        """The inputs by name, for an op with optional ones."""
+        return dict(zip(self.params["roles"], self.inputs))
+
+    @property
+    def literal(self) -> float | None:
+        """The number, if this is a Python scalar: kernels hold it, and no buffer does."""
+        return None
+
+    def with_inputs(self, inputs: tuple["Tensor", ...]) -> "Tensor":
+        if inputs == self.inputs:
+            return self
+        return Tensor(self.op, self.shape, self.dtype, *inputs, **self.params)
+
+    # A view is a layout over a base that is no view, so chains of views never form.
+
+    @property
+    def base(self) -> "Tensor":
+        """The tensor whose memory this one reads."""
+        return self.inputs[0] if self.op is VIEW else self
+
+    @property
+    def layout(self) -> Layout:
+        return self.params["layout"] if self.op is VIEW else Layout.dense(self.shape)
+
+    @property
+    def whole(self) -> bool:
+        """Whether this is all of its base, in the same order."""
+        return self.op is not VIEW or self.params["whole"]
+
+    def viewed(self, layout: Layout) -> "Tensor":
+        base = self.base
+        whole = layout.size == base.size and layout.offset == 0 and layout.contiguous
+        if whole and layout.shape == base.shape:
+            return base
+        layout = Layout.dense(layout.shape) if whole else layout
+        return Tensor(VIEW, layout.shape, base.dtype, base, layout=layout, whole=whole)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        sizes = as_shape("reshape", shape[0] if len(shape) == 1 else shape, smallest=-1)
+        known = math.prod(size for size in sizes if size != -1)
+        if sizes.count(-1) == 1 and known and self.size % known == 0:
+            sizes = tuple(self.size // known if size == -1 else size for size in sizes)
+        if -1 in sizes or math.prod(sizes) != self.size:
+            raise ShapeError(f"reshape: the {self.size} values of {self.shape} do not fill {sizes}")
+        layout = self.layout.reshaped(sizes)
+        return self.viewed(layout) if layout else _apply("CONT", self).reshape(sizes)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])):
+            axes = () if axes[0] is None else tuple(axes[0])
+        order = [as_axis("transpose", axis, self.shape) for axis in axes]
+        order = order or list(reversed(range(self.ndim)))
+        if sorted(order) != list(range(self.ndim)):
+            raise ShapeError(f"transpose: {axes} must name each axis of {self.shape} once")
+        return self.viewed(self.layout.transposed(order))
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        return self.viewed(self.layout.indexed(index))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        if not self.shape:
+            raise ShapeError("a tensor of shape () has no rows to iterate over")
+        return (self[at] for at in range(self.shape[0]))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ShapeError(f"{self!r} is a node of a graph, not an array; gg.compile computes it")
+
+    def __add__(self, other: Operand) -> "Tensor":
+        return _apply("ADD", self, other)
+
+    def __radd__(self, other: Operand) -> "Tensor":
+        return _apply("ADD", other, self)
+
+    def __sub__(self, other: Operand) -> "Tensor":
+        return _apply("SUB", self, other)
+
+    def __rsub__(self, other: Operand) -> "Tensor":
+        return _apply("SUB", other, self)
+
+    def __mul__(self, other: Operand) -> "Tensor":
+        return _apply("MUL", self, other)
+
+    def __rmul__(self, other: Operand) -> "Tensor":
+        return _apply("MUL", other, self)
+
+    def __truediv__(self, other: Operand) -> "Tensor":
+        return _apply("DIV", self, other)
+
+    def __rtruediv__(self, other: Operand) -> "Tensor":
+        return _apply("DIV", other, self)
+
+    def __neg__(self) -> "Tensor":
+        return _apply("NEG", self)
+
+    def __matmul__(self, other: Operand) -> "Tensor":
+        from ggpy.graph.ops.matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> "Tensor":
+        from ggpy.graph.ops.matmul import matmul
+
+        return matmul(other, self)
+
+
+def _apply(name: str, *operands: Operand) -> Tensor:
+    # By name, because the modules that declare ops import this one.
+    return OPS[name](*operands)

@@ -1,0 +1,100 @@
+"""Giving the memory plan real buffers, and the steps to their backends to record."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ggpy.backend import Backend, Buffer, Copy, Run, Task
+from ggpy.graph.leaves import INPUT, Const, State
+from ggpy.graph.op import Kind, structural
+from ggpy.graph.tensor import Tensor
+from ggpy.schedule.memory import Memory, aligned
+from ggpy.schedule.place import TRANSFER, Placement
+from ggpy.schedule.step import Step
+from ggpy.span import Options, Span
+
+STORE = structural("CPY", Kind.OTHER)
+"""A copy of a state's new value into the state, at the end of a call."""
+
+
+class InputBlock:
+    """A backend's inputs side by side, so that one write brings them all."""
+
+    def __init__(self, backend: Backend, tensors: Sequence[Tensor]) -> None:
+        sizes = [aligned(tensor.nbytes, backend.alignment) for tensor in tensors]
+        starts = [0, *itertools.accumulate(sizes)]
+        self.backend = backend
+        self.buffer = backend.allocate(starts[-1])
+        self.staging = np.zeros(starts[-1], np.uint8)
+        self.starts = dict(zip(tensors, starts))
+
+    def part(self, tensor: Tensor) -> Buffer:
+        return self.buffer.part(self.starts[tensor], tensor.nbytes)
+
+
+class Bound:
+    """A plan's buffers and recordings."""
+
+    def __init__(
+        self, steps: Sequence[Step], placement: Placement, memory: Memory, options: Options
+    ) -> None:
+        self._places = placement.places
+        self._memory = memory
+        self._options = options
+        self.steps = [*steps, *self._stores(placement)]
+        self._arenas = {b: b.allocate(size) for b, size in memory.arena_sizes.items()}
+        wanted: dict[Backend, dict[Tensor, None]] = {}
+        for step in self.steps:
+            inputs = (tensor for tensor in step.span.inputs if tensor.op is INPUT)
+            wanted.setdefault(self.backend_of(step), {}).update(dict.fromkeys(inputs))
+        self.blocks = {b: InputBlock(b, list(tensors)) for b, tensors in wanted.items() if tensors}
+        self.calls = list(self._record())
+
+    def _stores(self, placement: Placement) -> Iterator[Step]:
+        for state, value in placement.graph.updates.items():
+            if self._memory.home(value.base) is not state:
+                node = Tensor(STORE, state.shape, state.dtype, value)
+                backend = self._places[node] = self._places[state]
+                self._memory.homes[node] = state
+                seconds = backend.rates.launch + 2 * state.nbytes / backend.rates.bandwidth
+                span = Span.unfused([node], self._options)
+                yield Step(backend.name, None, span, None, seconds, seconds, "stores a state")
+
+    def backend_of(self, step: Step) -> Backend:
+        return self._places[step.span.node]
+
+    def buffer(self, backend: Backend, tensor: Tensor) -> Buffer:
+        home = self._memory.home(tensor)
+        if isinstance(home, Const | State):
+            return home.buffer(backend)
+        if home.op is INPUT:
+            return self.blocks[backend].part(home)
+        return self._arenas[backend].part(self._memory.offsets[home], tensor.nbytes)
+
+    def _record(self) -> Iterator[Callable[[], None]]:
+        def segment(step: Step) -> Backend | Step:
+            return step if step.span.node.op is TRANSFER else self.backend_of(step)
+
+        for key, steps in itertools.groupby(self.steps, segment):
+            if isinstance(key, Step):
+                yield self._transfer(key.span.node)
+            else:
+                with key.lock:
+                    tasks = [task for step in steps for task in self._tasks(key, step)]
+                    yield key.record(tasks, partial(self.buffer, key), self._options)
+
+    def _transfer(self, node: Tensor) -> Callable[[], None]:
+        sender, receiver = self._places[node.inputs[0]], self._places[node]
+        source, destination = self.buffer(sender, node.inputs[0]), self.buffer(receiver, node)
+        return lambda: receiver.write(destination, sender.read(source))
+
+    def _tasks(self, backend: Backend, step: Step) -> Iterator[Task]:
+        for output in step.span.outputs:
+            if output.op.overwrites or output.op is STORE:
+                old = output.inputs[0].base
+                if self._memory.home(old) is not self._memory.home(output):
+                    yield Copy(self.buffer(backend, old), self.buffer(backend, output))
+        if step.kernel:
+            yield Run(step.span, step.kernel.build(step.span))

@@ -1,0 +1,225 @@
+"""Pass 4: which nodes run together.
+
+Every match of every pattern is priced, and the one that saves most is taken first. Those around a
+matmul or a recurrence go before all others: that launch is paid for anyway, so whatever joins it is
+free. A match that has lost nodes is grown again from what is left. A backend's conditions are asked
+last, since they may lower the span.
+"""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ggpy.backend import Backend
+from ggpy.fusion.dataflow import Dataflow
+from ggpy.fusion.matcher import is_exact
+from ggpy.fusion.pattern import Match, Pattern
+from ggpy.fusion.registry import Kernel
+from ggpy.graph.op import Kind
+from ggpy.graph.tensor import Tensor
+from ggpy.schedule import cost
+from ggpy.schedule.place import TRANSFER, Placement
+from ggpy.schedule.step import Refusal, Step
+from ggpy.span import Options, Span, extent
+
+Offers = Mapping[Pattern, Sequence[Kernel]]
+"""The patterns that a backend may use, in order of preference, with their kernels."""
+
+
+class Candidate(NamedTuple):
+    pattern: Pattern
+    kernel: Kernel
+    match: Match
+    recompute: bool  # whether shared values are computed again, rather than written out
+
+
+class Price(NamedTuple):
+    span: Span
+    owned: frozenset[Tensor]  # the span's other nodes are also computed elsewhere
+    fused: float
+    unfused: float
+
+
+def choose(
+    nodes: Sequence[Tensor],
+    placement: Placement,
+    offers: Mapping[Backend, Offers],
+    options: Options,
+) -> list[Step]:
+    chooser = _Chooser(nodes, placement, offers, options)
+    for backend, offered in offers.items():
+        here = [node for node in nodes if placement.places[node] is backend]
+        for pattern in offered:
+            chooser.seed(pattern, here, backend.max_span_nodes)
+    while chooser.queue:
+        _, candidate, price = heapq.heappop(chooser.queue)
+        chooser.decide(candidate, price)
+    return chooser.steps()
+
+
+class _Chooser:
+    def __init__(
+        self,
+        nodes: Sequence[Tensor],
+        placement: Placement,
+        offers: Mapping[Backend, Offers],
+        options: Options,
+    ) -> None:
+        self.placement = placement
+        self.offers = offers
+        self.options = options
+        self.results = {root.base for root in placement.graph.roots}
+        self.kept = set(self.results)
+        self.flow = Dataflow(nodes, self.kept, placement.places)
+        self.queue: list[tuple[tuple[float, ...], Candidate, Price]] = []
+        self.ticket = itertools.count()
+        self.tried: set[tuple[Pattern, Match | frozenset[Tensor]]] = set()
+        self.refusals: dict[Tensor, dict[str, Refusal]] = defaultdict(dict)
+        self.step_of: dict[Tensor, Step] = {}
+        for unit in self.flow.units():
+            self.step_of.update(dict.fromkeys(unit.nodes, self._unfused(unit.nodes)))
+
+    def _unfused(self, nodes: list[Tensor]) -> Step:
+        backend, span = self.placement.places[nodes[0]], Span.unfused(nodes, self.options)
+        kernel = None if span.node.op is TRANSFER else backend.registry.kernel_for(span)
+        assert not isinstance(kernel, str), kernel
+        seconds = cost.seconds(span, kernel, backend.rates)
+        note = self.placement.notes.get(span.node)
+        if span.node.op is TRANSFER:
+            note = f"from {self.placement.places[span.inputs[0]].name}"
+        return Step(backend.name, None, span, kernel, seconds, seconds, note)
+
+    def seed(self, pattern: Pattern, seeds: Iterable[Tensor], limit: int) -> None:
+        covered: set[Tensor] = set()
+        for seed in reversed(self.flow.ordered(seeds)):
+            if seed in covered or seed in self.flow.claimed:
+                continue
+            for match in pattern.matches(self.flow, seed, limit):
+                if pattern.open_ended:
+                    covered |= match.nodes
+                    lone = sum(node.kind is not Kind.NEW_STATE for node in match.nodes) < 2
+                    if lone or (pattern, match.nodes) in self.tried:
+                        continue
+                    self.tried.add((pattern, match.nodes))
+                shares = any(self.flow.escapes(x, match.nodes) for x in match.nodes - {seed})
+                for kernel in self.offers[self.placement.places[seed]][pattern]:
+                    self._offer(Candidate(pattern, kernel, match, not kernel.general))
+                    if shares and kernel.general and not pattern.open_ended:
+                        self._offer(Candidate(pattern, kernel, match, True))
+
+    def _offer(self, candidate: Candidate) -> None:
+        price = self._price(candidate)
+        backend = self.placement.places[price.span.node]
+        preference = list(self.offers[backend]).index(candidate.pattern)
+        loss = round(price.fused - price.unfused, 15)
+        optional = not price.span.nodes_of(Kind.MATMUL, Kind.RECURRENCE)
+        rank = (optional, loss, preference, next(self.ticket))
+        heapq.heappush(self.queue, (rank, candidate, price))
+
+    def _price(self, candidate: Candidate) -> Price:
+        match, kernel = candidate.match, candidate.kernel
+        nodes = self.flow.ordered(match.nodes)
+        owned = match.nodes - self._recomputed(candidate, nodes) if match.root else match.nodes
+        outputs = tuple(x for x in nodes if x in owned and self.flow.escapes(x, owned))
+        span = Span(nodes, outputs, self.options, None if kernel.general else match.binding)
+        fused = cost.seconds(span, kernel, self.placement.places[nodes[0]].rates)
+        apart = (x for x in nodes if x in owned and x.kind is not Kind.NEW_STATE)
+        return Price(span, owned, fused, sum(self.step_of[node].seconds for node in apart))
+
+    def _recomputed(self, candidate: Candidate, nodes: Sequence[Tensor]) -> set[Tensor]:
+        """The nodes of a template's match that another step computes too, with their sources."""
+        root, again = candidate.match.root, set()
+        assert root
+        for node in reversed(nodes):
+            if node is root or node.op.overwrites:
+                continue
+            shared = self.flow.escapes(node, candidate.match.nodes)
+            unwritable = candidate.recompute or extent(node) != extent(root)
+            feeds_one = not again.isdisjoint(self.flow.users[node])
+            if node in self.flow.claimed or feeds_one or (shared and unwritable):
+                again.add(node)
+        return again
+
+    def decide(self, candidate: Candidate, offered: Price) -> None:
+        pattern, match = candidate.pattern, candidate.match
+        if match.root in self.flow.claimed:
+            winner = self.step_of[match.root].pattern
+            if winner != pattern.name:
+                self._refuse(candidate, offered, f"{winner} saves more on these nodes")
+            return
+        if pattern.open_ended and not self.flow.claimed.isdisjoint(match.nodes):
+            backend = self.placement.places[offered.span.node]
+            self.seed(pattern, match.nodes, backend.max_span_nodes)
+            return
+        price = self._price(candidate)
+        if (price.owned, price.span.outputs) != (offered.owned, offered.span.outputs):
+            self._offer(candidate)
+        elif reason := self._objection(candidate, price) or self.flow.claim(price.owned):
+            self._refuse(candidate, price, reason)
+            if pattern.open_ended and len(match.nodes) > 2:
+                self.seed(pattern, match.nodes, (len(match.nodes) + 1) // 2)
+        else:
+            self._accept(candidate, price)
+
+    def _objection(self, candidate: Candidate, price: Price) -> str | None:
+        span = price.span
+        if price.fused > price.unfused:
+            return f"it would take {price.fused * 1e6:.1f} us (unfused {price.unfused * 1e6:.1f})"
+        if any(x.kind is Kind.RECURRENCE or x.op.overwrites for x in set(span.nodes) - price.owned):
+            return "it would have to change a state twice"
+        if any(
+            x in self.flow.claimed and x not in self.step_of[x].span.outputs for x in span.inputs
+        ):
+            return "it needs a value that stays inside another step"
+        if span.binding and (
+            any(x.base in span.nodes for x in span.arguments) or not is_exact(candidate.match)
+        ):
+            return "its kernel takes only the template as written, with no views between the ops"
+        return candidate.kernel.refusal(span)
+
+    def _refuse(self, candidate: Candidate, price: Price, reason: str) -> None:
+        """Each node remembers its first refusal by each pattern, which is the largest."""
+        name, span = candidate.pattern.name, price.span
+        heavy = span.nodes_of(Kind.RECURRENCE) or span.nodes_of(Kind.MATMUL)
+        node = candidate.match.root or (heavy[0] if heavy else span.nodes[-1])
+        self.refusals[node].setdefault(name, Refusal(name, tuple(span.ops), reason))
+
+    def _accept(self, candidate: Candidate, price: Price) -> None:
+        span = price.span
+        backend = self.placement.places[span.node]
+        notes = filter(None, map(self.placement.notes.get, span.nodes))
+        step = Step(backend.name, candidate.pattern.name, span, candidate.kernel)
+        step.seconds, step.unfused_seconds, step.note = (
+            price.fused,
+            price.unfused,
+            next(notes, None),
+        )
+        self.step_of.update(dict.fromkeys(price.owned, step))
+        if len(price.owned) < len(span.nodes):
+            self.kept.update(span.inputs)  # a node that is computed twice is read from twice
+
+    def steps(self) -> list[Step]:
+        """The steps in order, less what recomputation has left without a reader."""
+        steps, needed = [], set(self.results)
+        for unit in reversed(self.flow.units()):
+            step = self.step_of[unit.nodes[0]]
+            if needed.isdisjoint(step.span.outputs):
+                continue
+            _trim(step, needed)
+            needed.update(step.span.inputs)
+            refusals = (r for node in unit.nodes for r in self.refusals[node].values())
+            own = (step.pattern, tuple(step.ops))
+            step.refusals = [r for r in refusals if (r.pattern, r.ops) != own]
+            steps.append(step)
+        return steps[::-1]
+
+
+def _trim(step: Step, needed: Collection[Tensor]) -> None:
+    outputs = tuple(x for x in step.span.outputs if x in needed or x.op.overwrites)
+    if step.pattern and step.kernel and step.kernel.general and outputs != step.span.outputs:
+        trimmed = replace(step.span, outputs=outputs)
+        if step.kernel.refusal(trimmed) is None:
+            step.span = trimmed

@@ -1,0 +1,139 @@
+"""`gg.compile`: check the arguments, and run the passes in turn."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ggpy import discovery
+from ggpy.backend import Backend
+from ggpy.errors import BackendError, Error, ShapeError
+from ggpy.fusion.pattern import Pattern
+from ggpy.graph.leaves import INPUT, State, as_tensor
+from ggpy.graph.op import Kind
+from ggpy.graph.tensor import Operand, Tensor
+from ggpy.graph.walk import topological
+from ggpy.schedule.binding import Bound
+from ggpy.schedule.choose import Offers, choose
+from ggpy.schedule.graph import Graph
+from ggpy.schedule.memory import plan_memory
+from ggpy.schedule.order import running_order
+from ggpy.schedule.place import Devices, place
+from ggpy.schedule.plan import Plan
+from ggpy.schedule.simplify import simplify, with_limits
+from ggpy.span import Options
+
+MAX_THREADS = 1024
+
+
+def compile(
+    outputs: Tensor | Sequence[Tensor],
+    backend: str | Backend | Sequence[str | Backend] | None = None,
+    fuse: bool | str | Iterable[str] = True,
+    updates: Mapping[Any, Operand] | None = None,
+    fallback: bool = True,
+    precision: str = "fast",
+    *,
+    patterns: Iterable[Pattern] = (),
+    threads: int | None = None,
+    budgets: Mapping[str, int] | None = None,
+    pin: Mapping[str, str] | None = None,
+) -> Plan:
+    """A plan that computes the outputs, and gives each state in `updates` its new value.
+
+    `backend` is a name, a list of names, or None for the best one present. `fuse` is True, False,
+    or the names of the patterns allowed; `patterns` offers the caller's own. With `fallback`, an
+    op that the backend cannot run goes to the CPU. `precision` is "fast", where a matmul may round
+    its activations, or "exact". Weights fill the listed backends in turn, each up to its bytes in
+    `budgets`; `pin` puts those whose names match a glob on a given backend.
+    """
+    options = _options(precision, threads)
+    devices = _devices(backend, fallback, budgets or {}, pin or {})
+    graph = _graph(outputs, updates or {})
+    inputs = {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
+    graph = simplify(with_limits(graph))
+    inputs |= {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
+
+    placement = place(graph, devices, options)
+    nodes = running_order(placement.graph)
+    for node in nodes:
+        if node.kind is Kind.NEW_STATE:
+            placement.places[node] = placement.places[node.inputs[1]]
+    used = dict.fromkeys([*devices.backends, *placement.places.values()])
+    steps = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
+    memory = plan_memory(steps, placement.graph, placement.places)
+    bound = Bound(steps, placement, memory, options)
+    return Plan(bound, placement, inputs, single=isinstance(outputs, Tensor))
+
+
+def _options(precision: str, threads: int | None) -> Options:
+    if precision not in ("fast", "exact"):
+        raise Error(f"compile: precision must be 'fast' or 'exact'; got {precision!r}")
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS):
+        raise Error(f"compile: threads must be from 1 to {MAX_THREADS}; got {threads!r}")
+    return Options(precision, threads)
+
+
+def _devices(
+    names: Any, fallback: bool, budgets: Mapping[str, int], pin: Mapping[str, str]
+) -> Devices:
+    if names is None:
+        backends = [discovery.best_backend()]
+    else:
+        listed = names if isinstance(names, list | tuple) else [names]
+        backends = list(dict.fromkeys(map(discovery.backend, listed)))
+    if not backends:
+        raise BackendError("compile: the list of backends is empty")
+    if not all(isinstance(size, int | float) and size >= 0 for size in budgets.values()):
+        raise Error(f"compile: budgets are bytes by backend name; got {budgets!r}")
+    limits = {discovery.backend(name): int(size) for name, size in budgets.items()}
+    pins = {glob: discovery.backend(name) for glob, name in pin.items()}
+    return Devices(backends, fallback, limits, pins)
+
+
+def _graph(outputs: Any, updates: Mapping[Any, Operand]) -> Graph:
+    listed = outputs if isinstance(outputs, list | tuple) else [outputs]
+    for output in listed:
+        if not isinstance(output, Tensor):
+            raise ShapeError(f"compile: outputs must be tensors; got {type(output).__name__}")
+    if not isinstance(updates, Mapping):
+        raise ShapeError("compile: updates must map each state to its new value")
+    values = {state: as_tensor("compile: updates", value) for state, value in updates.items()}
+    for state, value in values.items():
+        if not isinstance(state, State):
+            raise ShapeError(f"compile: only a gg.state can be updated; got {state!r}")
+        if value.shape != state.shape:
+            raise ShapeError(f"compile: {state!r} cannot be updated to the shape {value.shape}")
+    return Graph(tuple(listed), values)
+
+
+def _offers(
+    backends: Sequence[Backend], fuse: bool | str | Iterable[str], own: Iterable[Pattern]
+) -> dict[Backend, Offers]:
+    """The patterns that each backend may use. The order breaks ties: the most specific first."""
+    own = [own] if isinstance(own, Pattern) else list(own)
+    if strangers := [x for x in own if not isinstance(x, Pattern)]:
+        raise Error(f"compile: patterns are made by @gg.pattern; got {strangers[0]!r}")
+    offers = {}
+    for backend in backends:
+        declared = backend.registry.patterns
+        offered = {x: declared.get(x) or backend.registry.generators() for x in own} | declared
+        offers[backend] = dict(sorted(offered.items(), key=lambda item: item[0].open_ended))
+    allowed = _allowed(fuse, offers)
+    return {
+        backend: {x: kernels for x, kernels in offered.items() if x.name in allowed}
+        for backend, offered in offers.items()
+    }
+
+
+def _allowed(fuse: Any, offers: Mapping[Backend, Offers]) -> set[str]:
+    known = {pattern.name for offered in offers.values() for pattern in offered}
+    if not isinstance(fuse, Iterable | Pattern):
+        return known if fuse else set()
+    listed = [fuse] if isinstance(fuse, str | Pattern) else list(fuse)
+    allowed = {x.name if isinstance(x, Pattern) else x for x in listed}
+    if not allowed <= known:  # a name that only another backend declares is no mistake
+        known |= discovery.declared_patterns()
+    if unknown := allowed - known:
+        raise Error(
+            f"compile: unknown pattern {unknown.pop()!r}; known: {', '.join(sorted(known))}"
+        )
+    return allowed

@@ -1,0 +1,44 @@
+"""Pass 3: a running order that depends on dataflow alone, and keeps related nodes close."""
+
+from collections import defaultdict
+
+from ggpy.graph.op import Kind
+from ggpy.graph.ops.recurrence import new_state
+from ggpy.graph.tensor import Tensor
+from ggpy.graph.walk import topological
+from ggpy.schedule.graph import Graph
+
+Key = tuple[int, int]
+
+
+def running_order(graph: Graph) -> list[Tensor]:
+    """The computed nodes: those of the deepest result depth first, and each other result's as
+    soon as they can run. A state's update thus stays beside its layer, after the state's readers.
+    """
+    everything = topological(graph.roots)
+    depth: dict[Tensor, int] = {}
+    for tensor in everything:
+        depth[tensor] = 1 + max((depth[source] for source in tensor.inputs), default=0)
+    keys: dict[Tensor, Key] = {}
+    last_read: dict[Tensor, int] = defaultdict(int)
+    for rank, root in enumerate(sorted(graph.roots, key=lambda root: -depth[root])):
+        fresh = topological([root], stop=keys)
+        waits = [keys[x][0] for tensor in fresh for x in tensor.inputs if _is_computed(x, keys)]
+        waits += [last_read[node.inputs[0].base] for node in fresh if node.op.overwrites]
+        for at, tensor in enumerate(fresh):
+            anchor = max(waits, default=0) if rank else at
+            keys[tensor] = (anchor, len(keys))
+            for source in tensor.inputs:
+                last_read[source.base] = max(last_read[source.base], anchor)
+    states = {x.inputs[1]: x for x in everything if x.kind is Kind.NEW_STATE}
+    order = []
+    for node in sorted(keys, key=keys.__getitem__):
+        if node.kind not in (Kind.LEAF, Kind.VIEW, Kind.NEW_STATE):
+            order.append(node)
+        if node.kind is Kind.RECURRENCE:
+            order.append(states.get(node) or new_state(node))
+    return order
+
+
+def _is_computed(tensor: Tensor, keys: dict[Tensor, Key]) -> bool:
+    return tensor in keys and tensor.base.kind is not Kind.LEAF

@@ -1,0 +1,71 @@
+"""Pass 1: a graph with nothing computed twice, nothing empty, and results in buffers.
+
+Dead nodes need no pass, since every walk starts from the results. Chains of views are folded as
+they are written, and a matmul's batch axes are its rows already.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from ggpy.errors import ShapeError
+from ggpy.graph import dtypes
+from ggpy.graph.leaves import INPUT
+from ggpy.graph.op import Kind
+from ggpy.graph.ops.movement import cont, dense, zeros
+from ggpy.graph.tensor import Tensor
+from ggpy.graph.walk import topological
+from ggpy.schedule.graph import Graph
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = _merged(graph)
+    updated = {
+        state: value
+        for state, value in graph.updates.items()
+        if value.base is not state or not value.whole
+    }
+    updated = {state: value for state, value in updated.items() if state.size}
+
+    def in_a_buffer(x: Tensor, dtype: str | None = None) -> Tensor:
+        # An updated state's old values are read before the update lands, so they need a copy.
+        x = dense(x, dtype) if x.size else x
+        return cont(x) if x.size and (x.base in updated or x.dtype in dtypes.QUANTISED) else x
+
+    outputs = tuple(map(in_a_buffer, graph.outputs))
+    updates = {state: in_a_buffer(value, state.dtype) for state, value in updated.items()}
+    return _merged(Graph(outputs, updates, graph.limits))
+
+
+def with_limits(graph: Graph) -> Graph:
+    """Note what the ops ask of their indices, before any op is decomposed."""
+    limits = {
+        (x.values.base, x.values.layout, x.stop, x.distinct, x.axes): x
+        for node in topological(graph.roots)
+        for x in node.op.limits(node)
+        if x.values.size
+    }
+    return replace(graph, limits=tuple(limits.values()))
+
+
+def _merged(graph: Graph) -> Graph:
+    seen: dict[Hashable, Tensor] = {}
+
+    def merge(tensor: Tensor) -> Tensor:
+        if not tensor.size and tensor.kind is not Kind.LEAF:
+            dtype = tensor.dtype if tensor.dtype in dtypes.PLAIN else "f32"
+            return zeros(tensor.shape, dtype)
+        first = seen.setdefault(_identity(tensor), tensor)
+        if (first.shape, first.dtype) != (tensor.shape, tensor.dtype):
+            raise ShapeError(f"compile: two inputs have one name: {first!r} and {tensor!r}")
+        return first
+
+    return graph.rewritten(merge)
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    if tensor.op is INPUT:
+        return tensor.name
+    if tensor.kind is Kind.LEAF:
+        return tensor if tensor.literal is None else (repr(tensor.literal), tensor.dtype)
+    inputs = frozenset(tensor.inputs) if tensor.op.commutative else tensor.inputs
+    return (tensor.op, tensor.shape, tensor.dtype, inputs, repr(tensor.params))

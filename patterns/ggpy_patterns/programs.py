@@ -1,0 +1,148 @@
+"""The open-ended patterns: the rules by which each grows from its seed.
+
+The rules are quick, and need not be complete: a region that a backend cannot generate is refused,
+and a smaller one is tried.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from ggpy.fusion.dataflow import Dataflow
+from ggpy.fusion.pattern import Match
+from ggpy.fusion.region import Region, open_pattern
+from ggpy.graph import dtypes
+from ggpy.graph.op import Kind
+from ggpy.graph.tensor import Tensor
+from ggpy.span import extent
+
+POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
+
+SMALL_MATMUL_DEPTH = 512
+"""The longest weight row that a recurrence program multiplies by itself."""
+
+
+class Domain:
+    """The elements that a row program works through, and the width of its rows once known."""
+
+    def __init__(self, region: Region, size: int, width: int | None = None) -> None:
+        self.region = region
+        self.size = size
+        self.width = width
+
+    def fits(self, node: Tensor) -> bool:
+        """Whether the node has a value for each element, or for each row."""
+        if node.kind is Kind.ROW:
+            width = node.inputs[0].shape[-1]
+            return extent(node) == self.size and self._settled_width() in (None, width)
+        if node.kind not in POINTWISE:
+            return False
+        return node.size == self.size or node.size * (self._settled_width() or 0) == self.size
+
+    def fits_recomputed(self, node: Tensor) -> bool:
+        """Also any node that only this region needs: it is computed wherever it is read."""
+        return self.fits(node) or (node.kind in POINTWISE and self.region.alone_needs(node))
+
+    def _settled_width(self) -> int | None:
+        if self.width is None:
+            rows = (node for node in self.region.nodes if node.kind is Kind.ROW)
+            self.width = next((node.inputs[0].shape[-1] for node in rows), None)
+        return self.width
+
+    def neighbours(self, node: Tensor) -> Iterable[Tensor]:
+        return self.region.flow.producers[node] + self.region.flow.users[node]
+
+
+@open_pattern(Kind.ELEMENTWISE, Kind.GATHER, Kind.ROW, Kind.SCATTER)
+def row_program(region: Region) -> Iterator[Match]:
+    """Any mix of elementwise ops, index maps and reductions over the last axis."""
+    flow, domain = region.flow, Domain(region, extent(region.seed))
+
+    def fits(node: Tensor) -> bool:
+        return extent(node) == domain.size if node.kind is Kind.SCATTER else domain.fits(node)
+
+    if region.seed.kind is Kind.SCATTER:
+        # Nothing waits for a state's new rows, so neighbouring stores can share a launch.
+        for node in flow.near(region.seed):
+            if node.kind is Kind.SCATTER and fits(node) and not flow.users[node]:
+                region.add(node)
+    region.grow(region.nodes, domain.neighbours, fits)
+    yield region.snapshot()
+    region.grow(region.nodes, flow.producers.__getitem__, domain.fits_recomputed)
+    yield region.snapshot()
+
+
+@open_pattern(Kind.MATMUL)
+def matmul_program(region: Region) -> Iterator[Match]:
+    """Independent matmuls, with a row program before them and elementwise ops after."""
+    flow, seed = region.flow, region.seed
+    matmuls = [seed]
+    if seed.inputs[0].ndim == 2:
+        matmuls += [
+            node for node in flow.near(seed) if _alike(flow, seed, node) and region.add(node)
+        ]
+
+    def follows(node: Tensor) -> bool:
+        if node.kind not in (Kind.ELEMENTWISE, Kind.SCATTER):
+            return False
+        read = [x for x in node.inputs if x.base in region]
+        return all(x.whole and x.size == extent(node) for x in read)
+
+    region.grow(matmuls, flow.users.__getitem__, follows)
+    yield region.snapshot()
+    for matmul in matmuls:
+        _grow_prologue(region, matmul)
+    yield region.snapshot()
+
+
+def _grow_prologue(region: Region, matmul: Tensor) -> None:
+    flow, x = region.flow, matmul.inputs[1]
+    domain = Domain(region, x.size, x.shape[-1])
+
+    def sources(node: Tensor) -> list[Tensor]:
+        return [p for p in flow.producers[node] if node is not matmul or p is x.base]
+
+    def fits(node: Tensor) -> bool:
+        return domain.fits_recomputed(node) and not _ends_a_matmul(flow, node)
+
+    region.grow([matmul], sources, fits)
+
+
+def _alike(flow: Dataflow, seed: Tensor, node: Tensor) -> bool:
+    """Whether a node can be launched beside a matmul. Equal depths make them independent."""
+    if node.kind is not Kind.MATMUL or node.inputs[0].ndim != 2:
+        return False
+    same_rows = node.size // node.shape[-1] == seed.size // seed.shape[-1]
+    return same_rows and flow.depth[node] == flow.depth[seed]
+
+
+def _ends_a_matmul(flow: Dataflow, node: Tensor) -> bool:
+    """Whether the node can follow an earlier matmul, where it is computed only once."""
+    stack, seen = [node], {node}
+    while stack and len(seen) < 32:
+        current = stack.pop()
+        if current.kind is Kind.MATMUL:
+            return True
+        if current.kind is Kind.ELEMENTWISE:
+            sources = {x.base for x in current.inputs if x.whole and x.size == node.size}
+            free = {x for x in sources - seen if x in flow.number and x not in flow.claimed}
+            seen |= free
+            stack += free
+    return False
+
+
+@open_pattern(Kind.RECURRENCE)
+def recurrence_program(region: Region) -> Iterator[Match]:
+    """A recurrence, in place, between two per-head row programs; the first may hold matmuls."""
+    flow, seed = region.flow, region.seed
+    domain = Domain(region, seed.size, seed.shape[-1])
+    region.grow([seed], domain.neighbours, domain.fits)
+    yield region.snapshot()
+
+    def small(node: Tensor) -> bool:
+        if node.kind is not Kind.MATMUL or node.size != domain.size:
+            return False
+        w, x = node.inputs
+        narrow = w.ndim == 2 and w.shape[1] <= min(SMALL_MATMUL_DEPTH, w.shape[0] - 1)
+        return narrow and w.dtype in dtypes.PLAIN and x.base not in region
+
+    region.grow(region.nodes, flow.producers.__getitem__, small)
+    yield region.snapshot()

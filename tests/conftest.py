@@ -1,0 +1,65 @@
+"""Fixtures for every test: the backends, and the data that is kept outside the project."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import ggpy as gg
+from tests.devices import BACKENDS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        default="",
+        help="fail, and do not skip, without these: 'shared' and backend names",
+    )
+
+
+def _lacking(config, what, reason):
+    if what in config.getoption("require").split(","):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def need(pytestconfig):
+    """`need("cuda")` skips the test, with the reason, where that backend cannot run."""
+    problems = {device.name: device.problem for device in gg.devices()}
+
+    def check(name):
+        if problem := problems.get(name, "it is not installed"):
+            _lacking(pytestconfig, name, f"no {name} backend: {problem}")
+        return name
+
+    return check
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def backend(request, need):
+    return need(request.param)
+
+
+@pytest.fixture(scope="session", params=BACKENDS[1:])
+def tuned_backend(request, need):
+    """Each backend that generates kernels."""
+    return need(request.param)
+
+
+@pytest.fixture(scope="session")
+def shared(pytestconfig):
+    folder = Path(os.environ.get("GGPY_TEST_DATA") or pytestconfig.rootpath.parent / "shared")
+    if not (folder / "models").is_dir():
+        _lacking(pytestconfig, "shared", f"no test data in {folder}; set GGPY_TEST_DATA")
+    return folder
