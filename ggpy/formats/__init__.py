@@ -1,0 +1,50 @@
+"""Model files: GGUF, rwkv.cpp and safetensors, each read as one `Checkpoint`."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from ggpy.errors import FileError
+from ggpy.formats import gguf, hub, rwkv_cpp, transformers
+from ggpy.formats.checkpoint import Checkpoint, StoredTensor
+from ggpy.formats.files import map_file
+
+__all__ = ["Checkpoint", "StoredTensor", "read"]
+
+
+def read(
+    source: str | os.PathLike[str], architectures: Collection[str] | None = None
+) -> Checkpoint:
+    """Open a file, a folder or a Hugging Face name. Weights are mapped, not read.
+
+    An architecture outside `architectures` is refused, and its weights are not downloaded.
+    """
+    if isinstance(source, str) and hub.is_name(source):
+        config = transformers.read_config(hub.fetch_config(source))
+        _check_architecture(source, config.get("model_type", str), architectures)
+        return transformers.read(hub.fetch_model(source))
+    checkpoint = _read_path(Path(os.path.expanduser(source)))
+    _check_architecture(source, checkpoint.architecture, architectures)
+    return checkpoint
+
+
+def _read_path(path: Path) -> Checkpoint:
+    if os.path.isdir(path):
+        return transformers.read(path)
+    magic = map_file(path)[:4].tobytes()
+    if magic == gguf.MAGIC:
+        return gguf.read(path)
+    if magic == rwkv_cpp.MAGIC:
+        return rwkv_cpp.read(path)
+    if path.suffix == ".safetensors":
+        return transformers.read(path.parent, weights=path)
+    raise FileError(
+        f"{path}: expected a GGUF, rwkv.cpp or safetensors file, but it begins with {magic!r}"
+    )
+
+
+def _check_architecture(source: object, name: str, known: Collection[str] | None) -> None:
+    if known is not None and name not in known:
+        raise FileError(
+            f"{source}: the architecture is {name!r}; ggpy has {', '.join(sorted(known))}"
+        )

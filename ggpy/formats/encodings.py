@@ -1,0 +1,114 @@
+"""ggml's tensor types: their ids and sizes, and their bytes as arrays."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ggpy.formats.checkpoint import StoredTensor, tensor_error
+
+
+class Encoding(NamedTuple):
+    name: str
+    block_values: int
+    block_bytes: int
+
+
+# Importing `gguf` takes longer than opening a model, so it is asked only about the rest.
+_COMMON = {
+    0: Encoding("f32", 1, 4),
+    1: Encoding("f16", 1, 2),
+    2: Encoding("q4_0", 32, 18),
+    8: Encoding("q8_0", 32, 34),
+    30: Encoding("bf16", 1, 2),
+}
+_REMOVED = {
+    4: "Q4_2",
+    5: "Q4_3",
+    31: "Q4_0_4_4",
+    32: "Q4_0_4_8",
+    33: "Q4_0_8_8",
+    36: "IQ4_NL_4_4",
+    37: "IQ4_NL_4_8",
+    38: "IQ4_NL_8_8",
+}
+FLOATS = ("f32", "f16", "bf16", "f64")
+_CHUNK_VALUES = 1 << 18  # small enough that NumPy's temporaries stay in the cache
+
+
+def measure(path: Path, name: str, type_id: int, shape: tuple[int, ...]) -> tuple[str, int]:
+    """The type's name and the size in bytes of a tensor that a header describes."""
+    encoding = _COMMON.get(type_id) or _rare_encoding(path, name, type_id)
+    if min(shape) <= 0:
+        raise tensor_error(path, name, f"has the impossible shape {shape}")
+    if shape[-1] % encoding.block_values:
+        raise tensor_error(
+            path,
+            name,
+            f"has rows of {shape[-1]}, but {encoding.name} blocks hold {encoding.block_values}",
+        )
+    return encoding.name, math.prod(shape) // encoding.block_values * encoding.block_bytes
+
+
+def _rare_encoding(path: Path, name: str, type_id: int) -> Encoding:
+    if type_id in _REMOVED:
+        raise tensor_error(
+            path,
+            name,
+            f"has type {type_id} ({_REMOVED[type_id]}), which ggml removed: quantise it again",
+        )
+    import gguf
+
+    for kind, sizes in gguf.GGML_QUANT_SIZES.items():
+        if kind == type_id:
+            return Encoding(kind.name.lower(), *sizes)
+    raise tensor_error(path, name, f"has the unknown type {type_id}")
+
+
+def float_view(tensor: StoredTensor) -> np.ndarray:
+    """A tensor of one of `FLOATS` as an array; copied only if the file misaligns it."""
+    if tensor.dtype == "bf16":
+        import ml_dtypes
+
+        dtype = np.dtype(ml_dtypes.bfloat16)
+    else:
+        dtype = np.dtype(f"float{tensor.dtype[1:]}")
+    return np.require(tensor.data.view(dtype).reshape(tensor.shape), requirements="A")
+
+
+def to_f32(tensor: StoredTensor) -> np.ndarray:
+    if tensor.dtype in FLOATS:
+        return float_view(tensor).astype(np.float32, copy=False)
+    return _convert(tensor, lambda values: values).reshape(tensor.shape)
+
+
+def to_q8_0(tensor: StoredTensor) -> np.ndarray:
+    """A quantised tensor as Q8_0 blocks, one row of bytes for each row of values."""
+    import gguf
+
+    return _convert(tensor, lambda values: gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
+
+
+def _convert(tensor: StoredTensor, encode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    import gguf
+
+    rows = tensor.data.reshape(math.prod(tensor.shape[:-1]), -1)
+    try:
+        kind = gguf.GGMLQuantizationType[tensor.dtype.upper()]
+        first = encode(gguf.dequantize(rows[:1], kind))
+    except (KeyError, NotImplementedError):
+        raise tensor.error(f"has type {tensor.dtype}, which ggpy cannot decode") from None
+    result = np.empty((len(rows), first.shape[-1]), first.dtype)
+    step = max(1, _CHUNK_VALUES // tensor.shape[-1])
+
+    def convert_chunk(start: int) -> None:
+        result[start : start + step] = encode(gguf.dequantize(rows[start : start + step], kind))
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        list(threads.map(convert_chunk, range(0, len(rows), step)))
+    result.flags.writeable = False  # lets `gg.const` keep it without a copy
+    return result

@@ -1,0 +1,153 @@
+"""GGUF files, whole or split into shards."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ggpy.errors import FileError
+from ggpy.formats.checkpoint import (
+    Checkpoint,
+    Settings,
+    StoredTensor,
+    add_tensor,
+    cut_tensor,
+    tensor_error,
+)
+from ggpy.formats.cursor import Cursor
+from ggpy.formats.encodings import measure
+
+MAGIC = b"GGUF"
+
+_STRING, _ARRAY = 8, 9
+# Value type -> `struct` code.
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
+_STOP_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
+
+
+class _Entry(NamedTuple):
+    offset: int
+    size: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def read(path: Path) -> Checkpoint:
+    """Read a file, or all the shards of which it is one."""
+    metadata, tensors = _read_file(path)
+    if metadata.get("split.count", int, 0) > 1:
+        metadata, tensors = _read_shards(path, metadata.size("split.count"))
+    architecture = metadata.get("general.architecture", str)
+    return Checkpoint(
+        path,
+        architecture,
+        Settings(metadata.path, metadata.values, prefix=f"{architecture}."),
+        tensors,
+        stop_tokens=frozenset(metadata.get(key, int) for key in _STOP_KEYS if key in metadata),
+    )
+
+
+def _read_shards(path: Path, count: int) -> tuple[Settings, dict[str, StoredTensor]]:
+    name = _SHARD_NAME.fullmatch(path.name)
+    if name is None:
+        raise FileError(
+            f"{path}: this is one of {count} shards, so its name must end in "
+            f"-00001-of-{count:05}.gguf or the like"
+        )
+    headers = []
+    tensors: dict[str, StoredTensor] = {}
+    for index in range(count):
+        header, shard = _read_file(path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf"))
+        if header.get("split.no", int) != index:
+            raise header.error("split.no", f"its name says {index}")
+        headers.append(header)
+        for tensor in shard.values():
+            add_tensor(tensors, tensor)
+    if headers[0].get("split.tensors.count", int) != len(tensors):
+        raise headers[0].error("split.tensors.count", f"the shards hold {len(tensors)}")
+    return headers[0], tensors
+
+
+def _read_file(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
+    cursor = Cursor(path)
+    if cursor.take(4) != MAGIC:
+        raise FileError(f"{path}: not a GGUF file")
+    version = cursor.number("I")
+    if version not in (2, 3):
+        raise FileError(f"{path}: GGUF version {version}; ggpy reads 2 and 3, little-endian")
+    tensor_count, key_count = cursor.numbers("Q", 2)
+    cursor.reading = f"a header of {key_count} settings and {tensor_count} tensors"
+    cursor.expect(8 * (tensor_count + key_count))
+
+    metadata = _read_metadata(cursor, key_count)
+    entries = sorted(_read_entry(cursor) for _ in range(tensor_count))
+    alignment = metadata.size("general.alignment", 32)
+    if alignment.bit_count() != 1:
+        raise metadata.error("general.alignment", "expected a power of two")
+    data_start = cursor.position + -cursor.position % alignment
+
+    tensors: dict[str, StoredTensor] = {}
+    for offset, size, name, dtype, shape in entries:
+        if offset % alignment:
+            raise tensor_error(path, name, f"lies at {offset}, not a multiple of {alignment}")
+        where = slice(data_start + offset, data_start + offset + size)
+        add_tensor(tensors, cut_tensor(path, cursor.file, name, dtype, shape, where))
+    for before, after in itertools.pairwise(entries):
+        if before.offset + before.size > after.offset:
+            raise tensor_error(path, after.name, f"overlaps {before.name!r}")
+    return metadata, tensors
+
+
+def _read_metadata(cursor: Cursor, count: int) -> Settings:
+    values: dict[str, Any] = {}
+    for _ in range(count):
+        cursor.reading = "a setting's name"
+        key = _read_string(cursor)
+        cursor.reading = f"the setting {key[:200]!r}"
+        if key in values:
+            raise FileError(f"{cursor.path}: {cursor.reading} appears twice")
+        kind = cursor.number("I")
+        if kind == _ARRAY:
+            values[key] = _read_values(cursor, cursor.number("I"), cursor.number("Q"))
+        else:
+            (values[key],) = _read_values(cursor, kind, 1)
+    return Settings(cursor.path, values)
+
+
+def _read_values(cursor: Cursor, kind: int, count: int) -> list[Any]:
+    if kind in _NUMBERS:
+        return list(cursor.numbers(_NUMBERS[kind], count))
+    if kind == _STRING:
+        cursor.expect(8 * count)
+        return [_read_string(cursor) for _ in range(count)]
+    raise FileError(f"{cursor.path}: {cursor.reading} has the unsupported value type {kind}")
+
+
+def _read_string(cursor: Cursor) -> str:
+    return cursor.text(int.from_bytes(cursor.take(8), "little"))
+
+
+def _read_entry(cursor: Cursor) -> _Entry:
+    cursor.reading = "a tensor's name"
+    name = _read_string(cursor)
+    cursor.reading = f"tensor {name[:200]!r}"
+    rank = cursor.number("I")
+    if rank > 4:
+        raise tensor_error(cursor.path, name, f"has {rank} axes; GGUF allows 4")
+    shape = cursor.numbers("q", rank)[::-1] or (1,)
+    dtype, size = measure(cursor.path, name, cursor.number("I"), shape)
+    return _Entry(cursor.number("Q"), size, name, dtype, shape)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy import formats
+from ggpy.formats import encodings
+from tests.formats.writers import write_rwkv_cpp
+
+TENSORS = {
+    "emb.weight": np.arange(24, dtype=np.float16).reshape(3, 8),
+    "blocks.0.att.r_k": np.arange(8, dtype=np.float32).reshape(2, 4),
+}
+
+
+def test_misaligned_tensors_come_out_aligned_under_their_gguf_names(tmp_path):
+    checkpoint = formats.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, TENSORS))
+    assert checkpoint.architecture == "rwkv7"
+    assert checkpoint.settings.size("wkv.head_size") == 4
+    assert not checkpoint.tokens_are_bytes
+    for name, expected in zip(["token_embd.weight", "blk.0.time_mix_r_k.weight"], TENSORS.values()):
+        array = encodings.float_view(checkpoint.tensors[checkpoint.stored_name(name)])
+        np.testing.assert_array_equal(array, expected, strict=True)
+        assert array.flags.aligned
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    path = write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, TENSORS)
+    data = path.read_bytes()
+    for size in range(len(data)):
+        path.write_bytes(data[:size])
+        with pytest.raises(gg.FileError, match=r"a\.bin"):
+            formats.read(path)
+
+
+@pytest.mark.parametrize(
+    ("version", "kind", "message"),
+    [(100, 2, "'w' is quantised in version 100"), (101, 5, "'w' .* type 5"), (7, 2, "version 7")],
+)
+def test_retired_layouts_are_refused(tmp_path, version, kind, message):
+    tensors = TENSORS | {"w": ((1, 32), kind, bytes(18))}
+    with pytest.raises(gg.FileError, match=message):
+        formats.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, tensors, version))
+
+
+def test_each_version_is_told_from_its_tensors(shared):
+    paths = sorted((shared / "models" / "rwkv.cpp").glob("tiny-rwkv-*.bin"))
+    assert len(paths) == 6
+    for path in paths:
+        assert formats.read(path).architecture == f"rwkv{path.name.split('-')[2][0]}"
