@@ -1,0 +1,52 @@
+"""The known architectures, and the way from a file to a `Model`."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import ggpy as gg
+from ggpy import formats
+from ggpy.llm.arguments import check_integer
+from ggpy.llm.loader import Loader
+from ggpy.llm.model import Model
+from ggpy.llm.models import llama, rwkv7
+from ggpy.llm.network import Network
+from ggpy.llm.runner import Runner
+
+Build = Callable[[Loader], Network]
+
+_builds: dict[str, Build] = {"llama": llama.build, "rwkv7": rwkv7.build}
+
+
+def register(architecture: str, build: Build) -> None:
+    """Have `load` call `build` for files whose `general.architecture` or `model_type` is this."""
+    if not isinstance(architecture, str) or not callable(build):
+        raise gg.Error(f"register: expected a name and a function, got {architecture!r}, {build!r}")
+    _builds[architecture] = build
+
+
+def load(
+    source: str | os.PathLike[str],
+    backend: str | list[str] | None = None,
+    *,
+    context: int | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Model:
+    """Load a model from a file, a folder or a Hugging Face name.
+
+    `context` caps a sequence's length. `tokenizer` names a tokenizer.json, its folder or its
+    Hugging Face model, to use in place of the model's own. The rest goes to `gg.compile`.
+    """
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise gg.FileError(f"load: expected a path or a Hugging Face name, got {source!r}")
+    if context is not None:
+        context = check_integer("context", context, least=1)
+    options["backend"] = backend
+    gg.compile([], **options)  # a wrong option should fail now, not after a download
+
+    checkpoint = formats.read(source, _builds)
+    loader = Loader(checkpoint, exact=options.get("precision") == "exact")
+    network = _builds[checkpoint.architecture](loader)
+    loader.finish()
+    return Model(checkpoint, Runner(network, loader.pools, context, options), tokenizer)

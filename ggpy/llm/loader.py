@@ -1,0 +1,93 @@
+"""What an architecture's `build` is given: the file's settings and weights, and new pools."""
+
+import logging
+import math
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.formats import Checkpoint, StoredTensor, encodings
+from ggpy.formats.checkpoint import tensor_error
+from ggpy.llm.pools import Pool
+
+_log = logging.getLogger("ggpy.load")
+
+
+class Loader:
+    """Hands out weights as consts, checking each against the shape that the model expects."""
+
+    def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
+        self.settings = checkpoint.settings
+        self.pools: list[Pool] = []
+        self._checkpoint = checkpoint
+        self._exact = exact
+        self._unused = dict(checkpoint.tensors)
+        self._converted_types: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return self._checkpoint.stored_name(name) in self._checkpoint.tensors
+
+    def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
+        """A weight for `mul_mat` or `get_rows`, in its stored type. `None` accepts any size."""
+        stored = self._take(name)
+        if len(shape) != len(stored.shape) or not all(
+            size > 0 and wanted in (None, size) for wanted, size in zip(shape, stored.shape)
+        ):
+            raise _shape_error(stored, shape)
+        if stored.dtype in encodings.FLOATS:
+            return gg.const(encodings.float_view(stored), name=name)
+        if stored.dtype in gg.dtypes() and stored.dtype != "i32":
+            return gg.const(stored.data, dtype=stored.dtype, shape=stored.shape, name=name)
+        return self._convert(name, stored)
+
+    def vector(self, name: str, *shape: int) -> gg.Tensor:
+        """A weight for elementwise ops, as F32. Files differ in how they fold these."""
+        stored = self._take(name)
+        if math.prod(stored.shape) != math.prod(shape) or (
+            len(shape) > 1 and stored.shape[-1] % shape[-1]
+        ):
+            raise _shape_error(stored, shape)
+        return gg.const(encodings.to_f32(stored).reshape(shape), name=name)
+
+    def skip(self, name: str) -> None:
+        """Let the file hold a tensor that the model has no use for."""
+        self._unused.pop(self._checkpoint.stored_name(name), None)
+
+    def state(self, name: str, *shape: int) -> Pool:
+        """A recurrent state of this shape for each sequence, starting at zero."""
+        self.pools.append(Pool(name, shape, np.float32, per_token=False))
+        return self.pools[-1]
+
+    def cache(self, name: str, width: int) -> Pool:
+        """A row of `width` values for each token of each sequence."""
+        dtype = np.float32 if self._exact else np.float16
+        self.pools.append(Pool(name, (width,), dtype, per_token=True))
+        return self.pools[-1]
+
+    def finish(self) -> None:
+        """A weight left over means a variant that would run, and give wrong numbers."""
+        for stored in self._unused.values():
+            raise stored.error(
+                f"has no place in ggpy's {self._checkpoint.architecture} with these settings"
+            )
+
+    def _take(self, name: str) -> StoredTensor:
+        stored_name = self._checkpoint.stored_name(name)
+        if name not in self:
+            raise tensor_error(self._checkpoint.path, stored_name, "is missing")
+        self.skip(name)
+        return self._checkpoint.tensors[stored_name]
+
+    def _convert(self, name: str, stored: StoredTensor) -> gg.Tensor:
+        target = "f32" if self._exact or stored.shape[-1] % 32 else "q8_0"
+        if stored.dtype not in self._converted_types:
+            self._converted_types.add(stored.dtype)
+            _log.warning("no kernels for %s weights: converting them to %s", stored.dtype, target)
+        if target == "f32":
+            return gg.const(encodings.to_f32(stored), name=name)
+        return gg.const(encodings.to_q8_0(stored), dtype=target, shape=stored.shape, name=name)
+
+
+def _shape_error(stored: StoredTensor, shape: tuple[int | None, ...]) -> gg.FileError:
+    wanted = str(shape).replace("None", "any")
+    return stored.error(f"has shape {stored.shape}, but the model's settings call for {wanted}")

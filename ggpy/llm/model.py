@@ -1,0 +1,112 @@
+"""A loaded model: logits, sequences and text."""
+
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.formats import Checkpoint
+from ggpy.llm.arguments import check_integer, check_tokens
+from ggpy.llm.runner import LARGEST_STEP, Runner, bucket
+from ggpy.llm.sampling import Sampler
+from ggpy.llm.sequence import Sequence, step_together
+from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
+
+_log = logging.getLogger("ggpy.generate")
+
+Prompt = str | list[int] | list[dict[str, Any]]
+
+
+class Model:
+    """Made by `llm.load`. Threads may share one; their steps take turns."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, runner: Runner, tokenizer: str | os.PathLike[str] | None
+    ) -> None:
+        self.architecture = checkpoint.architecture
+        self.vocabulary = runner.network.vocabulary
+        self.context = runner.context
+        self._checkpoint = checkpoint
+        self._runner = runner
+        self._tokenizer_source = tokenizer
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Read on first use, so a model without one still takes token ids."""
+        return open_tokenizer(self._checkpoint, self._tokenizer_source)
+
+    def sequence(self) -> Sequence:
+        return Sequence(self._runner)
+
+    def logits(self, tokens: Iterable[int]) -> np.ndarray:
+        """`(len(tokens), vocabulary)`, from a fresh state."""
+        with self.sequence() as sequence:
+            return sequence.feed(tokens, logits="all")
+
+    def step(self, tokens: Mapping[Sequence, int]) -> dict[Sequence, np.ndarray]:
+        """Feed each sequence one token, all in one batch, and return the logits of each."""
+        return step_together(self._runner, tokens)
+
+    def plan(self, tokens: int = 1, sequences: int = 1) -> gg.Plan:
+        """The plan behind such a step; for a feed of several steps, behind its last."""
+        tokens = check_integer("tokens", tokens, least=1)
+        sequences = check_integer("sequences", sequences, least=1)
+        with self._runner.lock:
+            self._runner.check_room(0, tokens)
+            *_, size = self._runner.pieces(0, tokens)
+            return self._runner.step(
+                bucket(min(sequences, LARGEST_STEP)), bucket(size), "last"
+            ).plan
+
+    def generate(
+        self, prompt: Prompt, max_tokens: int | None = 512, **sampling: Any
+    ) -> Iterator[str]:
+        """Stream the text that follows a prompt: text, token ids, or chat messages.
+
+        `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`.
+        """
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str):
+            ids = before = tokenizer.encode(prompt)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            ids, before = tokenizer.encode_chat(prompt), []
+        else:
+            ids = before = check_tokens(prompt, self.vocabulary)  # type: ignore[arg-type]
+        return tokenizer.stream(self.generate_tokens(ids, max_tokens, **sampling), before)
+
+    def generate_tokens(
+        self, prompt: Iterable[int], max_tokens: int | None = 512, **sampling: Any
+    ) -> Iterator[int]:
+        """Stream token ids, until an end token, `max_tokens` or the end of the context."""
+        ids = check_tokens(prompt, self.vocabulary)
+        if not ids:
+            raise gg.Error("generate: the prompt is empty")
+        self._runner.check_room(0, len(ids))
+        if max_tokens is not None:
+            max_tokens = check_integer("max_tokens", max_tokens, least=0)
+        return self._continue(ids, max_tokens, Sampler(**sampling), self._stop_tokens())
+
+    def _stop_tokens(self) -> frozenset[int]:
+        try:
+            return self._checkpoint.stop_tokens | self.tokenizer.stop_tokens
+        except gg.FileError:  # ids need no tokenizer
+            return self._checkpoint.stop_tokens
+
+    def _continue(
+        self, ids: list[int], max_tokens: int | None, sampler: Sampler, stops: frozenset[int]
+    ) -> Iterator[int]:
+        with self.sequence() as sequence:
+            for _ in itertools.count() if max_tokens is None else range(max_tokens):
+                if len(sequence) == self.context:
+                    _log.warning("stopped, as the context of %d tokens is full", self.context)
+                    return
+                token = sampler.choose(sequence.feed(ids))
+                if token in stops:
+                    return
+                yield token
+                ids = [token]

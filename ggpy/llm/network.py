@@ -1,0 +1,18 @@
+"""What an architecture's `build` returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ggpy import Tensor
+from ggpy.llm.batch import Batch
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model's mathematics. Activations are `[sequences, tokens, width]`."""
+
+    vocabulary: int
+    embed: Callable[[Tensor], Tensor]
+    layers: Sequence[Callable[[Tensor, Batch], Tensor]]
+    head: Callable[[Tensor], Tensor]  # sees only the rows whose logits are wanted
+    context: int | None = None  # the longest sequence it was trained on, if that is a limit
