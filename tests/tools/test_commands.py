@@ -1,0 +1,164 @@
+import csv
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import ggpy as gg
+from ggpy import llm
+from ggpy_tools import bench, cli
+from tests.llm import tiny
+
+COMMAND = [sys.executable, "-c", "from ggpy_tools.cli import main; main()"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.write_tokenizer(tiny.write_llama_folder(tmp_path / "model", *tiny.llama()))
+
+
+@pytest.fixture
+def ggpy(capsys):
+    """Runs a command in this process, on the numpy backend, and returns stdout and stderr."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as end:
+            cli.main([*map(str, arguments), "-b", "numpy"])
+        assert not end.value.code
+        return capsys.readouterr()
+
+    return call
+
+
+def reply(folder, prompt, **sampling):
+    return "".join(llm.load(folder, "numpy").generate(prompt, max_tokens=12, **sampling)) + "\n"
+
+
+def test_run_uses_the_chat_template_unless_raw(ggpy, folder):
+    flags = ["run", "-m", folder, "-p", "a b", "-n", 12, "--temp", 0]
+    user, system = {"role": "user", "content": "a b"}, {"role": "system", "content": "b"}
+    chat, raw, guided = ggpy(*flags), ggpy(*flags, "--raw"), ggpy(*flags, "--system-prompt", "b")
+    assert chat.out == reply(folder, [user], temperature=0)
+    assert raw.out == reply(folder, "a b", temperature=0)
+    assert guided.out == reply(folder, [system, user], temperature=0)
+    assert len({chat.out, raw.out, guided.out}) == 3
+    assert raw.err.startswith("prompt: 3 tokens, ")
+    assert "generated: 12 tokens, " in raw.err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_run_reads_a_prompt_file_however_it_was_saved(ggpy, folder, encoding):
+    (folder / "prompt.txt").write_bytes("a\r\né\r\n".encode(encoding))
+    flags = ["-n", 12, "--raw", "--seed", 3, "--top-k", 9]
+    result = ggpy("run", "-m", folder, "-f", folder / "prompt.txt", *flags)
+    assert result.out == reply(folder, "a\né", seed=3, top_k=9)
+
+
+def test_a_second_run_compiles_nothing(folder, tmp_path, tuned_backend):
+    cache = tmp_path / "kernels"
+    flags = ["run", "-m", folder, "-b", tuned_backend, "-p", "a", "--raw", "-n", "4", "--temp", "0"]
+
+    def run():
+        environment = os.environ | {"GGPY_CACHE_DIR": str(cache)}
+        result = subprocess.run(COMMAND + flags, env=environment, capture_output=True, check=True)
+        files = filter(os.path.isfile, cache.rglob("*"))
+        return result, {file: file.stat().st_mtime_ns for file in files}
+
+    (first, files), (second, files_after) = run(), run()
+    assert b"compiled" in first.stderr
+    assert b"compil" not in second.stderr
+    assert files_after == files != {}
+    assert second.stdout == first.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run -m cut.gguf -p a", "FileError: cut.gguf: tensor 'blk.1.ffn_down.weight' ends at"),
+        ("explain -m absent.gguf", "FileError: absent.gguf: No such file"),
+        ("bench -m llama.gguf -b abacus", "BackendError: "),
+        ("devices -b abacus", "BackendError: unknown backend 'abacus'"),
+        ("run -m llama.gguf -p a", "no tokenizer"),
+        ("run -m model", "either -p TEXT or -f FILE"),
+        ("run -m model -f llama.gguf", "llama.gguf: not UTF-8 text"),
+        ("run -m model -p a --temp -1", "temperature: expected"),
+        ("run -m model -p abababab -c 4", "do not fit in 4"),
+        ("bench -m llama.gguf -p many", "-p: expected sizes"),
+        ("bench -m llama.gguf -p 0 -n 0", "nothing to time"),
+    ],
+)
+def test_an_error_is_one_line_and_a_failure(folder, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    path, _ = tiny.write(tmp_path, "llama")
+    (tmp_path / "cut.gguf").write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(SystemExit) as end:
+        cli.main(arguments.split())
+    assert message in end.value.code  # Python prints this to stderr and exits with 1
+    assert "\n" not in end.value.code
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_an_endless_run_ends_quietly(tmp_path, ending):
+    path, _ = tiny.write(tmp_path, "rwkv7")
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").unlink()  # so that no token ends the text
+    flags = ["run", "-m", path, "--tokenizer", tmp_path, "-b", "numpy", "-p", "a", "-n", "-1"]
+    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(COMMAND + flags, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, previous)
+    try:
+        assert process.stdout.read(1)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.wait(60) == (130 if ending == "interrupt" else 1)
+        assert process.stderr.read() == b""
+    finally:
+        process.kill()
+
+
+def test_bench_counts_every_token_of_every_sequence(ggpy, folder, monkeypatch):
+    monkeypatch.setattr(bench.time, "perf_counter", itertools.count().__next__)  # a second a run
+    flags = ["-p", "5,8", "-n", 4, "--sequences", "1,3", "-r", 2, "--no-fuse", "-o", "json"]
+    results = json.loads(ggpy("bench", "-m", folder, *flags).out)
+    assert [(r["test"], r["sequences"], r["samples_ts"]) for r in results] == [
+        ("pp5", 1, [5, 5]),
+        ("pp8", 1, [8, 8]),
+        ("tg4", 1, [4, 4]),
+        ("tg4", 3, [12, 12]),
+    ]
+    assert {(r["backend"], r["fused"]) for r in results} == {("numpy", False)}
+
+
+def test_a_file_name_stays_text_in_bench_tables(ggpy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write(tmp_path, "llama")[0].rename("=a,b|c.gguf")
+    flags = ["bench", "-m", "=a,b|c.gguf", "-p", 0, "-n", 1, "-r", 1]
+    (row,) = csv.DictReader(ggpy(*flags, "-o", "csv").out.splitlines())
+    assert (row["model_filename"], row["test"]) == ("./=a,b|c.gguf", "tg1")
+    assert ggpy(*flags).out.splitlines()[2].startswith(r"| =a,b\|c.gguf | numpy ")
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_explain_prints_the_plan_of_the_step_asked_for(ggpy, tmp_path, fuse):
+    path, _ = tiny.write(tmp_path, "rwkv7")
+    result = ggpy(
+        "explain", "-m", path, "-p", 4, "--sequences", 2, *([] if fuse else ["--no-fuse"])
+    )
+    assert result.out == llm.load(path, "numpy", fuse=fuse).plan(4, 2).explain() + "\n"
+    assert "RWKV_WKV7" in result.out
+
+
+def test_devices_tells_the_usable_from_the_rest(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["devices"])
+    status = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
+    assert {name for name in status if status[name] == "usable"} == set(gg.backends())
+    assert {"numpy", "cpu", "cuda"} <= set(status)

@@ -1,0 +1,150 @@
+"""`ggpy bench`: prompt processing and token generation, timed as llama-bench times them."""
+
+import contextlib
+import csv
+import enum
+import json
+import random
+import re
+import statistics
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from typer import Option
+
+import ggpy as gg
+from ggpy_tools import options
+from ggpy_tools.progress import Progress
+
+if TYPE_CHECKING:
+    from ggpy import llm
+
+
+class Output(enum.StrEnum):
+    MD = "md"
+    JSON = "json"
+    CSV = "csv"
+
+
+class Case(NamedTuple):
+    """Either a prompt in one feed, or tokens one at a time for each of some sequences."""
+
+    n_prompt: int
+    n_gen: int
+    sequences: int
+
+    @property
+    def name(self) -> str:
+        return f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+
+
+def bench(
+    source: options.ModelOption,
+    prompts: Annotated[
+        str, Option("-p", "--n-prompt", help="Prompt sizes, as in 64,512; 0 is none.")
+    ] = "512",
+    lengths: Annotated[str, Option("-n", "--n-gen", help="Tokens to generate, likewise.")] = "128",
+    sequences: Annotated[str, Option(help="Sequences that generate together, as in 1,8.")] = "1",
+    repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
+    output: Annotated[Output, Option("-o", "--output", help="The table's format.")] = Output.MD,
+    backend: options.BackendOption = None,
+    no_fuse: options.NoFuseOption = False,
+    precision: options.PrecisionOption = options.Precision.FAST,
+    threads: options.ThreadsOption = None,
+    context: options.ContextOption = 0,
+) -> None:
+    """Measure tokens a second, for prompts (pp) and for generation (tg)."""
+    batches = _sizes("--sequences", sequences)
+    cases = [Case(size, 0, 1) for size in _sizes("-p", prompts)]
+    cases += [Case(0, size, batch) for size in _sizes("-n", lengths) for batch in batches]
+    if not cases:
+        raise gg.Error("nothing to time: give -p, or -n and --sequences, a size above 0")
+    results = []
+    with Progress() as progress:
+        with progress.doing(f"loading {source}"):
+            model = options.load_model(source, backend, no_fuse, precision, threads, context)
+        longest = max(case.n_prompt + case.n_gen for case in cases)
+        if model.context is not None and longest > model.context:
+            raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")
+        for case in cases:
+            with progress.doing(f"warming up {case.name}"):
+                _time(model, case)
+                plan = model.plan(case.n_prompt or 1, case.sequences)
+            # No spinner here: its thread would take a core from the model.
+            samples = [_time(model, case) for _ in range(repetitions)]
+            results.append(
+                {
+                    "model_filename": source,
+                    "backend": ",".join(sorted({step.backend for step in plan.steps})),
+                    "n_threads": threads,
+                    "fused": not no_fuse,
+                    "precision": precision.value,
+                    "test": case.name,
+                    **case._asdict(),
+                    "median_ts": statistics.median(samples),
+                    "avg_ts": statistics.mean(samples),
+                    "stddev_ts": statistics.stdev(samples) if repetitions > 1 else 0.0,
+                    "samples_ts": samples,
+                }
+            )
+    {Output.MD: _print_markdown, Output.JSON: _print_json, Output.CSV: _print_csv}[output](results)
+
+
+def _sizes(flag: str, text: str) -> list[int]:
+    if not re.fullmatch(r" *[0-9]{1,7} *(, *[0-9]{1,7} *)*", text):
+        raise gg.Error(f"{flag}: expected sizes below ten million, as in 64,512; got {text!r}")
+    return [size for size in map(int, text.split(",")) if size]
+
+
+def _time(model: "llm.Model", case: Case) -> float:
+    """Tokens a second, from fresh sequences, with the logits on the host after every step."""
+    tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
+    with contextlib.ExitStack() as stack:
+        sequences = [stack.enter_context(model.sequence()) for _ in range(case.sequences)]
+        start = time.perf_counter()
+        if case.n_prompt:
+            sequences[0].feed(tokens)
+        elif case.sequences == 1:
+            for token in tokens:
+                sequences[0].feed([token])
+        else:
+            for index in range(case.n_gen):
+                # Different tokens for each, or they would all read the same rows.
+                batch = {each: tokens[(index + n) % case.n_gen] for n, each in enumerate(sequences)}
+                model.step(batch)
+        return len(tokens) * case.sequences / (time.perf_counter() - start)
+
+
+def _print_markdown(results: list[dict[str, Any]]) -> None:
+    header = ["model", "backend", "threads", "fused", "test", "sequences", "t/s"]
+    rows = [
+        [
+            re.sub(r"([\\|<>\[\]*`&])", r"\\\1", " ".join(result["model_filename"].split())),
+            result["backend"],
+            str(result["n_threads"] or "auto"),
+            "yes" if result["fused"] else "no",
+            result["test"],
+            str(result["sequences"]),
+            f"{result['median_ts']:.2f} ± {result['stddev_ts']:.2f}",
+        ]
+        for result in results
+    ]
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths)), "|")
+
+
+def _print_json(results: list[dict[str, Any]]) -> None:
+    print(json.dumps(results, indent=2))
+
+
+def _print_csv(results: list[dict[str, Any]]) -> None:
+    fields = [field for field in results[0] if field != "samples_ts"]
+    writer = csv.DictWriter(sys.stdout, fields, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for result in results:
+        name = result["model_filename"]
+        # A spreadsheet would run such a name as a formula; this is the same path.
+        is_formula = name.startswith(("=", "+", "-", "@", "\t", "\r"))
+        writer.writerow(result | {"model_filename": f"./{name}" if is_formula else name})

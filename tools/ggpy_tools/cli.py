@@ -1,0 +1,51 @@
+"""The `ggpy` command."""
+
+import io
+import os
+import sys
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit: with 1 for a `gg.Error`, 2 for wrong usage, 130 for Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot
+    try:
+        _dispatch(arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+
+def _dispatch(arguments: list[str] | None) -> None:
+    # Imported here, so that Ctrl-C during the imports is quiet too.
+    import typer
+
+    import ggpy as gg
+    from ggpy_tools import bench, devices, explain, run
+
+    app = typer.Typer(
+        help="Run, time and inspect models on ggpy's backends.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in (run.run, bench.bench, explain.explain, devices.devices):
+        app.command()(command)
+    try:
+        app(arguments, prog_name="ggpy")
+    except gg.Error as error:
+        sys.exit(_one_line(f"{type(error).__name__}: {error}"))
+    except MemoryError as error:
+        sys.exit(_one_line(f"out of memory. {error}"))
+    finally:
+        sys.stdout.flush()  # a closed pipe must show itself while `main` can catch it
+
+
+def _one_line(message: str) -> str:
+    """Messages quote files, which may hold line breaks and terminal codes."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in message)
+    return "ggpy: " + " ".join(printable.split())

@@ -1,0 +1,72 @@
+"""What a command is waiting for, on stderr: a spinner on a terminal, plain lines elsewhere."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+
+class Progress(logging.Handler):
+    """While entered, also shows what ggpy logs: downloads, notices and kernel compiles."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._activity = ""
+        self._kernels = 0
+        self._spinner: Status | None = None
+
+    def __enter__(self) -> "Progress":
+        logger = logging.getLogger("ggpy")
+        self._old_level = logger.level
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        logger = logging.getLogger("ggpy")
+        logger.removeHandler(self)
+        logger.setLevel(self._old_level)
+
+    @contextlib.contextmanager
+    def doing(self, activity: str) -> Iterator[None]:
+        self._activity, self._kernels = activity, 0
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.text import Text
+
+            self._spinner = Console(stderr=True).status(Text(activity))
+            self._spinner.start()
+        try:
+            yield
+        finally:
+            self._stop_spinner()
+        if self._kernels:
+            _say(f"compiled {self._kernels} kernels")
+        self._kernels = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != "ggpy.compile":
+            if record.name == "ggpy.download":
+                self._stop_spinner()  # the hub draws bars of its own
+            _say(record.getMessage())
+            return
+        self._kernels += 1
+        if self._spinner is not None:
+            from rich.text import Text
+
+            self._spinner.update(Text(f"{self._activity}: compiling kernel {self._kernels}"))
+        elif self._kernels == 1 and not sys.stderr.isatty():  # a terminal is showing the reply
+            _say("compiling kernels, which later runs will find in the cache")
+
+    def _stop_spinner(self) -> None:
+        if self._spinner is not None:
+            self._spinner.stop()
+            self._spinner = None
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

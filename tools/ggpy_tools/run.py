@@ -1,0 +1,98 @@
+"""`ggpy run`: stream a model's text."""
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import ggpy as gg
+from ggpy_tools import options
+from ggpy_tools.progress import Progress
+
+
+def run(
+    source: options.ModelOption,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="A file with the prompt.")] = None,
+    system: Annotated[str | None, Option("--system-prompt", help="A system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    predict: Annotated[
+        int, Option("-n", "--n-predict", min=-1, help="The most tokens to write; -1 is no limit.")
+    ] = 512,
+    temperature: Annotated[float, Option("--temp", help="0 takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = 40,
+    top_p: Annotated[float, Option(help="Keep this much probability.")] = 0.95,
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the best.")] = 0.05,
+    seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")] = -1,
+    tokenizer: Annotated[
+        str | None, Option(help="A tokenizer.json, its folder or its Hugging Face name.")
+    ] = None,
+    backend: options.BackendOption = None,
+    no_fuse: options.NoFuseOption = False,
+    precision: options.PrecisionOption = options.Precision.FAST,
+    threads: options.ThreadsOption = None,
+    context: options.ContextOption = 0,
+) -> None:
+    """Stream text, through the model's chat template if it has one."""
+    text = _read_prompt(prompt, file)
+    with Progress() as progress:
+        with progress.doing(f"loading {source}"):
+            model = options.load_model(
+                source, backend, no_fuse, precision, threads, context, tokenizer
+            )
+            if model.tokenizer.chat_template is not None and not raw:
+                messages = [] if system is None else [{"role": "system", "content": system}]
+                ids = model.tokenizer.encode_chat([*messages, {"role": "user", "content": text}])
+                before = []
+            elif system is None:
+                ids = before = model.tokenizer.encode(text)
+            else:
+                raise gg.Error("--system-prompt needs a chat template, and none is in use")
+            tokens = model.generate_tokens(
+                ids,
+                None if predict == -1 else predict,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                min_p=min_p,
+                seed=None if seed == -1 else seed,
+            )
+        with progress.doing("preparing the model"):  # now, to keep it out of the speeds
+            model.plan(tokens=len(ids))
+            model.plan(tokens=1)
+
+        times = [time.perf_counter()]
+        for piece in model.tokenizer.stream(_timed(tokens, times), before):
+            print(piece, end="", flush=True)
+        print(flush=True)
+    print(_speeds(len(ids), times), file=sys.stderr)
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    from ggpy.formats.files import read_text
+
+    if prompt is not None and file is None:
+        return prompt
+    if file is not None and prompt is None:
+        return read_text(file).removesuffix("\n")  # editors add one
+    raise gg.Error("give a prompt with either -p TEXT or -f FILE")
+
+
+def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
+    for token in tokens:
+        times.append(time.perf_counter())
+        yield token
+
+
+def _speeds(prompt_size: int, times: list[float]) -> str:
+    """The first token comes out of the prompt's step, so decoding is timed from there."""
+    written = len(times) - 1
+    prompt, reply = f"prompt: {prompt_size} tokens", f"generated: {written} tokens"
+    if written > 0:
+        prompt += f", {prompt_size / (times[1] - times[0]):.1f} t/s"
+    if written > 1:
+        reply += f", {(written - 1) / (times[-1] - times[1]):.1f} t/s"
+    return f"{prompt} | {reply}"
