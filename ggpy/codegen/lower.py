@@ -222,7 +222,7 @@ def _recurrence(frame: Frame) -> RowProgram:
         start = builder.index((slot * heads + head) * (size * size))
         names = node.params["roles"][: node.params["roles"].index("state")]
         vectors = [builder.value(operands[name], builder.here).to("f32") for name in names]
-        data = Recur(node.op.name, frame.buffer(state), heads)
+        data = Recur(frame.buffer(state), heads)
         arguments = (start, builder.index(length), *vectors)
         return builder.values.add("recur", "f32", *arguments, data=data, wide=True)
 

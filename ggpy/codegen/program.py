@@ -78,14 +78,20 @@ class Dot(NamedTuple):
 class Recur(NamedTuple):
     """A recurrence's output. Rows count (sequence, token, head), with `sizes[PERIOD]` tokens.
 
-    `args` are the offset of the head's state in buffer `state`, the sequence's length, and then
-    the op's vectors in its order. The first two do not depend on the token. The state changes in
-    place, except for tokens past the length, whose output is 0.
+    `args` are the offset of the head's square state `S` in buffer `state`, the sequence's length
+    (neither depends on the token), and the vectors `r, w, k, v`, with `a, b` too if `delta`. Every
+    recurrence is this one rule, applied in place to each token in turn:
+
+        S[i][j] = S[i][j] * w[j] + v[i] * k[j] + (S[i] . a) * b[j]     out[i] = S[i] . r
+
+    A token past the length changes nothing, and its output is 0.
     """
 
-    op: str
     state: int
     heads: int
+    delta: bool = True
+    key_major: bool = False  # the buffer holds S[j][i]
+    lagged: bool = False  # the output reads the state from before the token
 
 
 class Value(NamedTuple):

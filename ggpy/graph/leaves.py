@@ -170,7 +170,7 @@ def const(
     data = dtypes.convert(who, _reshaped(who, array, sizes), dtype)
     if np.may_share_memory(data, array) and array.flags.writeable:
         data = data.copy()
-    return Const(np.require(data, requirements="CA"), sizes, dtype, name)
+    return Const(np.require(data, requirements=("C", "A")), sizes, dtype, name)
 
 
 def _reshaped(who: str, array: np.ndarray, shape: Shape) -> np.ndarray:

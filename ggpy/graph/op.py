@@ -91,7 +91,8 @@ def op(kind: Kind, **traits: Any) -> Callable[[Callable[Arguments, Result]], Op[
     """Declare an op, named after the function. The traits are `Op`'s keywords."""
 
     def declare(build: Callable[Arguments, Result]) -> Op[Arguments, Result]:
-        declared = OPS[traits.get("name") or build.__name__.upper()] = Op(build, kind, **traits)
+        declared = Op(build, kind, **traits)
+        OPS[declared.name] = declared
         return declared
 
     return declare

@@ -125,25 +125,25 @@ class Tensor:
     def __add__(self, other: Operand) -> "Tensor":
         return _apply("ADD", self, other)
 
-    def __radd__(self, other: Operand) -> "Tensor":
+    def __radd__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return _apply("ADD", other, self)
 
     def __sub__(self, other: Operand) -> "Tensor":
         return _apply("SUB", self, other)
 
-    def __rsub__(self, other: Operand) -> "Tensor":
+    def __rsub__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return _apply("SUB", other, self)
 
     def __mul__(self, other: Operand) -> "Tensor":
         return _apply("MUL", self, other)
 
-    def __rmul__(self, other: Operand) -> "Tensor":
+    def __rmul__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return _apply("MUL", other, self)
 
     def __truediv__(self, other: Operand) -> "Tensor":
         return _apply("DIV", self, other)
 
-    def __rtruediv__(self, other: Operand) -> "Tensor":
+    def __rtruediv__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return _apply("DIV", other, self)
 
     def __neg__(self) -> "Tensor":

@@ -131,7 +131,8 @@ class _Chooser:
 
     def _recomputed(self, candidate: Candidate, nodes: Sequence[Tensor]) -> set[Tensor]:
         """The nodes of a template's match that another step computes too, with their sources."""
-        root, again = candidate.match.root, set()
+        root = candidate.match.root
+        again: set[Tensor] = set()
         assert root
         for node in reversed(nodes):
             if node is root or node.op.overwrites:

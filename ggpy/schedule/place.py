@@ -69,7 +69,7 @@ class _Placer:
         return self._settle(node, self._preferred(node))
 
     def _settle(self, node: Tensor, preferred: Backend) -> Tensor:
-        reasons = []
+        reasons: list[str] = []
         for backend in self._choices(preferred):
             reason = self._refusal(node, backend)
             if reason is None:
