@@ -54,7 +54,8 @@ class Settings:
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, float, default)
-        if not 0 < value < math.inf:
+        # Null means "derive it" for a size, but a constant has nothing to be derived from.
+        if not 0 < value < math.inf or self.values.get(self.prefix + key, value) is None:
             raise self.error(key, "expected a positive number")
         return value
 

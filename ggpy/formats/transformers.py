@@ -129,7 +129,7 @@ def _rope(config: Settings, size: int) -> tuple[dict[str, Any], dict[str, Stored
     rope.allow_only(kind_key, "default", "linear", "llama3")
     rope.allow_only("partial_rotary_factor", 1)
     kind = rope.get(kind_key, str, "default")
-    base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
+    base = (rope if "rope_theta" in rope else config).positive("rope_theta", 10000.0)
 
     # llama.cpp's converter reorders the rows of q and k instead; this way needs no copy.
     settings: dict[str, Any] = {"rope.mode": "neox", "rope.freq_base": base}

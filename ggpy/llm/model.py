@@ -57,7 +57,7 @@ class Model:
         tokens = check_integer("tokens", tokens, least=1)
         sequences = check_integer("sequences", sequences, least=1)
         with self._runner.lock:
-            self._runner.check_room(0, tokens)
+            self._runner.make_room(0, tokens)
             *_, size = self._runner.pieces(0, tokens)
             return self._runner.step(
                 bucket(min(sequences, LARGEST_STEP)), bucket(size), "last"

@@ -53,6 +53,12 @@ class Runner:
                 "load the model with a larger context"
             )
 
+    def make_room(self, length: int, more: int) -> None:
+        """Grow the caches once for a whole feed, as each growth builds the plans again."""
+        self.check_room(length, more)
+        if self._has_caches:
+            self._reserve(1, length + more)
+
     def pieces(self, start: int, count: int) -> Iterator[int]:
         """How many tokens each step of a feed takes."""
         while count:

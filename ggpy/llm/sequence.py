@@ -65,7 +65,7 @@ class Sequence:
             raise gg.Error("feed: expected at least one token, got none")
         with runner.lock:
             self._check_open()
-            runner.check_room(self._length, len(ids))
+            runner.make_room(self._length, len(ids))
             if logits == "all":
                 return self._feed_for_all_logits(ids)
             *early, final = self._split(ids)

@@ -146,6 +146,7 @@ def test_a_gguf_option_that_is_not_supported_is_named(tmp_path, key, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"rms_norm_eps": None}, "rms_norm_eps is None"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type is 'yarn'"),

@@ -85,6 +85,7 @@ def test_a_second_run_compiles_nothing(folder, tmp_path, tuned_backend):
         ("run -m llama.gguf -p a", "no tokenizer"),
         ("run -m model", "either -p TEXT or -f FILE"),
         ("run -m model -f llama.gguf", "llama.gguf: not UTF-8 text"),
+        (f"run -m model -f {os.devnull}", "the file is empty"),
         ("run -m model -p a --temp -1", "temperature: expected"),
         ("run -m model -p abababab -c 4", "do not fit in 4"),
         ("bench -m llama.gguf -p many", "-p: expected sizes"),

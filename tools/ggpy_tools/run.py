@@ -77,7 +77,9 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     if prompt is not None and file is None:
         return prompt
     if file is not None and prompt is None:
-        return read_text(file).removesuffix("\n")  # editors add one
+        if text := read_text(file).removesuffix("\n"):  # editors add one
+            return text
+        raise gg.FileError(f"{file}: the file is empty")
     raise gg.Error("give a prompt with either -p TEXT or -f FILE")
 
 
