@@ -1,0 +1,116 @@
+"""What the cpu backend declares, and how it stores consts and records plans."""
+
+import contextlib
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.backend import Buffer, Buffers, Rates, Task
+from ggpy.codegen.lower import lowers_to
+from ggpy.codegen.program import Form
+from ggpy.fusion.registry import Condition
+from ggpy.graph.dtypes import QUANTISED
+from ggpy.graph.leaves import Const
+from ggpy.graph.op import Kind, ops_of
+from ggpy.span import Options
+from ggpy_cpu import cores
+from ggpy_cpu.crew import Crew
+from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows
+from ggpy_cpu.launch import Launch, Launcher
+from ggpy_cpu.recording import Recording, Step, address, step_of
+from ggpy_cpu.target import Target, choose_target
+from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
+
+
+def _kernel(launcher: Launcher, *when: Condition, general: bool = False) -> gg.Kernel:
+    """Code is generated when a plan is recorded, as only the backend knows its target."""
+    return gg.Kernel(lambda span: launcher, when, general)
+
+
+def _skeleton(launcher: Launcher, form: Form, *when: Condition) -> gg.Kernel:
+    return _kernel(launcher, lowers_to(form), *when, general=True)
+
+
+row_kernel = _skeleton(rows.launch, Form.ROWS)
+matmul_kernel = _skeleton(matmul.launch, Form.MATMUL, matmul.whole_quantised_rows)
+recurrence_kernel = _skeleton(recurrence.launch, Form.RECURRENCE, recurrence.plain_inner_matmuls)
+
+registry = gg.Registry()
+registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
+registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
+registry.runs(*ops_of(Kind.RECURRENCE), kernel=recurrence_kernel)
+registry.runs(gg.flash_attn_ext, kernel=_kernel(attention.launch))
+registry.fuses(*NAMED, row_program, kernel=row_kernel)
+registry.fuses(matmul_program, kernel=matmul_kernel)
+registry.fuses(recurrence_program, kernel=recurrence_kernel)
+
+
+class CpuBackend(gg.HostBackend):
+    """`target` names an instruction set; by default it is the best that this CPU has."""
+
+    registry = registry
+    priority = 10
+    rates = Rates(launch=2e-7, bandwidth=25e9, flops=40e9, matmul_flops=150e9)
+
+    def __init__(self, name: str = "cpu", target: str | Target | None = None) -> None:
+        super().__init__(name)
+        self.target = choose_target(target)
+        self.threads = cores.physical_cores()
+        self.description = f"{self.target.name} kernels on {self.threads} cores"
+        _pause_for_forks(self)
+
+    @functools.cached_property
+    def _crew(self) -> Crew:
+        return Crew(self.target)
+
+    def store(self, const: Const) -> Buffer:
+        original = super().store(const)
+        if const.dtype not in QUANTISED or not const.size:
+            return original
+        buffer = self.allocate(packed.packed_bytes(const, self.target))
+        call = packed.repack_call(const, self.target, address(original), address(buffer))
+        with self.lock:
+            Recording([Step(Launch([[call]]))], lambda _: buffer, self.allocate, self._crew, 1)()
+        _release_pages(original.memory)
+        return buffer
+
+    def record(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[], None]:
+        steps = [step_of(task, buffers, self.target) for task in tasks]
+        # Threads beyond the processors could only take turns.
+        threads = min(options.threads or self.threads, cores.logical_cores())
+        return Recording(steps, buffers, self.allocate, self._crew, threads)
+
+
+def _release_pages(array: np.ndarray) -> None:
+    """Stop holding a mapped file's pages in memory. They come back if they are read again."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    mapping = owner.obj if isinstance(owner, memoryview) else owner
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        whole = np.frombuffer(mapping, np.uint8)
+        if not whole.flags.writeable:  # a private copy would lose its changes
+            start, excess = divmod(array.ctypes.data - whole.ctypes.data, mmap.PAGESIZE)
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_DONTNEED, start * mmap.PAGESIZE, excess + array.nbytes)
+
+
+def _pause_for_forks(backend: CpuBackend) -> None:
+    """A fork waits for a running plan, or the child would find the lock held for ever."""
+    if hasattr(os, "register_at_fork"):
+        reference = weakref.ref(backend.lock)
+
+        def on_lock(method: str) -> Callable[[], None]:
+            return lambda: getattr(lock, method)() if (lock := reference()) else None
+
+        release = on_lock("release")
+        os.register_at_fork(
+            before=on_lock("acquire"), after_in_parent=release, after_in_child=release
+        )

@@ -1,0 +1,189 @@
+"""Flash attention. An item is a block of the queries that share a key head.
+
+Keys are taken a block at a time, with a running softmax. Scores and weighted values both come
+from the matmul routines. Values that only some of the block's queries see are weighed query by
+query, so that nothing a query does not see can reach it, NaN included.
+"""
+
+import math
+import struct
+
+from ggpy import Span
+from ggpy_cpu.kernels import floats, product
+from ggpy_cpu.launch import Call, Launch
+from ggpy_cpu.native import native
+from ggpy_cpu.target import Target
+from ggpy_cpu.vector import functions, shuffles
+from ggpy_cpu.vector.code import Code, Index, Pointer, Variable
+from ggpy_cpu.vector.values import Value
+
+BLOCK_QUERIES = 48
+BLOCK_KEYS = 256
+_ENOUGH_ITEMS = 16
+
+
+def launch(span: Span, target: Target) -> Launch:
+    node, operands = span.node, span.node.operands
+    sequences, tokens, heads, value_size = node.shape
+    pool, kv_heads, keys, size = operands["k"].shape
+    group = heads // kv_heads
+    block = BLOCK_QUERIES
+    if tokens == 1 and sequences * kv_heads < _ENOUGH_ITEMS:
+        block = 1 if group < 8 else 2  # smaller items, for more threads to share
+    blocks = -(-tokens * group // block)
+    numbers = {"tokens": tokens, "kv_heads": kv_heads, "group": group, "pool": pool, "keys": keys}
+    numbers |= {"block": block, "blocks": blocks}
+    (numbers["scale"],) = struct.unpack("q", struct.pack("d", node.params["scale"]))
+    numbers["score"] = native(target, floats.plain_product, operands["k"].dtype).address
+    numbers["weigh"] = native(target, floats.transposed_product, operands["v"].dtype).address
+    for name, x in operands.items():
+        numbers[f"{name}_offset"] = x.layout.offset
+        numbers |= {f"{name}_stride{axis}": step for axis, step in enumerate(x.layout.strides)}
+    fields = {**numbers, **{name: x.base for name, x in operands.items()}, "out": node}
+    dtypes = {name: x.dtype for name, x in operands.items()}
+    kernel = native(target, _attention, dtypes, size, value_size)
+    work = sequences * tokens * heads * keys * (size + value_size)
+    return Launch([[Call(kernel, fields, sequences * kv_heads * blocks, work)]])
+
+
+def _attention(code: Code, dtypes: dict[str, str], size: int, value_size: int) -> None:
+    for item in code.loop(*code.items()):
+        block = _Block(code, dtypes, size, value_size, item)
+        fewest, most = block.begin()
+        for first, count in code.blocks(most, BLOCK_KEYS):
+            block.attend(first, count, (fewest - first).at_least(0).at_most(count))
+        block.finish()
+
+
+class _Block:
+    def __init__(
+        self, code: Code, dtypes: dict[str, str], size: int, value_size: int, item: Value
+    ) -> None:
+        self.code, self.dtypes, self.size, self.value_size = code, dtypes, size, value_size
+        rest, number = divmod(item, code.field("blocks"))
+        self.sequence, self.kv_head = divmod(rest, code.field("kv_heads"))
+        # Later tokens see more keys, and long items are best begun first.
+        self.first = (code.field("blocks") - 1 - number) * code.field("block")
+        queries = code.field("tokens") * code.field("group")
+        self.rows = (queries - self.first).at_most(code.field("block"))
+        slot = self._clamped("slots", self.sequence, code.field("pool") - 1, self.sequence)
+        self.keys, self.values = (self._operand(name, slot, self.kv_head) for name in "kv")
+        self.panel = code.scratch(product.PANEL_FLOATS)
+        self.queries = code.scratch(BLOCK_QUERIES * size)
+        self.scores = product.results(code, BLOCK_QUERIES, BLOCK_KEYS)
+        self.sums = product.results(code, BLOCK_QUERIES, value_size)
+        self.score_pitch = product.pitch_for(BLOCK_KEYS, code.target)
+        self.sum_pitch = product.pitch_for(value_size, code.target)
+        self.tops, self.totals = code.scratch(BLOCK_QUERIES), code.scratch(BLOCK_QUERIES)
+        self.seen = code.scratch(2 * BLOCK_QUERIES).cast("i64")
+
+    def _operand(self, name: str, *indices: Index) -> Pointer:
+        offset = self.code.field(f"{name}_offset")
+        for axis, index in enumerate(indices):
+            offset += self.code.field(f"{name}_stride{axis}") * index
+        return self.code.buffer(name, self.dtypes[name]).at(offset)
+
+    def _clamped(self, name: str, index: Value, high: Value, default: Value) -> Value:
+        if name not in self.dtypes:
+            return default
+        return self._operand(name, index).load().to("i64").at_least(0).at_most(high)
+
+    def _query(self, row: Value) -> tuple[Value, Value]:
+        """Its head and token."""
+        token, member = divmod(self.first + row, self.code.field("group"))
+        return self.kv_head * self.code.field("group") + member, token
+
+    def begin(self) -> tuple[Value, Value]:
+        """Fetch the queries. Returns the fewest and the most keys that any of them sees."""
+        code, keys = self.code, self.code.field("keys")
+        length = self._clamped("lengths", self.sequence, keys, keys)
+        fewest, most = Variable(length), Variable(code.index(0))
+        for row in code.loop(0, self.rows):
+            (head, token), seen = self._query(row), length
+            if "positions" in self.dtypes:
+                position = self._operand("positions", self.sequence, token).load().to("i64")
+                seen = (position + 1).at_least(0).at_most(length)
+            self.seen.at(row).store(seen)
+            fewest.value, most.value = fewest.value.at_most(seen), most.value.at_least(seen)
+            query = self._operand("q", self.sequence, head, token)
+            for at, lanes in code.pieces(self.size, code.lanes):
+                self.queries.at(row * self.size + at).store(query.at(at).load(lanes))
+            for at, lanes in code.pieces(self.value_size, code.lanes):
+                self.sums.at(row * self.sum_pitch + at).store(code.zeros(lanes))
+            self.tops.at(row).store(code.constant(-math.inf))
+            self.totals.at(row).store(code.constant(0))
+        return fewest.value, most.value
+
+    def attend(self, first: Value, count: Value, common: Value) -> None:
+        """Take in a block of keys, of which every query sees the first `common`."""
+        code = self.code
+        key_stride, value_stride = code.field("k_stride2"), code.field("v_stride2")
+        code.call_address(
+            code.field("score", "ptr"),
+            *(self.keys, first * key_stride, key_stride, self.size, count),
+            *(self.queries, self.size, self.rows, self.scores, self.score_pitch, self.panel),
+        )
+        common = (self.rows > floats.FEW_ROWS).select(common, 0)
+        for row in code.loop(0, self.rows):
+            seen = (self.seen.at(row).load() - first).at_most(count)
+            with code.when(seen > 0):
+                self._soften(row, first, seen)
+                self._weigh(row, self.values.at(first * value_stride), common, seen)
+        code.call_address(
+            code.field("weigh", "ptr"),
+            *(self.values, first * value_stride, value_stride, common, self.value_size),
+            *(self.scores, self.score_pitch, self.rows, self.sums, self.sum_pitch, self.panel),
+        )
+
+    def _soften(self, row: Value, first: Value, seen: Value) -> None:
+        """Turn a query's scores into weights, and rescale its sums to the new largest score."""
+        code, lanes = self.code, self.code.lanes
+        scores, old_top = self.scores.at(row * self.score_pitch), self.tops.at(row).load()
+        scale = code.field("scale", "double").to("float")
+        tops = Variable(old_top.spread(lanes))
+        for key in code.loop(0, seen, lanes):
+            score = scores.at(key).load(lanes) * scale
+            if "mask" in self.dtypes:
+                mask = self._operand("mask", self.sequence, *self._query(row), first)
+                keys = ((key + lane).at_most(seen - 1) for lane in range(lanes))
+                score += mask.gather([each * code.field("mask_stride3") for each in keys])
+            score = (code.counting(lanes) < (seen - key).to("i32")).select(score, -math.inf)
+            scores.at(key).store(score)
+            tops.value = tops.value.at_least(score)
+        top = shuffles.reduced(tops.value, Value.at_least)
+        shift = (top > -math.inf).select(top, 0)
+        total = Variable(code.zeros())
+        for key in code.loop(0, seen, lanes):
+            weights = functions.exp(scores.at(key).load(lanes) - shift)
+            scores.at(key).store(weights)
+            total.value += weights
+        fade = functions.exp(old_top - shift)
+        self.tops.at(row).store(top)
+        self.totals.at(row).store(self.totals.at(row).load() * fade + shuffles.reduced(total.value))
+        for at, width in code.pieces(self.value_size, lanes):
+            place = self.sums.at(row * self.sum_pitch + at)
+            place.store(place.load(width) * fade)
+
+    def _weigh(self, row: Value, values: Pointer, start: Value, stop: Value) -> None:
+        code = self.code
+        weights, sums = self.scores.at(row * self.score_pitch), self.sums.at(row * self.sum_pitch)
+        for first, count in code.pieces(self.value_size, 8 * code.lanes):
+            parts = [(first + x, min(count - x, code.lanes)) for x in range(0, count, code.lanes)]
+            totals = [Variable(sums.at(at).load(lanes)) for at, lanes in parts]
+            for key in code.loop(start, stop):
+                value, weight = values.at(key * code.field("v_stride2")), weights.at(key).load()
+                for total, (at, lanes) in zip(totals, parts):
+                    total.value = value.at(at).load(lanes).fma(weight, total.value)
+            for total, (at, _) in zip(totals, parts):
+                sums.at(at).store(total.value)
+
+    def finish(self) -> None:
+        code = self.code
+        heads = code.field("kv_heads") * code.field("group")
+        for row in code.loop(0, self.rows):
+            head, token = self._query(row)
+            place = (self.sequence * code.field("tokens") + token) * heads + head
+            out, total = code.buffer("out", "f32").at(place * self.value_size), self.totals.at(row)
+            factor = 1.0 / total.load().equals(0).select(1, total.load())
+            for at, lanes in code.pieces(self.value_size, code.lanes):
+                out.at(at).store(self.sums.at(row * self.sum_pitch + at).load(lanes) * factor)

@@ -1,0 +1,229 @@
+"""Rendering a row program's values, which every skeleton does for its slots."""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from ggpy.codegen import program as spans
+from ggpy.codegen.lower import Lowered
+from ggpy.codegen.program import Access, Dot, Program, RowProgram, Stage, Store
+from ggpy.graph.dtypes import QUANTISED
+from ggpy_cpu.kernels import packed
+from ggpy_cpu.launch import Fields
+from ggpy_cpu.native import native
+from ggpy_cpu.target import Target
+from ggpy_cpu.vector import functions, halves, shuffles
+from ggpy_cpu.vector.code import Code, Pointer, Variable
+from ggpy_cpu.vector.values import Value
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "mod": operator.mod,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "min": Value.at_most,
+    "max": Value.at_least,
+    "less": operator.lt,
+    "equal": Value.equals,
+    "where": Value.select,
+    "floor": lambda x: x.intrinsic("floor"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "exp": functions.exp,
+    "log": functions.log,
+    "tanh": functions.tanh,
+    "sin": functions.sin,
+    "cos": functions.cos,
+    "round_f16": lambda x: halves.widened(halves.narrowed(x, "f16"), "f16"),
+    "round_bf16": lambda x: halves.widened(halves.narrowed(x, "bf16"), "bf16"),
+}
+_REDUCTIONS: dict[str, tuple[float, shuffles.Combine]] = {
+    "sum": (0.0, operator.add),
+    "largest": (-math.inf, Value.at_least),
+}
+
+Columns = Callable[[], Iterator[tuple[Value, int]]]
+"""Emits a loop, and yields the first column and the lane count of the vectors in it."""
+
+
+class Slot(NamedTuple):
+    """A row program, with as much of its span's program as its code depends on."""
+
+    program: RowProgram
+    dtypes: dict[int, str]  # of the buffers that it touches
+    large: bool
+
+    @staticmethod
+    def of(whole: Program, part: RowProgram) -> "Slot":
+        accesses = [store.access for store in part.stores]
+        for value in part.values:
+            found = [value.data.weights, value.data.vector] if value.op == "dot" else [value.data]
+            accesses += [access for access in found if isinstance(access, Access)]
+        dtypes = {access.buffer: whole.parameters[access.buffer].dtype for access in accesses}
+        return Slot(part, dtypes, whole.large)
+
+    @property
+    def dots(self) -> dict[int, Dot]:
+        return {at: self.program.values[at].data for at in self.program.find("dot")}
+
+    def buffer(self, code: Code, number: int) -> Pointer:
+        dtype = self.dtypes[number]
+        return code.buffer(f"buffer{number}", "i8" if dtype in QUANTISED else dtype)
+
+
+def program_fields(lowered: Lowered, target: Target) -> Fields:
+    """What `Row` asks of a launch."""
+    program, tensors, sizes = lowered
+    fields = {f"buffer{at}": x for at, x in enumerate(tensors)}
+    numbers = {f"size{at}": size for at, size in enumerate(sizes)}
+    for part in program.prologues + program.parts:
+        for buffer in {part.values[at].data.buffer for at in part.find("load")}:
+            if (table := tensors[buffer]).dtype in QUANTISED:
+                numbers[f"depth{buffer}"] = table.shape[-1]
+                numbers[f"expand{buffer}"] = native(target, packed.expand, table.dtype).address
+    return {**fields, **numbers}
+
+
+class Row:
+    """One row of a program. What it has computed is remembered, so use it within one loop body."""
+
+    def __init__(self, code: Code, slot: Slot, row: Value) -> None:
+        self._code = code
+        self._slot = slot
+        self._program = slot.program
+        index = "i64" if slot.large else "i32"
+        self._elements = {"f32": "float", "i32": "i32", "bool": "i1", "index": index}
+        self._row = row.to(index)
+        self._uniform: dict[int, Value] = {}
+        self.given: dict[int, Pointer] = {}
+        """Where the skeleton has put the rows of some wide values."""
+
+    def index(self, at: int) -> Value:
+        """A value that is the same along the row, as an offset."""
+        self._prepare([at])
+        return self._uniform[at].to("i64")
+
+    def write(
+        self, places: dict[int, Pointer], stores: bool, columns: Columns | None = None
+    ) -> None:
+        """Put values' rows in these places, and perhaps carry out the program's own stores."""
+        wanted = self._program.stores if stores else ()
+        stage = self._prepare([*places, *(self._program.stored if stores else ())])
+        for store in wanted:
+            if store.per_row:
+                offset, value = self._uniform[store.offset], self._uniform[store.value]
+                self._slot.buffer(self._code, store.access.buffer).at(offset).store(value)
+        for column, lanes in (columns or self._all_columns)():
+            values = self._wide(stage, column, lanes)
+            for at, place in places.items():
+                place.at(column).store(values[at].spread(lanes))
+            for store in wanted:
+                if not store.per_row:
+                    value = values[store.value].spread(lanes)
+                    self._store(store, values[store.offset], column, value)
+
+    def _all_columns(self) -> Iterator[tuple[Value, int]]:
+        return self._code.pieces(self._program.width, self._code.lanes)
+
+    def _prepare(self, targets: Collection[int]) -> Stage:
+        """Compute all that the targets need, short of the last walk along the row."""
+        stages = self._program.stages(targets, {*self._uniform, *self.given})
+        for stage in stages:
+            for at in stage.uniform:
+                self._uniform[at] = self._compute(self._program.values[at], self._uniform)
+            if stage.reductions:
+                self._reduce(stage)
+        return stages[-1]
+
+    def _reduce(self, stage: Stage) -> None:
+        code = self._code
+        rules = {at: _REDUCTIONS[self._program.values[at].op] for at in stage.reductions}
+        totals = {at: Variable(code.zeros().like(start)) for at, (start, _) in rules.items()}
+        for column, lanes in self._all_columns():
+            values = self._wide(stage, column, lanes)
+            for at, (start, combine) in rules.items():
+                term = values[self._program.values[at].args[0]].spread(lanes)
+                totals[at].value = combine(totals[at].value, term.padded(code.lanes, start))
+        for at, (_, combine) in rules.items():
+            self._uniform[at] = shuffles.reduced(totals[at].value, combine)
+
+    def _wide(self, stage: Stage, column: Value, lanes: int) -> dict[int, Value]:
+        values = {at: place.at(column).load(lanes) for at, place in self.given.items()}
+        values |= self._uniform
+        for at in stage.wide:
+            value = self._program.values[at]
+            if value.op == "col":
+                index = self._elements["index"]
+                values[at] = self._code.counting(lanes, index) + column.to(index)
+            elif value.op == "load":
+                values[at] = self._load(value.data, values[value.args[0]], column, lanes)
+            else:
+                values[at] = self._compute(value, values)
+        return values
+
+    def _compute(self, value: spans.Value, known: dict[int, Value]) -> Value:
+        code, element = self._code, self._elements[value.type]
+        arguments = [known[at] for at in value.args]
+        if value.op == "row":
+            return self._row
+        if value.op == "size":
+            return code.field(f"size{value.data}").to(element)
+        if value.op == "const":
+            return code.constant(value.data, element)
+        if value.op == "load":
+            return self._load(value.data, arguments[0], code.index(0), 1)[0]
+        if value.op.startswith("to_"):
+            return _converted(arguments[0], element)
+        return _OPERATIONS[value.op](*arguments)
+
+    def _offsets(self, access: Access, offset: Value, column: Value, lanes: int) -> list[Value]:
+        if offset.lanes:
+            return [offset[lane].to("i64") for lane in range(lanes)]
+        first = offset.to("i64") + column * access.stride
+        return [first + lane * access.stride for lane in range(lanes)]
+
+    def _load(self, access: Access, offset: Value, column: Value, lanes: int) -> Value:
+        code, number = self._code, access.buffer
+        buffer = self._slot.buffer(code, number)
+        if self._slot.dtypes[number] in QUANTISED:
+            out = Pointer(code.on_stack(f"[{lanes} x float]"), "f32")
+            expand, depth = code.field(f"expand{number}", "ptr"), code.field(f"depth{number}")
+            run = lanes if access.stride == 1 else 1
+            for lane, start in list(enumerate(self._offsets(access, offset, column, lanes)))[::run]:
+                code.call_address(expand, buffer, depth, start, run, out.at(lane))
+            return out.load(lanes)
+        if access.stride == 1:
+            return buffer.at(offset).at(column).load(lanes)
+        return buffer.gather(self._offsets(access, offset, column, lanes))
+
+    def _store(self, store: Store, offset: Value, column: Value, value: Value) -> None:
+        buffer = self._slot.buffer(self._code, store.access.buffer)
+        if store.access.stride == 1:
+            buffer.at(offset).at(column).store(value)
+        else:
+            buffer.scatter(self._offsets(store.access, offset, column, value.lanes), value)
+
+
+def _converted(x: Value, element: str) -> Value:
+    if not x.real or element == "float":
+        return x.to(element)
+    like = x.code.constant(0, element, x.lanes)
+    return x.code.call(f"llvm.fptosi.sat.{like.suffix}.{x.suffix}", [x], like)
+
+
+def columns_between(code: Code, width: int, start: Value, stop: Value) -> Columns:
+    """Part of a row. It starts at a whole vector, and ends at one or at the row's end."""
+
+    def columns() -> Iterator[tuple[Value, int]]:
+        whole = width - width % code.lanes
+        if whole:
+            for column in code.loop(start, stop.at_most(whole), code.lanes):
+                yield column, code.lanes
+        if whole < width:
+            with code.when(stop > whole):
+                yield code.index(whole), width - whole
+
+    return columns

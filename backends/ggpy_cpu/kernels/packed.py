@@ -1,0 +1,130 @@
+"""How quantised consts lie in memory, and reading them there.
+
+Rows are stored in panels, one row to each lane of a vector, so that a matmul needs no sum across
+lanes. A panel holds block after block, a block its fields in GGUF's order, and a field its words
+(or its one or two bytes), each for all the panel's rows side by side. Rows of zeros fill the last
+panel.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from ggpy import Tensor
+from ggpy.codegen.quants import FORMATS, GROUP, Group
+from ggpy.graph.dtypes import QUANTISED
+from ggpy_cpu.launch import Call
+from ggpy_cpu.native import native
+from ggpy_cpu.target import Target
+from ggpy_cpu.vector import bytewise
+from ggpy_cpu.vector.code import Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.values import Value
+
+
+def packed_bytes(const: Tensor, target: Target) -> int:
+    rows = const.size // const.shape[-1]
+    return const.nbytes // rows * round_up(rows, target.lanes)
+
+
+def repack_call(const: Tensor, target: Target, source: int, destination: int) -> Call:
+    rows, blocks = const.size // const.shape[-1], const.shape[-1] // QUANTISED[const.dtype].values
+    fields = {"source": source, "destination": destination, "rows": rows, "blocks": blocks}
+    panels = -(-rows // target.lanes)
+    return Call(native(target, _repack, const.dtype), fields, panels, const.nbytes)
+
+
+def _fields(dtype: str) -> Iterator[tuple[str, int, int]]:
+    """The name, start and size of each, in bytes of one row."""
+    start = 0
+    for name, size in FORMATS[dtype].fields.items():
+        yield name, start, size
+        start += size
+
+
+def _repack(code: Code, dtype: str) -> None:
+    first, last = code.items()
+    blocks, nbytes = code.field("blocks"), QUANTISED[dtype].nbytes
+    for row in code.loop(first * code.lanes, (last * code.lanes).at_most(code.field("rows"))):
+        panel, lane = divmod(row, code.lanes)
+        for block in code.loop(0, blocks):
+            source = code.buffer("source", "i8").at((row * blocks + block) * nbytes)
+            place = (panel * blocks + block) * (nbytes * code.lanes)
+            destination = code.buffer("destination", "i8").at(place)
+            for _, start, size in _fields(dtype):
+                unit = f"i{8 * min(size, 4)}"
+                for at in range(start, start + size, 4):
+                    word = source.at(at).cast(unit).load()
+                    destination.at(at * code.lanes).cast(unit).at(lane).store(word)
+
+
+class Panel:
+    """The `Reader` of a panel's blocks: of all its rows as vectors, or of one as scalars."""
+
+    def __init__(
+        self, weights: Pointer, dtype: str, depth: Value, number: Value, lane: Value | None = None
+    ) -> None:
+        self._code = depth.code
+        self._dtype = dtype
+        self._lane = lane
+        self._fields = {name: (start, size) for name, start, size in _fields(dtype)}
+        self.block_bytes = QUANTISED[dtype].nbytes * self._code.lanes
+        blocks = depth // QUANTISED[dtype].values
+        self._start = self.block = weights.cast("i8").at(number * blocks * self.block_bytes)
+
+    def seek(self, block: Value) -> None:
+        self.block = self._start.at(block * self.block_bytes)
+
+    def group(self, number: Value) -> Group:
+        """The row's group of this number, whichever block it is in."""
+        form = FORMATS[self._dtype]
+        self.seek(number // form.groups)
+        return form.decode(self, (number % form.groups).to("i32"))
+
+    def _read(self, field: str, dtype: str, at: Index = 0) -> Value:
+        lanes = self._code.lanes
+        place = self.block.at(self._fields[field][0] * lanes).cast(dtype).at(at * lanes)
+        return place.load(lanes) if self._lane is None else place.at(self._lane).load()
+
+    def words(self, field: str, start: Index, count: int) -> list[Value]:
+        return [self._read(field, "i32", start + at) for at in range(count)]
+
+    def integer(self, field: str) -> Value:
+        return self._read(field, f"i{8 * self._fields[field][1]}").to("i32", signed=False)
+
+    def half(self, field: str) -> Value:
+        return self._read(field, "f16")
+
+    def real(self, word: Value) -> Value:
+        return word.to("float")
+
+    def from_bits(self, word: Value) -> Value:
+        return word.view("float")
+
+    def look_up(self, word: Value, table: Sequence[int]) -> Value:
+        found = bytewise.look_up(word, table)
+        return found if word.lanes else found[0]
+
+
+def weight(group: Group, dtype: str, word: int, quants: Value) -> Value:
+    """The f32 values of quants that come from this word of the group."""
+    part = word * len(group.scales) // len(group.words)
+    scaled = (quants - FORMATS[dtype].zero).to("float") * group.scales[part]
+    return scaled + group.biases[part] if group.biases else scaled
+
+
+def expand(code: Code, dtype: str) -> None:
+    """`expand(table, depth, start, count, out)` decodes elements, counted in the const's order."""
+    table = Pointer(code.parameter("ptr"), "i8")
+    depth, start, count = (code.parameter() for _ in range(3))
+    out = Pointer(code.parameter("ptr"), "f32")
+    values = Pointer(code.on_stack(f"[{GROUP} x float]"), "f32")
+    done = Variable(code.index(0))
+    with code.repeat(lambda: done.value < count):
+        row, column = divmod(start + done.value, depth)
+        group = Panel(table, dtype, depth, *divmod(row, code.lanes)).group(column // GROUP)
+        for at, word in enumerate(group.words):
+            quants = word.view("i8").to("i32", signed=False)
+            values.at(4 * at).store(weight(group, dtype, at, quants))
+        skipped = column % GROUP
+        taken = (GROUP - skipped).at_most(count - done.value)
+        for offset in code.loop(0, taken):
+            out.at(done.value + offset).store(values.at(skipped + offset).load())
+        done.value += taken

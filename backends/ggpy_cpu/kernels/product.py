@@ -1,0 +1,77 @@
+"""What the matmul routines share: their one signature, and the walk over a tile's rows.
+
+A routine multiplies a block of inputs by a block of weights, into a thread's scratch memory. It
+takes all sizes at run time, so there is one for each weight format, and generated kernels call it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ggpy_cpu.target import Target, Tile
+from ggpy_cpu.vector.code import Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.values import Value
+
+PANEL_FLOATS = 8192
+"""The room in which a routine lays out the weights that it is working on."""
+
+
+def pitch_for(columns: int, target: Target) -> int:
+    """Routines write whole tiles, so a row of results needs this much room."""
+    return round_up(columns, target.widest_tile) + target.widest_tile
+
+
+def results(code: Code, rows: int, columns: int) -> Pointer:
+    """Scratch for a routine's results. A panel may begin before the first column."""
+    return code.scratch(code.lanes + rows * pitch_for(columns, code.target)).at(code.lanes)
+
+
+class Product(NamedTuple):
+    """`out[row * out_pitch + column] = sum(x[row * x_pitch + k] * weights[start + column * stride
+    + k])`, over each k below `depth`."""
+
+    weights: Pointer
+    start: Value
+    stride: Value
+    depth: Value
+    columns: Value
+    x: Pointer
+    x_pitch: Value
+    rows: Value
+    out: Pointer
+    out_pitch: Value
+    panel: Pointer
+
+    @staticmethod
+    def declare(code: Code, dtype: str) -> "Product":
+        def pointer(dtype: str) -> Pointer:
+            return Pointer(code.parameter("ptr"), dtype)
+
+        def numbers(count: int) -> list[Value]:
+            return [code.parameter() for _ in range(count)]
+
+        weights, inputs = [pointer(dtype), *numbers(4)], [pointer("f32"), *numbers(2)]
+        return Product._make([*weights, *inputs, pointer("f32"), *numbers(1), pointer("f32")])
+
+    def tiles(
+        self, tile: Tile, column: Index, fresh: Value
+    ) -> Iterator[tuple[list[Pointer], list[list[Variable]]]]:
+        """For each tile of rows: their inputs, and the sums to add to, which are then stored.
+
+        The sums start from zero if `fresh`, and else from what is in `out`.
+        """
+        code, done = self.rows.code, self.rows.like(0)
+        for height in sorted({tile.rows, 4, 2, 1}, reverse=True):
+            stop = self.rows - (self.rows - done) % height
+            for first in code.loop(done, stop, height):
+                rows = [first + row for row in range(height)]
+                starts = [self.out.at(row * self.out_pitch + column) for row in rows]
+                places = [[x.at(v * code.lanes) for v in range(tile.vectors)] for x in starts]
+                totals = [
+                    [Variable(fresh.select(0, place.load(code.lanes))) for place in row]
+                    for row in places
+                ]
+                yield [self.x.at(row * self.x_pitch) for row in rows], totals
+                for row_places, row_totals in zip(places, totals):
+                    for place, total in zip(row_places, row_totals):
+                        place.store(total.value)
+            done = stop

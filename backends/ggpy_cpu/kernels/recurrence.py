@@ -1,0 +1,173 @@
+"""The recurrence program's skeleton. An item is one head of one sequence, through all its tokens.
+
+The head's state stays in the first cache. Inner matmuls are done for a block of tokens at a time.
+"""
+
+from typing import NamedTuple
+
+from ggpy import Span
+from ggpy.codegen.lower import lower
+from ggpy.codegen.program import PERIOD, ROWS, Recur
+from ggpy.graph.dtypes import QUANTISED
+from ggpy.graph.op import Kind
+from ggpy_cpu.kernels import floats, product
+from ggpy_cpu.kernels.evaluate import Row, Slot, program_fields
+from ggpy_cpu.launch import Call, Launch
+from ggpy_cpu.native import native
+from ggpy_cpu.target import Target
+from ggpy_cpu.vector import shuffles
+from ggpy_cpu.vector.code import Code, Pointer, Variable
+from ggpy_cpu.vector.values import Value
+
+BLOCK_TOKENS = 96
+_TOGETHER = 4  # rows or vectors of the state that are updated side by side
+
+
+def plain_inner_matmuls(span: Span) -> str | None:
+    for node in span.nodes_of(Kind.MATMUL):
+        *_, heads, size = span.nodes_of(Kind.RECURRENCE)[0].shape
+        if node.inputs[0].dtype in QUANTISED:
+            return "a matmul before its recurrence has quantised weights"
+        if node.shape[-1] != heads * size:
+            return "a row of a matmul before its recurrence is not one token"
+    return None
+
+
+def launch(span: Span, target: Target) -> Launch:
+    lowered = lower(span)
+    (part,), sizes = lowered.program.parts, lowered.sizes
+    slot, fields = Slot.of(lowered.program, part), dict(program_fields(lowered, target))
+    for at, dot in slot.dots.items():
+        dtype = slot.dtypes[dot.weights.buffer]
+        fields[f"routine{at}"] = native(target, floats.plain_product, dtype).address
+    work = sizes[ROWS] * part.width * (5 * part.width + sum(x.depth for x in slot.dots.values()))
+    call = Call(native(target, _recurrence, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
+    return Launch([[call]])
+
+
+def _recurrence(code: Code, slot: Slot) -> None:
+    items, program = code.items(), slot.program
+    (recur,) = program.find("recur")
+    rule, (start, length, *vectors) = program.values[recur].data, program.values[recur].args
+    size, tokens = program.width, code.field(f"size{PERIOD}")
+    places, out = {at: code.scratch(size) for at in vectors}, code.scratch(size)
+    pitch = product.pitch_for(size, code.target)
+    for item in code.loop(*items):
+        sequence, head = divmod(item, rule.heads)
+        first_row = sequence * tokens * rule.heads + head
+        leading = Row(code, slot, first_row)
+        state = code.buffer(f"buffer{rule.state}", "f32").at(leading.index(start))
+        live = leading.index(length)
+        for first, count in code.blocks(tokens, BLOCK_TOKENS):
+            blocks = _inner_matmuls(code, slot, first_row + first * rule.heads, count, rule.heads)
+            for token in code.loop(0, count):
+                row = Row(code, slot, first_row + (first + token) * rule.heads)
+                row.given = {at: block.at(token * pitch) for at, block in blocks.items()}
+                row.write(places, stores=False)
+                with code.when(first + token < live):
+                    step = _Step(code, rule, size, state, out, [places[at] for at in vectors])
+                    step.by_keys() if rule.key_major else step.by_values()
+                with code.when(first + token >= live):
+                    for column, lanes in code.pieces(size, code.lanes):
+                        out.at(column).store(code.zeros(lanes))
+                row.given |= {at: places[at] for at in vectors if program.values[at].wide}
+                row.given[recur] = out
+                row.write({}, stores=True)
+
+
+def _inner_matmuls(
+    code: Code, slot: Slot, first_row: Value, count: Value, heads: int
+) -> dict[int, Pointer]:
+    """Where each one's results lie, for a block of one head's tokens."""
+    size, blocks = slot.program.width, {}
+    panel = code.scratch(product.PANEL_FLOATS)
+    inputs = code.scratch(BLOCK_TOKENS * max((dot.depth for dot in slot.dots.values()), default=0))
+    for at, dot in slot.dots.items():
+        assert dot.vector
+        start, offset = slot.program.values[at].args
+        for token in code.loop(0, count):  # a view may space its rows unevenly
+            row = Row(code, slot, first_row + token * heads)
+            source = slot.buffer(code, dot.vector.buffer).at(row.index(offset))
+            for k, lanes in code.pieces(dot.depth, code.lanes):
+                inputs.at(token * dot.depth + k).store(source.at(k).load(lanes))
+        blocks[at] = product.results(code, BLOCK_TOKENS, size)
+        code.call_address(
+            code.field(f"routine{at}", "ptr"),
+            *(slot.buffer(code, dot.weights.buffer), Row(code, slot, first_row).index(start)),
+            *(dot.weights.stride, dot.depth, size, inputs, dot.depth, count),
+            *(blocks[at], product.pitch_for(size, code.target), panel),
+        )
+    return blocks
+
+
+class _Step(NamedTuple):
+    """One token of `Recur`'s rule, in which i counts values and j keys."""
+
+    code: Code
+    rule: Recur
+    size: int
+    state: Pointer
+    out: Pointer
+    vectors: list[Pointer]  # r, w, k, v, and perhaps a, b
+
+    def _update(
+        self, place: Pointer, lanes: int, keyed: list[Value], valued: list[Value], out: Variable
+    ) -> None:
+        """`keyed` holds r, w, k and perhaps b; `valued` holds v and perhaps `S . a`."""
+        (r, w, *factors), old = keyed, place.load(lanes)
+        new = old * w
+        for by_key, by_value in zip(factors, valued):
+            new = by_key.spread(lanes).fma(by_value, new)
+        place.store(new)
+        _accumulate(out, old if self.rule.lagged else new, r)
+
+    def _keyed(self, j: Value, lanes: int) -> list[Value]:
+        return [vector.at(j).load(lanes) for vector in self.vectors[:3] + self.vectors[5:]]
+
+    def by_values(self) -> None:
+        """The state is `S[i][j]`: vectors run along the keys, and are summed across their lanes."""
+        code, size = self.code, self.size
+        for i, count in code.pieces(size, _TOGETHER):
+            rows = [self.state.at((i + at) * size) for at in range(count)]
+            valued = [[self.vectors[3].at(i + at).load()] for at in range(count)]
+            if self.rule.delta:
+                totals = [Variable(code.zeros()) for _ in rows]
+                for j, lanes in code.pieces(size, code.lanes):
+                    a = self.vectors[4].at(j).load(lanes)
+                    for total, row in zip(totals, rows):
+                        _accumulate(total, row.at(j).load(lanes), a)
+                recalled = shuffles.sums([total.value for total in totals])
+                valued = [[*own, recalled[at]] for at, own in enumerate(valued)]
+            totals = [Variable(code.zeros()) for _ in rows]
+            for j, lanes in code.pieces(size, code.lanes):
+                keyed = self._keyed(j, lanes)
+                for row, own, total in zip(rows, valued, totals):
+                    self._update(row.at(j), lanes, keyed, own, total)
+            self.out.at(i).store(shuffles.sums([total.value for total in totals]))
+
+    def by_keys(self) -> None:
+        """The state is `S[j][i]`: vectors run along the values."""
+        code, size = self.code, self.size
+        for i, count in code.pieces(size, _TOGETHER * code.lanes):
+            parts = [(i + at, min(count - at, code.lanes)) for at in range(0, count, code.lanes)]
+            valued = [[self.vectors[3].at(at).load(lanes)] for at, lanes in parts]
+            if self.rule.delta:
+                totals = [Variable(code.zeros(lanes)) for _, lanes in parts]
+                for j in code.loop(0, size):
+                    a = self.vectors[4].at(j).load()
+                    for total, (at, lanes) in zip(totals, parts):
+                        _accumulate(total, self.state.at(j * size + at).load(lanes), a)
+                valued = [[*own, total.value] for own, total in zip(valued, totals)]
+            totals = [Variable(code.zeros(lanes)) for _, lanes in parts]
+            for j in code.loop(0, size):
+                keyed = self._keyed(j, 0)
+                for (at, lanes), own, total in zip(parts, valued, totals):
+                    self._update(self.state.at(j * size + at), lanes, keyed, own, total)
+            for (at, _), total in zip(parts, totals):
+                self.out.at(at).store(total.value)
+
+
+def _accumulate(total: Variable, a: Value, b: Value) -> None:
+    """Add `a * b`, which may have fewer lanes than the total."""
+    old = total.value
+    total.value = a.fma(b, old) if a.lanes == old.lanes else old + (a * b).padded(old.lanes)

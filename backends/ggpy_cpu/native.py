@@ -1,0 +1,111 @@
+"""From a generator to machine code in this process, by way of the cache on disk."""
+
+import functools
+import hashlib
+import json
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ggpy.codegen import program, quants
+from ggpy.codegen.cache import cached
+from ggpy_cpu.target import Target, host_architecture
+from ggpy_cpu.vector.code import Code
+
+Generator = Callable[..., None]
+"""Fills the `Code` that is its first argument. The others are values that `repr` tells apart."""
+
+
+class Native(NamedTuple):
+    """A function that stays loaded for as long as the process lives."""
+
+    address: int
+    fields: tuple[str, ...]  # what a kernel wants from its launch, in order
+    scratch_bytes: int
+
+
+_loaded: dict[str, Native] = {}
+_lock = threading.Lock()
+
+
+def native(target: Target, generator: Generator, *arguments: Any) -> Native:
+    name = generator.__name__.strip("_")
+    key = repr((_toolchain(), target, generator.__module__, name, arguments))
+    symbol = f"ggpy_{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+
+    def build() -> bytes:
+        code = Code(target)
+        generator(code, *arguments)
+        header = json.dumps([list(code.fields), code.scratch_bytes])
+        machine = _machine(target)
+        return header.encode() + b"\n" + machine.emit_object(_optimised(code, symbol, machine))
+
+    with _lock:
+        if symbol not in _loaded:
+            header, _, machine_code = cached("cpu", name, key, build).partition(b"\n")
+            fields, scratch_bytes = json.loads(header)
+            _loaded[symbol] = Native(_load(machine_code, symbol), tuple(fields), scratch_bytes)
+        return _loaded[symbol]
+
+
+def assembly(target: Target, generator: Generator, *arguments: Any) -> str:
+    """A function's instructions, for any target, whether or not this CPU can run them."""
+    code, machine = Code(target), _machine(target)
+    generator(code, *arguments)
+    return machine.emit_assembly(_optimised(code, generator.__name__, machine))
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@functools.cache
+def _toolchain() -> str:
+    """A digest of all that shapes the code, but for the target and the generator's arguments."""
+    digest = hashlib.sha256(
+        repr((_llvm().llvm_version_info, _llvm().get_process_triple())).encode()
+    )
+    shared = [Path(str(module.__file__)) for module in (program, quants)]
+    for path in shared + sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _machine(target: Target | None = None) -> Any:
+    llvm, triple, features = _llvm(), _llvm().get_process_triple(), ""
+    if target:
+        features = ",".join(f"+{name}" for name in target.features.split())
+        if target.architecture not in ("", host_architecture()):
+            triple = f"{target.architecture}-unknown-linux-gnu"
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, jit=True)
+
+
+def _optimised(code: Code, symbol: str, machine: Any) -> Any:
+    llvm = _llvm()
+    module = llvm.parse_assembly(code.text(symbol), llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    # The generators have vectorised and unrolled already.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+@functools.cache
+def _engine() -> Any:
+    return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _machine())
+
+
+def _load(machine_code: bytes, symbol: str) -> int:
+    engine = _engine()
+    engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    return engine.get_function_address(symbol)

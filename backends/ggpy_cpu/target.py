@@ -1,0 +1,92 @@
+"""The instruction sets, with the tile shapes that fill each one's registers."""
+
+import enum
+import functools
+from typing import NamedTuple
+
+from ggpy.errors import BackendError
+
+
+class Bytes(enum.Enum):
+    """How four products of bytes are added to a 32-bit lane."""
+
+    VNNI = "vpdpbusd"
+    PAIRS = "pmaddubsw"
+    SDOT = "sdot"
+    PLAIN = "plain arithmetic"
+
+
+class Tile(NamedTuple):
+    """The sums that a matmul keeps in registers: so many vectors of columns, in so many rows."""
+
+    vectors: int
+    rows: int
+
+
+class Target(NamedTuple):
+    name: str
+    architecture: str  # as in LLVM's triples; empty for any
+    features: str  # LLVM's names, with spaces between
+    lanes: int
+    bytes: Bytes
+    float_tile: Tile
+    integer_tile: Tile
+
+    @property
+    def widest_tile(self) -> int:
+        """In columns."""
+        return self.lanes * max(self.float_tile.vectors, self.integer_tile.vectors)
+
+
+_AVX2 = "avx2 fma f16c bmi bmi2"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl avx512vnni"
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", "x86_64", _AVX512, 16, Bytes.VNNI, Tile(4, 6), Tile(2, 6)),
+        Target("avxvnni", "x86_64", f"{_AVX2} avxvnni", 8, Bytes.VNNI, Tile(2, 6), Tile(2, 4)),
+        Target("avx2", "x86_64", _AVX2, 8, Bytes.PAIRS, Tile(2, 6), Tile(2, 4)),
+        Target("neon", "aarch64", "neon dotprod", 4, Bytes.SDOT, Tile(4, 6), Tile(2, 6)),
+        Target("portable", "", "", 4, Bytes.PLAIN, Tile(2, 4), Tile(1, 4)),
+    )
+}
+"""Best first."""
+
+
+@functools.cache
+def _host() -> tuple[str, frozenset[str]]:
+    """This CPU's architecture and features."""
+    import llvmlite.binding as llvm
+
+    architecture, _, system = llvm.get_process_triple().partition("-")
+    if architecture == "arm64" and system.startswith("apple"):
+        return "aarch64", frozenset(["neon", "dotprod"])  # LLVM lists none there
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        features = {}
+    return architecture, frozenset(name for name, present in features.items() if present)
+
+
+def host_architecture() -> str:
+    return _host()[0]
+
+
+def lacking(target: Target) -> list[str]:
+    """What this CPU would need to run the target's code."""
+    architecture, features = _host()
+    if target.architecture not in ("", architecture):
+        return [target.architecture]
+    return [name for name in target.features.split() if name not in features]
+
+
+def choose_target(wanted: str | Target | None) -> Target:
+    if wanted is None:
+        return next(target for target in TARGETS.values() if not lacking(target))
+    target = wanted if isinstance(wanted, Target) else TARGETS.get(wanted)
+    if target is None:
+        raise BackendError(f"cpu: unknown target {wanted!r}; known: {', '.join(TARGETS)}")
+    if missing := lacking(target):
+        raise BackendError(f"cpu: {target.name} needs {', '.join(missing)}, which this CPU lacks")
+    return target

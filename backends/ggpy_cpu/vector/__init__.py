@@ -1,0 +1,1 @@
+"""The vector layer: Python that writes LLVM IR. A Python loop unrolls; `Code.loop` does not."""

@@ -1,0 +1,46 @@
+"""Moving values between lanes: transposes and sums. Lane counts are powers of two."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from ggpy_cpu.vector.values import Value
+
+Combine = Callable[[Value, Value], Value]
+
+
+def _crossed(a: Value, b: Value, step: int) -> tuple[Value, Value]:
+    """The two vectors, with the odd runs of `step` lanes in `a` swapped for the even ones in `b`."""
+    low = [lane + (a.lanes - step if lane & step else 0) for lane in range(a.lanes)]
+    return a.shuffle(low, b), a.shuffle([lane + step for lane in low], b)
+
+
+def transposed(square: Sequence[Value]) -> list[Value]:
+    rows, step = list(square), len(square) // 2
+    while step:
+        for at in range(len(rows)):
+            if not at & step:
+                rows[at], rows[at + step] = _crossed(rows[at], rows[at + step], step)
+        step //= 2
+    return rows
+
+
+def folded(vector: Value, lanes: int, combine: Combine = operator.add) -> Value:
+    """Combine the vector's halves until so many lanes are left."""
+    while vector.lanes > lanes:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
+
+
+def reduced(vector: Value, combine: Combine = operator.add) -> Value:
+    return folded(vector, 1, combine)[0]
+
+
+def sums(vectors: Sequence[Value]) -> Value:
+    """A lane for the sum of each vector, of which there are no more than lanes."""
+    count = 1 << (len(vectors) - 1).bit_length()
+    rows = [*vectors, *[vectors[0].like(0)] * (count - len(vectors))]
+    while len(rows) > 1:
+        step = len(rows) // 2
+        rows = [operator.add(*_crossed(a, b, step)) for a, b in zip(rows, rows[step:])]
+    return folded(rows[0], count).shuffle(range(len(vectors)))
