@@ -1,5 +1,6 @@
 """A span: nodes that run as one step. It is all that a kernel is told."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -90,4 +91,4 @@ def extent(node: Tensor) -> int:
     """How many elements a node works through: a reduction's input, or the rows scattered."""
     if node.kind is Kind.SCATTER:
         return node.inputs[1].size
-    return max(node.size, node.inputs[0].size) if node.kind is Kind.ROW else node.size
+    return math.prod(node.op.rows(node)) if node.kind is Kind.ROW else node.size

@@ -6,13 +6,14 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.graph.op import OPS
+from ggpy.graph.ops import attention
 from ggpy_numpy.interpreter import interpret
 from ggpy_patterns import NAMED, lerp
 
 registry = gg.Registry()
 interpreter = gg.Kernel(interpret, general=True)
 
-registry.runs(*OPS.values(), kernel=interpreter)
+registry.runs(*OPS.values(), attention.EXTENDED, kernel=interpreter)
 
 
 def in_f32(span: gg.Span) -> str | None:

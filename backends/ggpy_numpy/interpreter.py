@@ -1,13 +1,31 @@
-"""Running any span, one op after another."""
+"""Running any span, or a whole graph, one op after another."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ggpy import Span, Tensor
+import ggpy_numpy.recurrences  # noqa: F401  (it declares references)
+from ggpy import ShapeError, Span, State, Tensor
 from ggpy.graph import dtypes
+from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind
+from ggpy.graph.walk import topological
 from ggpy_numpy.ops import REFERENCES
+
+
+class _Exact:
+    """A formula's functions: NumPy's, and the one that it lacks."""
+
+    erfc = staticmethod(np.vectorize(math.erfc, otypes=[np.float64]))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
+functions = _Exact()
+"""The `m` with which `op.expression(m, *arrays, **params)` computes on NumPy arrays."""
 
 
 class Evaluation:
@@ -29,7 +47,7 @@ class Evaluation:
         operands = [self[x] for x in node.inputs]
         if node.op.expression:
             wide = [x if node.dtype == "i32" else x.astype(np.float64) for x in operands]
-            result = node.op.expression(np, *wide, **node.params)
+            result = node.op.expression(functions, *wide, **node.params)
         elif "roles" in node.params:
             params = {name: value for name, value in node.params.items() if name != "roles"}
             result = REFERENCES[node.op](node, **dict(zip(node.operands, operands)), **params)
@@ -58,3 +76,39 @@ def interpret(span: Span) -> Callable[..., tuple[np.ndarray, ...]]:
         return tuple(evaluation[output] for output in span.outputs)
 
     return run
+
+
+def evaluate(outputs: Tensor | Sequence[Tensor], inputs: Mapping[str, Any] | None = None) -> Any:
+    """A whole graph, with no scheduler and no rounding between ops; f32 comes back as float64.
+
+    As a plan does, it rounds the inputs to their types, and returns a tuple for a list of outputs.
+    States are read and never changed. Indices out of range are clamped, not reported.
+    """
+    roots = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    evaluation = Evaluation({})
+    with np.errstate(all="ignore"):
+        for node in topological(roots):
+            if node.kind is Kind.LEAF:
+                evaluation.values[node] = _leaf(node, inputs or {})
+            elif not node.size:
+                evaluation.values[node] = np.zeros(node.shape)
+            elif node.kind is not Kind.VIEW:
+                evaluation.compute(node)
+    kinds = [x.dtype if x.dtype in dtypes.PLAIN else "f32" for x in roots]
+    results = [_typed(evaluation[x], kind).copy() for x, kind in zip(roots, kinds)]
+    return results[0] if isinstance(outputs, Tensor) else tuple(results)
+
+
+def _leaf(leaf: Tensor, inputs: Mapping[str, Any]) -> np.ndarray:
+    if isinstance(leaf, State):
+        return leaf.read()
+    if isinstance(leaf, Const):
+        quantised = leaf.dtype in dtypes.QUANTISED
+        return dtypes.dequantise(leaf.data, leaf.dtype, leaf.shape) if quantised else leaf.data
+    who = f"evaluate: the input {leaf.name!r}"
+    if leaf.name not in inputs:
+        raise ShapeError(f"{who} is missing")
+    values = dtypes.as_numbers(who, inputs[leaf.name])
+    if values.shape != leaf.shape:
+        raise ShapeError(f"{who} must have the shape {leaf.shape}; it has {values.shape}")
+    return dtypes.convert(who, values, leaf.dtype)

@@ -1,4 +1,4 @@
-"""Each op that is not elementwise, as plainly as NumPy can say it, in float64.
+"""Each op that has no formula and no state, as plainly as NumPy can say it, in float64.
 
 A reference takes the node, then its inputs' arrays and its parameters.
 """
@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
+from numpy.lib.stride_tricks import sliding_window_view
 
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.graph.op import AnyOp
+from ggpy.graph.ops import attention
 from ggpy.graph.ops.movement import largest
+from ggpy.graph.ops.positional import Margins
+from ggpy.graph.ops.windows import LOWEST, Window
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,6 +60,61 @@ def set_rows(node: Tensor, table: ndarray, rows: ndarray, ids: ndarray) -> ndarr
     return result
 
 
+@reference(gg.add_id)
+def add_id(node: Tensor, x: ndarray, table: ndarray, ids: ndarray) -> ndarray:
+    return wide(x) + wide(table[_rows(table, ids)])
+
+
+@reference(gg.arange)
+def arange(node: Tensor, start: ndarray, step: ndarray) -> ndarray:
+    return wide(start) + wide(step) * np.arange(node.size)
+
+
+@reference(gg.pad)
+def pad(node: Tensor, x: ndarray, margins: Margins, value: float, circular: bool) -> ndarray:
+    return np.pad(x, margins, "wrap") if circular else np.pad(x, margins, constant_values=value)
+
+
+@reference(gg.diag)
+def diag(node: Tensor, x: ndarray) -> ndarray:
+    return np.where(np.eye(x.shape[-1]), wide(x), 0)
+
+
+@reference(gg.tri)
+def tri(node: Tensor, x: ndarray, part: str) -> ndarray:
+    gap = 0 if part.endswith("diag") else 1
+    return np.triu(x, gap) if part.startswith("upper") else np.tril(x, -gap)
+
+
+@reference(gg.set)
+def patched(node: Tensor, a: ndarray, b: ndarray, ranges: tuple[range, ...]) -> ndarray:
+    result = a.astype(np.float64)
+    result[np.ix_(*ranges)] = wide(b)
+    return result
+
+
+def _windows(x: ndarray, windows: tuple[Window, ...], filler: float) -> ndarray:
+    """`x[..., place, tap]`, with a place and a tap for each of the windows."""
+    margins = [(0, 0)] * (x.ndim - len(windows)) + [(w.padding, w.padding) for w in windows]
+    reach = [window.dilation * (window.size - 1) + 1 for window in windows]
+    axes = tuple(range(-len(windows), 0))
+    every = sliding_window_view(np.pad(wide(x), margins, constant_values=filler), reach, axes)
+    steps = [window.stride for window in windows] + [window.dilation for window in windows]
+    return every[..., *(slice(None, None, step) for step in steps)]
+
+
+@reference(gg.im2col)
+def im2col(node: Tensor, x: ndarray, kernel: ndarray, windows: tuple[Window, ...]) -> ndarray:
+    return np.moveaxis(_windows(x, windows, 0), 1, 1 + len(windows)).reshape(node.shape)
+
+
+@reference(gg.pool_2d)
+def pool_2d(node: Tensor, x: ndarray, mode: str, windows: tuple[Window, ...]) -> ndarray:
+    if mode == "avg":
+        return _windows(x, windows, 0).mean((-2, -1))
+    return np.fmax.reduce(_windows(x, windows, LOWEST), (-2, -1), initial=-np.inf)
+
+
 @reference(gg.sum_rows)
 def sum_rows(node: Tensor, x: ndarray) -> ndarray:
     return wide(x).sum(-1, keepdims=True)
@@ -82,28 +141,93 @@ def l2_norm(node: Tensor, x: ndarray, eps: float) -> ndarray:
     return wide(x) / np.maximum(np.linalg.norm(wide(x), axis=-1, keepdims=True), eps)
 
 
+@reference(gg.sum)
+def total(node: Tensor, x: ndarray) -> ndarray:
+    return wide(x).sum()
+
+
+@reference(gg.mean)
+def mean(node: Tensor, x: ndarray) -> ndarray:
+    return wide(x).mean(-1, keepdims=True)
+
+
+@reference(gg.cumsum)
+def cumsum(node: Tensor, x: ndarray) -> ndarray:
+    return wide(x).cumsum(-1)
+
+
+@reference(gg.argsort)
+def argsort(node: Tensor, x: ndarray, descending: bool) -> ndarray:
+    return np.argsort(-wide(x) if descending else x, kind="stable")
+
+
+@reference(gg.top_k)
+def top_k(node: Tensor, x: ndarray) -> ndarray:
+    return argsort(node, x, descending=True)[..., : node.shape[-1]]
+
+
+@reference(gg.argmax)
+def argmax(node: Tensor, x: ndarray) -> ndarray:
+    return np.argmax(wide(x) == max_rows(node, x), -1)
+
+
+@reference(gg.group_norm)
+def group_norm(node: Tensor, x: ndarray, per_group: int, eps: float) -> ndarray:
+    groups = np.split(x, range(per_group, x.shape[-3], per_group), -3)
+    rows = [norm(node, group.reshape(*x.shape[:-3], -1), eps) for group in groups]
+    return np.concatenate(rows, -1).reshape(x.shape)
+
+
+def _slopes(heads: int, max_bias: float) -> ndarray:
+    """ALiBi's: those of the power of two below, then every other one of the power above."""
+    below = 2 ** int(np.log2(heads))
+    first, second = (2 ** (-max_bias * np.arange(1, n + 1) / n) for n in (below, 2 * below))
+    return np.concatenate([first, second[::2]])[:heads]
+
+
 @reference(gg.soft_max)
-def soft_max(node: Tensor, x: ndarray, *masks: ndarray, scale: float) -> ndarray:
-    scores = wide(x) * scale + sum(map(wide, masks))
+def soft_max(
+    node: Tensor,
+    x: ndarray,
+    scale: float,
+    max_bias: float,
+    mask: ndarray | None = None,
+    sinks: ndarray | None = None,
+) -> ndarray:
+    scores = wide(x) * scale
+    if mask is not None:
+        scores += wide(mask) * (_slopes(x.shape[-3], max_bias)[:, None, None] if max_bias else 1)
+    if sinks is not None:
+        column = np.broadcast_to(wide(sinks)[:, None, None], (*x.shape[:-1], 1))
+        scores = np.concatenate([scores, column], -1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    return (weights / weights.sum(-1, keepdims=True))[..., : x.shape[-1]]
 
 
 @reference(gg.rope)
 def rope(
-    node: Tensor, x: ndarray, positions: ndarray, turns: ndarray, *factors: ndarray, mode: str
+    node: Tensor,
+    x: ndarray,
+    positions: ndarray,
+    turns: ndarray,
+    mode: str,
+    gain: float,
+    factors: ndarray | None = None,
+    streams: ndarray | None = None,
 ) -> ndarray:
     half = turns.shape[1]
-    angles = positions[..., None, None] * wide(turns[1]) / (wide(factors[0]) if factors else 1)
+    by_pair = positions[..., None] if streams is None else np.moveaxis(positions[streams], 0, -1)
+    angles = by_pair[..., None, :] * wide(turns[1]) / (1 if factors is None else wide(factors))
     channels = np.arange(2 * half)
-    first, second = channels.reshape(2, half) if mode == "neox" else channels.reshape(half, 2).T
-    x = wide(x)
+    first, second = channels.reshape(half, 2).T if mode == "normal" else channels.reshape(2, half)
+    x, cos, sin = wide(x), np.cos(angles) * gain, np.sin(angles) * gain
     turned = x.copy()
-    turned[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
-    turned[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., first] * sin + x[..., second] * cos
     return turned
 
 
+@reference(gg.out_prod)
 @reference(gg.mul_mat)
 def mul_mat(node: Tensor, w: ndarray, x: ndarray) -> ndarray:
     for axis in range(w.ndim - 2):
@@ -111,6 +235,24 @@ def mul_mat(node: Tensor, w: ndarray, x: ndarray) -> ndarray:
     return wide(x) @ wide(w).swapaxes(-1, -2)
 
 
+@reference(gg.mul_mat_id)
+def mul_mat_id(node: Tensor, experts: ndarray, x: ndarray, ids: ndarray) -> ndarray:
+    out, ids = np.zeros(node.shape), ids.clip(0, len(experts) - 1)
+    for expert in np.unique(ids):
+        out[ids == expert] = wide(x[ids == expert]) @ wide(experts[expert]).T
+    return out
+
+
+@reference(gg.solve_tri)
+def solve_tri(node: Tensor, a: ndarray, b: ndarray) -> ndarray:
+    a, x = wide(a), np.zeros(b.shape)
+    for row in range(a.shape[-1]):
+        known = np.einsum("...j,...jk->...k", a[..., row, :row], x[..., :row, :])
+        x[..., row, :] = (b[..., row, :] - known) / a[..., row, row, None]
+    return x
+
+
+@reference(attention.EXTENDED)
 @reference(gg.flash_attn_ext)
 def flash_attn_ext(
     node: Tensor,
@@ -122,6 +264,8 @@ def flash_attn_ext(
     slots: ndarray | None = None,
     lengths: ndarray | None = None,
     positions: ndarray | None = None,
+    softcap: float = 0.0,
+    sinks: ndarray | None = None,
 ) -> ndarray:
     out = np.zeros(node.shape)
     group = q.shape[1] // k.shape[1]
@@ -132,45 +276,15 @@ def flash_attn_ext(
             seen = seen[seen <= positions[sequence, token]]
         keys, values = (wide(x[slot][:, : len(seen)]).repeat(group, 0) for x in (k, v))
         scores = np.einsum("hkd,hd->hk", keys, wide(q[sequence, :, token])) * scale
+        if softcap:
+            scores = softcap * np.tanh(scores / softcap)
         if mask is not None:
             scores += wide(mask[sequence, :, token, : len(seen)])
+        if sinks is not None:
+            scores = np.column_stack([scores, wide(sinks)])
+            values = np.pad(values, ((0, 0), (0, 1), (0, 0)))
         top = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = weights.sum(-1, keepdims=True)
         out[sequence, token] = np.einsum("hk,hkd->hd", weights / np.where(total, total, 1), values)
     return out
-
-
-def _recur(
-    step: Callable[..., tuple[ndarray, ndarray]],
-    node: Tensor,
-    vectors: list[ndarray],
-    state: ndarray,
-    slots: ndarray | None,
-    lengths: ndarray | None,
-) -> tuple[ndarray, ndarray]:
-    """Apply `step(state, *vectors) -> (out, state)` to each token of each sequence."""
-    sequences, tokens = node.shape[:2]
-    out, state = np.zeros(node.shape), state.astype(np.float64)
-    for sequence in range(sequences):
-        slot = sequence if slots is None else slots[sequence].clip(0, len(state) - 1)
-        for token in range(tokens if lengths is None else min(lengths[sequence], tokens)):
-            now = [wide(x[sequence, token]) for x in vectors]
-            out[sequence, token], state[slot] = step(state[slot], *now)
-    return out, state
-
-
-@reference(gg.rwkv_wkv7)
-def rwkv_wkv7(
-    node: Tensor,
-    state: ndarray,
-    slots: ndarray | None = None,
-    lengths: ndarray | None = None,
-    **vectors: ndarray,
-) -> tuple[ndarray, ndarray]:
-    def step(S: ndarray, *now: ndarray) -> tuple[ndarray, ndarray]:
-        r, w, k, v, a, b = (x[:, None, :] for x in now)  # a row vector for each head
-        S = S * w + S @ a.mT @ b + v.mT @ k
-        return (S @ r.mT)[..., 0], S
-
-    return _recur(step, node, list(vectors.values()), state, slots, lengths)

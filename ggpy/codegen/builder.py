@@ -1,6 +1,6 @@
 """Building one row program: the value of any tensor at any index, pulled through the span."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ggpy.codegen.index import Atom, Index, coordinates, through, weighted
 from ggpy.codegen.program import Access, Parameter, RowProgram, Store
@@ -8,7 +8,7 @@ from ggpy.codegen.scalars import Math, Scalar, Unsupported, Values
 from ggpy.graph.layout import Layout
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import AnyOp, Kind
-from ggpy.graph.ops import movement, rows
+from ggpy.graph.ops import movement, positional, rows
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 from ggpy.span import Span, extent
@@ -28,7 +28,12 @@ class Frame:
         self.sizes = [0, 0]  # ROWS and PERIOD
         self.expansions: dict[Tensor, Tensor] = {}
         self.reductions: list[Tensor] = []
-        known, pending = self.outside | set(span.nodes), list(span.nodes)
+        self._seen = set(self.outside)
+        self.spell_out(span.nodes)
+
+    def spell_out(self, roots: Iterable[Tensor]) -> None:
+        """Write the row and gather ops under the roots in simpler ones, down to the `RULES`."""
+        pending = self._fresh(roots)
         while pending:
             node = pending.pop()
             if node.op in REDUCED:
@@ -37,9 +42,12 @@ class Frame:
                 expansion = node.op.decompose(node)
                 if isinstance(expansion, Tensor):
                     self.expansions[node] = expansion
-                    fresh = topological([expansion], stop=known)
-                    known.update(fresh)
-                    pending += fresh
+                    pending += self._fresh([expansion])
+
+    def _fresh(self, roots: Iterable[Tensor]) -> list[Tensor]:
+        fresh = topological(roots, stop=self._seen)
+        self._seen.update(fresh)
+        return fresh
 
     def buffer(self, tensor: Tensor) -> int:
         return self.tensors.setdefault(tensor, len(self.tensors))
@@ -231,11 +239,18 @@ def _get_rows(builder: Builder, node: Tensor, at: Index) -> Scalar:
     return builder.value(table, builder.table_index(table, ids, at))
 
 
+def _arange(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    start, step = (x.literal or 0 for x in node.inputs)
+    place = builder.index(at).to("i32").to(node.dtype)
+    return place if (start, step) == (0, 1) else place * step + start
+
+
 RULES: dict[AnyOp, Callable[[Builder, Tensor, Index], Scalar]] = {
     rows.sum_rows: _reduce,
     rows.max_rows: _reduce,
     movement.repeat: _repeat,
     movement.concat: _concat,
     movement.get_rows: _get_rows,
+    positional.arange: _arange,
 }
 """The row and gather ops that are not written in simpler ones."""

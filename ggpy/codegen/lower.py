@@ -19,8 +19,10 @@ from ggpy.codegen.program import (
     Recur,
     RowProgram,
 )
-from ggpy.codegen.scalars import Scalar, Unsupported
+from ggpy.codegen.scalars import Math, Scalar, Unsupported
 from ggpy.graph.op import Kind
+from ggpy.graph.ops import recurrence
+from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.graph.tensor import Tensor
 from ggpy.span import Span, extent
 
@@ -148,19 +150,17 @@ def _matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
     counts = {(node.size // node.shape[-1], _period(node)) for node in matmuls}
     if len(counts) > 1:
         raise Unsupported("its matmuls have different numbers of rows")
-    count, period = frame.sizes[ROWS], frame.sizes[PERIOD] = counts.pop()
+    count, _ = frame.sizes[ROWS], frame.sizes[PERIOD] = counts.pop()
     depths = list(dict.fromkeys(node.inputs[0].shape[-1] for node in matmuls))
     prologues = [Builder(frame, count, depth) for depth in depths]
     results: list[dict[int, int]] = [{} for _ in depths]
 
     def dot(builder: Builder, node: Tensor) -> Scalar:
-        w, x = node.inputs
+        w, x = node.inputs[:2]
         which = depths.index(w.shape[-1])
         row = prologues[which].value(x, prologues[which].here).to("f32")
         result = results[which].setdefault(row.at, len(results[which]))
-        batch = coordinates(builder.row // period, x.shape[:-2]) if w.ndim > 2 else []
-        shared = [place // (many // few) for place, many, few in zip(batch, x.shape, w.shape)]
-        access, start = _weights(builder, node, weighted(shared, w.layout.strides))
+        access, start = _weights(builder, node, weighted(_matrix(builder, node), w.layout.strides))
         data = Dot(access, w.shape[-1], operand=(which, result))
         return builder.values.add("dot", "f32", start, data=data, wide=True)
 
@@ -179,7 +179,18 @@ def _matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
     return finished, [b.finish(tuple(rows)) for b, rows in zip(prologues, results)]
 
 
+def _matrix(builder: Builder, matmul: Tensor) -> list[Index]:
+    """Which of the weight's matrices this row meets, along each of its batch axes."""
+    w, x, *ids = matmul.inputs
+    if matmul.op is mul_mat_id:
+        return [builder.lookup(ids[0], builder.row, w.shape[0])]
+    batch = coordinates(builder.row // _period(matmul), x.shape[:-2]) if w.ndim > 2 else []
+    return [place // (many // few) for place, many, few in zip(batch, x.shape, w.shape)]
+
+
 def _period(matmul: Tensor) -> int:
+    if matmul.op is mul_mat_id:
+        return 1
     w, x = matmul.inputs
     return x.shape[-2] if w.ndim > 2 else x.size // x.shape[-1]
 
@@ -203,7 +214,10 @@ def _recurrence(frame: Frame) -> RowProgram:
     if len(recurrences) > 1:
         raise Unsupported("it has more than one recurrence")
     (node,), (state,) = recurrences, states
-    operands = node.operands
+    if node.op not in recurrence.RULES:
+        raise Unsupported(f"{node.op.name} does not follow the rule of a recurrence program")
+    operands, rule = node.operands, recurrence.rule_of(node)
+    frame.spell_out(rule.vectors if rule.bonus is None else (*rule.vectors, rule.bonus))
     if operands["state"].base not in frame.outside:
         raise Unsupported("it computes the state that it overwrites")
     sequences, tokens, heads, size = node.shape
@@ -220,11 +234,16 @@ def _recurrence(frame: Frame) -> RowProgram:
         if "lengths" in operands:
             length = builder.lookup(operands["lengths"], sequence, tokens + 1)
         start = builder.index((slot * heads + head) * (size * size))
-        names = node.params["roles"][: node.params["roles"].index("state")]
-        vectors = [builder.value(operands[name], builder.here).to("f32") for name in names]
-        data = Recur(frame.buffer(state), heads)
+        vectors = [builder.value(x, builder.here).to("f32") for x in rule.vectors]
+        data = Recur(frame.buffer(state), heads, len(vectors) > 4, rule.key_major, rule.lagged)
         arguments = (start, builder.index(length), *vectors)
-        return builder.values.add("recur", "f32", *arguments, data=data, wide=True)
+        out = builder.values.add("recur", "f32", *arguments, data=data, wide=True)
+        if rule.bonus is None:
+            return out
+        bonus = builder.value(rule.bonus, builder.here)
+        if "lengths" in operands:
+            bonus = Math.where(builder.index(step % tokens) < builder.index(length), bonus, 0.0)
+        return out + bonus
 
     builder = Builder(frame, frame.sizes[ROWS], size, special)
     builder.value(node, builder.here)
@@ -235,7 +254,7 @@ def _recurrence(frame: Frame) -> RowProgram:
 
 
 def _small_matmul(builder: Builder, node: Tensor) -> Scalar:
-    w, x = node.inputs
+    w, x = node.inputs[:2]
     plain = x.dtype == "f32" and x.layout.strides[-1] == 1 and x.base.literal is None
     if not plain or x.base not in builder.frame.outside:
         raise Unsupported("a matmul before a recurrence needs its input in memory, as f32")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ggpy.codegen.program import REDUCTIONS, Value
+from ggpy.graph.ops.formulas import Functions
 
 MAX_VALUES = 768
 
@@ -88,8 +89,8 @@ class Scalar:
         return self.like(other) < self
 
 
-class Math:
-    """The NumPy functions that a formula may use. Only the first few reach a renderer."""
+class Math(Functions):
+    """The NumPy functions that a formula may use. Only these reach a renderer."""
 
     @staticmethod
     def abs(x: Scalar) -> Scalar:
@@ -124,6 +125,10 @@ class Math:
         return x.apply("cos")
 
     @staticmethod
+    def less(a: Scalar | float, b: Scalar | float) -> Scalar:
+        return a < b  # type: ignore[return-value]
+
+    @staticmethod
     def equal(a: Scalar, b: Scalar | float) -> Scalar:
         return a.apply("equal", b, type="bool")
 
@@ -132,12 +137,3 @@ class Math:
         values = condition.values
         typed = next((x for x in (a, b) if isinstance(x, Scalar)), None) or values.const(a)  # type: ignore[arg-type]
         return values.add("where", typed.value.type, condition, typed.like(a), typed.like(b))
-
-    @staticmethod
-    def maximum(a: Scalar, b: Scalar | float) -> Scalar:
-        """NaN if `a` is, and `a` if `b` is NaN."""
-        return Math.where(a < b, b, a)
-
-    @staticmethod
-    def minimum(a: Scalar, b: Scalar | float) -> Scalar:
-        return Math.where(a > b, b, a)

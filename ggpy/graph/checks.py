@@ -1,6 +1,7 @@
 """The checks that ops make on their arguments, with their messages."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,25 @@ def number(who: str, name: str, value: Any, least: float = -math.inf) -> float:
         wanted = "a number" if least == -math.inf else f"a number of at least {least:g}"
         raise ShapeError(f"{who}: {name} must be {wanted}; got {value!r}")
     return float(value)
+
+
+def integer(who: str, name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if not isinstance(value, int | np.integer) or not least <= value <= most:
+        wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ShapeError(f"{who}: {name} must be an integer {wanted}; got {value!r}")
+    return int(value)
+
+
+def choice(who: str, name: str, value: Any, choices: Mapping[Any, str]) -> str:
+    if not isinstance(value, str | int | np.integer) or value not in choices:
+        names = ", ".join(map(repr, dict.fromkeys(choices.values())))
+        raise ShapeError(f"{who}: {name} must be one of {names}; got {value!r}")
+    return choices[value]
+
+
+def numbered(names: Sequence[str]) -> dict[Any, str]:
+    """Choices that go by their names, or by their numbers in one of ggml's enums."""
+    return {key: name for at, name in enumerate(names) for key in (name, at)}
 
 
 def ranked(who: str, name: str, value: Operand, least: int = 1) -> Tensor:
@@ -46,6 +66,13 @@ def indices(who: str, name: str, value: Operand, shape: Shape | None = None) -> 
     if tensor.dtype != "i32":
         raise ShapeError(f"{who}: {name} must be i32; it is {tensor.dtype}")
     return tensor if shape is None else shaped(who, name, tensor, shape)
+
+
+def pool(who: str, state: Operand, shape: Shape, slots: Tensor | None) -> Tensor:
+    """A state with a row for each sequence, or with at least as many if there are slots."""
+    tensor = ranked(who, "state", state)
+    rows = shape[0] if slots is None else max(tensor.shape[0], shape[0])
+    return shaped(who, "state", tensor, (rows, *shape[1:]))
 
 
 def per_sequence(who: str, sequences: int, **given: Tensor | None) -> dict[str, Tensor]:

@@ -83,7 +83,7 @@ class Layout(NamedTuple):
         """NumPy's basic indexing: integers, slices, None and an ellipsis."""
         shape, strides, offset = [], [], self.offset
         axes = iter(zip(self.shape, self.strides))
-        for item in self._spelled_out(index):
+        for item in self.spelled_out(index):
             if item is None:
                 shape.append(1)
                 strides.append(0)
@@ -103,7 +103,8 @@ class Layout(NamedTuple):
             offset += picked * stride
         return Layout(tuple(shape), tuple(strides), offset)
 
-    def _spelled_out(self, index: Any) -> list[Any]:
+    def spelled_out(self, index: Any) -> list[Any]:
+        """The index with an item for each axis, and no ellipsis."""
         items = list(index) if isinstance(index, tuple) else [index]
         dots = [at for at, item in enumerate(items) if item is Ellipsis]
         missing = len(self.shape) - sum(item is not None for item in items) + len(dots)

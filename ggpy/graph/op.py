@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -17,7 +18,7 @@ class Kind(enum.Enum):
     VIEW = "view"
     ELEMENTWISE = "elementwise"
     ROW = "row"  # each row of the result needs the whole row of the input
-    GATHER = "gather"  # each element of the result is one element of an input
+    GATHER = "gather"  # each element of the result needs a few elements, from anywhere
     SCATTER = "scatter"
     MATMUL = "matmul"
     RECURRENCE = "recurrence"
@@ -33,6 +34,18 @@ class Limit(NamedTuple):
     stop: int
     distinct: bool = False  # along the last `axes` axes
     axes: int = 1
+
+    @property
+    def assured(self) -> bool:
+        """Whether the op that computes the values keeps them within it, so that none need check."""
+        source = self.values.base
+        bound = source.op.bound(source)
+        return bound is not None and bound <= self.stop and not self.distinct
+
+
+def _last_axis(node: "Tensor") -> tuple[int, int]:
+    shape = node.inputs[0].shape
+    return math.prod(shape[:-1]), shape[-1]
 
 
 Decomposition = Callable[["Tensor"], "Tensor | tuple[Tensor, Tensor] | None"]
@@ -51,9 +64,13 @@ class Op(Generic[Arguments, Result]):
         commutative: bool = False,
         flops: "float | Callable[[Tensor], float]" = 1,
         limits: "Callable[[Tensor], Iterable[Limit]]" = lambda node: (),
+        rows: "Callable[[Tensor], tuple[int, int]]" = _last_axis,
+        bound: "Callable[[Tensor], int | None]" = lambda node: None,
     ) -> None:
         """`expression(m, *values, **params)` is an elementwise op's formula, where `m` is NumPy or
-        a tracer. `flops` counts for one element, or is a function of the whole node."""
+        a tracer. `flops` counts for one element, or is a function of the whole node. `rows` gives
+        the count and width of the rows that a ROW op works through. `bound` is for an op that
+        gives indices: they are all from 0 to below it."""
         functools.update_wrapper(self, build)
         self.build = build
         self.kind = kind
@@ -62,6 +79,8 @@ class Op(Generic[Arguments, Result]):
         self.commutative = commutative
         self.flops = flops
         self.limits = limits
+        self.rows = rows
+        self.bound = bound
         self.decompose: Decomposition = lambda node: None
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -111,6 +111,11 @@ class Tensor:
     def T(self) -> "Tensor":
         return self.transpose()
 
+    @property
+    def mT(self) -> "Tensor":
+        """With the last two axes swapped."""
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
     def __getitem__(self, index: Any) -> "Tensor":
         return self.viewed(self.layout.indexed(index))
 

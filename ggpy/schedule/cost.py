@@ -22,10 +22,17 @@ def traffic(span: Span) -> float:
     read: dict[Tensor, int] = defaultdict(int)
     for node in span.nodes:
         for x in node.inputs[node.op.overwrites :]:
-            read[x.base] += min(x.size, node.size) if node.kind is Kind.GATHER else x.size
+            read[x.base] += min(x.size, _most_read(node, x))
     moved = [(x, min(read[x], x.size)) for x in span.inputs if x.size and x.literal is None]
     moved += [(x, extent(x) if x.kind is Kind.SCATTER else x.size) for x in span.outputs]
     return sum(count * x.nbytes / x.size for x, count in moved)
+
+
+def _most_read(node: Tensor, x: Tensor) -> int:
+    """A gather reads just the rows that it picks, and a matmul just the chosen experts."""
+    if node.kind is Kind.MATMUL:
+        return node.size * node.inputs[0].shape[-1]
+    return node.size if node.kind is Kind.GATHER else x.size
 
 
 def flops(span: Span) -> tuple[float, float]:

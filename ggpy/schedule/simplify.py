@@ -10,7 +10,7 @@ from dataclasses import replace
 from ggpy.errors import ShapeError
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import INPUT
-from ggpy.graph.op import Kind
+from ggpy.graph.op import Kind, Limit
 from ggpy.graph.ops.movement import cont, dense, zeros
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
@@ -38,12 +38,11 @@ def simplify(graph: Graph) -> Graph:
 
 def with_limits(graph: Graph) -> Graph:
     """Note what the ops ask of their indices, before any op is decomposed."""
-    limits = {
-        (x.values.base, x.values.layout, x.stop, x.distinct, x.axes): x
-        for node in topological(graph.roots)
-        for x in node.op.limits(node)
-        if x.values.size
-    }
+    limits: dict[Hashable, Limit] = {}
+    for node in topological(graph.roots):
+        for x in node.op.limits(node):
+            if x.values.size and not x.assured:
+                limits.setdefault((x.values.base, x.values.layout, x.stop, x.distinct, x.axes), x)
     return replace(graph, limits=tuple(limits.values()))
 
 

@@ -11,6 +11,8 @@ from ggpy.fusion.pattern import Match
 from ggpy.fusion.region import Region, open_pattern
 from ggpy.graph import dtypes
 from ggpy.graph.op import Kind
+from ggpy.graph.ops import recurrence
+from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.graph.tensor import Tensor
 from ggpy.span import extent
 
@@ -31,7 +33,7 @@ class Domain:
     def fits(self, node: Tensor) -> bool:
         """Whether the node has a value for each element, or for each row."""
         if node.kind is Kind.ROW:
-            width = node.inputs[0].shape[-1]
+            _, width = node.op.rows(node)
             return extent(node) == self.size and self._settled_width() in (None, width)
         if node.kind not in POINTWISE:
             return False
@@ -44,7 +46,7 @@ class Domain:
     def _settled_width(self) -> int | None:
         if self.width is None:
             rows = (node for node in self.region.nodes if node.kind is Kind.ROW)
-            self.width = next((node.inputs[0].shape[-1] for node in rows), None)
+            self.width = next((node.op.rows(node)[1] for node in rows), None)
         return self.width
 
     def neighbours(self, node: Tensor) -> Iterable[Tensor]:
@@ -75,7 +77,7 @@ def matmul_program(region: Region) -> Iterator[Match]:
     """Independent matmuls, with a row program before them and elementwise ops after."""
     flow, seed = region.flow, region.seed
     matmuls = [seed]
-    if seed.inputs[0].ndim == 2:
+    if seed.inputs[0].ndim == 2 or seed.op is mul_mat_id:
         matmuls += [
             node for node in flow.near(seed) if _alike(flow, seed, node) and region.add(node)
         ]
@@ -108,7 +110,7 @@ def _grow_prologue(region: Region, matmul: Tensor) -> None:
 
 def _alike(flow: Dataflow, seed: Tensor, node: Tensor) -> bool:
     """Whether a node can be launched beside a matmul. Equal depths make them independent."""
-    if node.kind is not Kind.MATMUL or node.inputs[0].ndim != 2:
+    if node.op is not seed.op or node.inputs[0].ndim != seed.inputs[0].ndim:
         return False
     same_rows = node.size // node.shape[-1] == seed.size // seed.shape[-1]
     return same_rows and flow.depth[node] == flow.depth[seed]
@@ -133,6 +135,8 @@ def _ends_a_matmul(flow: Dataflow, node: Tensor) -> bool:
 def recurrence_program(region: Region) -> Iterator[Match]:
     """A recurrence, in place, between two per-head row programs; the first may hold matmuls."""
     flow, seed = region.flow, region.seed
+    if seed.op not in recurrence.RULES:
+        return
     domain = Domain(region, seed.size, seed.shape[-1])
     region.grow([seed], domain.neighbours, domain.fits)
     yield region.snapshot()
@@ -140,7 +144,7 @@ def recurrence_program(region: Region) -> Iterator[Match]:
     def small(node: Tensor) -> bool:
         if node.kind is not Kind.MATMUL or node.size != domain.size:
             return False
-        w, x = node.inputs
+        w, x = node.inputs[:2]
         narrow = w.ndim == 2 and w.shape[1] <= min(SMALL_MATMUL_DEPTH, w.shape[0] - 1)
         return narrow and w.dtype in dtypes.PLAIN and x.base not in region
 

@@ -1,5 +1,1 @@
-"""The ops, a module for each family. Importing this declares them all."""
-
-from ggpy.graph.ops import attention, elementwise, matmul, movement, recurrence, rope, rows
-
-__all__ = ["attention", "elementwise", "matmul", "movement", "recurrence", "rope", "rows"]
+"""The ops, a module for each family. `ggpy` imports them all, which declares them."""

@@ -1,13 +1,19 @@
 """Attention."""
 
+import math
 from collections.abc import Iterator
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.leaves import as_tensor
-from ggpy.graph.op import Kind, Limit, op
-from ggpy.graph.ops.movement import broadcast, cast, cont, zeros
+from ggpy.graph.op import Kind, Limit, Op, op
+from ggpy.graph.ops.elementwise import exp, less, maximum, tanh, where
+from ggpy.graph.ops.matmul import mul_mat
+from ggpy.graph.ops.movement import broadcast, cast, cont, dense, get_rows, zeros
+from ggpy.graph.ops.positional import places
+from ggpy.graph.ops.rows import max_rows, sloped, sum_rows
+from ggpy.graph.ops.windows import LOWEST
 from ggpy.graph.tensor import Operand, Tensor
 
 _WHO = "flash_attn_ext"
@@ -32,6 +38,9 @@ def flash_attn_ext(
     v: Operand,
     mask: Operand | None = None,
     scale: float | None = None,
+    max_bias: float = 0.0,
+    logit_softcap: float = 0.0,
+    sinks: Operand | None = None,
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
@@ -43,7 +52,8 @@ def flash_attn_ext(
     or pools in which each sequence has one of the `slots`. Head `h` reads key head
     `h // (heads / kv_heads)`. A sequence sees its first `lengths[s]` keys, and a token the keys up
     to `positions[s, t]`; the rest are never read. A token that sees no key gives zeros.
-    `scale` is `1 / sqrt(size)` by default.
+    `scale` is `1 / sqrt(size)` by default. `max_bias` and `sinks` are as in `soft_max`; a
+    `logit_softcap` of `c` turns each scaled score into `c * tanh(score / c)` before the mask.
     """
     q = checks.laid_out(_WHO, "q", q, "sequences, heads, tokens, size")
     k = checks.laid_out(_WHO, "k", k, "sequences, kv_heads, keys, size")
@@ -55,20 +65,65 @@ def flash_attn_ext(
     if not size or not kv_heads or heads % kv_heads:
         raise ShapeError(f"{_WHO}: the heads of k {k.shape} must divide those of q {q.shape}")
     operands = {"q": _along_rows(q), "k": _along_rows(k), "v": _along_rows(v)}
+    max_bias = checks.number(_WHO, "max_bias", max_bias, least=0)
     if mask is not None:
         mask, scores = as_tensor(_WHO, mask), (sequences, heads, tokens, keys)
         if broadcast_shape(_WHO, mask.shape, scores) != scores:
             raise ShapeError(f"{_WHO}: the mask {mask.shape} is larger than the scores {scores}")
+        mask = sloped(mask, heads, max_bias) if max_bias else mask
         operands["mask"] = broadcast(_floating(mask), scores)
     operands |= checks.per_sequence(_WHO, sequences, slots=slots, lengths=lengths)
     if positions is not None:
         operands["positions"] = checks.indices(_WHO, "positions", positions, (sequences, tokens))
     scale = size**-0.5 if scale is None else checks.number(_WHO, "scale", scale)
+    softcap = checks.number(_WHO, "logit_softcap", logit_softcap)
+    if sinks is not None:
+        operands["sinks"] = checks.shaped(_WHO, "sinks", sinks, (heads,))
     shape = (sequences, tokens, heads, v.shape[3])
     if not keys or not pool:
         return zeros(shape)
-    inputs = operands.values()
-    return Tensor(flash_attn_ext, shape, "f32", *inputs, scale=scale, roles=tuple(operands))
+    inputs, roles = operands.values(), tuple(operands)
+    if softcap or sinks is not None:
+        return Tensor(EXTENDED, shape, "f32", *inputs, scale=scale, softcap=softcap, roles=roles)
+    return Tensor(flash_attn_ext, shape, "f32", *inputs, scale=scale, roles=roles)
+
+
+EXTENDED = Op(flash_attn_ext.build, Kind.OTHER, flops=_flops, limits=_limits)
+"""Attention with a soft cap or sinks. It is an op apart, so that attention kernels never see it."""
+
+
+@flash_attn_ext.decomposition
+@EXTENDED.decomposition
+def _two_matmuls(node: Tensor) -> Tensor:
+    operands = node.operands
+    q, k, v = node.inputs[:3]
+    if "slots" in operands:
+        k, v = (_in_slots(x, operands["slots"]) for x in (k, v))
+    scores = mul_mat(k, q) * node.params["scale"]
+    if softcap := node.params.get("softcap"):
+        scores = tanh(scores / softcap) * softcap
+    if "mask" in operands:
+        scores = scores + operands["mask"]
+    keys, v = places(k.shape[2]), v.mT
+    # Keys that are not seen may hold anything, and a weight of 0 would not hide a NaN.
+    if "lengths" in operands:
+        seen = less(keys, operands["lengths"][:, None, None, None])
+        scores, v = where(seen, scores, -math.inf), where(seen, v, 0.0)
+    if "positions" in operands:
+        positions = operands["positions"]
+        scores = where(less(positions[:, None, :, None], keys), -math.inf, scores)
+        v = where(less(max_rows(positions)[:, None, None], keys), 0.0, v)
+    sinks = operands["sinks"][:, None, None] if "sinks" in operands else None
+    top = maximum(max_rows(scores), LOWEST if sinks is None else maximum(sinks, LOWEST))
+    weights = exp(scores - top)
+    total = sum_rows(weights) if sinks is None else sum_rows(weights) + exp(sinks - top)
+    out = mul_mat(v, weights) / where(total, total, 1.0)
+    return dense(out.transpose(0, 2, 1, 3))
+
+
+def _in_slots(pool: Tensor, slots: Tensor) -> Tensor:
+    # As a batch of tables, a pool of any strides is read where it lies.
+    return get_rows(pool.transpose(1, 2, 0, 3), slots).transpose(2, 0, 1, 3)
 
 
 def _floating(x: Tensor) -> Tensor:

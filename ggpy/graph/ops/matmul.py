@@ -1,31 +1,42 @@
 """Matrix products."""
 
+from collections.abc import Iterator
+
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.layout import broadcast_shape
-from ggpy.graph.op import Kind, op
-from ggpy.graph.ops.movement import broadcast, cast, cont, zeros
+from ggpy.graph.op import AnyOp, Kind, Limit, op
+from ggpy.graph.ops.movement import broadcast, cast, cont, get_rows, read_slots, repeat, zeros
 from ggpy.graph.tensor import Operand, Tensor
 
 
-@op(Kind.MATMUL, flops=lambda node: 2 * node.size * node.inputs[0].shape[-1])
-def mul_mat(w: Operand, x: Operand) -> Tensor:
-    """`x @ w.T`. A batch axis of `w` may divide that of `x`: neighbours then share a matrix."""
-    w = checks.ranked("mul_mat", "the weight", w, 2)
-    x = checks.ranked("mul_mat", "the input", x, 1 if w.ndim == 2 else 2)
-    shapes = f"(weight {w.shape}, input {x.shape})"
+def _flops(node: Tensor) -> float:
+    return 2 * node.size * node.inputs[0].shape[-1]
+
+
+def _check_depths(who: str, w: Tensor, x: Tensor) -> None:
     if w.shape[-1] != x.shape[-1]:
         raise ShapeError(
-            f"mul_mat: the weight's rows have {w.shape[-1]} values, "
-            f"the input's have {x.shape[-1]} {shapes}"
+            f"{who}: the weight's rows have {w.shape[-1]} values, "
+            f"the input's have {x.shape[-1]} (weight {w.shape}, input {x.shape})"
         )
-    if w.ndim > 2:
-        rank = max(w.ndim, x.ndim)
-        w, x = (tensor[(None,) * (rank - tensor.ndim)] for tensor in (w, x))
-        batch = [own if size == 1 else size for own, size in zip(w.shape[:-2], x.shape)]
-        if any(size % own if own else size for own, size in zip(w.shape, batch)):
-            raise ShapeError(f"mul_mat: the weight's batch axes must divide the input's {shapes}")
-        x = broadcast(x, (*batch, *x.shape[-2:]))
+
+
+def _batched(who: str, w: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Both with as many axes, unless `w` is one matrix, and `x` with the batch of the result."""
+    if w.ndim == 2:
+        return w, x
+    shapes = f"(weight {w.shape}, input {x.shape})"
+    rank = max(w.ndim, x.ndim)
+    w, x = (tensor[(None,) * (rank - tensor.ndim)] for tensor in (w, x))
+    batch = [own if size == 1 else size for own, size in zip(w.shape[:-2], x.shape)]
+    if any(size % own if own else size for own, size in zip(w.shape, batch)):
+        raise ShapeError(f"{who}: the weight's batch axes must divide the input's {shapes}")
+    return w, broadcast(x, (*batch, *x.shape[-2:]))
+
+
+def _product(declared: AnyOp, w: Tensor, x: Tensor, *ids: Tensor) -> Tensor:
+    """Every matmul's node starts with a weight and an input, which meet along their rows."""
     shape = (*x.shape[:-1], w.shape[-2])
     if not w.shape[-1]:
         return zeros(shape)
@@ -33,13 +44,76 @@ def mul_mat(w: Operand, x: Operand) -> Tensor:
         w = cast(w, "f32")
     elif w.layout.strides[-1] != 1 and w.shape[-1] > 1:
         w = cont(w)  # kernels read a weight along its rows
-    return Tensor(mul_mat, shape, "f32", w, x)
+    return Tensor(declared, shape, "f32", w, x, *ids)
+
+
+@op(Kind.MATMUL, flops=_flops)
+def mul_mat(w: Operand, x: Operand) -> Tensor:
+    """`x @ w.T`. A batch axis of `w` may divide that of `x`: neighbours then share a matrix."""
+    w = checks.ranked("mul_mat", "the weight", w, 2)
+    x = checks.ranked("mul_mat", "the input", x, 1 if w.ndim == 2 else 2)
+    _check_depths("mul_mat", w, x)
+    return _product(mul_mat, *_batched("mul_mat", w, x))
 
 
 @mul_mat.decomposition
 def _over_plain_weights(node: Tensor) -> Tensor | None:
     w, x = node.inputs
     return None if w.base is w and w.dtype == "f32" else mul_mat(cast(w, "f32"), x)
+
+
+@op(Kind.MATMUL, flops=_flops)
+def out_prod(a: Operand, b: Operand) -> Tensor:
+    """The sum of `outer(b[k], a[k])` over their rows: `b.T @ a`. Batches are as in `mul_mat`."""
+    a, b = checks.ranked("out_prod", "a", a, 2), checks.ranked("out_prod", "b", b, 2)
+    if a.shape[-2] != b.shape[-2]:
+        raise ShapeError(f"out_prod: a {a.shape} and b {b.shape} must have as many rows")
+    a, b = _batched("out_prod", a, b)
+    return _product(out_prod, a.mT, b.mT)
+
+
+@out_prod.decomposition
+def _as_a_mul_mat(node: Tensor) -> Tensor:
+    return mul_mat(*node.inputs)
+
+
+def _experts_read(node: Tensor) -> Iterator[Limit]:
+    experts, _, ids = node.inputs
+    yield Limit("mul_mat_id: ids", ids, experts.shape[0])
+
+
+@op(Kind.MATMUL, flops=_flops, limits=_experts_read)
+def mul_mat_id(experts: Operand, x: Operand, ids: Operand) -> Tensor:
+    """`out[..., j, :] = experts[ids[..., j]] @ x[..., j, :]`. Only the chosen experts are read.
+
+    `ids` is `[..., chosen]`. `x` has a row for each choice, or one that all share, or any number
+    that tiles them.
+    """
+    who = "mul_mat_id"
+    experts = checks.laid_out(who, "the weight", experts, "experts, outputs, inputs")
+    x = checks.ranked(who, "x [..., chosen or 1, inputs]", x, 2)
+    ids = checks.ranked(who, "ids", checks.indices(who, "ids", ids))
+    _check_depths(who, experts, x)
+    chosen, rows = ids.shape[-1], x.shape[-2]
+    if ids.shape[:-1] != x.shape[:-2] or (chosen % rows if rows else chosen):
+        raise ShapeError(f"{who}: ids of {ids.shape} do not fit the rows of the input {x.shape}")
+    if ids.size and not experts.shape[0]:
+        raise ShapeError(f"{who}: the weight {experts.shape} has no experts")
+    shape = (*ids.shape, x.shape[-1])
+    x = broadcast(x, shape) if rows in (1, chosen) else repeat(x, shape)
+    return _product(mul_mat_id, experts, x, ids)
+
+
+@mul_mat_id.decomposition
+def _gathered_before_or_after(node: Tensor) -> Tensor:
+    experts, x, ids = node.inputs
+    count, outputs, inputs = experts.shape
+    if ids.size <= count:
+        chosen = read_slots(experts, ids)
+        return mul_mat(chosen, x[..., None, :]).reshape(node.shape)
+    # A copy of an expert for each of many rows would not fit in memory.
+    every = mul_mat(experts.reshape(-1, inputs), x).reshape(*ids.shape, count, outputs)
+    return get_rows(every, ids[..., None]).reshape(node.shape)
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
@@ -50,5 +124,5 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     if b.ndim == 1:
         return mul_mat(a, b) if a.ndim == 2 else mul_mat(b[None], a)[..., 0]
     broadcast_shape("@", a.shape[:-2], b.shape[:-2])
-    w = b.transpose(*range(b.ndim - 2), -1, -2)
+    w = b.mT
     return mul_mat(w, a[None])[..., 0, :] if a.ndim == 1 and b.ndim > 2 else mul_mat(w, a)

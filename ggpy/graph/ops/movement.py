@@ -1,6 +1,7 @@
 """Ops that move or retype values, and compute nothing."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,12 @@ def moved_dtype(*tensors: Tensor) -> str:
     return kinds.pop() if len(kinds) == 1 and kinds <= dtypes.PLAIN.keys() else "f32"
 
 
-@op(Kind.ELEMENTWISE, expression=lambda m, x: x, flops=0)
+def _bound_of_the_source(node: Tensor) -> int | None:
+    source = node.inputs[0].base
+    return None if source.op is node.op else source.op.bound(source)
+
+
+@op(Kind.ELEMENTWISE, expression=lambda m, x: x, flops=0, bound=_bound_of_the_source)
 def cont(x: Operand) -> Tensor:
     """A contiguous copy."""
     x = as_tensor("cont", x)
@@ -31,6 +37,14 @@ def cast(x: Operand, dtype: str) -> Tensor:
     """`x` rounded to f32, f16 or bf16, or truncated to i32 (saturating, and NaN gives 0)."""
     x = as_tensor("cast", x)
     return Tensor(cast, x.shape, dtypes.check_dtype("cast", dtype, dtypes.PLAIN), x)
+
+
+def cpy(a: Operand, b: Operand) -> Tensor:
+    """The values of `a`, in the shape and type of `b`. The values of `b` are not used."""
+    a, b = as_tensor("cpy", a), as_tensor("cpy", b)
+    if a.size != b.size:
+        raise ShapeError(f"cpy: the {a.size} values of {a.shape} do not fill {b.shape}")
+    return cast(a, dtypes.check_dtype("cpy", b.dtype, dtypes.PLAIN)).reshape(b.shape)
 
 
 def dense(x: Tensor, dtype: str | None = None) -> Tensor:
@@ -60,6 +74,14 @@ def repeat(x: Operand, shape: Any) -> Tensor:
     return Tensor(repeat, sizes, moved_dtype(x), x)
 
 
+@repeat.decomposition
+def _copied_from_a_broadcast(node: Tensor) -> Tensor:
+    (x,) = node.inputs
+    x = x[(None,) * (node.ndim - x.ndim)]
+    shape = [size for new, old in zip(node.shape, x.shape) for size in (new // old, old)]
+    return cont(broadcast(x[(None, slice(None)) * x.ndim], tuple(shape))).reshape(node.shape)
+
+
 @op(Kind.GATHER, flops=0)
 def concat(a: Operand, b: Operand, axis: int = -1) -> Tensor:
     """`a` and then `b` along an axis, counted as NumPy does."""
@@ -73,6 +95,14 @@ def concat(a: Operand, b: Operand, axis: int = -1) -> Tensor:
         only = a if a.shape[axis] else b
         return only if only.dtype == dtype else cast(only, dtype)
     return Tensor(concat, (*before, a.shape[axis] + b.shape[axis], *after), dtype, a, b, axis=axis)
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Many tensors concatenated as a balanced tree, so that no value is copied often."""
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2
+    return concat(joined(parts[:half], axis), joined(parts[half:], axis), axis)
 
 
 def _row_ids(who: str, table: Tensor, ids: Operand) -> Tensor:
@@ -122,6 +152,24 @@ def set_rows(table: Operand, rows: Operand, ids: Operand) -> Tensor:
     if not rows.size:
         return table
     return Tensor(set_rows, table.shape, table.dtype, dense(table), rows, ids)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+def read_slots(pool: Tensor, slots: Tensor | None) -> Tensor:
+    """Each sequence's part of a state. Without slots, that is the state as it is."""
+    if slots is None:
+        return pool
+    return get_rows(_as_rows(pool), slots).reshape(slots.shape + pool.shape[1:])
+
+
+def write_slots(pool: Tensor, values: Tensor, slots: Tensor | None) -> Tensor:
+    """The state with each sequence's part replaced."""
+    if slots is None:
+        return dense(values)
+    return set_rows(_as_rows(pool), _as_rows(values), slots).reshape(pool.shape)
 
 
 def largest(dtype: str) -> float | None:

@@ -3,16 +3,97 @@
 A recurrence is two nodes that always run together: the output, and NEW_STATE, which overwrites
 the state. With `slots`, the state is a pool, and only the named slots change. Tokens past a
 sequence's length change nothing, and their outputs are zero.
+
+Most are one `Rule` in disguise. Kernels implement that rule, and so does the one decomposition.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.layout import Shape
 from ggpy.graph.op import AnyOp, Kind, Limit, op, structural
-from ggpy.graph.ops.movement import dense, zeros
+from ggpy.graph.ops.elementwise import TRANSCENDENTAL, exp, less, softplus, where
+from ggpy.graph.ops.movement import (
+    broadcast,
+    dense,
+    joined,
+    read_slots,
+    repeat,
+    write_slots,
+    zeros,
+)
+from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.tensor import Operand, Tensor
 
 NEW_STATE = structural("NEW_STATE", Kind.NEW_STATE)
+
+_VECTORS = "sequences, tokens, heads, size"
+
+
+class Rule(NamedTuple):
+    """For each token, `S = S * w + outer(v, k) + outer(S @ a, b)`, and then `out = S @ r`.
+
+    `vectors` are `r, w, k, v`, and perhaps `a, b`. Each broadcasts to the output's shape.
+    """
+
+    vectors: tuple[Tensor, ...]
+    key_major: bool = False  # the state is stored as S.T
+    lagged: bool = False  # the output reads the state from before the token
+    bonus: Tensor | None = None  # added to the output
+
+
+RULES: dict[AnyOp, Callable[..., Rule]] = {}
+
+
+def rule_of(node: Tensor) -> Rule:
+    """A recurrence's operands as the rule takes them, each in the output's shape."""
+    given: dict[str, Any] = node.operands | node.params
+    for name in ("state", "slots", "lengths", "roles"):
+        given.pop(name, None)
+    rule = RULES[node.op](**given)
+    return rule._replace(vectors=tuple(broadcast(x, node.shape) for x in rule.vectors))
+
+
+def _rule(declared: AnyOp) -> Callable[[Callable[..., Rule]], Callable[..., Rule]]:
+    """Declare how an op's vectors and parameters, by name, map onto the rule."""
+    declared.decomposition(_rule_unrolled)
+    return lambda function: RULES.setdefault(declared, function)
+
+
+def _rule_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
+    rule = rule_of(node)
+
+    def step(stored: Tensor, token: int) -> tuple[Tensor, Tensor]:
+        r, w, k, v, *delta = (x[:, token, :, None] for x in rule.vectors)
+        old = stored.mT if rule.key_major else stored
+        new = old * w + v.mT * k
+        if delta:
+            new = new + sum_rows(old * delta[0]) * delta[1]
+        out = sum_rows((old if rule.lagged else new) * r)[..., 0]
+        if rule.bonus is not None:
+            out = out + rule.bonus[:, token]
+        return out, new.mT if rule.key_major else new
+
+    return _unrolled(node, step)
+
+
+def _unrolled(
+    node: Tensor, step: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """Apply `step(state, token) -> (out, state)` to each token, for all sequences at once."""
+    pool, slots, lengths = (node.operands.get(name) for name in ("state", "slots", "lengths"))
+    assert pool is not None
+    state, outputs = read_slots(pool, slots), []
+    for token in range(node.shape[1]):
+        out, changed = step(state, token)
+        if lengths is not None:
+            real = less(token, lengths)[:, None, None]
+            out, changed = where(real, out, 0.0), where(real[..., None], changed, state)
+        outputs.append(out[:, None])
+        state = changed
+    return joined(outputs, 1), write_slots(pool, state, slots)
 
 
 def new_state(out: Tensor) -> Tensor:
@@ -28,29 +109,41 @@ def _limits(node: Tensor) -> Iterator[Limit]:
         yield Limit(f"{who}: lengths", operands["lengths"], node.shape[1] + 1)
 
 
-def _recurrence(
+def _recurrence(flops_per_cell: int) -> Callable[[Callable[..., Any]], AnyOp]:
+    def flops(node: Tensor) -> float:
+        return flops_per_cell * node.size * node.operands["state"].shape[-1]
+
+    return op(Kind.RECURRENCE, flops=flops, limits=_limits)
+
+
+def _alike(who: str, **vectors: Operand) -> dict[str, Tensor]:
+    first = next(iter(vectors))
+    shape = checks.laid_out(who, first, vectors[first], _VECTORS).shape
+    return {name: checks.shaped(who, name, x, shape) for name, x in vectors.items()}
+
+
+def _nodes(
     declared: AnyOp,
-    vectors: dict[str, Operand],
+    shape: Shape,
+    vectors: dict[str, Tensor],
     state: Operand,
     slots: Tensor | None,
     lengths: Tensor | None,
+    *,
+    state_width: int | None = None,
+    **params: Any,
 ) -> tuple[Tensor, Tensor]:
     who = declared.name.lower()
-    first = next(iter(vectors))
-    shape = checks.laid_out(who, first, vectors[first], "sequences, tokens, heads, size").shape
     sequences, _, heads, size = shape
-    operands = {name: checks.shaped(who, name, x, shape) for name, x in vectors.items()}
-    state = checks.laid_out(who, "state", state, "sequences or slots, heads, size, size")
-    pool = sequences if slots is None else max(state.shape[0], sequences)
-    state = operands["state"] = dense(
-        checks.shaped(who, "state", state, (pool, heads, size, size)), "f32"
-    )
+    cells = (sequences, heads, size, size if state_width is None else state_width)
+    state = dense(checks.pool(who, state, cells, slots), "f32")
+    operands = vectors | {"state": state}
     operands |= checks.per_sequence(who, sequences, slots=slots, lengths=lengths)
-    out = Tensor(declared, shape, "f32", *operands.values(), roles=tuple(operands))
-    return (out, new_state(out)) if out.size else (zeros(shape), state)
+    out = Tensor(declared, shape, "f32", *operands.values(), roles=tuple(operands), **params)
+    return (out, new_state(out)) if out.size and state.size else (zeros(shape), state)
 
 
-@op(Kind.RECURRENCE, flops=lambda node: 9 * node.size * node.shape[-1], limits=_limits)
+@_recurrence(9)
 def rwkv_wkv7(
     r: Operand,
     w: Operand,
@@ -67,5 +160,173 @@ def rwkv_wkv7(
 
     For each token, `S = S * w + outer(S @ a, b) + outer(v, k)`, and the output is `S @ r`.
     """
-    vectors = {"r": r, "w": w, "k": k, "v": v, "a": a, "b": b}
-    return _recurrence(rwkv_wkv7, vectors, state, slots, lengths)
+    vectors = _alike("rwkv_wkv7", r=r, w=w, k=k, v=v, a=a, b=b)
+    return _nodes(rwkv_wkv7, vectors["v"].shape, vectors, state, slots, lengths)
+
+
+@_rule(rwkv_wkv7)
+def _wkv7_rule(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Rule:
+    return Rule((r, w, k, v, a, b))
+
+
+@_recurrence(5)
+def rwkv_wkv6(
+    k: Operand,
+    v: Operand,
+    r: Operand,
+    tf: Operand,
+    td: Operand,
+    state: Operand,
+    *,
+    slots: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """RWKV-6's rule, on a state `S[key][value]`. Returns `(out, new_state)`.
+
+    For each token, the output is `r @ (S + outer(tf * k, v))`, and then
+    `S = td[:, None] * S + outer(k, v)`. `tf` is `[heads, size]`.
+    """
+    vectors = _alike("rwkv_wkv6", k=k, v=v, r=r, td=td)
+    shape = vectors["v"].shape
+    vectors["tf"] = checks.shaped("rwkv_wkv6", "tf", tf, shape[2:])
+    return _nodes(rwkv_wkv6, shape, vectors, state, slots, lengths)
+
+
+@_rule(rwkv_wkv6)
+def _wkv6_rule(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor) -> Rule:
+    return Rule((r, td, k, v), key_major=True, lagged=True, bonus=v * sum_rows(r * tf * k))
+
+
+@_recurrence(5)
+def gated_linear_attn(
+    k: Operand,
+    v: Operand,
+    q: Operand,
+    g: Operand,
+    state: Operand,
+    scale: float = 1.0,
+    *,
+    slots: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Gated linear attention, on a state `S[key][value]`. Returns `(out, new_state)`.
+
+    For each token, `S = g[:, None] * S + outer(k, v)`, and the output is `scale * q @ S`.
+    """
+    vectors = _alike("gated_linear_attn", k=k, v=v, q=q, g=g)
+    scale = checks.number("gated_linear_attn", "scale", scale)
+    shape = vectors["v"].shape
+    return _nodes(gated_linear_attn, shape, vectors, state, slots, lengths, scale=scale)
+
+
+@_rule(gated_linear_attn)
+def _linear_attention_rule(k: Tensor, v: Tensor, q: Tensor, g: Tensor, scale: float) -> Rule:
+    return Rule((q * scale, g, k, v), key_major=True)
+
+
+@_recurrence(9)
+def gated_delta_net(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    g: Operand,
+    beta: Operand,
+    state: Operand,
+    *,
+    grouped: bool = False,
+    slots: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gated delta rule, on a state `S[value][key]`. Returns `(out, new_state)`.
+
+    For each token, `S = S * exp(g)`, then `S = S + outer(beta * (v - S @ k), k)`, and the output
+    is `S @ q / sqrt(size)`. `beta` has size 1, and `g` has size 1 or `size`. `q` and `k` may have
+    fewer heads: head `h` reads `h % key_heads`, or `h // (heads / key_heads)` if `grouped`.
+    """
+    who = "gated_delta_net"
+    v, g = checks.laid_out(who, "v", v, _VECTORS), checks.laid_out(who, "g", g, _VECTORS)
+    vectors = _alike(who, q=q, k=k) | {"v": v}
+    _check_shared_heads(who, "q and k", vectors["q"], v.shape)
+    vectors["g"] = checks.shaped(who, "g", g, (*v.shape[:3], 1) if g.shape[3] == 1 else v.shape)
+    vectors["beta"] = checks.shaped(who, "beta", beta, (*v.shape[:3], 1))
+    return _nodes(gated_delta_net, v.shape, vectors, state, slots, lengths, grouped=bool(grouped))
+
+
+@_rule(gated_delta_net)
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, grouped: bool) -> Rule:
+    q, k = (_for_each_head(x, v.shape[2], grouped) for x in (q, k))
+    decay = exp(g)
+    return Rule((q * v.shape[3] ** -0.5, decay, k, v * beta, k * (decay * -beta), k))
+
+
+def _check_shared_heads(who: str, name: str, x: Tensor, shape: Shape) -> None:
+    """`x` must have the shape, but for a number of heads that divides the shape's."""
+    own = x.shape[2]
+    checks.shaped(who, name, x, (*shape[:2], own, shape[3]))
+    if shape[2] % own if own else shape[2]:
+        raise ShapeError(f"{who}: the {own} heads of {name} {x.shape} must divide {shape[2]}")
+
+
+def _for_each_head(x: Tensor, heads: int, grouped: bool) -> Tensor:
+    sequences, tokens, own, size = x.shape
+    shape = (sequences, tokens, heads, size)
+    if own == heads or grouped:
+        return broadcast(x[:, :, :, None], (*x.shape[:3], heads // own, size)).reshape(shape)
+    return repeat(x, shape)
+
+
+@_recurrence(TRANSCENDENTAL + 5)
+def ssm_scan(
+    state: Operand,
+    x: Operand,
+    dt: Operand,
+    A: Operand,
+    B: Operand,
+    C: Operand,
+    ids: Operand | None = None,
+    *,
+    slots: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Mamba's selective scan, on a state `S[size][width]`. Returns `(out, new_state)`.
+
+    For each token, with `d = softplus(dt)`, `S = S * exp(d * A) + outer(d * x, B)`, and the output
+    is `S @ C`. `x` is `[sequences, tokens, heads, size]`, `dt` is `[sequences, tokens, heads]`, `A`
+    is `[heads, width or 1]`, and `B` and `C` are `[sequences, tokens, groups, width]`, where head
+    `h` reads group `h // (heads / groups)`. With `ids`, as in ggml, sequence `s` starts from
+    `state[ids[s]]`, and the new state has a row for each sequence.
+
+    It does not follow the `Rule`, so a backend writes a kernel for it. That finds `x`, `dt`, `A`,
+    `B`, `C` and `state` as dense f32 in `node.operands`, `slots` and `lengths` as dense i32 if they
+    were given, and never `ids`.
+    """
+    who = "ssm_scan"
+    x, A = checks.laid_out(who, "x", x, _VECTORS), checks.laid_out(who, "A", A, "heads, width or 1")
+    vectors = {"x": x, "dt": checks.shaped(who, "dt", dt, x.shape[:3]), "A": A}
+    vectors |= _alike(who, B=B, C=C)
+    width = vectors["B"].shape[3]
+    _check_shared_heads(who, "B and C", vectors["B"], (*x.shape[:3], width))
+    checks.shaped(who, "A", A, (x.shape[2], 1 if A.shape[1] == 1 else width))
+    if ids is not None:
+        if slots is not None:
+            raise ShapeError(f"{who}: give ids, to copy states, or slots, to update them; not both")
+        pool = checks.laid_out(who, "state", state, "slots, heads, size, width")
+        state = read_slots(pool, checks.indices(who, "ids", ids, x.shape[:1]))
+    vectors = {name: dense(vector, "f32") for name, vector in vectors.items()}
+    given = checks.per_sequence(who, x.shape[0], slots=slots, lengths=lengths)
+    slots, lengths = (dense(given[n]) if n in given else None for n in ("slots", "lengths"))
+    return _nodes(ssm_scan, x.shape, vectors, state, slots, lengths, state_width=width)
+
+
+@ssm_scan.decomposition
+def _scan_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
+    x, dt, A, B, C = node.inputs[:5]
+    steps = softplus(dt)[..., None, None]
+    B, C = (_for_each_head(vector, x.shape[2], grouped=True)[:, :, :, None] for vector in (B, C))
+
+    def step(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
+        written = steps[:, token] * x[:, token, :, :, None] * B[:, token]
+        state = state * exp(steps[:, token] * A[:, None]) + written
+        return sum_rows(state * C[:, token])[..., 0], state
+
+    return _unrolled(node, step)

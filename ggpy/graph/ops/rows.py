@@ -1,13 +1,26 @@
 """Ops over the last axis. All but the two reductions are written in simpler ops."""
 
+import math
+
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.leaves import as_tensor
 from ggpy.graph.op import AnyOp, Kind, op
-from ggpy.graph.ops.elementwise import TRANSCENDENTAL, exp, maximum, sqr, sqrt
-from ggpy.graph.ops.movement import zeros
+from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
+from ggpy.graph.ops.movement import cast, concat, zeros
+from ggpy.graph.ops.positional import arange
 from ggpy.graph.tensor import Operand, Tensor
+
+MAX_EXACT = 2**24
+"""f32 holds every integer up to this."""
+
+
+def _filled_rows(who: str, x: Operand) -> Tensor:
+    x = checks.ranked(who, "the input", x)
+    if not x.shape[-1]:
+        raise ShapeError(f"{who}: the rows of {x.shape} are empty")
+    return x
 
 
 @op(Kind.ROW)
@@ -21,14 +34,50 @@ def sum_rows(x: Operand) -> Tensor:
 @op(Kind.ROW)
 def max_rows(x: Operand) -> Tensor:
     """The largest value that is not NaN in each row, or -inf."""
-    x = checks.ranked("max_rows", "the input", x)
-    if not x.shape[-1]:
-        raise ShapeError(f"max_rows: the rows of {x.shape} are empty")
+    x = _filled_rows("max_rows", x)
     return Tensor(max_rows, (*x.shape[:-1], 1), "f32", x)
 
 
-def _mean(x: Tensor) -> Tensor:
+@op(Kind.ROW, rows=lambda node: (1, node.inputs[0].size))
+def sum(x: Operand) -> Tensor:
+    """The sum of all values, with the shape `()`."""
+    x = as_tensor("sum", x)
+    return Tensor(sum, (), "f32", x) if x.size else zeros(())
+
+
+@sum.decomposition
+def _sum_of_one_row(node: Tensor) -> Tensor:
+    return sum_rows(node.inputs[0].reshape(-1)).reshape(())
+
+
+@op(Kind.ROW)
+def mean(x: Operand) -> Tensor:
+    """The mean over the last axis, which stays, with size 1."""
+    x = _filled_rows("mean", x)
+    return Tensor(mean, (*x.shape[:-1], 1), "f32", x)
+
+
+@mean.decomposition
+def _sum_over_width(node: Tensor) -> Tensor:
+    (x,) = node.inputs
     return sum_rows(x) / x.shape[-1]
+
+
+@op(Kind.ROW, flops=4, bound=lambda node: node.inputs[0].shape[-1])
+def argmax(x: Operand) -> Tensor:
+    """The i32 index of the first largest value of each row; the axis goes. NaN is skipped."""
+    x = _filled_rows("argmax", x)
+    if x.shape[-1] > MAX_EXACT:
+        raise ShapeError(f"argmax: rows may hold up to {MAX_EXACT} values; got {x.shape}")
+    return Tensor(argmax, x.shape[:-1], "i32", x)
+
+
+@argmax.decomposition
+def _first_place_of_the_largest(node: Tensor) -> Tensor:
+    (x,) = node.inputs
+    width = x.shape[-1]
+    first = -max_rows(where(equal(x, max_rows(x)), arange(0, -width, -1), -width))
+    return cast(where(less(first, width), first, 0.0), "i32").reshape(node.shape)
 
 
 def _normalisation(declared: AnyOp, x: Operand, eps: float) -> Tensor:
@@ -46,7 +95,7 @@ def norm(x: Operand, eps: float) -> Tensor:
 @norm.decomposition
 def _centred_rms_norm(node: Tensor) -> Tensor:
     (x,) = node.inputs
-    return rms_norm(x - _mean(x), node.params["eps"])
+    return rms_norm(x - mean(x), node.params["eps"])
 
 
 @op(Kind.ROW, flops=3)
@@ -58,7 +107,7 @@ def rms_norm(x: Operand, eps: float) -> Tensor:
 @rms_norm.decomposition
 def _scaled_by_mean_square(node: Tensor) -> Tensor:
     (x,) = node.inputs
-    return x * (1.0 / sqrt(_mean(sqr(x)) + node.params["eps"]))
+    return x * (1.0 / sqrt(mean(sqr(x)) + node.params["eps"]))
 
 
 @op(Kind.ROW, flops=3)
@@ -73,22 +122,90 @@ def _scaled_by_length(node: Tensor) -> Tensor:
     return x * (1.0 / maximum(sqrt(sum_rows(sqr(x))), node.params["eps"]))
 
 
+def _group_rows(node: Tensor) -> tuple[int, int]:
+    """The groups, where they are all of one size; otherwise the images, which divide evenly."""
+    channels, per_group = node.shape[-3], node.params["per_group"]
+    width = (channels if channels % per_group else per_group) * math.prod(node.shape[-2:])
+    return node.size // width, width
+
+
+@op(Kind.ROW, flops=5, rows=_group_rows)
+def group_norm(x: Operand, n_groups: int, eps: float) -> Tensor:
+    """`norm` over each group of the channels of `x[..., channels, height, width]`.
+
+    A group has `ceil(channels / n_groups)` channels, and the last may have fewer.
+    """
+    x = checks.ranked("group_norm", "x [..., channels, height, width]", x, 3)
+    per_group = -(-x.shape[-3] // checks.integer("group_norm", "n_groups", n_groups, least=1))
+    eps = checks.number("group_norm", "eps", eps, least=0)
+    return Tensor(group_norm, x.shape, "f32", x, per_group=per_group, eps=eps)
+
+
+@group_norm.decomposition
+def _norm_of_each_group(node: Tensor) -> Tensor:
+    (x,) = node.inputs
+    per_group = node.params["per_group"]
+    spare = x.shape[-3] % per_group
+
+    def normalised(part: Tensor, channels: int) -> Tensor:
+        groups = part.reshape(*x.shape[:-3], -1, channels * math.prod(x.shape[-2:]))
+        return norm(groups, node.params["eps"]).reshape(part.shape)
+
+    if not spare:
+        return normalised(x, per_group)
+    whole, last = x[..., :-spare, :, :], x[..., -spare:, :, :]
+    return concat(normalised(whole, per_group), normalised(last, spare), -3)
+
+
 @op(Kind.ROW, flops=TRANSCENDENTAL + 4)
-def soft_max(x: Operand, mask: Operand | None = None, scale: float = 1.0) -> Tensor:
-    """The softmax of each row of `x * scale + mask`."""
+def soft_max(
+    x: Operand,
+    mask: Operand | None = None,
+    scale: float = 1.0,
+    max_bias: float = 0.0,
+    sinks: Operand | None = None,
+) -> Tensor:
+    """The softmax of each row of `x * scale + mask`.
+
+    For `x[..., heads, tokens, keys]`, a `max_bias` gives each head its ALiBi slope, which scales
+    the mask, and `sinks[heads]` are scores that take a share and have no column.
+    """
     x = checks.ranked("soft_max", "the input", x)
-    masks = [] if mask is None else [as_tensor("soft_max", mask)]
-    if masks and broadcast_shape("soft_max", x.shape, masks[0].shape) != x.shape:
-        raise ShapeError(f"soft_max: the mask {masks[0].shape} is larger than the input {x.shape}")
+    operands = {"x": x}
+    if mask is not None:
+        mask = operands["mask"] = as_tensor("soft_max", mask)
+        if broadcast_shape("soft_max", x.shape, mask.shape) != x.shape:
+            raise ShapeError(f"soft_max: the mask {mask.shape} is larger than the input {x.shape}")
     scale = checks.number("soft_max", "scale", scale)
-    return Tensor(soft_max, x.shape, "f32", x, *masks, scale=scale)
+    max_bias = checks.number("soft_max", "max_bias", max_bias, least=0)
+    if max_bias or sinks is not None:
+        checks.ranked("soft_max", "x [..., heads, tokens, keys]", x, 3)
+    if sinks is not None:
+        operands["sinks"] = checks.shaped("soft_max", "sinks", sinks, (x.shape[-3],))
+    params = {"scale": scale, "max_bias": max_bias, "roles": tuple(operands)}
+    return Tensor(soft_max, x.shape, "f32", *operands.values(), **params)
+
+
+def sloped(mask: Tensor, heads: int, max_bias: float) -> Tensor:
+    """A mask `[..., tokens, keys]` times each head's ALiBi slope."""
+    # The first power of two of the heads take a geometric series, and the rest fall between.
+    series = 1 << (max(heads, 1).bit_length() - 1)
+    head = arange(heads)[:, None, None]
+    steps = where(less(head, series), head + 1.0, head + (0.5 - series))
+    return mask * exp(steps * (-math.log(2) * max_bias / series))
 
 
 @soft_max.decomposition
 def _shifted_exponentials(node: Tensor) -> Tensor:
-    x, *masks = node.inputs
-    scores = x * node.params["scale"]
-    if masks:
-        scores = scores + masks[0]
-    weights = exp(scores - max_rows(scores))
-    return weights * (1.0 / sum_rows(weights))
+    x, mask, sinks = node.inputs[0], node.operands.get("mask"), node.operands.get("sinks")
+    scores, max_bias = x * node.params["scale"], node.params["max_bias"]
+    if mask is not None:
+        scores = scores + (sloped(mask, x.shape[-3], max_bias) if max_bias else mask)
+    top = max_rows(scores)
+    if sinks is not None:
+        top = maximum(top, sinks[:, None, None])
+    weights = exp(scores - top)
+    total = sum_rows(weights)
+    if sinks is not None:
+        total = total + exp(sinks[:, None, None] - top)
+    return weights * (1.0 / total)

@@ -1,0 +1,121 @@
+"""The ops that carry a state, a token at a time, in float64."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy import ndarray
+from numpy.lib.stride_tricks import sliding_window_view
+
+import ggpy as gg
+from ggpy import Tensor
+from ggpy.graph.ops.windows import ssm_conv_state
+from ggpy_numpy.ops import reference, wide
+
+Results = tuple[ndarray, ndarray]
+
+
+def _recur(
+    step: Callable[..., Results],
+    node: Tensor,
+    vectors: list[ndarray],
+    state: ndarray,
+    slots: ndarray | None = None,
+    lengths: ndarray | None = None,
+) -> Results:
+    """Apply `step(state, *vectors) -> (out, state)` to each token of each sequence.
+
+    A step gets each vector as `[heads, 1, size]`, a row for each head.
+    """
+    sequences, tokens, heads, size = node.shape
+    out, state = np.zeros(node.shape), state.astype(np.float64)
+    for sequence in range(sequences):
+        slot = sequence if slots is None else slots[sequence].clip(0, len(state) - 1)
+        for token in range(tokens if lengths is None else min(lengths[sequence], tokens)):
+            now = [wide(x[sequence, token])[:, None] for x in vectors]
+            result, state[slot] = step(state[slot], *now)
+            out[sequence, token] = result.reshape(heads, size)
+    return out, state
+
+
+@reference(gg.rwkv_wkv7)
+def rwkv_wkv7(node: Tensor, **operands: ndarray) -> Results:
+    def step(S: ndarray, *now: ndarray) -> Results:
+        r, w, k, v, a, b = now
+        S = S * w + S @ a.mT @ b + v.mT @ k
+        return S @ r.mT, S
+
+    return _recur(step, node, [operands.pop(name) for name in "rwkvab"], **operands)
+
+
+@reference(gg.rwkv_wkv6)
+def rwkv_wkv6(node: Tensor, tf: ndarray, **operands: ndarray) -> Results:
+    def step(S: ndarray, k: ndarray, v: ndarray, r: ndarray, td: ndarray) -> Results:
+        written = k.mT @ v
+        return r @ (S + wide(tf)[..., None] * written), td.mT * S + written
+
+    return _recur(step, node, [operands.pop(name) for name in ("k", "v", "r", "td")], **operands)
+
+
+@reference(gg.gated_linear_attn)
+def gated_linear_attn(node: Tensor, scale: float, **operands: ndarray) -> Results:
+    def step(S: ndarray, k: ndarray, v: ndarray, q: ndarray, g: ndarray) -> Results:
+        S = g.mT * S + k.mT @ v
+        return scale * q @ S, S
+
+    return _recur(step, node, [operands.pop(name) for name in "kvqg"], **operands)
+
+
+@reference(gg.gated_delta_net)
+def gated_delta_net(node: Tensor, grouped: bool, **operands: ndarray) -> Results:
+    heads, size = node.shape[2:]
+    key_heads = operands["k"].shape[2]
+    shared = np.arange(heads) // (heads // key_heads) if grouped else np.arange(heads) % key_heads
+
+    def step(S: ndarray, q: ndarray, k: ndarray, v: ndarray, g: ndarray, beta: ndarray) -> Results:
+        q, k, S = q[shared], k[shared], S * np.exp(g)
+        S = S + beta * (v.mT - S @ k.mT) @ k
+        return S @ q.mT / np.sqrt(size), S
+
+    return _recur(step, node, [operands.pop(name) for name in (*"qkvg", "beta")], **operands)
+
+
+@reference(gg.ssm_scan)
+def ssm_scan(node: Tensor, A: ndarray, dt: ndarray, **operands: ndarray) -> Results:
+    heads = node.shape[2]
+    group = np.arange(heads) // (heads // operands["B"].shape[2])
+
+    def step(S: ndarray, dt: ndarray, x: ndarray, B: ndarray, C: ndarray) -> Results:
+        duration = np.logaddexp(0, dt)
+        S = S * np.exp(duration * A[:, None]) + duration * x.mT @ B[group]
+        return S @ C[group].mT, S
+
+    return _recur(step, node, [dt[..., None], *(operands.pop(name) for name in "xBC")], **operands)
+
+
+def _with_earlier(
+    sx: ndarray, state: ndarray | None = None, slots: ndarray | None = None
+) -> ndarray:
+    if state is None:
+        return wide(sx)
+    earlier = state if slots is None else state[slots.clip(0, len(state) - 1)]
+    return np.concatenate([wide(earlier), wide(sx)], -1)
+
+
+@reference(gg.ssm_conv)
+def ssm_conv(
+    node: Tensor, c: ndarray, tokens: int, lengths: ndarray | None = None, **operands: ndarray
+) -> ndarray:
+    windows = sliding_window_view(_with_earlier(**operands), c.shape[1], -1)
+    out = np.einsum("sitj,ij->sti", windows, wide(c))
+    if lengths is not None:
+        out[np.arange(tokens) >= lengths[:, None]] = 0
+    return out
+
+
+@reference(ssm_conv_state)
+def last_inputs(
+    node: Tensor, tokens: int, lengths: ndarray | None = None, **operands: ndarray
+) -> ndarray:
+    inputs = _with_earlier(**operands)
+    starts = np.full(len(inputs), tokens) if lengths is None else lengths.clip(0, tokens)
+    return np.stack([x[:, start : start + node.shape[-1]] for x, start in zip(inputs, starts)])

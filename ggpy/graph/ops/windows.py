@@ -1,0 +1,218 @@
+"""Ops over sliding windows: convolutions and pooling.
+
+As in ggml, an argument that ends in 0 is for the last axis, and one in 1 for the axis before.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggpy.errors import ShapeError
+from ggpy.graph import checks, dtypes
+from ggpy.graph.layout import Layout
+from ggpy.graph.op import Kind, Limit, op
+from ggpy.graph.ops.elementwise import less, where
+from ggpy.graph.ops.movement import cast, concat, dense, get_rows, read_slots, write_slots
+from ggpy.graph.ops.positional import padded, places
+from ggpy.graph.ops.rows import max_rows, mean
+from ggpy.graph.tensor import Operand, Tensor
+
+LOWEST = float(np.finfo(np.float32).min)
+"""What padding holds when the largest value is pooled."""
+
+
+class Window(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    padding: int
+    dilation: int = 1
+
+    def stops(self, length: int) -> int:
+        """At how many places it fits."""
+        return (length + 2 * self.padding - self.dilation * (self.size - 1) - 1) // self.stride + 1
+
+
+def _checked(who: str, x: Tensor, *windows: Window) -> tuple[Window, ...]:
+    """The windows of the last axes of `x`, in their order."""
+    checked = []
+    for length, window in zip(x.shape[-len(windows) :], windows):
+        numbers = [
+            checks.integer(who, f"the window's {name}", value, least=int(name != "padding"))
+            for name, value in window._asdict().items()
+        ]
+        checked.append(Window(*numbers))
+        if checked[-1].stops(length) < 1:
+            raise ShapeError(f"{who}: the input {x.shape} is too small for {checked[-1]}")
+    return tuple(checked)
+
+
+def _slid(x: Tensor, windows: tuple[Window, ...], filler: float = 0.0) -> Tensor:
+    """A view of every window: the other axes, the window's place, and the place within it."""
+    outer = x.ndim - len(windows)
+    stops = [window.stops(length) for window, length in zip(windows, x.shape[outer:])]
+    x = padded(x, tuple((window.padding, window.padding) for window in windows), filler)
+    strides = x.layout.strides
+    moves = [window.stride * stride for window, stride in zip(windows, strides[outer:])]
+    taps = [window.dilation * stride for window, stride in zip(windows, strides[outer:])]
+    shape = (*x.shape[:outer], *stops, *(window.size for window in windows))
+    return x.viewed(Layout(shape, (*strides[:outer], *moves, *taps), x.layout.offset))
+
+
+@op(Kind.GATHER, flops=0)
+def im2col(
+    kernel: Operand,
+    x: Operand,
+    s0: int = 1,
+    s1: int = 1,
+    p0: int = 0,
+    p1: int = 0,
+    d0: int = 1,
+    d1: int = 1,
+    is_2d: bool = True,
+    dtype: str = "f32",
+) -> Tensor:
+    """Each window of `x[batch, channels, height, width]` as a row, for a `mul_mat` to convolve.
+
+    The kernel `[outputs, channels, height, width]` gives only its shape. The arguments are strides,
+    paddings and dilations. Without `is_2d`, neither tensor has a height.
+    """
+    axes = "channels, height, width" if is_2d else "channels, width"
+    kernel = checks.laid_out("im2col", "the kernel", kernel, f"outputs, {axes}")
+    x = checks.laid_out("im2col", "the input", x, f"batch, {axes}")
+    if kernel.shape[1] != x.shape[1]:
+        raise ShapeError(
+            f"im2col: the kernel {kernel.shape} and input {x.shape} differ in channels"
+        )
+    both = Window(kernel.shape[-2], s1, p1, d1), Window(kernel.shape[-1], s0, p0, d0)
+    windows = _checked("im2col", x, *(both if is_2d else both[1:]))
+    stops = [window.stops(length) for window, length in zip(windows, x.shape[2:])]
+    shape = (x.shape[0], *stops, math.prod(kernel.shape[1:]))
+    dtype = dtypes.check_dtype("im2col", dtype, dtypes.PLAIN)
+    return Tensor(im2col, shape, dtype, x, kernel, windows=windows)
+
+
+@im2col.decomposition
+def _copied_windows(node: Tensor) -> Tensor:
+    slid, axes = _slid(node.inputs[0], node.params["windows"]), len(node.params["windows"])
+    order = (0, *range(2, 2 + axes), 1, *range(2 + axes, slid.ndim))
+    return cast(slid.transpose(order), node.dtype).reshape(node.shape)
+
+
+def _pooled_rows(node: Tensor) -> tuple[int, int]:
+    return node.size, math.prod(window.size for window in node.params["windows"])
+
+
+@op(Kind.ROW, rows=_pooled_rows)
+def pool_2d(
+    x: Operand, mode: str | int, k0: int, k1: int, s0: int, s1: int, p0: int = 0, p1: int = 0
+) -> Tensor:
+    """The "max" (ggml's 0) or "avg" (1) of each window of `x[..., height, width]`.
+
+    The arguments are sizes, strides and paddings. An average counts the padding as zeros.
+    """
+    x = checks.ranked("pool_2d", "the input", x, 2)
+    mode = checks.choice("pool_2d", "mode", mode, checks.numbered(("max", "avg")))
+    windows = _checked("pool_2d", x, Window(k1, s1, p1), Window(k0, s0, p0))
+    stops = [window.stops(length) for window, length in zip(windows, x.shape[-2:])]
+    return Tensor(pool_2d, (*x.shape[:-2], *stops), "f32", x, mode=mode, windows=windows)
+
+
+@pool_2d.decomposition
+def _reduced_windows(node: Tensor) -> Tensor:
+    (x,) = node.inputs
+    reduction, filler = (max_rows, LOWEST) if node.params["mode"] == "max" else (mean, 0.0)
+    slid = _slid(x if x.dtype == "f32" else cast(x, "f32"), node.params["windows"], filler)
+    return reduction(slid.reshape(*node.shape, -1)).reshape(node.shape)
+
+
+def _conv_limits(node: Tensor) -> Iterator[Limit]:
+    operands = node.operands
+    if "slots" in operands:
+        yield Limit("ssm_conv: slots", operands["slots"], operands["state"].shape[0], distinct=True)
+    if "lengths" in operands:
+        yield Limit("ssm_conv: lengths", operands["lengths"], node.params["tokens"] + 1)
+
+
+def _conv_flops(node: Tensor) -> float:
+    return 2 * node.size * node.operands["c"].shape[1]
+
+
+@op(Kind.GATHER, flops=_conv_flops, limits=_conv_limits)
+def ssm_conv(
+    sx: Operand,
+    c: Operand,
+    state: Operand | None = None,
+    *,
+    slots: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> Any:
+    """A causal convolution of each channel: `out[s, t, i] = sum(sx[s, i, t : t + taps] * c[i])`.
+
+    `sx` is `[sequences, channels, taps - 1 + tokens]`. Given a `state` of
+    `[sequences or slots, channels, taps - 1]`, which holds the earlier inputs, `sx` has just the
+    tokens, and the result is `(out, new_state)`.
+    """
+    sx = checks.laid_out("ssm_conv", "sx", sx, "sequences, channels, time")
+    c = checks.laid_out("ssm_conv", "c", c, "channels, taps")
+    sequences, channels, time = sx.shape
+    earlier = max(c.shape[1] - 1, 0)
+    checks.shaped("ssm_conv", "c", c, (channels, earlier + 1))
+    operands = {"sx": sx} | checks.per_sequence("ssm_conv", sequences, slots=slots, lengths=lengths)
+    tokens = time - earlier if state is None else time
+    if state is None and slots is not None:
+        raise ShapeError("ssm_conv: slots name the rows of a state, and none was given")
+    if tokens < 0:
+        raise ShapeError(f"ssm_conv: sx {sx.shape} is too short for the taps of c {c.shape}")
+    if state is not None:
+        operands["state"] = checks.pool("ssm_conv", state, (sequences, channels, earlier), slots)
+
+    def node(declared: Any, shape: tuple[int, ...], **more: Tensor) -> Tensor:
+        inputs = operands | more
+        return Tensor(declared, shape, "f32", *inputs.values(), tokens=tokens, roles=tuple(inputs))
+
+    out = node(ssm_conv, (sequences, tokens, channels), c=c)
+    if state is None:
+        return out
+    if not out.size or not earlier:
+        return out, operands["state"]
+    last = node(ssm_conv_state, (sequences, channels, earlier))
+    return out, write_slots(operands["state"], last, operands.get("slots"))
+
+
+@op(Kind.GATHER, flops=0, limits=_conv_limits)
+def ssm_conv_state() -> None:
+    """The last `taps - 1` real inputs of each sequence. Only `ssm_conv` builds it."""
+
+
+def _over_time(node: Tensor) -> Tensor:
+    """A convolution's earlier inputs and then its tokens, as `[sequences, time, channels]`."""
+    operands = node.operands
+    if "state" not in operands or not operands["state"].size:
+        return operands["sx"].mT
+    return concat(read_slots(operands["state"], operands.get("slots")).mT, operands["sx"].mT, 1)
+
+
+@ssm_conv.decomposition
+def _sum_of_taps(node: Tensor) -> Tensor:
+    inputs, taps, tokens = _over_time(node), node.operands["c"].T, node.params["tokens"]
+    if inputs.dtype == "i32":
+        inputs = cast(inputs, "f32")
+    products = (inputs[:, at : at + tokens] * tap for at, tap in enumerate(taps))
+    out = functools.reduce(operator.add, products)
+    if "lengths" not in node.operands:
+        return out
+    return where(less(places(tokens)[:, None], node.operands["lengths"][:, None, None]), out, 0.0)
+
+
+@ssm_conv_state.decomposition
+def _last_inputs(node: Tensor) -> Tensor:
+    inputs, lengths = _over_time(node), node.operands.get("lengths")
+    if lengths is None:
+        return dense(inputs[:, node.params["tokens"] :].mT, "f32")
+    return dense(get_rows(inputs, lengths[:, None] + places(node.shape[-1])).mT, "f32")

@@ -1,0 +1,47 @@
+"""An op's decomposition, and its generated kernel, give what its reference gives."""
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy.graph.op import OPS
+from ggpy.graph.walk import topological
+from ggpy_numpy import evaluate
+from tests.measures import nmse
+from tests.ops.examples import EXAMPLES
+from tests.ops.primitives import primitives
+
+# These are more than one op, or need a step that their kernel cannot hold.
+SEVERAL_STEPS = {
+    *("out_prod", "mul_mat_id", "group_norm uneven", "argsort of ties", "top_k", "ssm_scan"),
+    *("attention alibi", "attention capped", "ssm_conv in slots", "ssm_conv of one token"),
+}
+OWN_KERNELS = {"cumsum", "argsort", "solve_tri", "ssm_scan in slots"}
+
+
+def assert_gives_the_reference(name, backend):
+    outputs, inputs = EXAMPLES[name].graph()
+    plan = gg.compile(outputs, backend, fuse=False, fallback=False, precision="exact")
+    for actual, expected in zip(plan(**inputs), evaluate(outputs, inputs), strict=True):
+        if expected.dtype == np.int32:
+            np.testing.assert_array_equal(actual, expected, strict=True)
+        assert nmse(actual, expected) < 1e-11
+    return plan
+
+
+def test_every_op_has_an_example():
+    nodes = [node for example in EXAMPLES.values() for node in topological(example.graph()[0])]
+    assert set(OPS.values()) - {node.op for node in nodes} == set()
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_backend_of_primitives_runs_every_op(name):
+    plan = assert_gives_the_reference(name, primitives)
+    assert {step.backend for step in plan.steps} <= {"primitives"}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_op_is_one_step_that_gives_the_reference(name, backend):
+    plan = assert_gives_the_reference(name, backend)
+    assert {step.backend for step in plan.steps} == {backend}
+    assert len(plan.steps) == 1 or name in SEVERAL_STEPS | OWN_KERNELS
