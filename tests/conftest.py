@@ -23,24 +23,25 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require",
         default="",
-        help="fail, and do not skip, without these: 'shared' and backend names",
+        help="fail, and do not skip, without these: 'shared', 'nvrtc' and backend names",
     )
 
 
-def _lacking(config, what, reason):
-    if what in config.getoption("require").split(","):
-        pytest.fail(reason)
-    pytest.skip(reason)
+@pytest.fixture(scope="session")
+def lacking(pytestconfig):
+    """`lacking(what, reason)` skips the test, or fails it if `--require` names that thing."""
+    required = pytestconfig.getoption("require").split(",")
+    return lambda what, reason: (pytest.fail if what in required else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")
-def need(pytestconfig):
+def need(lacking):
     """`need("cuda")` skips the test, with the reason, where that backend cannot run."""
     problems = {device.name: device.problem for device in gg.devices()}
 
     def check(name):
         if problem := problems.get(name, "it is not installed"):
-            _lacking(pytestconfig, name, f"no {name} backend: {problem}")
+            lacking(name, f"no {name} backend: {problem}")
         return name
 
     return check
@@ -58,8 +59,8 @@ def tuned_backend(request, need):
 
 
 @pytest.fixture(scope="session")
-def shared(pytestconfig):
+def shared(pytestconfig, lacking):
     folder = Path(os.environ.get("GGPY_TEST_DATA") or pytestconfig.rootpath.parent / "shared")
     if not (folder / "models").is_dir():
-        _lacking(pytestconfig, "shared", f"no test data in {folder}; set GGPY_TEST_DATA")
+        lacking("shared", f"no test data in {folder}; set GGPY_TEST_DATA")
     return folder

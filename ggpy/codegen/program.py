@@ -162,7 +162,7 @@ class RowProgram:
         return stages
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """A row program has one part. So has a recurrence program, with one `recur` value in it.
 
@@ -182,3 +182,9 @@ class Program:
     def key(self) -> str:
         """A digest that is the same in every process."""
         return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.key == other.key  # 0.0 is not -0.0 here
+
+    def __hash__(self) -> int:
+        return hash(self.key)

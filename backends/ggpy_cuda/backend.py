@@ -1,0 +1,227 @@
+"""A CUDA device: its memory, its stream, and recordings as CUDA graphs."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
+from ggpy.codegen.planes import in_planes, plane_blocks
+from ggpy.graph import dtypes
+from ggpy.graph.leaves import Const
+from ggpy.span import Options
+from ggpy_cuda import driver
+from ggpy_cuda.compiler import compile_all, nvrtc
+from ggpy_cuda.launch import Card, Code, Launch, Scratch
+from ggpy_cuda.registry import registry
+
+OLDEST_ARCHITECTURE = 70
+PINNED_BYTES = 8 << 20
+"""Reads up to this size pass through pinned memory, which is quicker."""
+STATIC_SHARED_BYTES = 8 << 10
+"""What a kernel's reductions may take of a block's shared memory."""
+_DLPACK_CUDA = 2
+_MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+def _address(buffer: Buffer) -> int:
+    return buffer.memory.ptr + buffer.offset
+
+
+class _Current:
+    """Makes the device current, and turns CUDA's errors into ours."""
+
+    def __init__(self, name: str, cupy: Any, index: int) -> None:
+        self._name, self._index, self._runtime = name, index, cupy.cuda.runtime
+        self._errors = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+        self._outer: list[int] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(self._runtime.getDevice())
+        self._runtime.setDevice(self._index)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if (outer := self._outer.pop()) != self._index:
+            self._runtime.setDevice(outer)
+        if isinstance(error, self._errors):
+            raise gg.BackendError(f"{self._name}: {error}") from error
+
+
+class CudaBackend(gg.Backend):
+    registry = registry
+    rates = Rates(launch=1.5e-6, bandwidth=2.5e12, flops=2e13, matmul_flops=2e14)
+    priority = 100
+
+    @classmethod
+    def count(cls) -> int:
+        return driver.device_count()
+
+    @classmethod
+    def open(cls, family: str, index: int) -> Self:
+        if index >= cls.count():
+            raise gg.BackendError(f"{family}:{index}: the driver lists {cls.count()} devices")
+        nvrtc()
+        import cupy
+
+        try:
+            return cls(f"{family}:{index}" if index else family, cupy, index)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise gg.BackendError(f"{family}: {error}") from None
+
+    def __init__(self, name: str, cupy: Any, index: int) -> None:
+        super().__init__(name)
+        self._cupy, self._runtime, self._index = cupy, cupy.cuda.runtime, index
+        self._current = _Current(name, cupy, index)
+        properties = self._runtime.getDeviceProperties(index)
+        self.card = Card(
+            architecture=properties["major"] * 10 + properties["minor"],
+            processors=properties["multiProcessorCount"],
+            shared_bytes=properties["sharedMemPerBlockOptin"] - STATIC_SHARED_BYTES,
+        )
+        self.description = (
+            f"{properties['name'].decode()}, {properties['totalGlobalMem'] >> 20} MiB"
+        )
+        if self.card.architecture < OLDEST_ARCHITECTURE:
+            raise gg.BackendError(
+                f"{name}: {self.description} is older than compute capability 7.0"
+            )
+        self._functions: dict[Code, Any] = {}
+        with self._current:
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._pinned = cupy.cuda.PinnedMemory(PINNED_BYTES)
+        self._landing = np.frombuffer(
+            (ctypes.c_char * PINNED_BYTES).from_address(self._pinned.ptr), np.uint8
+        )
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self.lock, self._current:
+            try:
+                memory = self._cupy.cuda.Memory(max(nbytes, 1))
+            except (self._runtime.CUDARuntimeError, OverflowError):
+                raise gg.BackendError(
+                    f"{self.name}: out of memory: {nbytes:,} bytes are needed, "
+                    f"and {self.free_memory():,} are free"
+                ) from None
+            self._runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
+        return Buffer(memory, 0, nbytes)
+
+    def free_memory(self) -> int:
+        with self.lock, self._current:
+            return self._runtime.memGetInfo()[0]
+
+    def store(self, const: Const) -> Buffer:
+        if const.dtype in dtypes.PLAIN:
+            return super().store(const)
+        planes = in_planes(const)
+        buffer = self.allocate(planes.nbytes)
+        self.write(buffer, planes)
+        return buffer
+
+    def _copy(self, destination: int, source: int, nbytes: int) -> None:
+        self._runtime.memcpyAsync(
+            destination, source, nbytes, self._runtime.memcpyDefault, self._stream.ptr
+        )
+
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        # From pageable memory, the call returns once the bytes have been taken.
+        with self._current:
+            self._copy(_address(buffer), values.ctypes.data, buffer.nbytes)
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        pinned = buffer.nbytes <= PINNED_BYTES
+        landing = self._landing[: buffer.nbytes] if pinned else np.empty(buffer.nbytes, np.uint8)
+        with self._current:
+            self._copy(landing.ctypes.data, _address(buffer), buffer.nbytes)
+            self._stream.synchronize()
+        return landing.copy() if pinned else landing
+
+    def adopt(self, buffer: Buffer, tensor: gg.Tensor, value: Any) -> bool:
+        if tuple(map(int, value.__dlpack_device__())) != (_DLPACK_CUDA, self._index):
+            return False
+        wanted = dtypes.numpy_type(tensor.dtype)
+        with self._current, self._stream:  # DLPack makes our stream wait for the producer's
+            try:
+                array = self._cupy.from_dlpack(value)
+            except (BufferError, TypeError, ValueError):
+                return False
+            if array.dtype != wanted and (tensor.dtype == "i32" or array.dtype.kind == "c"):
+                return False  # the host checks that every value fits
+            array = self._cupy.ascontiguousarray(array, wanted)
+            self._copy(_address(buffer), array.data.ptr, buffer.nbytes)
+            self._stream.synchronize()
+        return True
+
+    def export(self, buffer: Buffer, tensor: gg.Tensor) -> Any:
+        with self._current:
+            array = self._cupy.empty(tensor.shape, dtypes.numpy_type(tensor.dtype))
+            # The pool may hand out memory that the caller's stream is still using.
+            self._cupy.cuda.get_current_stream().synchronize()
+            self._copy(array.data.ptr, _address(buffer), buffer.nbytes)
+            self._stream.synchronize()
+        return array
+
+    def record(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[], None]:
+        work = [
+            x
+            for task in tasks
+            for x in ([task] if isinstance(task, Copy) else task.launch(self.card))
+        ]
+        launches = [x for x in work if isinstance(x, Launch)]
+        arguments = [x for launch in launches for x in launch.arguments]
+        scratch = self.allocate(
+            max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
+        )
+        held = {x: buffers(x.base) for x in arguments if isinstance(x, gg.Tensor)}
+
+        def words(argument: gg.Tensor | Scratch | int) -> tuple[int, ...]:
+            if not isinstance(argument, gg.Tensor):
+                return (_address(scratch) if isinstance(argument, Scratch) else argument,)
+            if argument.dtype in dtypes.QUANTISED:
+                return _address(held[argument]), plane_blocks(argument)
+            return (
+                _address(held[argument]) + dtypes.nbytes((argument.layout.offset,), argument.dtype),
+            )
+
+        with self._current:
+            self._load({launch.code for launch in launches})
+            self._stream.begin_capture()
+            try:
+                for earlier, task in zip([None, *work], work):
+                    if isinstance(task, Copy):
+                        self._copy(
+                            _address(task.destination), _address(task.source), task.source.nbytes
+                        )
+                    else:
+                        self._launch(
+                            task, list(map(words, task.arguments)), isinstance(earlier, Launch)
+                        )
+            finally:
+                graph = self._stream.end_capture()
+
+        def replay(alive: object = (scratch, held, work)) -> None:
+            with self._current:
+                graph.launch(self._stream)
+
+        return replay
+
+    def _load(self, codes: set[Code]) -> None:
+        missing = [code for code in codes if code not in self._functions]
+        for code, binary in zip(missing, compile_all(missing, self.card.architecture)):
+            module = self._cupy.cuda.Module()
+            module.load(binary)
+            function = module.get_function(code.name)
+            self._cupy.cuda.driver.funcSetAttribute(
+                function.ptr, _MAX_DYNAMIC_SHARED, code.shared_bytes
+            )
+            self._functions[code] = function
+
+    def _launch(self, launch: Launch, arguments: list[tuple[int, ...]], follows_one: bool) -> None:
+        code, overlap = launch.code, follows_one and self.card.architecture >= 90
+        function, stream = self._functions[code].ptr, self._stream.ptr
+        driver.launch(
+            function, launch.blocks, code.threads, code.shared_bytes, stream, arguments, overlap
+        )

@@ -1,0 +1,53 @@
+"""From source to machine code, through NVRTC and the kernel cache. It needs no device."""
+
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ggpy.codegen.cache import cached
+from ggpy.errors import BackendError
+from ggpy_cuda.launch import Code
+
+INSTALL = 'pip install "ggpy-runtime[cuda13]", or [cuda12] for an older driver'
+
+
+def nvrtc() -> Any:
+    try:
+        from cupy_backends.cuda.libs import nvrtc as library
+
+        library.getVersion()
+    except Exception as error:  # CuPy raises several kinds for a library that it cannot find
+        reason = str(error).strip().splitlines()[0]
+        raise BackendError(f"cuda: CuPy and NVRTC are needed ({reason}); {INSTALL}") from None
+    return library
+
+
+def compile_all(codes: Collection[Code], architecture: int) -> list[bytes]:
+    """The machine code of each kernel. NVRTC lets go of the GIL, so they compile side by side."""
+    library = nvrtc()
+    supported = library.getSupportedArchs()
+    if architecture not in supported:
+        raise BackendError(
+            f"cuda: NVRTC {library.getVersion()} does not know compute capability "
+            f"{architecture / 10}; {INSTALL}"
+        )
+    options = ["-std=c++17", f"-arch=sm_{architecture}"]
+
+    def build(code: Code) -> bytes:
+        program = library.createProgram(code.source, f"{code.name}.cu", [], [])
+        try:
+            library.compileProgram(program, options)
+            return library.getCUBIN(program)
+        except library.NVRTCError:
+            log = library.getProgramLog(program)
+            raise BackendError(f"cuda: the kernel {code.name} did not compile: {log}") from None
+        finally:
+            library.destroyProgram(program)
+
+    def obtain(code: Code) -> bytes:
+        key = f"{library.getVersion()} {options} {code.source}"
+        return cached("cuda", code.name, key, lambda: build(code))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(obtain, codes))

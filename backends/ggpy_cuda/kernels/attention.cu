@@ -1,0 +1,61 @@
+// Attention for one head of one token. Each warp takes 32 keys at a time, a lane to a key, and
+// keeps a running softmax; the warps' results are joined at the end.
+constexpr int SIZE = $size, VALUE_SIZE = $value_size, RUN = $run, WARPS = THREADS / 32;
+constexpr int OWN = ceil_div(VALUE_SIZE, 32);
+const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+const index head = blockIdx.x % heads, token = blockIdx.x / heads % tokens, sequence = blockIdx.x / heads / tokens;
+float* const query = (float*)shared;
+float* const of_warp = query + SIZE;  // its largest score, its total, and then its values
+wait_for_earlier_steps();
+
+const index slot = min(max((index)$slot, (index)0), slots - 1);
+const index seen = min(min((index)$length, (index)$position + 1), keys);
+const auto* const own_keys = k + slot * k_stride0 + head / group * k_stride1;
+const auto* const own_values = v + slot * v_stride0 + head / group * v_stride1;
+for (int i = threadIdx.x; i < SIZE; i += THREADS) {
+    query[i] = widen(q[sequence * q_stride0 + head * q_stride1 + token * q_stride2 + i]) * $scale;
+}
+__syncthreads();
+
+float top = -INFINITY_F32, total = 0, sums[OWN] = {};
+for (index first = warp * 32; first < seen; first += THREADS) {
+    const index key = min(first + lane, seen - 1);
+    float score = $mask;
+#pragma unroll 8
+    for (int at = 0; at < SIZE; at += RUN) {
+        float x[RUN];
+        read_run<RUN>(x, own_keys + key * k_stride2 + at);
+        EACH(i, RUN) score = fmaf(x[i], query[at + i], score);
+    }
+    if (first + lane >= seen) score = -INFINITY_F32;
+    const float new_top = fmaxf(top, fold<Largest, 32>(score));
+    const float shift = new_top == -INFINITY_F32 ? 0.0f : new_top;
+    const float weight = expf(score - shift), decay = expf(top - shift);
+    top = new_top;
+    total = total * decay + fold<Sum, 32>(weight);
+    EACH(i, OWN) sums[i] *= decay;
+    const int count = min(seen - first, (index)32);
+#pragma unroll 8
+    for (int other = 0; other < count; ++other) {
+        const float share = __shfl_sync(~0u, weight, other);
+        const auto* const values = own_values + (first + other) * v_stride2;
+        EACH(i, OWN) sums[i] = fmaf(share, widen(values[min(i * 32 + lane, VALUE_SIZE - 1)]), sums[i]);
+    }
+}
+
+constexpr int PITCH = 2 + OWN * 32;
+of_warp[warp * PITCH] = top;
+of_warp[warp * PITCH + 1] = total;
+EACH(i, OWN) of_warp[warp * PITCH + 2 + i * 32 + lane] = sums[i];
+__syncthreads();
+EACH(w, WARPS) top = fmaxf(top, of_warp[w * PITCH]);
+if (top == -INFINITY_F32) top = 0;
+for (int i = threadIdx.x; i < VALUE_SIZE; i += THREADS) {
+    float sum = 0, weights = 0;
+    EACH(w, WARPS) {
+        const float decay = expf(of_warp[w * PITCH] - top);
+        weights += of_warp[w * PITCH + 1] * decay;
+        sum += of_warp[w * PITCH + 2 + i] * decay;
+    }
+    out[(index)blockIdx.x * VALUE_SIZE + i] = weights == 0 ? 0.0f : sum / weights;
+}

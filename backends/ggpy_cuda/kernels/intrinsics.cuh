@@ -1,0 +1,90 @@
+// The instructions that need inline PTX. With these, no kernel needs a header of the toolkit.
+
+#define DEVICE __device__ __forceinline__
+#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
+
+typedef unsigned int word;
+typedef long long int64;
+
+extern __shared__ __align__(128) unsigned char shared[];
+
+// A kernel may start while the one before it still runs. Until this returns it may read only
+// consts. It lets the next kernel start in turn, so at most two overlap.
+DEVICE void wait_for_earlier_steps() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Sixteen bytes that are read once. The assembler would move a `.nc` load below the wait.
+DEVICE void stream_in(word* to, const void* from) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
+}
+
+DEVICE float half_bits(word bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+    return value;
+}
+
+DEVICE unsigned short to_half_bits(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+DEVICE unsigned short to_bfloat_bits(float value) {
+#if __CUDA_ARCH__ >= 800
+    unsigned short bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+#else
+    const word bits = __float_as_uint(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+#endif
+}
+
+// The sum of four products of unsigned and signed bytes.
+DEVICE int dot_bytes(word unsigned_bytes, word signed_bytes, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+    return sum;
+}
+
+#if __CUDA_ARCH__ >= 800
+
+DEVICE word shared_address(const void* pointer) { return (word)__cvta_generic_to_shared(pointer); }
+
+// Start a copy of sixteen bytes, or of zeros, into shared memory.
+DEVICE void start_copy(void* to, const void* from, bool present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Each lane names one of their rows.
+DEVICE void load_fragments(word* to, const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row)) : "memory");
+}
+
+#define MMA(type) \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// Add a 16x16 by 16x8 product. A lane holds two columns in each of two rows, eight apart.
+template <bool BFLOAT>
+DEVICE void multiply_fragments(float* upper, float* lower, const word* a, const word* b) {
+    if constexpr (BFLOAT) MMA("bf16"); else MMA("f16");
+}
+
+#endif

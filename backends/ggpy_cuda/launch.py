@@ -1,0 +1,44 @@
+"""What a kernel of this backend hands to `record`. None of it needs a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggpy import Tensor
+
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class Card:
+    """What generated code depends on."""
+
+    architecture: int  # 90 for compute capability 9.0
+    processors: int
+    shared_bytes: int  # the most that a block may have
+
+
+class Code(NamedTuple):
+    """A kernel's source, and the block that it runs in."""
+
+    name: str
+    source: str
+    threads: int = THREADS
+    shared_bytes: int = 0
+
+
+class Scratch(NamedTuple):
+    """Memory that lasts for one span. All of a span's launches get the same."""
+
+    nbytes: int
+
+
+class Launch(NamedTuple):
+    """A tensor arrives as a pointer to its first element, and every number as 64 bits."""
+
+    code: Code
+    blocks: tuple[int, int]
+    arguments: tuple[Tensor | Scratch | int, ...]
+
+
+Launches = Callable[[Card], list[Launch]]

@@ -1,0 +1,45 @@
+"""The launches of a matmul program."""
+
+from ggpy import Span
+from ggpy.codegen.lower import lower
+from ggpy.codegen.program import PERIOD, ROWS
+from ggpy.codegen.writer import ceil_div
+from ggpy_cuda.gemm import gemm_kernels
+from ggpy_cuda.launch import Card, Launch, Launches
+from ggpy_cuda.matvec import matvec_kernel
+from ggpy_cuda.source import program_launch
+
+FEW_ROWS = 4
+"""Up to this many rows for each matrix, reading it again from the cache beats a tile."""
+MOST_PARTS = 12
+MOST_PRODUCTS = 4
+
+
+def few_products(span: Span) -> str | None:
+    parts = lower(span).program.parts
+    if len(parts) > MOST_PARTS:
+        return f"it has more than {MOST_PARTS} independent results"
+    if any(len(part.find("dot")) > MOST_PRODUCTS for part in parts):
+        return f"one result needs more than {MOST_PRODUCTS} matmuls, which registers cannot hold"
+    return None
+
+
+def matmul_launches(span: Span) -> Launches:
+    lowered, fast = lower(span), span.options.precision == "fast"
+    rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
+
+    def launches(card: Card) -> list[Launch]:
+        if period <= FEW_ROWS:
+            code, blocks = matvec_kernel(lowered.program, fast, card)
+            if code.shared_bytes <= card.shared_bytes:
+                return [program_launch(code, lowered, blocks * rows)]
+        gemm = gemm_kernels(lowered.program, fast, card)
+        scratch = rows * gemm.scratch_per_row
+        teams = max(body.blocks(rows) for body in gemm.bodies)
+        tiles = ceil_div(period, gemm.tile_rows) * gemm.column_tiles * (rows // period)
+        return [
+            program_launch(gemm.prologue, lowered, teams, len(gemm.bodies), scratch),
+            program_launch(gemm.tiles, lowered, tiles, scratch=scratch),
+        ]
+
+    return launches

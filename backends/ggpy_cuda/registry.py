@@ -1,0 +1,33 @@
+"""What the CUDA backend runs, and what it fuses."""
+
+import ggpy as gg
+from ggpy.codegen.lower import lowers_to
+from ggpy.codegen.planes import weights_in_whole_groups
+from ggpy.codegen.program import Form
+from ggpy.graph.op import Kind, ops_of
+from ggpy_cuda.attention import attention_launches, heads_fit
+from ggpy_cuda.matmul import few_products, matmul_launches
+from ggpy_cuda.recurrence import head_fits, matmuls_pay, recurrence_launches
+from ggpy_cuda.rows import row_launches
+from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
+
+row_kernel = gg.Kernel(row_launches, (lowers_to(Form.ROWS),), general=True)
+matmul_kernel = gg.Kernel(
+    matmul_launches, (weights_in_whole_groups, lowers_to(Form.MATMUL), few_products), general=True
+)
+recurrence_kernel = gg.Kernel(
+    recurrence_launches,
+    (lowers_to(Form.RECURRENCE), head_fits, matmuls_pay, weights_in_whole_groups),
+    general=True,
+)
+
+registry = gg.Registry()
+
+registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
+registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
+registry.runs(*ops_of(Kind.RECURRENCE), kernel=recurrence_kernel)
+registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=heads_fit)
+
+registry.fuses(*NAMED, row_program, kernel=row_kernel)
+registry.fuses(matmul_program, kernel=matmul_kernel)
+registry.fuses(recurrence_program, kernel=recurrence_kernel)

@@ -1,0 +1,174 @@
+"""Putting a kernel's source together: the headers, a skeleton, and the statements in its slots."""
+
+import functools
+import struct
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from string import Template
+
+from ggpy.codegen.lower import Lowered
+from ggpy.codegen.planes import plane_starts
+from ggpy.codegen.program import PERIOD, ROWS, Dot, Program, Value
+from ggpy.codegen.quant_source import decoder_source
+from ggpy.codegen.quants import FORMATS
+from ggpy.codegen.writer import RowWriter
+from ggpy_cuda.launch import THREADS, Code, Launch, Scratch
+
+FLOAT_PIECE = 8
+"""How many weights that are not quantised a thread reads at once."""
+
+
+@functools.cache
+def _file(name: str) -> str:
+    return (resources.files("ggpy_cuda") / "kernels" / name).read_text("utf-8")
+
+
+def filled(skeleton: str, **slots: object) -> str:
+    spelled = {k: str(v).lower() if isinstance(v, bool) else v for k, v in slots.items()}
+    return Template(_file(skeleton)).substitute(spelled)
+
+
+def float_literal(number: float) -> str:
+    (bits,) = struct.unpack("<I", struct.pack("<f", number))
+    return f"float_bits({bits:#x}) /* {number:.7g} */"
+
+
+def kernel(
+    name: str,
+    parameters: Iterable[str],
+    body: str,
+    *,
+    headers: Sequence[str] = (),
+    large: bool = True,
+    threads: int = THREADS,
+    shared_bytes: int = 0,
+) -> Code:
+    source = [
+        f"typedef {'long long' if large else 'int'} index;",
+        f"constexpr int THREADS = {threads};",
+        _file("intrinsics.cuh"),
+        _file("prelude.cuh"),
+        *headers,
+        f'extern "C" __global__ void __launch_bounds__(THREADS) {name}({", ".join(parameters)}) {{',
+        body,
+        "}\n",
+    ]
+    return Code(name, "\n".join(source), threads, shared_bytes)
+
+
+def program_kernel(
+    name: str,
+    program: Program,
+    body: str,
+    *,
+    headers: Sequence[str] = (),
+    threads: int = THREADS,
+    shared_bytes: int = 0,
+) -> Code:
+    """A kernel that takes a program's buffers `p0...`, its sizes `s0...`, and `scratch`."""
+    parameters = [
+        f"Blocks<{x.dtype}> p{at}" if x.dtype in FORMATS else f"{x.dtype}* p{at}"
+        for at, x in enumerate(program.parameters)
+    ]
+    parameters += [f"int64 s{at}" for at in range(program.sizes)]
+    formats = sorted({x.dtype for x in program.parameters} & FORMATS.keys())
+    return kernel(
+        name,
+        [*parameters, "unsigned char* scratch"],
+        f"const index rows = s{ROWS}, period = s{PERIOD};\n{body}",
+        headers=[_file("weights.cuh"), *map(_decoder, formats), *map(_file, headers)],
+        large=program.large,
+        threads=threads,
+        shared_bytes=shared_bytes,
+    )
+
+
+def program_launch(
+    code: Code, lowered: Lowered, blocks: int, tall: int = 1, scratch: int = 0
+) -> Launch:
+    return Launch(code, (blocks, tall), (*lowered.tensors, *lowered.sizes, Scratch(scratch)))
+
+
+def branches(selector: str, bodies: Sequence[tuple[int, str]]) -> str:
+    """Each body runs for the values of the selector below its bound, and past the last bound."""
+    return " else ".join(f"if ({selector} < {bound}) {{\n{body}\n}}" for bound, body in bodies)
+
+
+@functools.cache
+def _decoder(dtype: str) -> str:
+    form, decoder, starts = FORMATS[dtype], decoder_source(dtype), plane_starts(dtype)
+    reads = [
+        f"buffer.read<{starts[read.field]}, {form.fields[read.field]}, {read.count}>"
+        f"(raw + {read.to}, block, {read.start});"
+        for read in decoder.reads
+    ]
+    return filled(
+        "format.cu",
+        name=dtype,
+        zero=form.zero,
+        groups=form.groups,
+        raw_words=decoder.raw_words,
+        one_scale=len(decoder.scales) == 1,
+        biased=bool(decoder.biases),
+        reads="\n".join(reads),
+        words=", ".join(decoder.words),
+        scales=", ".join((decoder.scales * 2)[:2]),
+        biases=", ".join((decoder.biases * 2)[:2]),
+    )
+
+
+def in_whole_pieces(dot: Dot) -> bool:
+    access = dot.weights
+    return not any(n % FLOAT_PIECE for n in (access.alignment, access.stride, dot.depth))
+
+
+def weights_type(program: Program, dot: Dot) -> str:
+    dtype = program.parameters[dot.weights.buffer].dtype
+    if dtype in FORMATS:
+        return f"Quants<{dtype}>"
+    return f"Floats<{dtype}, {str(in_whole_pieces(dot)).lower()}>"
+
+
+class CudaWriter(RowWriter):
+    def literal(self, value: Value) -> str:
+        return float_literal(value.data) if value.type == "f32" else f"{value.data}ll"
+
+    def size(self, number: int) -> str:
+        return f"s{number}"
+
+    def expression(self, value: Value, operands: list[str]) -> str:
+        if value.type == "i32" and value.op in ("add", "sub", "mul", "neg"):
+            operands = [f"word({x})" for x in operands]  # signed overflow is undefined
+        elif value.type == "index" and value.op in ("div", "mod"):
+            operands = [f"natural({x})" for x in operands]
+        return super().expression(value, operands)
+
+    def read(self, buffer: int, at: str) -> str:
+        return f"element(p{buffer}, {at})"
+
+    def write(self, buffer: int, at: str, value: str) -> str:
+        return f"assign(p{buffer}[{at}], {value});"
+
+    def read_run(self, buffer: int, at: str, array: str) -> str | None:
+        if self.parameters[buffer].dtype in FORMATS:
+            return None
+        return f"read_run<{self.team.run}>({array} + c * {self.team.run}, p{buffer} + {at});"
+
+    def write_run(self, buffer: int, at: str, array: str) -> str:
+        return f"write_run<{self.team.run}>(p{buffer} + {at}, {array} + c * {self.team.run});"
+
+    def fold(self, at: int, partial: str) -> str:
+        op, lanes = self.program.values[at].op.capitalize(), self.team.lanes
+        # The width tells apart the prologues that one block runs.
+        return f"fold<{op}, {lanes}, {at}, {self.program.width % 2**31}>({partial})"
+
+    def padded(self, at: int, reach: int, place: str, form: str = "{}") -> str:
+        """Statements that write a value at the pointer `place`, with zeros from the width up to
+        `reach`. In `place`, `k` is the column; `form` wraps the value."""
+        run, value = self.team.run, form.format(self.name(at))
+        return (
+            f"{{ float padded[{self.team.count}]; "
+            f"{self.each(f'padded[i] = {self.inside} ? {value} : 0.0f;')}\n"
+            f"EACH(c, {self.team.chunks}) {{ const index k = {self.start}; "
+            f"if (k < {reach}) write_run<{run}>({place}, padded + c * {run}); }} }}"
+        )

@@ -1,0 +1,51 @@
+"""The layout of quantised weights on a GPU: each field of every block together, in a plane.
+
+GGUF's blocks have sizes such as 18 and 210 bytes, which no vector load can follow. In planes,
+neighbouring threads read neighbouring aligned words.
+"""
+
+import itertools
+
+import numpy as np
+
+from ggpy.codegen.quants import FORMATS, GROUP
+from ggpy.codegen.writer import round_up
+from ggpy.graph import dtypes
+from ggpy.graph.leaves import Const
+from ggpy.graph.op import Kind
+from ggpy.graph.tensor import Tensor
+from ggpy.span import Span
+
+
+def plane_blocks(tensor: Tensor) -> int:
+    """How many blocks each plane has room for. The spare ones keep the next plane aligned."""
+    return round_up(tensor.size // dtypes.BLOCKS[tensor.dtype].values, 32)
+
+
+def plane_starts(dtype: str) -> dict[str, int]:
+    """Where each field's plane starts, in units of `plane_blocks` bytes."""
+    fields = FORMATS[dtype].fields
+    return dict(zip(fields, itertools.accumulate(fields.values(), initial=0)))
+
+
+def in_planes(const: Const) -> np.ndarray:
+    blocks = const.data.reshape(-1, dtypes.BLOCKS[const.dtype].nbytes)
+    room = plane_blocks(const)
+    planes = np.zeros(room * blocks.shape[1], np.uint8)
+    for field, start in plane_starts(const.dtype).items():
+        size = FORMATS[const.dtype].fields[field]
+        plane = planes[start * room : start * room + len(blocks) * size]
+        whole = np.dtype((np.void, size))  # NumPy then moves a field at a time
+        plane.view(whole)[:] = blocks[:, start : start + size].view(whole)[:, 0]
+    return planes
+
+
+def weights_in_whole_groups(span: Span) -> str | None:
+    """The condition that each row of quantised weights starts and ends with a group."""
+    for node in span.nodes:
+        w = node.inputs[0]
+        if node.kind is Kind.MATMUL and w.dtype in FORMATS:
+            steps = [stride for size, stride in zip(w.shape[:-1], w.layout.strides) if size > 1]
+            if any(number % GROUP for number in (w.layout.offset, w.shape[-1], *steps)):
+                return f"a view of {w.dtype} weights cuts through its blocks"
+    return None

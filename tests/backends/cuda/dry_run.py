@@ -1,0 +1,35 @@
+"""The CUDA backend without a device: it compiles a plan's kernels, and runs nothing."""
+
+import ggpy as gg
+from ggpy.backend import Buffer, Run
+from ggpy_cuda import CudaBackend
+from ggpy_cuda.compiler import compile_all
+from ggpy_cuda.launch import Card
+
+HOPPER = Card(architecture=90, processors=132, shared_bytes=219 << 10)
+TURING = Card(architecture=75, processors=40, shared_bytes=56 << 10)
+
+
+class DryRun(gg.Backend):
+    registry = CudaBackend.registry
+    rates = CudaBackend.rates
+
+    def __init__(self, card):
+        super().__init__("cuda")
+        self.card = card
+        self.binaries = {}
+
+    def allocate(self, nbytes):
+        return Buffer(None, 0, nbytes)
+
+    def write(self, buffer, values):
+        raise AssertionError("a dry run moves no data")
+
+    read = write
+
+    def record(self, tasks, buffers, options):
+        runs = [task for task in tasks if isinstance(task, Run)]
+        codes = {launch.code for run in runs for launch in run.launch(self.card)}
+        missing = list(codes - self.binaries.keys())
+        assert all(code.shared_bytes <= self.card.shared_bytes for code in missing)
+        self.binaries.update(zip(missing, compile_all(missing, self.card.architecture)))

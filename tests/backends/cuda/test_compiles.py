@@ -1,0 +1,50 @@
+"""Every CUDA kernel compiles, with or without a device."""
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy import llm
+from tests.backends.cuda.dry_run import HOPPER, TURING, DryRun
+from tests.weights import random_weight
+
+
+@pytest.fixture(autouse=True)
+def nvrtc(lacking):
+    from ggpy_cuda.compiler import nvrtc
+
+    try:
+        nvrtc()
+    except gg.BackendError as error:
+        lacking("nvrtc", str(error))
+
+
+def compiled(backend):
+    assert all(binary.startswith(b"\x7fELF") for binary in backend.binaries.values())
+    return {code.name for code in backend.binaries}
+
+
+@pytest.mark.parametrize("card", [HOPPER, TURING], ids=["hopper", "turing"])
+@pytest.mark.parametrize("dtype", [dtype for dtype in gg.dtypes() if dtype != "i32"])
+def test_every_format_compiles_in_every_skeleton(dtype, card):
+    backend, (w, _) = DryRun(card), random_weight(np.random.default_rng(0), dtype, (40, 256))
+    for rows in (1, 50):
+        x = gg.get_rows(w, gg.input("ids", rows, "i32"))
+        gg.compile(gg.mul_mat(w, x), backend, fuse=False, fallback=False)
+    assert compiled(backend) == {"row_program", "matvec", "gemm_prologue", "gemm"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("rwkv7", {"recur", "recur_once"}), ("llama", {"attention"})]
+)
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_models_kernels_compile_and_serve_every_prompt_length(shared, name, kernels, fuse):
+    backend = DryRun(HOPPER)
+    path = shared / "models" / "gguf" / f"{name}.gguf"
+    model = llm.load(path, backend=backend, fuse=fuse, fallback=False)
+    model.plan(tokens=1), model.plan(tokens=16)
+    assert compiled(backend) >= kernels
+    before = len(backend.binaries)
+    for tokens in (32, 64, 128, 256, 512):
+        model.plan(tokens=tokens)
+    assert len(backend.binaries) == before

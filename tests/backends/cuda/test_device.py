@@ -1,0 +1,52 @@
+"""What only a real card can show."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from tests.graphs import compile_on
+
+
+@pytest.fixture
+def cupy(need):
+    need("cuda")
+    return pytest.importorskip("cupy")
+
+
+def test_a_device_array_never_visits_the_host(cupy, monkeypatch):
+    plan, device = compile_on("cuda", gg.input("x", (2, 3)) * 2), gg.discovery.backend("cuda")
+    for method in ("read", "write"):
+        monkeypatch.setattr(device, method, None)
+    result = plan.run({"x": cupy.arange(6.0).reshape(3, 2).T}, device=True)
+    assert isinstance(result, cupy.ndarray)
+    assert result.get().tolist() == [[0, 4, 8], [2, 6, 10]]
+
+
+def test_a_device_array_reaches_a_host_backend(cupy):
+    assert compile_on("numpy", -gg.input("x", 2))(x=cupy.ones(2)).tolist() == [-1, -1]
+
+
+def test_running_out_of_memory_is_an_error_that_loses_nothing(cupy):
+    with pytest.raises(gg.BackendError, match=r"out of memory: 4,398,046,511,104 bytes"):
+        gg.compile(gg.repeat(gg.input("x", 1024), (2**30, 1024)), "cuda")
+    assert compile_on("cuda", -gg.input("x", 1))(x=[1]) == -1
+
+
+def test_a_tensor_past_two_billion_elements_is_addressed_rightly(cupy):
+    rows, width = 2**20 + 8, 2048
+    pool, ids = gg.state(np.broadcast_to(np.float16(0), (rows, width))), gg.input("ids", 1, "i32")
+    written = gg.set_rows(pool, gg.input("x", (1, width)), ids)
+    plan = compile_on("cuda", gg.get_rows(written, ids), updates={pool: written})
+    assert (plan(ids=[rows - 1], x=np.full((1, width), 3)) == 3).all()
+    assert pool.read(np.s_[-2:, 0]).tolist() == [0, 3]
+
+
+def test_dropping_a_plan_frees_its_memory(cupy):
+    device = gg.discovery.backend("cuda")
+    plan = compile_on("cuda", gg.repeat(gg.input("x", 1024), (2**21, 1024)))
+    held = device.free_memory()
+    del plan
+    gc.collect()
+    assert device.free_memory() - held > 2**32

@@ -1,0 +1,44 @@
+import logging
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy.codegen.cache import cached
+from ggpy.codegen.lower import lower
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGPY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_kernel_is_built_once_for_each_key(folder, caplog):
+    caplog.set_level(logging.INFO, "ggpy.compile")
+    results = [cached("test", "k", key, lambda n=n: bytes([n])) for n, key in enumerate("aab")]
+    assert results == [b"\0", b"\0", b"\2"]
+    assert len(caplog.records) == 2
+
+
+def test_a_damaged_file_is_built_again(folder):
+    cached("test", "k", "key", lambda: b"machine code")
+    (path,) = (x for x in folder.rglob("*") if x.is_file())
+    path.write_bytes(path.read_bytes()[:-1])
+    assert cached("test", "k", "key", lambda: b"again") == b"again"
+
+
+def test_a_folder_that_cannot_be_made_costs_only_time(folder):
+    folder.write_text("a file is in the way")
+    assert cached("test", "k", "key", lambda: b"code") == b"code"
+
+
+def test_a_program_does_not_depend_on_how_many_tokens_or_slots_there_are():
+    def program(tokens, slots):
+        x, pool = gg.input("x", (1, tokens, 96)), gg.state(np.zeros((slots, 96)))
+        last = gg.get_rows(pool, gg.input("slot", (1, 1), "i32"))
+        normed = gg.norm(x, 1e-5)
+        (step,) = gg.compile(gg.concat(last, normed[:, :-1], 1) - normed, "cpu").steps
+        return lower(step.span).program
+
+    assert program(16, 2) == program(37, 64)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import ggpy as gg
+
+X = gg.input("x", (4, 48))
+IDS = gg.input("ids", 4, "i32")
+HEADS = gg.input("heads", (1, 2, 3, 8))
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (
+            lambda: gg.mul_mat(gg.input("w", (128, 64)), X),
+            r"mul_mat: the weight's rows have 64 values, the input's have 48 \(weight \(128, 64\)",
+        ),
+        (lambda: X + X.T, r"add: the shapes \(4, 48\) and \(48, 4\) do not broadcast"),
+        (lambda: X * "2", "mul: expected a tensor"),
+        (lambda: X @ X, "@: the inner sizes"),
+        (lambda: X.reshape(5, -1), "reshape: the 192 values"),
+        (lambda: X.transpose(0, 0), "transpose: "),
+        (lambda: X[4], "index: 4 does not fit an axis of 4"),
+        (lambda: X[0, 0, 0], "index: "),
+        (lambda: X[[0, 1]], "gg.get_rows"),
+        (lambda: gg.norm(X, -1), "norm: eps must be"),
+        (lambda: gg.repeat(X, (6, 48)), "repeat: "),
+        (lambda: gg.concat(X, X[:2], 1), "concat: "),
+        (lambda: gg.get_rows(X, X), "get_rows: ids must be i32"),
+        (lambda: gg.set_rows(X, X[:3], IDS), "set_rows: rows must have the shape"),
+        (lambda: gg.rope(HEADS, IDS), "rope: positions must have the shape"),
+        (lambda: gg.flash_attn_ext(HEADS, HEADS[..., :4], HEADS), "flash_attn_ext: k must have"),
+        (lambda: gg.rwkv_wkv7(*[HEADS] * 7), "rwkv_wkv7: state must have the shape"),
+        (lambda: gg.input("x", (2, -1)), "input 'x': sizes cannot be negative"),
+        (lambda: gg.input("x", 32, "q8_0"), "dtype must be one of f32"),
+        (lambda: gg.const(np.ones(33), dtype="q8_0"), "a multiple of 32"),
+        (lambda: gg.const(np.zeros(30, np.uint8), "q8_0", (32,)), "takes 34 bytes; got 30"),
+        (lambda: gg.const(np.array([2**40])), "32-bit integers"),
+        (lambda: gg.state(np.ones(3)).write(np.ones(2)), r"cannot write \(2,\) values into \(3,\)"),
+    ],
+)
+def test_a_mistake_is_raised_where_it_is_written(write, message):
+    with pytest.raises(gg.ShapeError, match=message):
+        write()
+
+
+def test_wide_arrays_become_32_bits_and_narrow_ones_keep_their_type():
+    kinds = (np.float64, np.int64, np.float16)
+    assert [gg.const(np.ones(2, kind)).dtype for kind in kinds] == ["f32", "i32", "f16"]
+
+
+def test_a_const_keeps_the_values_it_was_given():
+    values = np.ones(3, np.float32)
+    w = gg.const(values)
+    values[:] = 7
+    assert gg.compile(w * 2, "numpy")().tolist() == [2, 2, 2]
+
+
+def test_quantised_bytes_are_not_copied():
+    blocks = np.zeros(68, np.uint8)
+    assert np.shares_memory(gg.const(blocks, dtype="q8_0", shape=(2, 32)).data, blocks)
+
+
+def test_arrays_and_scalars_mix_with_tensors_on_either_side():
+    x = gg.input("x", 2)
+    y = 12 / (np.array([1.0, 2.0]) * x) - np.float32(1) + (1 - x)
+    assert gg.compile(y, "numpy")(x=[2, 3]).tolist() == [4, -1]
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((3,), (3,)), ((2, 3), (3,)), ((3,), (5, 3, 2)), ((5, 1, 2, 3), (4, 3, 6)), ((2, 0), (0, 3))],
+)
+def test_the_matmul_operator_follows_numpy(shapes):
+    a, b = (np.random.default_rng(0).integers(-4, 4, shape).astype(float) for shape in shapes)
+    assert np.array_equal(gg.compile(gg.const(a) @ gg.const(b), "numpy")(), a @ b)
+
+
+def test_chains_of_views_follow_numpy(backend):
+    @settings(max_examples=200 if backend == "numpy" else 40)
+    @given(st.data())
+    def check(data):
+        start = values = np.arange(72, dtype=np.float32).reshape(3, 4, 6)
+        view = gg.input("x", values.shape)
+        for move in data.draw(st.lists(st.sampled_from("itr"), min_size=1, max_size=4)):
+            if move == "i":
+                index = data.draw(arrays.basic_indices(values.shape, allow_newaxis=True))
+                view, values = view[index], np.asarray(values[index])
+            elif move == "t":
+                axes = data.draw(st.permutations(range(values.ndim)))
+                view, values = view.transpose(axes), values.transpose(axes)
+            elif values.size:
+                first = data.draw(
+                    st.sampled_from([n for n in range(1, 73) if values.size % n == 0])
+                )
+                view, values = view.reshape(first, -1), values.reshape(first, -1)
+        assert np.array_equal(gg.compile(-view, backend, fallback=False)(x=start), -values)
+
+    check()
