@@ -17,10 +17,12 @@ from ggpy.fusion.registry import Condition
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind, ops_of
+from ggpy.graph.ops.attention import EXTENDED
+from ggpy.graph.ops.recurrence import RULES
 from ggpy.span import Options
 from ggpy_cpu import cores
 from ggpy_cpu.crew import Crew
-from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows
+from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows, scans, sorting
 from ggpy_cpu.launch import Launch, Launcher
 from ggpy_cpu.recording import Recording, Step, address, step_of
 from ggpy_cpu.target import Target, choose_target
@@ -43,8 +45,12 @@ recurrence_kernel = _skeleton(recurrence.launch, Form.RECURRENCE, recurrence.pla
 registry = gg.Registry()
 registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
-registry.runs(*ops_of(Kind.RECURRENCE), kernel=recurrence_kernel)
-registry.runs(gg.flash_attn_ext, kernel=_kernel(attention.launch))
+registry.runs(*RULES, kernel=recurrence_kernel)
+registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
+registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
+registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
+registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri))
+registry.runs(gg.argsort, gg.top_k, kernel=_kernel(sorting.launch))
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)
 registry.fuses(recurrence_program, kernel=recurrence_kernel)

@@ -7,10 +7,11 @@ query, so that nothing a query does not see can reach it, NaN included.
 
 import math
 import struct
+from typing import NamedTuple
 
 from ggpy import Span
 from ggpy_cpu.kernels import floats, product
-from ggpy_cpu.launch import Call, Launch
+from ggpy_cpu.launch import Call, Fields, Launch
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import functions, shuffles
@@ -20,6 +21,15 @@ from ggpy_cpu.vector.values import Value
 BLOCK_QUERIES = 48
 BLOCK_KEYS = 256
 _ENOUGH_ITEMS = 16
+
+
+class _Form(NamedTuple):
+    """What the code depends on."""
+
+    dtypes: dict[str, str]  # of the operands that were given
+    size: int
+    value_size: int
+    capped: bool
 
 
 def launch(span: Span, target: Target) -> Launch:
@@ -33,22 +43,24 @@ def launch(span: Span, target: Target) -> Launch:
     blocks = -(-tokens * group // block)
     numbers = {"tokens": tokens, "kv_heads": kv_heads, "group": group, "pool": pool, "keys": keys}
     numbers |= {"block": block, "blocks": blocks}
-    (numbers["scale"],) = struct.unpack("q", struct.pack("d", node.params["scale"]))
+    for name in ("scale", "softcap"):
+        (numbers[name],) = struct.unpack("q", struct.pack("d", node.params.get(name, 0)))
     numbers["score"] = native(target, floats.plain_product, operands["k"].dtype).address
     numbers["weigh"] = native(target, floats.transposed_product, operands["v"].dtype).address
     for name, x in operands.items():
         numbers[f"{name}_offset"] = x.layout.offset
         numbers |= {f"{name}_stride{axis}": step for axis, step in enumerate(x.layout.strides)}
-    fields = {**numbers, **{name: x.base for name, x in operands.items()}, "out": node}
+    fields: Fields = {**numbers, **{name: x.base for name, x in operands.items()}, "out": node}
     dtypes = {name: x.dtype for name, x in operands.items()}
-    kernel = native(target, _attention, dtypes, size, value_size)
+    form = _Form(dtypes, size, value_size, bool(node.params.get("softcap")))
+    kernel = native(target, _attention, form)
     work = sequences * tokens * heads * keys * (size + value_size)
     return Launch([[Call(kernel, fields, sequences * kv_heads * blocks, work)]])
 
 
-def _attention(code: Code, dtypes: dict[str, str], size: int, value_size: int) -> None:
+def _attention(code: Code, form: _Form) -> None:
     for item in code.loop(*code.items()):
-        block = _Block(code, dtypes, size, value_size, item)
+        block = _Block(code, form, item)
         fewest, most = block.begin()
         for first, count in code.blocks(most, BLOCK_KEYS):
             block.attend(first, count, (fewest - first).at_least(0).at_most(count))
@@ -56,10 +68,9 @@ def _attention(code: Code, dtypes: dict[str, str], size: int, value_size: int) -
 
 
 class _Block:
-    def __init__(
-        self, code: Code, dtypes: dict[str, str], size: int, value_size: int, item: Value
-    ) -> None:
-        self.code, self.dtypes, self.size, self.value_size = code, dtypes, size, value_size
+    def __init__(self, code: Code, form: _Form, item: Value) -> None:
+        self.code = code
+        self.dtypes, self.size, self.value_size, self.capped = form
         rest, number = divmod(item, code.field("blocks"))
         self.sequence, self.kv_head = divmod(rest, code.field("kv_heads"))
         # Later tokens see more keys, and long items are best begun first.
@@ -69,11 +80,11 @@ class _Block:
         slot = self._clamped("slots", self.sequence, code.field("pool") - 1, self.sequence)
         self.keys, self.values = (self._operand(name, slot, self.kv_head) for name in "kv")
         self.panel = code.scratch(product.PANEL_FLOATS)
-        self.queries = code.scratch(BLOCK_QUERIES * size)
+        self.queries = code.scratch(BLOCK_QUERIES * self.size)
         self.scores = product.results(code, BLOCK_QUERIES, BLOCK_KEYS)
-        self.sums = product.results(code, BLOCK_QUERIES, value_size)
+        self.sums = product.results(code, BLOCK_QUERIES, self.value_size)
         self.score_pitch = product.pitch_for(BLOCK_KEYS, code.target)
-        self.sum_pitch = product.pitch_for(value_size, code.target)
+        self.sum_pitch = product.pitch_for(self.value_size, code.target)
         self.tops, self.totals = code.scratch(BLOCK_QUERIES), code.scratch(BLOCK_QUERIES)
         self.seen = code.scratch(2 * BLOCK_QUERIES).cast("i64")
 
@@ -110,8 +121,11 @@ class _Block:
                 self.queries.at(row * self.size + at).store(query.at(at).load(lanes))
             for at, lanes in code.pieces(self.value_size, code.lanes):
                 self.sums.at(row * self.sum_pitch + at).store(code.zeros(lanes))
-            self.tops.at(row).store(code.constant(-math.inf))
-            self.totals.at(row).store(code.constant(0))
+            top = code.constant(-math.inf)
+            if "sinks" in self.dtypes:  # a sink is a first score, which has no value
+                top = self._operand("sinks", head).load().to("float")
+            self.tops.at(row).store(top)
+            self.totals.at(row).store(top.equals(-math.inf).select(0, top.like(1)))
         return fewest.value, most.value
 
     def attend(self, first: Value, count: Value, common: Value) -> None:
@@ -143,6 +157,9 @@ class _Block:
         tops = Variable(old_top.spread(lanes))
         for key in code.loop(0, seen, lanes):
             score = scores.at(key).load(lanes) * scale
+            if self.capped:
+                cap = code.field("softcap", "double").to("float")
+                score = functions.tanh(score / cap) * cap
             if "mask" in self.dtypes:
                 mask = self._operand("mask", self.sequence, *self._query(row), first)
                 keys = ((key + lane).at_most(seen - 1) for lane in range(lanes))

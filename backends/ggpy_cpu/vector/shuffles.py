@@ -9,7 +9,7 @@ Combine = Callable[[Value, Value], Value]
 
 
 def _crossed(a: Value, b: Value, step: int) -> tuple[Value, Value]:
-    """The two vectors, with the odd runs of `step` lanes in `a` swapped for the even ones in `b`."""
+    """Both, with the odd runs of `step` lanes in `a` swapped for the even runs in `b`."""
     low = [lane + (a.lanes - step if lane & step else 0) for lane in range(a.lanes)]
     return a.shuffle(low, b), a.shuffle([lane + step for lane in low], b)
 

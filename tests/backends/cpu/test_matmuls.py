@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy.graph.dtypes import QUANTISED
+from tests.measures import nmse
+from tests.weights import FLOATS, random_weight
+
+ROW_COUNTS = (1, 2, 3, 13)
+"""They reach the matvec and every height of tile."""
+
+
+def product(compiled, w, x, **options):
+    plan = compiled(gg.mul_mat(w, gg.input("x", x.shape)), **options)
+    assert [step.ops for step in plan.steps] == [["MUL_MAT"]]
+    return plan(x=x)
+
+
+def rounded_to_8_bits(x):
+    groups = x.astype(np.float32).reshape(-1, 32)
+    scales = np.abs(groups).max(1, keepdims=True) / np.float32(127)
+    return (np.rint(groups / scales) * scales.astype(np.float64)).reshape(x.shape)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (67, 301)])
+def test_float_weights_of_any_shape_are_multiplied_in_f32(compiled, dtype, shape):
+    rng = np.random.default_rng(0)
+    w, values = random_weight(rng, dtype, shape)
+    for rows in (*ROW_COUNTS, 263):
+        x = rng.standard_normal((rows, shape[1]), np.float32)
+        assert nmse(product(compiled, w, x), x @ values.T) < 1e-12
+
+
+@pytest.mark.parametrize("dtype", QUANTISED)
+def test_every_format_is_multiplied_and_gathered_from_its_one_layout(compiled, dtype):
+    rng = np.random.default_rng(1)
+    w, values = random_weight(rng, dtype, (67, 1024))
+    for rows in ROW_COUNTS:
+        x = rng.standard_normal((rows, 1024), np.float32)
+        assert nmse(product(compiled, w, x, precision="exact"), x @ values.T) < 1e-12
+        assert nmse(product(compiled, w, x), rounded_to_8_bits(x) @ values.T) < 1e-11
+    ids = np.array([66, 0, 17], np.int32)
+    assert nmse(compiled(gg.get_rows(w, gg.const(ids)))(), values[ids]) < 1e-13
+
+
+@pytest.mark.parametrize(("dtype", "byte"), [("q8_0", 0x80), ("q8_0", 0x7F), ("q5_1", 0xFF)])
+def test_the_largest_quants_do_not_saturate_the_integer_sums(compiled, dtype, byte):
+    blocks = np.full((4, QUANTISED[dtype].nbytes), byte, np.uint8)
+    halves = [1, 0] if dtype == "q5_1" else [1]
+    blocks[:, : 2 * len(halves)] = np.array(halves, np.float16).view(np.uint8)
+    quant = {0x80: -128, 0x7F: 127, 0xFF: 31}[byte]
+    for rows in (1, 4):
+        x = np.full((rows, 32), -127.0)
+        y = product(compiled, gg.const(blocks, dtype=dtype, shape=(4, 32)), x)
+        np.testing.assert_array_equal(y, np.full((rows, 4), -127 * 32 * quant))
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_quantised_matrices_may_start_inside_a_panel(compiled, precision):
+    rng = np.random.default_rng(2)
+    w, values = random_weight(rng, "q4_0", (3, 75, 96))
+    for rows in (1, 7):
+        x = rounded_to_8_bits(rng.standard_normal((6, rows, 96)))
+        y = product(compiled, w[:, 3:73], x, precision=precision)
+        assert nmse(y, x @ values[:, 3:73].repeat(2, 0).mT) < 1e-11
+
+
+@pytest.mark.parametrize("view", [np.s_[::2], np.s_[::-1], np.s_[:, 5:50]], ids=str)
+def test_other_views_of_quantised_weights_are_decoded_first(compiled, view):
+    rng = np.random.default_rng(3)
+    w, values = random_weight(rng, "q8_0", (10, 64))
+    x = rng.standard_normal((2, values[view].shape[1]))
+    plan = compiled(gg.mul_mat(w[view], gg.const(x)))
+    assert [op for step in plan.steps for op in step.ops] == ["CPY", "MUL_MAT"]
+    assert nmse(plan(), x @ values[view].T) < 1e-12
+
+
+def test_weights_may_be_a_strided_input(compiled):
+    rng = np.random.default_rng(4)
+    w, x = rng.standard_normal((2, 40, 50)), rng.standard_normal((2, 9, 33))
+    plan = compiled(gg.mul_mat(gg.input("w", w.shape)[:, ::-2, 4:37], gg.const(x)))
+    assert nmse(plan(w=w), x @ w[:, ::-2, 4:37].mT) < 1e-12
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_extreme_inputs_stay_finite_and_nan_and_inf_do_not(compiled, dtype, rows):
+    rng = np.random.default_rng(5)
+    w = gg.const(rng.standard_normal((9, 64)) * 1e-3, dtype=dtype)
+    x = rng.standard_normal((rows, 64))
+    plain = product(compiled, w, x).astype(np.float64)
+    for size in (2.0**124, 2.0**-100):
+        assert nmse(product(compiled, w, x * size), plain * size) < 1e-10
+    assert not product(compiled, w, x * 0).any()
+    for bad in (np.nan, np.inf, -np.inf):
+        x[0, 40] = bad
+        y = product(compiled, w, x)
+        assert not np.isfinite(y[0]).any()
+        np.testing.assert_array_equal(y[1:], plain[1:])
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+def test_one_prologue_feeds_weights_of_several_formats(compiled, rows):
+    rng = np.random.default_rng(6)
+    weights = [random_weight(rng, dtype, (70, 256)) for dtype in ("q4_k", "q6_k", "f16")]
+    x = rng.standard_normal((rows, 256))
+    normed = gg.rms_norm(gg.input("x", x.shape), 1e-6)
+    gate, up, other = (gg.mul_mat(w, normed) for w, _ in weights)
+    plan = compiled([gg.relu(gate) * up, other + 1, normed])
+    assert [step.pattern for step in plan.steps] == ["matmul_program"]
+    expected = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6)
+    gate, up, other = (expected @ values.T for _, values in weights)
+    wanted = [np.maximum(gate, 0) * up, other + 1, expected]
+    for y, reference, limit in zip(plan(x=x), wanted, (5e-4, 1e-12, 1e-12)):
+        assert nmse(y, reference) < limit

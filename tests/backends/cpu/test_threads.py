@@ -1,0 +1,138 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy_cpu import CpuBackend, cores
+from tests.measures import nmse
+
+
+def chain(threads, backend="cpu"):
+    """A plan of many dependent steps, an input for it, and its result."""
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((256, 256)) / 16, rng.standard_normal((9, 256))
+    weight, y, expected = gg.const(w), gg.input("x", x.shape), x
+    for _ in range(20):
+        y, expected = y + gg.tanh(gg.mul_mat(weight, y)), expected + np.tanh(expected @ w.T)
+    return gg.compile(y, backend, threads=threads), x, expected
+
+
+def recording(plan):
+    (only,) = plan._bound.calls
+    return only
+
+
+def python(script, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+def test_any_number_of_threads_gives_the_same_bits(monkeypatch, threads):
+    monkeypatch.setattr(cores, "logical_cores", lambda: 64)
+    alone, x, expected = chain(1)
+    shared, _, _ = chain(threads)
+    assert (recording(alone).threads, recording(shared).threads) == (1, threads)
+    first = alone(x=x)
+    assert nmse(first, expected) < 1e-10
+    for _ in range(200):
+        np.testing.assert_array_equal(shared(x=x), first)
+
+
+def test_threads_are_limited_by_the_processors_and_by_the_work():
+    assert recording(chain(1024)[0]).threads <= cores.logical_cores()
+    assert recording(gg.compile(gg.exp(gg.input("x", (8, 64))), "cpu", threads=8)).threads == 1
+
+
+def test_python_threads_may_run_plans_at_once():
+    plans = [chain(threads) for threads in (1, 2, 2)]
+
+    def error(at):
+        plan, x, expected = plans[at % 3]
+        return nmse(plan(x=x), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(error, range(120))) < 1e-10
+
+
+def test_helpers_end_with_their_backend(monkeypatch):
+    monkeypatch.setattr(cores, "logical_cores", lambda: 64)
+    before = set(threading.enumerate())
+    plan, x, _ = chain(3, CpuBackend())
+    plan(x=x)
+    helpers = set(threading.enumerate()) - before
+    assert len(helpers) == 2
+    del plan
+    gc.collect()
+    for helper in helpers:
+        helper.join(60)
+        assert not helper.is_alive()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_child_forked_amid_another_threads_calls_runs_plans_and_both_exit():
+    script = """
+        import os, sys, threading
+        from tests.backends.cpu.test_threads import chain, nmse
+
+        plan, x, expected = chain(2)
+
+        def keep_calling():
+            while True:
+                plan(x=x)
+
+        threading.Thread(target=keep_calling, daemon=True).start()
+        for _ in range(5):
+            if not (child := os.fork()):
+                sys.exit(0 if nmse(plan(x=x), expected) < 1e-10 else 1)
+            print(os.waitpid(child, 0)[1], flush=True)
+    """
+    assert python(script).split() == ["0"] * 5
+
+
+def test_only_steps_whose_memory_meets_have_a_barrier_between_them():
+    x = gg.input("x", (4, 64))
+    independent = gg.compile([gg.exp(x), gg.sin(x), gg.cos(x)], "cpu", fuse=False)
+    assert [len(wave) for wave in recording(independent).waves] == [3]
+    joined = gg.compile(gg.exp(x) + gg.sin(x), "cpu", fuse=False)
+    assert [len(wave) for wave in recording(joined).waves] == [2, 1]
+
+
+def test_a_second_process_compiles_nothing_and_never_imports_numba(tmp_path):
+    script = """
+        import logging, sys
+        from tests.backends.cpu.test_threads import chain
+
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+        plan, x, _ = chain(2)
+        plan(x=x)
+        assert "numba" not in sys.modules
+    """
+    assert "compiling" in python(script, GGPY_CACHE_DIR=str(tmp_path))
+    assert "compiling" not in python(script, GGPY_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's description of the cores")
+@pytest.mark.parametrize(("quota", "expected"), [("max 100000", 3), ("150000 100000", 2)])
+def test_the_default_is_the_physical_cores_that_may_be_used(monkeypatch, tmp_path, quota, expected):
+    files = {"fs/cgroup/cpu.max": quota}
+    for cpu in range(8):
+        name = f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        files[name] = f"{cpu % 4},{cpu % 4 + 4}"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(cores, "SYSTEM", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 4, 5})
+    assert CpuBackend().threads == expected
