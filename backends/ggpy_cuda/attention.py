@@ -2,8 +2,8 @@
 
 from ggpy import Span, Tensor
 from ggpy.codegen.writer import round_up
-from ggpy_cuda.launch import THREADS, Launch, Launches
-from ggpy_cuda.source import filled, float_literal, kernel
+from ggpy_cuda.launch import THREADS, Launches
+from ggpy_cuda.source import filled, float_literal, named_launch
 
 LARGEST_HEAD = 1024
 RUN = 8
@@ -41,12 +41,9 @@ def attention_launches(span: Span) -> Launches:
         position=given("positions", "keys", "sequence", "token"),
         mask=given("mask", "0", "sequence", "head", "token", "key"),
     )
-    parameters = [f"{tensor.dtype}* {name}" for name, tensor in tensors.items()]
-    parameters += [f"int64 {name}" for name in numbers]
     shared = 4 * (size + THREADS // 32 * (2 + round_up(value_size, 32)))
-    code = kernel("attention", parameters, source, shared_bytes=shared)
-    arguments = (*tensors.values(), *numbers.values())
-    return lambda card: [Launch(code, (sequences * tokens * heads, 1), arguments)]
+    blocks = sequences * tokens * heads
+    return named_launch("attention", source, {**tensors, **numbers}, blocks, shared_bytes=shared)
 
 
 def _in_runs(k: Tensor) -> bool:

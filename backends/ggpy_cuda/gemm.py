@@ -90,9 +90,8 @@ class _Generator:
             dot = part.values[at].data
             start = offsets.name(part.values[at].args[0])
             call, scaled = self._product(dot, part.width)
-            multiply.append(
-                f"{call.format(f'sums{at}')}, p{dot.weights.buffer}, {start}, {dot.weights.stride});"
-            )
+            weights = f"p{dot.weights.buffer}, {start}, {dot.weights.stride}"
+            multiply.append(f"{call.format(f'sums{at}')}, {weights});")
             scale = f" * {self._plane(dot, 'scales')}[row]" if scaled else ""
             results.append(epilogue.supply(at, f"sums{at}[r][i]{scale}"))
         return filled(

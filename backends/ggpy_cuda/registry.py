@@ -5,6 +5,7 @@ from ggpy.codegen.lower import lowers_to
 from ggpy.codegen.planes import weights_in_whole_groups
 from ggpy.codegen.program import Form
 from ggpy.graph.op import Kind, ops_of
+from ggpy_cuda import scans
 from ggpy_cuda.attention import attention_launches, heads_fit
 from ggpy_cuda.matmul import few_products, matmul_launches
 from ggpy_cuda.recurrence import head_fits, matmuls_pay, recurrence_launches
@@ -27,6 +28,10 @@ registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), ke
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*ops_of(Kind.RECURRENCE), kernel=recurrence_kernel)
 registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=heads_fit)
+registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=scans.state_fits)
+registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
+registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)
+registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)
 
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)

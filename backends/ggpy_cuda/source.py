@@ -2,17 +2,19 @@
 
 import functools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from string import Template
+from typing import Any
 
+from ggpy import Tensor
 from ggpy.codegen.lower import Lowered
 from ggpy.codegen.planes import plane_starts
 from ggpy.codegen.program import PERIOD, ROWS, Dot, Program, Value
 from ggpy.codegen.quant_source import decoder_source
 from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.writer import RowWriter
-from ggpy_cuda.launch import THREADS, Code, Launch, Scratch
+from ggpy_cuda.launch import THREADS, Code, Launch, Launches, Scratch
 
 FLOAT_PIECE = 8
 """How many weights that are not quantised a thread reads at once."""
@@ -87,6 +89,27 @@ def program_launch(
     code: Code, lowered: Lowered, blocks: int, tall: int = 1, scratch: int = 0
 ) -> Launch:
     return Launch(code, (blocks, tall), (*lowered.tensors, *lowered.sizes, Scratch(scratch)))
+
+
+def named_launch(
+    name: str,
+    body: str,
+    arguments: Mapping[str, Any],
+    blocks: int,
+    *,
+    threads: int = THREADS,
+    shared_bytes: int = 0,
+) -> Launches:
+    """The launch of a kernel that knows its tensors, numbers and `Scratch` by name."""
+
+    def type_of(argument: Tensor | Scratch | int) -> str:
+        if isinstance(argument, Tensor):
+            return f"{argument.dtype}*"
+        return "void*" if isinstance(argument, Scratch) else "int64"
+
+    parameters = [f"{type_of(argument)} {key}" for key, argument in arguments.items()]
+    code = kernel(name, parameters, body, threads=threads, shared_bytes=shared_bytes)
+    return lambda card: [Launch(code, (blocks, 1), tuple(arguments.values()))]
 
 
 def branches(selector: str, bodies: Sequence[tuple[int, str]]) -> str:

@@ -131,8 +131,12 @@ def _free_width(outputs: tuple[Tensor, ...]) -> int:
     if extent(smallest) < extent(largest):
         return extent(largest) // extent(smallest)
     shape = largest.inputs[1].shape if largest.kind is Kind.SCATTER else largest.shape
-    widths = (math.prod(shape[axis:]) for axis in reversed(range(len(shape))))
-    return next((width for width in widths if width >= MIN_WIDTH), math.prod(shape))
+    # Narrow rows are joined, a few at a time, so that the width does not follow their number.
+    size, width = math.prod(shape), shape[-1] if shape else 1
+    for factor in (2, 3, 5, 7):
+        while width < MIN_WIDTH and size % (width * factor) == 0:
+            width *= factor
+    return width if width * 4 >= MIN_WIDTH else size
 
 
 def _weights(builder: Builder, matmul: Tensor, start: Index) -> tuple[Access, Scalar]:

@@ -99,7 +99,8 @@ class _Chooser:
                 continue
             for match in pattern.matches(self.flow, seed, limit):
                 if pattern.open_ended:
-                    covered |= match.nodes
+                    # Smaller values may do better in a span of their own, so they stay seeds.
+                    covered.update(x for x in match.nodes if _peers(x, seed))
                     lone = sum(node.kind is not Kind.NEW_STATE for node in match.nodes) < 2
                     if lone or (pattern, match.nodes) in self.tried:
                         continue
@@ -216,6 +217,10 @@ class _Chooser:
             step.refusals = [r for r in refusals if (r.pattern, r.ops) != own]
             steps.append(step)
         return steps[::-1]
+
+
+def _peers(node: Tensor, seed: Tensor) -> bool:
+    return node.kind is seed.kind is Kind.MATMUL or extent(node) == extent(seed)
 
 
 def _trim(step: Step, needed: Collection[Tensor]) -> None:

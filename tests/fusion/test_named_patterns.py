@@ -92,7 +92,7 @@ def test_a_named_pattern_fires_with_other_nodes_between_its_own(backend, name):
             return function(a, b)
 
     # Each operand is computed too, and so comes between the pattern's ops in the running order.
-    result = build(Interleaved([]), *(-(-x) for x in tensors))
+    result = build(Interleaved([]), *(gg.cont(x) for x in tensors))
     for outputs in ([result, *strangers], [*strangers, result]):
         plan = compile_on(backend, outputs, fuse=[name])
         assert [pattern for pattern in patterns_of(plan) if pattern] == [name]

@@ -69,7 +69,7 @@ def test_weights_fill_each_backend_up_to_its_budget(tuned_backend):
     plan = gg.compile(y, [tuned_backend, "numpy"], budgets={tuned_backend: 2048}, precision="exact")
     assert matmul_places(plan) == [tuned_backend, tuned_backend, "numpy"]
     assert nmse(plan(x=np.ones(16)), expected) < 1e-11
-    with pytest.raises(gg.BackendError, match="'layer.2' .* needs 1,024 more"):
+    with pytest.raises(gg.BackendError, match=r"'layer.2' .* needs 1,024 more"):
         gg.compile(y, tuned_backend, budgets={tuned_backend: 2048})
 
 

@@ -34,6 +34,15 @@ def test_every_format_compiles_in_every_skeleton(dtype, card):
     assert compiled(backend) == {"row_program", "matvec", "gemm_prologue", "gemm"}
 
 
+def test_the_kernels_that_are_no_program_compile():
+    backend, x, heads = DryRun(HOPPER), gg.input("x", (6, 6)), gg.input("heads", (1, 2, 3, 8))
+    state, rates = gg.input("state", (1, 3, 8, 8)), gg.input("rates", (3, 1))
+    outputs = [gg.cumsum(x), gg.argsort(x), gg.top_k(gg.input("long", 9000), 4), gg.solve_tri(x, x)]
+    outputs += gg.ssm_scan(state, heads, gg.input("dt", (1, 2, 3)), rates, heads, heads)
+    gg.compile(outputs, backend, fallback=False)
+    assert compiled(backend) == {"cumsum", "sort", "solve_tri", "ssm_scan"}
+
+
 @pytest.mark.parametrize(
     ("name", "kernels"), [("rwkv7", {"recur", "recur_once"}), ("llama", {"attention"})]
 )
