@@ -1,12 +1,13 @@
 """ggpy: write plain ops, and a scheduler fuses them on the backend of your choice."""
 
-from ggpy.backend import Backend
+from ggpy.backend import Backend, Buffer, Copy, Rates, Run
 from ggpy.discovery import backends, devices
 from ggpy.errors import BackendError, Error, FileError, ShapeError
 from ggpy.fusion.registry import Kernel, Registry
 from ggpy.fusion.template import pattern
 from ggpy.graph.dtypes import dtypes
 from ggpy.graph.leaves import State, const, input, state
+from ggpy.graph.op import ops_of
 from ggpy.graph.ops.attention import flash_attn_ext
 from ggpy.graph.ops.elementwise import (
     abs,
@@ -87,17 +88,22 @@ from ggpy.graph.tensor import Tensor
 from ggpy.host import HostBackend
 from ggpy.schedule.compile import compile
 from ggpy.schedule.plan import Plan
-from ggpy.span import Span
+from ggpy.span import Options, Span
 
 __all__ = [
     "Backend",
     "BackendError",
+    "Buffer",
+    "Copy",
     "Error",
     "FileError",
     "HostBackend",
     "Kernel",
+    "Options",
     "Plan",
+    "Rates",
     "Registry",
+    "Run",
     "ShapeError",
     "Span",
     "State",
@@ -156,6 +162,7 @@ __all__ = [
     "mul_mat_id",
     "neg",
     "norm",
+    "ops_of",
     "out_prod",
     "pad",
     "pattern",

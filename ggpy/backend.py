@@ -72,6 +72,8 @@ class Backend(abc.ABC):
     """Whether it computes on the CPU, and so can take the ops that others cannot run."""
     alignment = 256
     """Every tensor's buffer starts at a multiple of this, from its allocation."""
+    guard = 0
+    """Bytes left unused after each tensor of an arena, where a stray write can be seen."""
     max_span_nodes = 96
 
     def __init__(self, name: str) -> None:

@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from ggpy.files import write_atomically
 
 FORMAT = "kernels-1"
 """Each file is the SHA-256 digest of its code, and then the code."""
@@ -37,19 +38,8 @@ def cached(backend: str, name: str, key: str, build: Callable[[], bytes]) -> byt
     _log.info("compiling %s for %s", name, backend)
     code = build()
     try:
-        _write_atomically(path, hashlib.sha256(code).digest() + code)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(code).digest() + code)
     except OSError as error:
         _log.debug("the kernel was not cached: %s", error)
     return code
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise

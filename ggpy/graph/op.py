@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+from ggpy.errors import Error
+
 if TYPE_CHECKING:
     from ggpy.graph.tensor import Tensor
 
@@ -122,5 +124,11 @@ def structural(name: str, kind: Kind) -> AnyOp:
     return Op(lambda: None, kind, name=name)
 
 
-def ops_of(*kinds: Kind) -> list[AnyOp]:
-    return [declared for declared in OPS.values() if declared.kind in kinds]
+def ops_of(*kinds: Kind | str) -> list[AnyOp]:
+    """The ops of these kinds, such as "elementwise", for a backend to declare together."""
+    try:
+        wanted = [Kind(kind) for kind in kinds]
+    except ValueError as error:
+        known = ", ".join(dict.fromkeys(declared.kind.value for declared in OPS.values()))
+        raise Error(f"ops_of: {error}; the kinds are {known}") from None
+    return [declared for declared in OPS.values() if declared.kind in wanted]

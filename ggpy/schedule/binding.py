@@ -50,7 +50,7 @@ class Bound:
             inputs = (tensor for tensor in step.span.inputs if tensor.op is INPUT)
             wanted.setdefault(self.backend_of(step), {}).update(dict.fromkeys(inputs))
         self.blocks = {b: InputBlock(b, list(tensors)) for b, tensors in wanted.items() if tensors}
-        self.calls = list(self._record())
+        self.calls = list(self.record(self.steps))
 
     def _stores(self, placement: Placement) -> Iterator[Step]:
         for state, value in placement.graph.updates.items():
@@ -73,16 +73,16 @@ class Bound:
             return self.blocks[backend].part(home)
         return self._arenas[backend].part(self._memory.offsets[home], tensor.nbytes)
 
-    def _record(self) -> Iterator[Callable[[], None]]:
+    def record(self, steps: Sequence[Step]) -> Iterator[Callable[[], None]]:
         def segment(step: Step) -> Backend | Step:
             return step if step.span.node.op is TRANSFER else self.backend_of(step)
 
-        for key, steps in itertools.groupby(self.steps, segment):
+        for key, group in itertools.groupby(steps, segment):
             if isinstance(key, Step):
                 yield self._transfer(key.span.node)
             else:
                 with key.lock:
-                    tasks = [task for step in steps for task in self._tasks(key, step)]
+                    tasks = [task for step in group for task in self._tasks(key, step)]
                     yield key.record(tasks, partial(self.buffer, key), self._options)
 
     def _transfer(self, node: Tensor) -> Callable[[], None]:

@@ -100,10 +100,11 @@ def _lay_out_arenas(
             if output not in memory.homes:
                 backend = places[output]
                 arena = arenas.setdefault(backend, _Arena(backend.alignment))
-                memory.offsets[output] = arena.take(output.nbytes)
+                memory.offsets[output] = arena.take(output.nbytes + backend.guard)
                 dying[death[output]].append(output)
         for tensor in dying.pop(at, ()):
-            arenas[places[tensor]].give_back(memory.offsets[tensor], tensor.nbytes)
+            backend = places[tensor]
+            arenas[backend].give_back(memory.offsets[tensor], tensor.nbytes + backend.guard)
     memory.arena_sizes = {backend: arena.size for backend, arena in arenas.items()}
 
 

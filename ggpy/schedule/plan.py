@@ -1,19 +1,23 @@
 """The Plan: a compiled graph, ready to be called."""
 
+import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ggpy.backend import Backend
-from ggpy.errors import ShapeError
+from ggpy.errors import Error, ShapeError
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import INPUT, Const, State
 from ggpy.graph.tensor import Tensor
 from ggpy.schedule import limits
 from ggpy.schedule.binding import Bound
+from ggpy.schedule.dot import to_dot
 from ggpy.schedule.explain import explain
 from ggpy.schedule.place import Placement
+from ggpy.schedule.profile import Profile, profile
 from ggpy.schedule.step import Step
 
 _ON_THE_HOST = 1  # DLPack's device type
@@ -68,9 +72,7 @@ class Plan:
             for limit in self._early:
                 limits.check(limit, self._result(limit.values.base, values))
             self._send(values)
-            for state, backend in self._states:
-                if state.holder is not backend:
-                    state.move_to(backend)
+            self._gather_states()
             for call in self._bound.calls:
                 call()
             for limit in self._late:
@@ -84,6 +86,42 @@ class Plan:
     def explain(self) -> str:
         """A line for each step, with its estimated time, and the reason for each refused match."""
         return explain(self.steps)
+
+    def to_dot(self) -> str:
+        """The graph for Graphviz: a coloured box for each step, with repeated layers folded."""
+        return to_dot(self.steps)
+
+    def profile(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        repeats: int = 10,
+    ) -> Profile:
+        """Time each step, and write a Perfetto trace to `path`. States keep their values.
+
+        Without `inputs` it runs on those of the last call, or on zeros.
+        """
+        if not isinstance(path, str | os.PathLike | None):
+            raise Error(f"profile: path names the trace's file; got a {type(path).__name__}")
+        if not isinstance(repeats, int) or repeats < 1:
+            raise Error(f"profile: repeats must be an integer of at least 1; got {repeats!r}")
+        with contextlib.ExitStack() as undo:
+            for lock in self._locks:
+                undo.enter_context(lock)
+            self._gather_states()
+            for state in self._graph.updates:
+                undo.callback(state.write, state.read())
+            if inputs is not None:
+                self.run(inputs)
+            measured = profile(self._bound, repeats)
+        if path is not None:
+            measured.save(path)
+        return measured
+
+    def _gather_states(self) -> None:
+        for state, backend in self._states:
+            if state.holder is not backend:
+                state.move_to(backend)
 
     def _accepted(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(given, Mapping):

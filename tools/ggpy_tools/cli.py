@@ -4,6 +4,8 @@ import io
 import os
 import sys
 
+from ggpy_tools.quoting import for_terminal
+
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: with 1 for a `gg.Error`, 2 for wrong usage, 130 for Ctrl-C."""
@@ -24,16 +26,17 @@ def _dispatch(arguments: list[str] | None) -> None:
     import typer
 
     import ggpy as gg
-    from ggpy_tools import bench, devices, explain, run
+    from ggpy_tools import bench, devices, explain, ops, run, testops
 
     app = typer.Typer(
-        help="Run, time and inspect models on ggpy's backends.",
+        help="Run, time and inspect models, and test ggpy's backends.",
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (run.run, bench.bench, explain.explain, devices.devices):
+    commands = (run.run, bench.bench, explain.explain, testops.test_ops, ops.ops, devices.devices)
+    for command in commands:
         app.command()(command)
     try:
         app(arguments, prog_name="ggpy")
@@ -47,5 +50,4 @@ def _dispatch(arguments: list[str] | None) -> None:
 
 def _one_line(message: str) -> str:
     """Messages quote files, which may hold line breaks and terminal codes."""
-    printable = "".join(letter if letter.isprintable() else " " for letter in message)
-    return "ggpy: " + " ".join(printable.split())
+    return "ggpy: " + for_terminal(message)

@@ -1,10 +1,14 @@
 """`ggpy explain`: the plan behind a model's step."""
 
+import sys
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
+from ggpy.files import write_text
 from ggpy_tools import options
+from ggpy_tools.pages.plan import plan_page
 from ggpy_tools.progress import Progress
 
 
@@ -19,11 +23,23 @@ def explain(
     precision: options.PrecisionOption = options.Precision.FAST,
     threads: options.ThreadsOption = None,
     context: options.ContextOption = 0,
+    html: Annotated[
+        bool, Option("--html", help="Draw it as a page, in FILE or on stdout.")
+    ] = False,
+    file: Annotated[Path | None, Argument(help="Where --html writes.")] = None,
 ) -> None:
     """Show what a step runs, what was fused, and why the rest was not."""
+    if file and not html:
+        raise BadParameter(f"only --html takes a file; got {file}")
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
             model = options.load_model(source, backend, no_fuse, precision, threads, context)
         with progress.doing("planning"):
             plan = model.plan(tokens, sequences)
-    print(plan.explain())
+    if not html:
+        return print(plan.explain())
+    page = plan_page(plan, f"{source}: a step of {sequences} x {tokens} tokens")
+    if file:
+        write_text(file, page)
+    else:
+        sys.stdout.buffer.write(page.encode(errors="replace"))  # the page says that it is UTF-8

@@ -1,0 +1,102 @@
+"""What every drawing of a plan shares: its steps with repeated layers folded, and their colours."""
+
+import colorsys
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ggpy.schedule.step import Step
+
+LONGEST_LAYER = 1024
+LEAST_FOLDED = 3
+"""A fold must hide at least this many steps."""
+
+
+class Section(NamedTuple):
+    """`length` steps from `start`, which run `times` times over, on other tensors each time."""
+
+    start: int
+    length: int
+    times: int = 1
+
+    @property
+    def shown(self) -> range:
+        return range(self.start, self.start + self.length)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length * self.times
+
+
+class Outline:
+    """`shown_as[at]` is the step that is drawn for step `at`: itself, or its first repeat."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        kinds: dict[Hashable, int] = {}
+        keys = ((step.backend, step.pattern, step.span.signature) for step in steps)
+        self.sections = _sections(np.array([kinds.setdefault(key, len(kinds)) for key in keys]))
+        self.shown_as = [at for x in self.sections for _ in range(x.times) for at in x.shown]
+        self.writer = {x: at for at, step in enumerate(steps) for x in step.span.outputs}
+        self.fills = _colours((step.pattern for step in steps if step.pattern), 0.58, 0.88)
+        self.strokes = _colours((step.backend for step in steps), 0.62, 0.36)
+        self._refusals: dict[int, Counter[str]] = {at: Counter() for at in self.shown_as}
+        for step, at in zip(steps, self.shown_as):
+            said = (f"refused {x.pattern} ({' '.join(x.ops)}): {x.reason}" for x in step.refusals)
+            self._refusals[at] |= Counter(said)
+
+    def fill(self, step: Step) -> str:
+        return self.fills[step.pattern] if step.pattern else "#f1f1f1"
+
+    def refusals(self, at: int) -> list[str]:
+        """Those of a shown step, and of the steps folded into it."""
+        counted = self._refusals[at].items()
+        return [text + (f" ({count} times)" if count > 1 else "") for text, count in counted]
+
+    def edges(self) -> Iterator[tuple[int, int]]:
+        """The (writer, reader) pairs among the shown steps. One that does not point forward leads
+        to a later repeat."""
+        pairs = (
+            (self.shown_as[self.writer[x]], shown)
+            for step, shown in zip(self.steps, self.shown_as)
+            for x in step.span.inputs
+            if x in self.writer
+        )
+        return iter(dict.fromkeys(pairs))
+
+
+def _sections(kinds: np.ndarray) -> list[Section]:
+    """Fold the run that hides most, and then look on either side of it."""
+    sections, ranges = [], [(0, len(kinds))]
+    while ranges:
+        low, high = ranges.pop()
+        if fold := _best_fold(kinds[low:high]):
+            sections.append(fold := fold._replace(start=low + fold.start))
+            ranges += [(low, fold.start), (fold.stop, high)]
+        elif low < high:
+            sections.append(Section(low, high - low))
+    return sorted(sections)
+
+
+def _best_fold(kinds: np.ndarray) -> Section | None:
+    best, most = None, LEAST_FOLDED - 1
+    for length in range(1, min(len(kinds) // 2, LONGEST_LAYER) + 1):
+        breaks = np.flatnonzero(np.r_[True, kinds[length:] != kinds[:-length], True])
+        longest = int(np.diff(breaks).argmax())
+        repeats = int(breaks[longest + 1] - breaks[longest] - 1) // length
+        if repeats * length > most:
+            best, most = Section(int(breaks[longest]), length, repeats + 1), repeats * length
+    return best
+
+
+def _colours(names: Iterable[str], first_hue: float, lightness: float) -> dict[str, str]:
+    """Hues spread evenly round the wheel."""
+    distinct = sorted(set(names))
+    hues = (first_hue + at / len(distinct) for at in range(len(distinct)))
+    colours = (colorsys.hls_to_rgb(hue % 1, lightness, 0.7) for hue in hues)
+    return {
+        name: "#" + bytes(round(255 * part) for part in colour).hex()
+        for name, colour in zip(distinct, colours)
+    }

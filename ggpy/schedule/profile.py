@@ -1,0 +1,102 @@
+"""Timing each step of a plan on its device."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ggpy.backend import Backend, Copy
+from ggpy.files import write_text
+from ggpy.schedule import cost
+from ggpy.schedule.binding import Bound
+from ggpy.schedule.step import Step
+from ggpy.span import Options
+
+Replay = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`seconds` has the median time of each of `steps`, and `whole` that of the plan's replay."""
+
+    steps: Sequence[Step]
+    seconds: Sequence[float]
+    whole: float
+
+    def __str__(self) -> str:
+        total = sum(self.seconds)
+        lines = []
+        for at, (step, seconds) in enumerate(zip(self.steps, self.seconds)):
+            lines.append(
+                f"{at:4} {seconds * 1e6:9.1f} us {seconds / (total or 1):6.1%}  "
+                f"(estimated {step.seconds * 1e6:7.1f})  {step.backend}  "
+                f"{step.pattern or '-'}  {' '.join(step.ops)}"
+            )
+        lines.append(f"{total * 1e6:.1f} us step by step, {self.whole * 1e6:.1f} us as a whole")
+        return "\n".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace that ui.perfetto.dev opens, with a track for each backend."""
+        tracks = list(dict.fromkeys(step.backend for step in self.steps))
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": at, "args": {"name": name}}
+            for at, name in enumerate(tracks, 1)
+        ]
+        now = 0  # in whole nanoseconds, since rounding could make neighbours overlap
+        for at, (step, seconds) in enumerate(zip(self.steps, self.seconds)):
+            length = round(seconds * 1e9)
+            details = {
+                "step": at,
+                "ops": " ".join(step.ops),
+                "reads": [x.name for x in step.span.inputs if x.name],
+                "estimated_us": step.seconds * 1e6,
+                "bytes": cost.traffic(step.span),
+                "flops": sum(cost.flops(step.span)),
+            }
+            place = {"pid": 1, "tid": tracks.index(step.backend) + 1}
+            times = {"ts": now / 1e3, "dur": length / 1e3}
+            name = step.pattern or step.ops[0]
+            events.append({"ph": "X", "name": name, **place, **times, "args": details})
+            now += length
+        about = {"format": "ggpy-trace-1", "whole_us": self.whole * 1e6}
+        write_text(path, json.dumps({"traceEvents": events, "otherData": about}))
+
+
+class _Clock:
+    """Times work on one backend, less what it costs to hand any work over and wait for it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._probe = backend.allocate(4)
+        self._overhead = 0.0
+        copy = Copy(self._probe, backend.allocate(4))
+        replays = (
+            backend.record([copy] * count, lambda x: self._probe, Options()) for count in (1, 9)
+        )
+        one, nine = (min(self.seconds(replay) for _ in range(20)) for replay in replays)
+        self._overhead = min(max(one - (nine - one) / 8, 0), one)
+
+    def seconds(self, *replays: Replay) -> float:
+        start = time.perf_counter()
+        for replay in replays:
+            replay()
+        self._backend.read(self._probe)
+        return max(time.perf_counter() - start - self._overhead, 0)
+
+
+def profile(bound: Bound, repeats: int) -> Profile:
+    """Steps run in their order, so each finds the caches as it would in a call."""
+    backends = [bound.backend_of(step) for step in bound.steps]
+    if not backends:
+        return Profile([], [], 0.0)
+    clocks = {backend: _Clock(backend) for backend in dict.fromkeys(backends)}
+    alone = [replay for step in bound.steps for replay in bound.record([step])]
+    passes, wholes = [], []
+    for _ in range(repeats + 1):
+        passes.append([clocks[b].seconds(replay) for b, replay in zip(backends, alone)])
+        wholes.append(clocks[backends[-1]].seconds(*bound.calls))
+    medians = [statistics.median(times) for times in zip(*passes[1:])]  # the first warms up
+    return Profile(bound.steps, medians, statistics.median(wholes[1:]))

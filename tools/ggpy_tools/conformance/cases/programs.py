@@ -1,0 +1,200 @@
+"""The cases of the open-ended patterns: pieces of real models, which each must fuse."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import ggpy as gg
+from ggpy import Tensor
+from ggpy.fusion.pattern import Pattern
+from ggpy_patterns import matmul_program, recurrence_program, row_program
+from ggpy_tools.conformance import values
+from ggpy_tools.conformance.case import Case, graph
+from ggpy_tools.conformance.operands import Data, indices, weights
+from ggpy_tools.conformance.standins import Planner
+
+SMALL = values.normal(0.03)
+"""Keeps a matmul's results near 1, where what follows them does not magnify their rounding."""
+
+
+def cases() -> Iterator[Case]:
+    yield from _row_programs()
+    yield from _matmul_programs()
+    yield from _recurrence_programs()
+
+
+def matched_by(pattern: Pattern) -> Iterator[Case]:
+    """For an open-ended pattern from elsewhere: those graphs in which it finds a match."""
+    planner = Planner.of_everything(pattern)
+    for case in cases():
+        outputs, updates = case.build()
+        if any(step.pattern for step in gg.compile(outputs, planner, updates=updates).steps):
+            yield replace(case, subject=pattern, near_miss=False)
+
+
+def _missed(case: Case) -> Case:
+    return replace(case, near_miss=True)
+
+
+def _input_outlives_the_norm(x: Tensor, gain: Tensor) -> Tensor:
+    doubled = x * 2
+    return gg.rms_norm(doubled, 1e-6) * gain + doubled
+
+
+def residual_and_norm(x: Tensor, y: Tensor, gain: Tensor) -> list[Tensor]:
+    total = x + y
+    return [total, gg.rms_norm(total, 1e-6) * gain]
+
+
+def _row_and_its_statistics(x: Tensor, gain: Tensor) -> list[Tensor]:
+    energy = gg.sum_rows(gg.sqr(x * gain))
+    return [x / gg.sqrt(energy + 1.0), energy]
+
+
+def _reductions_in_turn(x: Tensor, gain: Tensor) -> Tensor:
+    return gg.soft_max(gg.l2_norm(gg.norm(x, 1e-5) * gain, 1e-12) * 4.0)
+
+
+def _norm_of_heads(x: Tensor, gain: Tensor) -> Tensor:
+    return gg.norm((x + 1.0).reshape(x.shape[0], -1, 16), 64e-5).reshape(x.shape) * gain
+
+
+def _embedding_and_norm(table: Tensor, ids: Tensor, gain: Tensor) -> Tensor:
+    return gg.norm(gg.get_rows(table, ids), 1e-5) * gain
+
+
+def _token_shift(x: Tensor, mix: Tensor, last: Tensor) -> list[Tensor]:
+    return [x + (gg.concat(last, x[:-1], 0) - x) * mix, x[-1:]]
+
+
+def _rope_into_a_cache(k: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
+    return gg.set_rows(cache, gg.rope(k, positions).reshape(k.shape[0], -1), positions)
+
+
+def _random_dataflow(x: Tensor, y: Tensor, gain: Tensor, number: int) -> list[Tensor]:
+    """Ten ops, each on the last value and perhaps an earlier one. None is ill-conditioned."""
+    choose = random.Random(number).choice
+    found = [gain, y, x]
+    for _ in range(10):
+        a, b = found[-1], choose(found[:-1])
+        choices = [a + b, b - a * 0.5, a * gg.sigmoid(b), gg.maximum(b, a), gg.tanh(a) + b]
+        found.append(choose([*choices, gg.silu(a), gg.rms_norm(a, 0.1), gg.norm(a + x, 0.1)]))
+    return [found[-1], choose(found[3:-1])]
+
+
+def _lone_op(x: Tensor) -> Tensor:
+    return gg.silu(x)
+
+
+def _matmul_between(x: Tensor, w: Tensor) -> Tensor:
+    return gg.relu(gg.mul_mat(w, gg.silu(x)))
+
+
+def _row_programs() -> Iterator[Case]:
+    for count, width in product([1, 2, 5, 33], [48, 4096]):
+        x, gain = Data((count, width)), weights((width,))
+        for function in (_input_outlives_the_norm, _row_and_its_statistics, _reductions_in_turn):
+            yield graph(row_program, function, x=x, gain=gain)
+        yield graph(row_program, _norm_of_heads, x=x, gain=gain)
+        yield graph(row_program, residual_and_norm, x=x, y=x, gain=gain)
+        yield graph(row_program, _token_shift, x=x, mix=gain, last=Data((1, width), role="state"))
+    for count, dtype in product([1, 5], ["f32", "f16", "q8_0", "q4_k"]):
+        table, ids = weights((19, 256), dtype), indices((count,), values.below(19))
+        yield graph(row_program, _embedding_and_norm, table=table, ids=ids, gain=weights((256,)))
+    for count, dtype in product([1, 5], ["f32", "f16"]):
+        k, cache = Data((count, 2, 32), view="packed"), Data((24, 64), dtype, role="state")
+        positions = indices((count,), values.consecutive(24))
+        yield graph(row_program, _rope_into_a_cache, k=k, positions=positions, cache=cache)
+    for number, count in product(range(16), [2, 7, 65]):
+        x, gain = Data((count, 100)), weights((100,))
+        yield graph(row_program, _random_dataflow, x=x, y=x, gain=gain, number=number)
+    yield _missed(graph(row_program, _lone_op, x=Data((3, 37))))
+    yield _missed(graph(row_program, _matmul_between, x=Data((3, 256)), w=weights((72, 256))))
+
+
+def _bias_and_activation(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+    return gg.silu(gg.mul_mat(w, x) + bias)
+
+
+def gated_pair(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    normed = gg.rms_norm(x, 1e-6) * gain
+    return gg.swiglu(gg.mul_mat(gate, normed), gg.mul_mat(up, normed))
+
+
+def _own_prologues(x: Tensor, y: Tensor, mix: Tensor, w: Tensor, narrow: Tensor) -> list[Tensor]:
+    first, second = x + (y - x) * mix, x * mix
+    return [gg.sqr(gg.relu(gg.mul_mat(w, first))), gg.tanh(gg.mul_mat(narrow, second)), first]
+
+
+def _into_a_cache(x: Tensor, w: Tensor, ids: Tensor, cache: Tensor) -> Tensor:
+    return gg.set_rows(cache, gg.mul_mat(w, x), ids)
+
+
+def _two_depths(x: Tensor, y: Tensor, w: Tensor, short: Tensor, residual: Tensor) -> Tensor:
+    return residual + gg.mul_mat(w, x) * gg.sigmoid(gg.mul_mat(short, y))
+
+
+def _lone_matmul(x: Tensor, w: Tensor) -> Tensor:
+    return gg.mul_mat(w, x)
+
+
+def _dependent_matmuls(x: Tensor, w: Tensor) -> Tensor:
+    return gg.mul_mat(w, gg.mul_mat(w, x))
+
+
+def _matmul_programs() -> Iterator[Case]:
+    for dtype, count in product(["f32", "f16", "q8_0", "q4_k"], [1, 3, 16, 33]):
+        x, w = Data((count, 256), values=SMALL), weights((72, 256), dtype)
+        gain, narrow = weights((256,), values=SMALL), weights((24, 256), "f16")
+        bias, ids = weights((72,)), indices((count,), values.distinct(40))
+        cache = Data((40, 72), role="state")
+        second = {"y": Data((count, 32), values=SMALL), "short": weights((72, 32), "f16")}
+        listed = [
+            graph(matmul_program, _bias_and_activation, x=x, w=w, bias=bias),
+            graph(matmul_program, gated_pair, x=x, gain=gain, gate=w, up=w),
+            graph(matmul_program, _own_prologues, x=x, y=x, mix=Data((256,)), w=w, narrow=narrow),
+            graph(matmul_program, _into_a_cache, x=x, w=w, ids=ids, cache=cache),
+            graph(matmul_program, _two_depths, x=x, w=w, residual=Data((count, 72)), **second),
+        ]
+        yield from listed
+        if dtype in ("f16", "q8_0"):
+            yield from (case.exact() for case in listed[1:3])
+    x = Data((3, 256))
+    yield _missed(graph(matmul_program, _lone_matmul, x=x, w=weights((72, 256))))
+    yield _missed(graph(matmul_program, _dependent_matmuls, x=x, w=weights((256, 256))))
+    yield _missed(graph(matmul_program, _input_outlives_the_norm, x=x, gain=weights((256,))))
+
+
+def time_mix(
+    r: Tensor, k: Tensor, v: Tensor, decay: Tensor, gain: Tensor, state: Tensor, **batch: Tensor
+) -> tuple[Tensor, Tensor]:
+    unit = gg.l2_norm(k * gain, 1e-12)
+    w, b = gg.exp(-0.6 * gg.sigmoid(decay)), unit * gg.sigmoid(v)
+    out, state = gg.rwkv_wkv7(r, w, k, v, -unit, b, state, **batch)
+    return gg.norm(out, 64e-5) * gain + v * gg.sum_rows(k * r), state
+
+
+def _low_rank_decay(low: Tensor, up: Tensor, **rest: Tensor) -> tuple[Tensor, Tensor]:
+    return time_mix(decay=gg.mul_mat(up, low).reshape(rest["r"].shape), **rest)
+
+
+def _lone_recurrence(x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    return gg.rwkv_wkv7(x, x, x, x, x, x, state)
+
+
+def _recurrence_programs() -> Iterator[Case]:
+    for size, sequences, tokens, pooled in product([32, 64], [1, 3], [1, 2, 19], [False, True]):
+        x = Data((sequences, tokens, 3, size))
+        state = Data((5 if pooled else sequences, 3, size, size), role="state")
+        shared = {"r": x, "k": x, "v": x, "gain": weights((3, size)), "state": state}
+        if pooled:
+            shared["slots"] = indices((sequences,), values.distinct(5))
+            shared["lengths"] = indices((sequences,), values.below(tokens + 1))
+        yield graph(recurrence_program, time_mix, decay=x, **shared)
+        if size == 64:
+            low, up = Data((sequences, tokens, 24), values=SMALL), weights((3 * size, 24), "f16")
+            yield graph(recurrence_program, _low_rank_decay, low=low, up=up, **shared).exact()
+    x, state = Data((1, 2, 3, 64), values=SMALL), Data((1, 3, 64, 64), role="state")
+    yield _missed(graph(recurrence_program, _lone_recurrence, x=x, state=state))
+    yield _missed(graph(recurrence_program, _input_outlives_the_norm, x=x, gain=weights((64,))))

@@ -1,0 +1,131 @@
+"""The cases of the recurrences."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.graph.op import AnyOp
+from ggpy_tools.conformance import values
+from ggpy_tools.conformance.case import Case, call
+from ggpy_tools.conformance.operands import Data, indices, weights
+from ggpy_tools.conformance.values import Values
+
+Heads = tuple[int, int, int, int]  # sequences, tokens, heads, size
+Vectors = Callable[[Heads, Values], dict[str, Any]]
+"""An op's arguments, but for its state, given their shape and the decays."""
+
+SLOW = values.uniform(0.7, 1)
+DECAYS = [
+    values.uniform(0.999, 1),
+    values.uniform(1e-9, 1e-3),
+    values.one_of("all_or_none", 1e-30, 1),
+]
+"""A form that divides by a running product of decays fails on the last two."""
+
+POOL = 5
+
+
+def _wkv7(shape: Heads, decay: Values) -> dict[str, Any]:
+    x, a = Data(shape), Data(shape, values=values.UNIT_ROWS)
+    b = Data(shape, values=values.normal(0.04))
+    return {"r": x, "w": Data(shape, values=decay), "k": x, "v": x, "a": a, "b": b}
+
+
+def _wkv6(shape: Heads, decay: Values) -> dict[str, Any]:
+    x = Data(shape)
+    return {"k": x, "v": x, "r": x, "tf": weights(shape[2:]), "td": Data(shape, values=decay)}
+
+
+def _linear_attention(shape: Heads, decay: Values) -> dict[str, Any]:
+    x = Data(shape)
+    return {"k": x, "v": x, "q": x, "g": Data(shape, values=decay), "scale": 0.125}
+
+
+def _logarithms(decay: Values) -> Values:
+    return Values(f"log_{decay.name}", lambda rng, shape: np.log(decay.draw(rng, shape)))
+
+
+def _delta_net(shape: Heads, decay: Values) -> dict[str, Any]:
+    unit, each = Data(shape, values=values.UNIT_ROWS), (*shape[:3], 1)
+    g, beta = Data(each, values=_logarithms(decay)), Data(each, values=values.uniform(0, 1))
+    return {"q": unit, "k": unit, "v": Data(shape), "g": g, "beta": beta}
+
+
+def _scan(shape: Heads, decay: Values) -> dict[str, Any]:
+    shared, A = Data((*shape[:2], 1, shape[3])), weights((shape[2], 1), values=_logarithms(decay))
+    return {"x": Data(shape), "dt": Data(shape[:3]), "A": A, "B": shared, "C": shared}
+
+
+VECTORS: dict[AnyOp, Vectors] = {
+    gg.rwkv_wkv6: _wkv6,
+    gg.rwkv_wkv7: _wkv7,
+    gg.gated_linear_attn: _linear_attention,
+    gg.gated_delta_net: _delta_net,
+    gg.ssm_scan: _scan,
+}
+
+
+def recurrence(op: AnyOp, shape: Heads, decay: Values = SLOW, /, **changes: Any) -> Case:
+    sequences, _, heads, size = shape
+    state = Data((POOL if "slots" in changes else sequences, heads, size, size), role="state")
+    return call(op, **{**VECTORS[op](shape, decay), "state": state, **changes})
+
+
+def cases() -> Iterator[Case]:
+    for op in VECTORS:
+        yield from _in_common(op)
+    for tokens in (1, 2, 17, 65):
+        yield from _delta_nets((2, tokens, 6, 32))
+        yield from _scans((2, tokens, 4, 24))
+
+
+def _delta_nets(shape: Heads) -> Iterator[Case]:
+    """Fewer key heads in either order, and a gate for each channel."""
+    keys = Data((*shape[:2], 2, shape[3]), values=values.UNIT_ROWS)
+    for decay, grouped in zip([SLOW, DECAYS[2]], [False, True]):
+        gates = Data(shape, values=_logarithms(decay))
+        yield recurrence(gg.gated_delta_net, shape, g=gates)
+        yield recurrence(gg.gated_delta_net, shape, q=keys, k=keys, grouped=grouped)
+        yield recurrence(gg.gated_delta_net, shape, q=keys, k=keys, g=gates, grouped=grouped)
+
+
+def _scans(shape: Heads) -> Iterator[Case]:
+    """Groups of heads, a state that is not square, a decay for each cell, and ggml's ids."""
+    sequences, tokens, heads, size = shape
+    shared, cells = Data((sequences, tokens, 2, 16)), (heads, size, 16)
+    for width in (1, 16):
+        given = {"A": weights((heads, width), values=_logarithms(SLOW)), "B": shared, "C": shared}
+        yield recurrence(gg.ssm_scan, shape, state=Data((2, *cells), role="state"), **given)
+        ids = indices((sequences,), values.below(POOL))
+        yield recurrence(gg.ssm_scan, shape, state=Data((POOL, *cells)), ids=ids, **given)
+
+
+def _in_common(op: AnyOp) -> Iterator[Case]:
+    case = partial(recurrence, op)
+    for sequences, tokens in product([1, 3], [1, 2, 7, 16, 65]):
+        for heads, size in [(3, 16), (2, 64), (2, 128)]:
+            yield case((sequences, tokens, heads, size))
+        shape = (sequences, tokens, 2, 64)
+        slots = indices((sequences,), values.distinct(POOL))
+        lengths = indices((sequences,), values.below(tokens + 1))
+        yield case(shape, state=Data((sequences, 2, 64, 64)))
+        yield case(shape, slots=slots)
+        yield case(shape, slots=slots, lengths=lengths)
+    for tokens, decay in product([1, 130], DECAYS):
+        yield case((1, tokens, 2, 64), decay)
+    for tokens in (1, 9):
+        shape = (2, tokens, 2, 64)
+        name, first = next(iter(VECTORS[op](shape, SLOW).items()))
+        for view in ("packed", "misaligned", "permuted"):
+            yield case(shape, **{name: replace(first, view=view)})
+        yield case(shape, **{name: replace(first, dtype="f16")})
+        yield case(shape, lengths=indices((2,), values.below(tokens + 1)))
+        yield case((2, tokens, 2, 20))
+        yield replace(case((1, tokens, 2, 64)), threads=8)
+    yield case((2, 0, 2, 64))
+    yield case((1, 65, 2, 64)).exact()

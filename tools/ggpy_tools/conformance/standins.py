@@ -1,0 +1,100 @@
+"""Backends that stand in for another: one that only plans, and one that passes everything on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.backend import Buffer, Buffers, Task
+from ggpy.fusion.pattern import Pattern
+from ggpy.graph.leaves import Const
+from ggpy.graph.op import OPS
+from ggpy.span import Options
+
+
+class StandIn(gg.Backend):
+    """Looks to the scheduler like `original`, which may be a backend's class."""
+
+    def __init__(self, name: str, original: gg.Backend | type[gg.Backend]) -> None:
+        super().__init__(name)
+        for trait in ("registry", "rates", "host", "alignment", "max_span_nodes"):
+            setattr(self, trait, getattr(original, trait))
+
+
+class Planner(StandIn):
+    """Makes the plans that a backend would, with no device, no memory and no kernels."""
+
+    def __init__(self, name: str, original: gg.Backend | type[gg.Backend]) -> None:
+        super().__init__(name, original)
+        registry = gg.Registry()
+        registry.ops = _unbuilt(original.registry.ops)
+        registry.patterns = _unbuilt(original.registry.patterns)
+        self.registry = registry  # type: ignore[misc]
+
+    @classmethod
+    def of_everything(cls, *patterns: Pattern) -> "Planner":
+        """One that runs every op, and fuses these patterns wherever they match."""
+
+        class Everything(gg.HostBackend):
+            registry = gg.Registry()
+
+        kernel = gg.Kernel(_nothing, general=True)
+        Everything.registry.runs(*OPS.values(), kernel=kernel)
+        Everything.registry.fuses(*patterns, kernel=kernel)
+        return cls("fallback", Everything)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return Buffer(None, 0, nbytes)
+
+    def store(self, const: Const) -> Buffer:
+        return self.allocate(const.nbytes)
+
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        raise gg.BackendError(f"{self.name}: this plan was made to be read, and cannot run")
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        raise gg.BackendError(f"{self.name}: this plan was made to be read, and cannot run")
+
+    def record(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[], None]:
+        return _nothing
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
+
+
+def _unbuilt(table: dict[Any, list[gg.Kernel]]) -> dict[Any, list[gg.Kernel]]:
+    return {key: [replace(x, build=_nothing) for x in kernels] for key, kernels in table.items()}
+
+
+class Forwarder(StandIn):
+    """Does all that it is asked on another backend. Subclasses watch what passes."""
+
+    def __init__(self, original: gg.Backend) -> None:
+        super().__init__(original.name, original)
+        self.original = original
+        self.lock = original.lock
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self.original.allocate(nbytes)
+
+    def store(self, const: Const) -> Buffer:
+        return self.original.store(const)
+
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        self.original.write(buffer, values)
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        return self.original.read(buffer)
+
+    def fetch(self, buffer: Buffer, tensor: gg.Tensor) -> np.ndarray:
+        return self.original.fetch(buffer, tensor)
+
+    def record(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[], None]:
+        return self.original.record(tasks, buffers, options)

@@ -1,0 +1,123 @@
+"""Running a case on a backend, and judging what it did."""
+
+import traceback
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+import ggpy as gg
+from ggpy import discovery
+from ggpy.fusion.pattern import Pattern
+from ggpy_numpy import evaluate
+from ggpy_tools.conformance import timing
+from ggpy_tools.conformance.case import Case, Graph
+from ggpy_tools.conformance.compare import Difference, difference, limit_for
+from ggpy_tools.conformance.guards import Guarded
+from ggpy_tools.conformance.result import Result, Speed
+from ggpy_tools.conformance.support import Claims, compiled, fired
+
+CALLS = 2
+"""Each plan is called again on new inputs, to find what a recording or a state keeps stale."""
+
+
+class Tester:
+    """Tests one backend in this process. `patterns` are offered to it as `compile` offers them."""
+
+    __test__ = False  # pytest would collect it by its name
+
+    def __init__(
+        self,
+        backend: str | gg.Backend,
+        seed: int = 0,
+        *,
+        patterns: Collection[Pattern] = (),
+        fuse: bool = True,
+        threads: int | None = None,
+    ) -> None:
+        self.backend = discovery.backend(backend)
+        self._claims = Claims(self.backend.name, self.backend, patterns)
+        self._seed = seed
+        self._fuse = fuse
+        self._threads = threads
+
+    def test(self, case: Case) -> Result:
+        """Compare the backend with the reference."""
+        return self._if_supported(case, self._compared)
+
+    def perf(self, case: Case) -> Result:
+        """Time the case's steps on the device; a `Speed` comes back if it ran."""
+        return self._if_supported(case, self._timed)
+
+    def _if_supported(self, case: Case, run: Callable[[Case, Result], Result]) -> Result:
+        result = Result(self.backend.name, case.subject.name, case.params)
+        try:
+            claim = self._claims(case)
+            if claim.supported:
+                return run(case, replace(result, message=claim.reason))
+            if case.pattern and not case.near_miss and self._claims.never_fires(case.pattern):
+                return _failed(result, f"it is declared, but never fires: {claim.reason}")
+            return replace(result, supported=False, message=claim.reason)
+        except Exception as error:  # a backend under test may raise anything
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+            return replace(_failed(result, message), crashed=True)
+
+    def _compared(self, case: Case, result: Result) -> Result:
+        rng, guarded = case.generator(self._seed), Guarded(self.backend)
+        graph = case.build(rng)
+        plan = compiled(case, graph, guarded, self._fuse, threads=case.threads or self._threads)
+        if case.pattern and fired(plan, case.pattern) == case.near_miss:
+            fault = "it fired on a near miss" if case.near_miss else "it did not match"
+            return _failed(result, fault)
+        limit, largest = limit_for(graph.results, case.fast), 0.0
+        for call in range(1, CALLS + 1):
+            differences = _called(case, graph, plan, rng)
+            what, (nmse, worst) = max(differences.items(), key=lambda item: item[1].nmse)
+            largest = max(largest, nmse)
+            result = replace(result, nmse=largest, limit=limit)
+            if guarded.faults:
+                return _failed(result, guarded.faults[0])
+            if nmse > limit:
+                return _failed(result, f"NMSE {nmse:.3g} > {limit:g}; call {call}: {what}{worst}")
+        return replace(result, passed=True)
+
+    @cached_property
+    def _limits(self) -> timing.Limits:
+        return timing.limits(self.backend, self._threads)
+
+    def _timed(self, case: Case, result: Result) -> Result:
+        fused = timing.measure(case, self.backend, self._fuse, self._threads)
+        apart = timing.measure(case, self.backend, False, self._threads) if fused.fused else None
+        return Speed(
+            **vars(replace(result, passed=True)),
+            seconds=fused.seconds,
+            unfused_seconds=apart.seconds if apart else None,
+            nbytes=fused.nbytes,
+            flops=fused.flops,
+            share=self._limits.share(fused),
+            runs=fused.runs,
+        )
+
+
+def _failed(result: Result, message: str) -> Result:
+    return replace(result, passed=False, message=message)
+
+
+def _called(
+    case: Case, graph: Graph, plan: gg.Plan, rng: np.random.Generator
+) -> dict[str, Difference]:
+    """Call the plan once, and compare each output and each new state."""
+    inputs = case.inputs(plan, rng)
+    with np.errstate(all="ignore"):
+        expected = evaluate(graph.results, inputs)
+    outputs = plan.run(inputs)
+    names = [f"output {at} " if len(outputs) > 1 else "output " for at in range(len(outputs))]
+    actual = dict(zip(names, outputs))
+    actual |= {f"state {state.name!r} ": state.read() for state in graph.updates}
+    each = any(x.values.uneven for x in case.operands.values())
+    return {
+        what: difference(values, wanted, each)
+        for (what, values), wanted in zip(actual.items(), expected, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""The support matrix: ops and patterns by backend."""

@@ -1,0 +1,97 @@
+"""Columns from CSV files: those of `ggpy test-ops`, of `ggpy ops`, and of test-backend-ops."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ggpy.errors import FileError
+from ggpy.formats.files import read_text
+from ggpy_tools.conformance.result import Result
+from ggpy_tools.matrix import formats
+from ggpy_tools.matrix.table import Cell, Column, column_of
+
+Row = dict[str, str]
+
+_CASE_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
+_TRUTHS = {"1": True, "true": True, "0": False, "false": False}
+
+
+def merged(columns: Sequence[Column], more: Sequence[Column], source: Path) -> list[Column]:
+    """A column whose name is taken is named after its file too."""
+    result = list(columns)
+    for column in more:
+        taken = {x.name for x in result}
+        names = [column.name, f"{column.name} in {source.name}"]
+        names += [f"{column.name} {number}" for number in range(2, len(taken) + 2)]
+        result.append(column._replace(name=next(x for x in names if x not in taken)))
+    return result
+
+
+def read_columns(path: Path) -> list[Column]:
+    cases: dict[str, list[Result]] = defaultdict(list)
+    summed: dict[str, Column] = {}
+    for line, row in _rows(path):
+        try:
+            if "op_name" in row:
+                result = _result(row)
+                cases[result.backend].append(result)
+            else:
+                empty = Column(row["backend"], row["basis"] == "verified", {})
+                summed.setdefault(empty.name, empty).cells[row["op"]] = _cell(row)
+        except ValueError as error:
+            raise FileError(f"{path}, line {line}: {error}") from None
+    if not cases and not summed:
+        raise FileError(f"{path}: it has no rows")
+    return [*summed.values(), *(column_of(name, results) for name, results in cases.items())]
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Row]]:
+    text = read_text(path).lstrip()
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # as a spreadsheet may save it
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        names = [name.strip().lower() for name in next(reader, [])]
+        if not ({*_CASE_COLUMNS} <= {*names} or {*formats.CSV_COLUMNS} <= {*names}):
+            raise FileError(
+                f"{path}: expected the CSV of `ggpy ops`, or one with {', '.join(_CASE_COLUMNS)}"
+            )
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or cells == names:  # files that were joined repeat their heading
+                continue
+            if len(cells) != len(names):
+                problem = f"expected {len(names)} cells, found {len(cells)}"
+                raise FileError(f"{path}, line {reader.line_num}: {problem}")
+            yield reader.line_num, dict(zip(names, cells))
+    except csv.Error as error:
+        raise FileError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _truth(row: Row, name: str) -> bool:
+    if row[name].lower() not in _TRUTHS:
+        raise ValueError(f"{name} must be 0 or 1; got {row[name]!r}")
+    return _TRUTHS[row[name].lower()]
+
+
+def _result(row: Row) -> Result:
+    backend, message = row["backend_name"], row["error_message"]
+    supported, tested = _truth(row, "supported"), row["test_mode"] == "test"
+    if "passed" in row:
+        passed = _truth(row, "passed") if tested and row["passed"] else None
+    else:  # ggml's, which has a message for a failure, and no reason for a gap
+        backend, passed = f"ggml {backend}", not message if tested and supported else None
+        message = message if supported else "ggml gives no reason"
+    return Result(backend, row["op_name"], row["op_params"], supported, passed, message)
+
+
+def _cell(row: Row) -> Cell:
+    if row["format"] != formats.FORMAT:
+        raise ValueError(f"the format is {row['format']!r}, and this ggpy reads {formats.FORMAT}")
+    cases, good, decomposed = (int(row[name]) for name in ("cases", "good", "decomposed"))
+    if not 0 <= decomposed <= good <= cases:
+        raise ValueError(f"{good} of {cases} cases, {decomposed} decomposed, cannot be")
+    return Cell(
+        cases, good, decomposed, list(filter(None, row["gaps"].split(formats.BETWEEN_GAPS)))
+    )

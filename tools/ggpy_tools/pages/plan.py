@@ -1,0 +1,54 @@
+"""A plan as a page: its steps in running order, with arrows from each to those that read it."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import ggpy as gg
+from ggpy.graph.op import Kind
+from ggpy.schedule.outline import Outline
+from ggpy_tools.pages import render
+
+
+class Arrow(NamedTuple):
+    writer: int
+    reader: int
+    lane: int  # how far out from the steps it runs
+
+
+def plan_page(plan: gg.Plan, title: str) -> str:
+    outline = Outline(plan.steps)
+    rows: dict[int, int] = {}  # each shown step's row of the grid; a section's heading has one too
+    for number, section in enumerate(outline.sections):
+        for at in section.shown:
+            rows[at] = len(rows) + number + 2
+    edges = list(outline.edges())
+    return render(
+        "plan.html",
+        title=title,
+        outline=outline,
+        rows=rows,
+        forward=_in_lanes([(writer, reader) for writer, reader in edges if writer < reader]),
+        backward=_in_lanes([(writer, reader) for writer, reader in edges if writer >= reader]),
+        summary=plan.explain().splitlines()[-1],
+        leaves=_leaves,
+    )
+
+
+def _leaves(span: gg.Span) -> list[gg.Tensor]:
+    return [x for x in span.inputs if x.kind is Kind.LEAF and x.literal is None]
+
+
+def _in_lanes(edges: list[tuple[int, int]]) -> list[Arrow]:
+    """A step's arrows share a lane, and the shortest lie nearest."""
+    ends: dict[int, list[int]] = defaultdict(list)
+    for writer, reader in edges:
+        ends[writer] += [writer, reader]
+    taken: dict[int, set[int]] = defaultdict(set)  # by the gap after a step
+    lanes = {}
+    for writer, steps in sorted(ends.items(), key=lambda item: max(item[1]) - min(item[1])):
+        gaps = range(min(steps), max(*steps, min(steps) + 1))
+        busy = set().union(*(taken[gap] for gap in gaps))
+        lanes[writer] = min(set(range(len(busy) + 1)) - busy)
+        for gap in gaps:
+            taken[gap].add(lanes[writer])
+    return [Arrow(writer, reader, lanes[writer]) for writer, reader in edges]
