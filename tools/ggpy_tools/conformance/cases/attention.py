@@ -83,7 +83,7 @@ def _attention() -> Iterator[Case]:
         yield _attend(tokens, 70, k=Data((2, 2, 70, 64), "f16", view="misaligned"))
         yield _attend(tokens, 70, q=Data((2, 4, tokens, 64), values=values.normal(7e4)), scale=1e-6)
         yield _attend(tokens, 70, q=Data((2, 4, tokens, 64), values=values.normal(8)))
-        yield replace(_attend(tokens, 70, heads=(2, 1)), threads=8)
+        yield replace(_attend(tokens, 70, 64, (2, 1)), threads=8)
     yield _attend(1, 5000)
     yield _attend(0, 37)
     yield _attend(3, 0)
