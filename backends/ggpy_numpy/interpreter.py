@@ -108,7 +108,7 @@ def _leaf(leaf: Tensor, inputs: Mapping[str, Any]) -> np.ndarray:
     who = f"evaluate: the input {leaf.name!r}"
     if leaf.name not in inputs:
         raise ShapeError(f"{who} is missing")
-    values = dtypes.as_numbers(who, inputs[leaf.name])
+    values = dtypes.as_numbers(who, inputs[str(leaf.name)])
     if values.shape != leaf.shape:
         raise ShapeError(f"{who} must have the shape {leaf.shape}; it has {values.shape}")
     return dtypes.convert(who, values, leaf.dtype)

@@ -100,7 +100,8 @@ def _windows(x: ndarray, windows: tuple[Window, ...], filler: float) -> ndarray:
     axes = tuple(range(-len(windows), 0))
     every = sliding_window_view(np.pad(wide(x), margins, constant_values=filler), reach, axes)
     steps = [window.stride for window in windows] + [window.dilation for window in windows]
-    return every[..., *(slice(None, None, step) for step in steps)]
+    index: Any = (..., *(slice(None, None, step) for step in steps))
+    return every[index]
 
 
 @reference(gg.im2col)

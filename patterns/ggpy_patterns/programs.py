@@ -141,6 +141,14 @@ def recurrence_program(region: Region) -> Iterator[Match]:
     region.grow([seed], domain.neighbours, domain.fits)
     yield region.snapshot()
 
+    def per_head(node: Tensor) -> bool:
+        """What several heads share, such as a gate or a key, is computed by each of them."""
+        whole_heads = node.kind is Kind.ROW and node.op.rows(node)[1] == domain.width
+        return (whole_heads or node.kind in POINTWISE) and region.alone_needs(node)
+
+    region.grow(region.nodes, flow.producers.__getitem__, per_head)
+    yield region.snapshot()
+
     def small(node: Tensor) -> bool:
         if node.kind is not Kind.MATMUL or node.size != domain.size:
             return False

@@ -16,6 +16,7 @@ SEVERAL_STEPS = {
     *("out_prod", "mul_mat_id", "group_norm uneven", "argsort of ties", "top_k", "ssm_scan"),
     *("attention alibi", "attention capped", "ssm_conv in slots", "ssm_conv of one token"),
 }
+# A backend without kernels for these runs their decompositions.
 OWN_KERNELS = {"cumsum", "argsort", "solve_tri", "ssm_scan in slots"}
 
 

@@ -57,9 +57,9 @@ def elementwise(
 
 def _in_primitives(node: Tensor) -> Tensor | None:
     assert node.op.expression
-    operands = [cast(x, "f32") if x.dtype == "i32" != node.dtype else x for x in node.inputs]
+    operands = [cast(x, node.dtype) if x.dtype == "i32" else x for x in node.inputs]
     result = node.op.expression(_Ops, *operands, **node.params)
-    is_primitive = any(part.op is node.op for part in topological([result], stop=operands))
+    is_primitive = any(part.op is node.op for part in topological([result], stop=node.inputs))
     return None if is_primitive else result
 
 

@@ -22,7 +22,7 @@ from ggpy.graph.tensor import Operand, Tensor
 
 
 def _gated(
-    declared: AnyOp, gate: Operand, up: Operand | None, swapped: bool, **params: float
+    declared: AnyOp, gate: Operand, up: Operand | None, swapped: bool, **params: Any
 ) -> Tensor:
     who = declared.name.lower()
     if up is None:

@@ -165,7 +165,8 @@ def set(a: Operand, b: Operand, index: Any) -> Tensor:
     picked = [range(size)[item] for size, item in zip(a.shape, items)]
     ranges = tuple(at if isinstance(at, range) else range(at, at + 1) for at in picked)
     dtype = moved_dtype(a)
-    b = cast(b, dtype) if dtype == "i32" != b.dtype else b
+    if dtype == "i32" and b.dtype != "i32":
+        b = cast(b, "i32")
     b = broadcast(b, shape).reshape(tuple(map(len, ranges)))
     return Tensor(set, a.shape, dtype, a, b, ranges=ranges)
 
