@@ -82,14 +82,16 @@ def test_grouped_key_heads_serve_neighbouring_value_heads(backend):
     assert all(nmse(*pair) < 1e-11 for pair in zip(results, expected, strict=True))
 
 
-def test_a_convolution_fed_in_padded_pieces_equals_one_of_the_whole(backend):
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)], ids=["time last", "channels last"])
+def test_a_convolution_fed_in_padded_pieces_equals_one_of_the_whole(axes, backend):
     whole, taps = normal(2, 10, 9), normal(10, 4)
     start = np.zeros((3, 10, 3), np.float32)
     start[1] = np.nan
-    pool, x = gg.state(start), gg.input("x", (2, 10, 5))
+    pool, x = gg.state(start.transpose(axes)), gg.input("x", (2, 10, 5))
     slots, lengths = gg.input("slots", 2, "i32"), gg.input("lengths", 2, "i32")
-    out, state = gg.ssm_conv(x, taps, pool, slots=slots, lengths=lengths)
-    plan = gg.compile(out, backend, updates={pool: state}, fallback=False)
+    out, state = gg.ssm_conv(x, taps, pool.transpose(axes), slots=slots, lengths=lengths)
+    plan = gg.compile(out, backend, updates={pool: state.transpose(axes)}, fallback=False)
+    assert plan.steps[-1].ops == ["SET_ROWS"]  # and no copy of the pool follows
     expected = [[np.convolve(row, tap[::-1]) for row, tap in zip(one, taps)] for one in whole]
     done = [0, 0]
     for counts in ([5, 1], [0, 5], [4, 3]):
@@ -100,7 +102,8 @@ def test_a_convolution_fed_in_padded_pieces_equals_one_of_the_whole(backend):
             wanted = np.transpose(expected[at])[done[at] : done[at] + counts[at]]
             assert nmse(rows, np.pad(wanted, ((0, 5 - counts[at]), (0, 0)))) < 1e-12
             done[at] += counts[at]
-    np.testing.assert_array_equal(pool.read(), [whole[1, :, -3:], start[1], whole[0, :, -3:]])
+    kept = pool.read().transpose(axes)
+    np.testing.assert_array_equal(kept, [whole[1, :, -3:], start[1], whole[0, :, -3:]])
 
 
 def test_evaluate_reads_consts_states_and_quantised_weights_in_float64():
