@@ -13,11 +13,9 @@ from tests.ops.primitives import primitives
 
 # These are more than one op, or need a step that their kernel cannot hold.
 SEVERAL_STEPS = {
-    *("out_prod", "mul_mat_id", "group_norm uneven", "argsort of ties", "top_k", "ssm_scan"),
+    *("out_prod", "mul_mat_id", "group_norm uneven", "argsort of ties", "ssm_scan"),
     *("attention alibi", "attention capped", "ssm_conv in slots", "ssm_conv of one token"),
 }
-# A backend without kernels for these runs their decompositions.
-OWN_KERNELS = {"cumsum", "argsort", "solve_tri", "ssm_scan in slots"}
 
 
 def assert_gives_the_reference(name, backend):
@@ -45,4 +43,4 @@ def test_a_backend_of_primitives_runs_every_op(name):
 def test_an_op_is_one_step_that_gives_the_reference(name, backend):
     plan = assert_gives_the_reference(name, backend)
     assert {step.backend for step in plan.steps} == {backend}
-    assert len(plan.steps) == 1 or name in SEVERAL_STEPS | OWN_KERNELS
+    assert len(plan.steps) == 1 or name in SEVERAL_STEPS

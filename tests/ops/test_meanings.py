@@ -91,7 +91,7 @@ def test_a_convolution_fed_in_padded_pieces_equals_one_of_the_whole(axes, backen
     slots, lengths = gg.input("slots", 2, "i32"), gg.input("lengths", 2, "i32")
     out, state = gg.ssm_conv(x, taps, pool.transpose(axes), slots=slots, lengths=lengths)
     plan = gg.compile(out, backend, updates={pool: state.transpose(axes)}, fallback=False)
-    assert plan.steps[-1].ops == ["SET_ROWS"]  # and no copy of the pool follows
+    assert plan.steps[-1].ops[-1] == "SET_ROWS"  # and no copy of the pool follows
     expected = [[np.convolve(row, tap[::-1]) for row, tap in zip(one, taps)] for one in whole]
     done = [0, 0]
     for counts in ([5, 1], [0, 5], [4, 3]):

@@ -89,7 +89,7 @@ def flash_attn_ext(
 
 
 EXTENDED = Op(flash_attn_ext.build, Kind.OTHER, flops=_flops, limits=_limits)
-"""Attention with a soft cap or sinks. It is an op apart, so that attention kernels never see it."""
+"""Attention with a soft cap or sinks. It is an op apart, so that a kernel need not know them."""
 
 
 @flash_attn_ext.decomposition
