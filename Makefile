@@ -1,0 +1,39 @@
+# Each target sets up the environment that it needs, in $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+PYTEST_FLAGS ?=
+
+BIN := $(VENV)/bin
+comma := ,
+
+.PHONY: run test test-peers lint
+
+run: $(VENV)/installed
+	@$(BIN)/ggpy run -b cpu -m "$(MODEL)" -p "$(PROMPT)"
+
+test: $(VENV)/installed-$(subst $(comma),-,$(EXTRAS))
+	$(BIN)/pytest -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+
+test-peers: $(VENV)/installed-dev-peers
+	$(BIN)/pytest -m peer $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed-$(subst $(comma),-,$(EXTRAS))
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	@touch $@
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[$(subst -,$(comma),$*)]"
+	@touch $@
