@@ -220,7 +220,10 @@ class CudaBackend(gg.Backend):
             self._functions[code] = function
 
     def _launch(self, launch: Launch, arguments: list[tuple[int, ...]], follows_one: bool) -> None:
-        code, overlap = launch.code, follows_one and self.card.architecture >= 90
+        code, overlap = (
+            launch.code,
+            follows_one and launch.code.starts_early and self.card.architecture >= 90,
+        )
         function, stream = self._functions[code].ptr, self._stream.ptr
         driver.launch(
             function, launch.blocks, code.threads, code.shared_bytes, stream, arguments, overlap

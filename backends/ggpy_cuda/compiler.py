@@ -9,7 +9,7 @@ from ggpy.codegen.cache import cached
 from ggpy.errors import BackendError
 from ggpy_cuda.launch import Code
 
-INSTALL = 'pip install "ggpy-runtime[cuda13]", or [cuda12] for an older driver'
+INSTALL = 'in the checkout, pip install ".[cuda13]", or ".[cuda12]" for an older driver'
 
 
 def nvrtc() -> Any:

@@ -61,7 +61,9 @@ def gemm_kernels(program: Program, fast: bool, card: Card) -> Generated:
     prologues = tuple(map(generator.prologue, range(len(program.prologues))))
     source = branches("blockIdx.y", [(at + 1, body.source) for at, body in enumerate(prologues)])
     prologue = program_kernel("gemm_prologue", program, source, headers=["gemm.cuh"])
-    return Generated(prologue, prologues, tiles, rows, blocks, generator.row_bytes)
+    return Generated(
+        prologue, prologues, tiles._replace(starts_early=False), rows, blocks, generator.row_bytes
+    )
 
 
 class _Generator:

@@ -25,6 +25,9 @@ class Code(NamedTuple):
     source: str
     threads: int = THREADS
     shared_bytes: int = 0
+    starts_early: bool = True
+    """Whether it may start while the kernel before it runs. Blocks that do are packed onto the
+    first processors to fall free, which is slow for a few blocks that run long."""
 
 
 class Scratch(NamedTuple):

@@ -101,6 +101,7 @@ def _generated(program: Program, single_token: bool) -> Code:
         4 * padded * (tile * VECTORS + len(dots)),
     )
     headers = ["matvec.cuh", "recurrence.cuh"]
-    return program_kernel(
+    code = program_kernel(
         name, program, source, headers=headers, threads=threads, shared_bytes=shared
     )
+    return code._replace(starts_early=single_token)

@@ -16,6 +16,7 @@ from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.writer import RowWriter
 from ggpy_cuda.launch import THREADS, Code, Launch, Launches, Scratch
 
+ONE = Value("const", "f32", data=1.0)
 FLOAT_PIECE = 8
 """How many weights that are not quantised a thread reads at once."""
 
@@ -164,6 +165,8 @@ class CudaWriter(RowWriter):
             operands = [f"word({x})" for x in operands]  # signed overflow is undefined
         elif value.type == "index" and value.op in ("div", "mod"):
             operands = [f"natural({x})" for x in operands]
+        elif value.op == "div" and self.program.values[value.args[0]] == ONE:
+            return f"reciprocal({operands[1]})"
         return super().expression(value, operands)
 
     def read(self, buffer: int, at: str) -> str:

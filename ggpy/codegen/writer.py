@@ -174,8 +174,11 @@ class RowWriter(abc.ABC):
         return not self.parameters[load.data.buffer].constant
 
     def _independent(self, targets: Iterable[int], also_waits: Callable[[Value], bool]) -> str:
+        needed = self.program.needed(targets, self.done)
+        # Loads go first: a compiler does not move them above a division, which branches.
+        loads = self.program.needed([at for at in needed if self.program.values[at].op == "load"])
         lines = []
-        for at in self.program.needed(targets, self.done):
+        for at in sorted(needed, key=lambda at: at not in loads):
             value = self.program.values[at]
             waits = value.op in (*REDUCTIONS, "dot", "recur") or also_waits(value)
             in_a_loop = value.wide and self.team.trips > 1

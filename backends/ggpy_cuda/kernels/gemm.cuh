@@ -81,34 +81,47 @@ template <int ROWS> struct Tile {
     template <class T, class Weights, int WIDTH, int DEPTH, bool BFLOAT, bool DIRECT, int PASSES>
     DEVICE void multiply(Sums& sums, const T* x, const T* x_rest, typename Weights::Buffer weights, index offset, index stride) const {
         constexpr int STEPS = ceil_div(DEPTH, STEP), PIECE = Weights::PIECE, PIECES = STEP / PIECE;
-        const auto fill = [&](int step) {
-            const int stage = step % STAGES, pass = step / STEPS, k = step % STEPS * STEP;
+        constexpr int OWN = TILE_COLUMNS * PIECES / THREADS;
+        const int own = threadIdx.x % PIECES * PIECE;
+        const auto column = [](int i) { return i * (THREADS / PIECES) + threadIdx.x / PIECES; };
+        typename Weights::Raw raw[OWN];
+
+        const auto start_loads = [&](int step) {
+            const int stage = step % STAGES, k = step % STEPS * STEP;
             EACH(i, ROWS * 8 / THREADS) {
                 const int line = i * (THREADS / 8) + threadIdx.x / 8, eighth = threadIdx.x % 8;
-                const T* from = (pass == 1 ? x_rest : x) + (int64)row(line) * (STEPS * STEP) + k + eighth * 8;
-                start_copy(place(stage, line, eighth), from, true);
+                const T* from = (step / STEPS == 1 ? x_rest : x) + (int64)row(line) * (STEPS * STEP);
+                start_copy(place(stage, line, eighth), from + k + eighth * 8, true);
             }
-            EACH(i, TILE_COLUMNS * PIECES / THREADS) {
-                const int column = i * (THREADS / PIECES) + threadIdx.x / PIECES, own = threadIdx.x % PIECES * PIECE;
-                if constexpr (DIRECT) {
-                    const bool present = DEPTH % STEP == 0 || k + own < DEPTH;
-                    const index at = offset + min(first_column + column, (index)WIDTH - 1) * stride;
-                    start_copy(place(stage, ROWS + column, own / 8), weights + at + (present ? k + own : 0), present);
-                } else {
-                    float w[PIECE];
-                    unpack<Weights, WIDTH, DEPTH>(w, weights, offset, stride, column, k + own);
-                    if (PASSES == 3) { EACH(j, PIECE) w[j] = pass == 2 ? bf16_rest(w[j]) : bf16_lead(w[j]); }
-                    EACH(j, PIECE / 8) write_run<8>((T*)place(stage, ROWS + column, own / 8 + j), w + 8 * j);
+            const bool present = DEPTH % STEP == 0 || k + own < DEPTH;
+            const int depth = present ? k + own : 0;
+            EACH(i, OWN) {
+                const index at = offset + min(first_column + column(i), (index)WIDTH - 1) * stride + depth;
+                if constexpr (DIRECT) start_copy(place(stage, ROWS + column(i), own / 8), weights + at, present);
+                else raw[i] = Weights::fetch(weights, at, DEPTH - depth);
+            }
+        };
+        const auto convert = [&](int step) {
+            const bool present = DEPTH % STEP == 0 || step % STEPS * STEP + own < DEPTH;
+            EACH(i, OWN) {
+                float w[PIECE];
+                Weights::unpack(raw[i], w);
+                EACH(j, PIECE) {
+                    if (PASSES == 3) w[j] = step / STEPS == 2 ? bf16_rest(w[j]) : bf16_lead(w[j]);
+                    if (!present) w[j] = 0;
                 }
+                EACH(j, PIECE / 8) write_run<8>((T*)place(step % STAGES, ROWS + column(i), own / 8 + j), w + 8 * j);
             }
         };
 #pragma unroll 1
         for (int step = 1 - STAGES; step < STEPS * PASSES; ++step) {
+            const int next = step + STAGES - 1;
             await_copies<STAGES - 2>();
             __syncthreads();
-            if (step + STAGES - 1 < STEPS * PASSES) fill(step + STAGES - 1);
+            if (next < STEPS * PASSES) start_loads(next);
             commit_copies();
             if (step >= 0) multiply_stage<BFLOAT>(sums, step % STAGES);
+            if (!DIRECT && next < STEPS * PASSES) convert(next);
         }
         __syncthreads();
     }

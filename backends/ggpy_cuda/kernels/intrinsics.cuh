@@ -23,6 +23,12 @@ DEVICE void stream_in(word* to, const void* from) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
 }
 
+// Within one unit in the last place, and without the branch that a division has.
+DEVICE float reciprocal(float x) {
+    asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE float half_bits(word bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
