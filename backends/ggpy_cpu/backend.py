@@ -1,13 +1,9 @@
 """What the cpu backend declares, and how it stores consts and records plans."""
 
-import contextlib
 import functools
-import mmap
 import os
 import weakref
 from collections.abc import Callable, Sequence
-
-import numpy as np
 
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Rates, Task
@@ -24,6 +20,7 @@ from ggpy_cpu import cores
 from ggpy_cpu.crew import Crew
 from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows, scans, sorting
 from ggpy_cpu.launch import Launch, Launcher
+from ggpy_cpu.pages import Slabs, release_pages
 from ggpy_cpu.recording import Recording, Step, address, step_of
 from ggpy_cpu.target import Target, choose_target
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
@@ -68,6 +65,7 @@ class CpuBackend(gg.HostBackend):
         self.target = choose_target(target)
         self.threads = cores.physical_cores()
         self.description = f"{self.target.name} kernels on {self.threads} cores"
+        self._slabs = Slabs(self.allocate)
         _pause_for_forks(self)
 
     @functools.cached_property
@@ -78,11 +76,11 @@ class CpuBackend(gg.HostBackend):
         original = super().store(const)
         if const.dtype not in QUANTISED or not const.size:
             return original
-        buffer = self.allocate(packed.packed_bytes(const, self.target))
+        buffer = self._slabs.take(packed.packed_bytes(const, self.target))
         call = packed.repack_call(const, self.target, address(original), address(buffer))
         with self.lock:
             Recording([Step(Launch([[call]]))], lambda _: buffer, self.allocate, self._crew, 1)()
-        _release_pages(original.memory)
+        release_pages(original.memory)
         return buffer
 
     def record(
@@ -92,20 +90,6 @@ class CpuBackend(gg.HostBackend):
         # Threads beyond the processors could only take turns.
         threads = min(options.threads or self.threads, cores.logical_cores())
         return Recording(steps, buffers, self.allocate, self._crew, threads)
-
-
-def _release_pages(array: np.ndarray) -> None:
-    """Stop holding a mapped file's pages in memory. They come back if they are read again."""
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    mapping = owner.obj if isinstance(owner, memoryview) else owner
-    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        whole = np.frombuffer(mapping, np.uint8)
-        if not whole.flags.writeable:  # a private copy would lose its changes
-            start, excess = divmod(array.ctypes.data - whole.ctypes.data, mmap.PAGESIZE)
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_DONTNEED, start * mmap.PAGESIZE, excess + array.nbytes)
 
 
 def _pause_for_forks(backend: CpuBackend) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from ggpy.codegen.quants import GROUP
 from ggpy_cpu.kernels.packed import Panel, weight
-from ggpy_cpu.kernels.product import PANEL_FLOATS, Product
+from ggpy_cpu.kernels.product import PANEL_FLOATS, PREFETCH_BYTES, Product
 from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.code import CACHE_LINE, Code, Pointer, Variable
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 FEW_ROWS = 3
@@ -38,10 +38,9 @@ def _by_panels(code: Code, product: Product, pack: Pack, adds: bool = False) -> 
                             total.value = vector.fma(factor, total.value)
 
 
-def _row_starts(product: Product, column: Value, count: int) -> list[Value]:
-    """Where weight rows begin. The last one stands in for any past it."""
-    columns = ((column + offset).at_most(product.columns - 1) for offset in range(count))
-    return [product.start + each * product.stride for each in columns]
+def _columns(product: Product, first: Value, count: int, apart: Index = 1) -> list[Value]:
+    """The last column stands in for any past it."""
+    return [(first + at * apart).at_most(product.columns - 1) for at in range(count)]
 
 
 def plain_product(code: Code, dtype: str) -> None:
@@ -50,7 +49,8 @@ def plain_product(code: Code, dtype: str) -> None:
     lanes, width = code.lanes, _panel_width(code)
 
     def pack(column: Value, first: Value, count: Value, place: Pointer) -> None:
-        starts, whole = _row_starts(product, column, lanes), count - count % lanes
+        starts = [product.start + x * product.stride for x in _columns(product, column, lanes)]
+        whole = count - count % lanes
         for k in code.loop(0, whole, lanes):
             rows = [product.weights.at(first + k).at(start) for start in starts]
             for row in rows:
@@ -70,16 +70,17 @@ def _matvec(code: Code, product: Product) -> None:
     lanes, depth, together = code.lanes, product.depth, min(code.lanes, 8)
     line = CACHE_LINE // product.weights.itemsize
     lines, whole = depth - depth % line, depth - depth % lanes
-    for column in code.loop(0, product.columns, together):
-        starts = _row_starts(product, column, together)
+    apart = (product.columns + (together - 1)) // together
+    for lowest in code.loop(0, apart):
+        columns = _columns(product, lowest, together, apart)
+        starts = [product.start + column * product.stride for column in columns]
         weights = [product.weights.at(start) for start in starts]
-        ahead = product.weights.at(starts[0] + product.stride * together)
         for row in code.loop(0, product.rows):
             x = product.x.at(row * product.x_pitch)
             totals = [Variable(code.zeros()) for _ in weights]
             for k in code.loop(0, lines, line):
-                for at in range(together):
-                    ahead.at(k * together + at * line).prefetch()
+                for stream in weights:
+                    stream.at(k).cast("i8").at(PREFETCH_BYTES).prefetch()
                 for at in range(0, line, lanes):
                     _add_products(totals, weights, x, k + at)
             for k in code.loop(lines, whole, lanes):
@@ -89,7 +90,7 @@ def _matvec(code: Code, product: Product) -> None:
                 result.value = (
                     product.weights.at(k).gather(starts).fma(x.at(k).load(), result.value)
                 )
-            product.out.at(row * product.out_pitch + column).store(result.value)
+            product.out.at(row * product.out_pitch).scatter(columns, result.value)
 
 
 def _add_products(totals: list[Variable], weights: list[Pointer], x: Pointer, k: Value) -> None:

@@ -7,15 +7,16 @@ then for each half.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
-from ggpy.codegen.quants import EACH_BYTE, FORMATS, GROUP, Group
+from ggpy.codegen.quants import FORMATS, GROUP, Group
 from ggpy.graph.dtypes import QUANTISED
 from ggpy_cpu.kernels.floats import from_panel_start
 from ggpy_cpu.kernels.packed import Panel
-from ggpy_cpu.kernels.product import PANEL_FLOATS, Product
+from ggpy_cpu.kernels.product import PANEL_FLOATS, PREFETCH_BYTES, Product
 from ggpy_cpu.target import Target
-from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.bytewise import LARGEST_INPUT, ByteSum, takes_signed
+from ggpy_cpu.vector import bytewise, shuffles
+from ggpy_cpu.vector.bytewise import LARGEST_INPUT, ByteSum
 from ggpy_cpu.vector.code import CACHE_LINE, Code, Pointer, Variable
 from ggpy_cpu.vector.functions import nearest_integer
 from ggpy_cpu.vector.values import Value
@@ -26,14 +27,13 @@ _SCALE, _SUMS, _OFFSETS = 8, 9, 12
 
 FEW_ROWS = 2
 """Up to here, decoding the weights again for each row costs less than setting them aside."""
-PREFETCH_BYTES = 2048
-_STAGED = _WORDS + 4  # vectors that a decoded group may take: its words, scales and biases
+STREAMS = 4
 
 
 def zero_of(dtype: str, target: Target) -> int:
     """The zero of the weights as they are multiplied."""
     form = FORMATS[dtype]
-    return form.zero - 128 * takes_signed(target, form.levels)
+    return form.zero - bytewise.zero_shift(target, form.levels)
 
 
 def round_inputs(code: Code, source: Pointer, records: Pointer, depth: int, zero: int) -> None:
@@ -69,29 +69,27 @@ def _multiply(
     words = [record.cast("i32") for record in records]
     for part in range(parts):
         slot = part + parts - 1
-        starts = [code.constant(0, "i32", lanes)] * len(records)
-        if zero_of(dtype, code.target):
-            starts = [record.at(_OFFSETS + slot).load().spread(lanes) for record in words]
-        sums = [[ByteSum(start, levels) for _ in groups] for start in starts]
+        starts = [x.at(_OFFSETS + slot) if zero_of(dtype, code.target) else None for x in words]
+        sums = [[ByteSum(code, start, levels) for _ in groups] for start in starts]
         for word in range(part * _WORDS // parts, (part + 1) * _WORDS // parts):
+            weights = [[x.words[at] for at in range(word, len(x.words), _WORDS)] for x in groups]
             for record, row in zip(words, sums):
                 inputs = record.at(word).load().spread(lanes)
-                for group, byte_sum in zip(groups, row):
-                    byte_sum.add(group.words[word], inputs)
+                for digits, byte_sum in zip(weights, row):
+                    byte_sum.add(digits, inputs)
         for record, row, row_totals in zip(records, sums, totals):
-            scale = record.at(_SCALE).load().spread(lanes)
             for group, byte_sum, total in zip(groups, row, row_totals):
-                whole = byte_sum.total().to("float")
-                total.value = whole.fma(group.scales[part] * scale, total.value)
+                whole, scale = byte_sum.total().to("float"), record.at(_SCALE).load()
+                new = whole.fma(group.scales[part] * scale, total.value)
                 if group.biases:
-                    bias = group.biases[part] * scale
-                    total.value = bias.fma(record.at(_SUMS + slot).load(), total.value)
+                    new = (group.biases[part] * scale).fma(record.at(_SUMS + slot).load(), new)
+                total.value = new
 
 
-def _as_multiplied(group: Group, dtype: str, target: Target) -> Group:
-    if takes_signed(target, FORMATS[dtype].levels):
-        return group._replace(words=[word ^ 128 * EACH_BYTE for word in group.words])
-    return group
+def _in_digits(group: Group, dtype: str) -> Group:
+    """With all the words' first digits, and then all their second, if they have two."""
+    split = [bytewise.digits(word, FORMATS[dtype].levels) for word in group.words]
+    return group._replace(words=[word for digit in zip(*split) for word in digit])
 
 
 def integer_product(code: Code, dtype: str) -> None:
@@ -104,47 +102,74 @@ def integer_product(code: Code, dtype: str) -> None:
 
 
 def _matvec(code: Code, dtype: str, product: Product, first_panel: Value) -> None:
-    form = FORMATS[dtype]
-    for column in code.loop(0, product.columns, code.lanes):
-        panel = Panel(product.weights, dtype, product.depth, first_panel + column // code.lanes)
-        share = -(-panel.block_bytes // form.groups)
+    form, lanes = FORMATS[dtype], code.lanes
+    panels = (product.columns + (lanes - 1)) // lanes
+    apart = (panels + (STREAMS - 1)) // STREAMS
+    for lowest in code.loop(0, apart):
         for row in code.loop(0, product.rows):
-            total = Variable(code.zeros())
             for block in code.loop(0, product.depth // QUANTISED[dtype].values):
-                panel.seek(block)
                 records = product.x.at(row * product.x_pitch + block * (form.groups * RECORD))
-                for at in range(form.groups):
-                    for line in range(at * share, (at + 1) * share, CACHE_LINE):
-                        panel.block.at(PREFETCH_BYTES + line).prefetch()
-                    group = _as_multiplied(form.decode(panel, at), dtype, code.target)
-                    _multiply(dtype, [group], [records.at(at * RECORD)], [[total]])
-            product.out.at(row * product.out_pitch + column).store(total.value)
+                for number in code.loop(lowest, panels, apart):
+                    panel = Panel(product.weights, dtype, product.depth, first_panel + number)
+                    panel.seek(block)
+                    out = product.out.at(row * product.out_pitch + number * lanes)
+                    total = Variable(block.equals(0).select(0, out.load(lanes)))
+                    _multiply_block(dtype, panel, records, total)
+                    out.store(total.value)
+
+
+def _multiply_block(dtype: str, panel: Panel, records: Pointer, total: Variable) -> None:
+    form, ahead = FORMATS[dtype], max(PREFETCH_BYTES, panel.block_bytes)
+    lines = range(ahead, ahead + panel.block_bytes, CACHE_LINE)
+    for at in range(form.groups):
+        for line in lines[len(lines) * at // form.groups : len(lines) * (at + 1) // form.groups]:
+            panel.block.at(line).prefetch()
+        group = _in_digits(form.decode(panel, at), dtype)
+        _multiply(dtype, [group], [records.at(at * RECORD)], [[total]])
 
 
 def _by_panels(code: Code, dtype: str, product: Product, first_panel: Value) -> None:
     """Weights are decoded to bytes a panel at a time, and stay in the first cache for all rows."""
     tile, lanes = code.target.integer_tile, code.lanes
-    pitch = tile.vectors * _STAGED * lanes
+    digits = bytewise.digit_count(code.target, FORMATS[dtype].levels)
+    tile = tile._replace(vectors=tile.vectors // digits)
+    staged = digits * _WORDS + 4  # the vectors that a group may take, with its scales and biases
+    pitch = tile.vectors * staged * lanes
     for first, count in code.blocks(product.depth // GROUP, min(24, PANEL_FLOATS // pitch)):
         for column, columns in code.blocks(product.columns, tile.vectors * lanes):
             for offset in code.loop(0, columns, lanes):
                 number = first_panel + (column + offset) // lanes
                 panel = Panel(product.weights, dtype, product.depth, number)
                 for at in code.loop(0, count):
-                    group = _as_multiplied(panel.group(first + at), dtype, code.target)
-                    place = product.panel.at(at * pitch + offset * _STAGED)
+                    group = _in_digits(panel.group(first + at), dtype)
+                    place = product.panel.at(at * pitch + offset * staged)
                     for slot, vector in enumerate(x for field in group for x in field):
                         place.at(slot * lanes).store(vector)
             for inputs, totals in product.tiles(tile, column, first.equals(0)):
                 for at in code.loop(0, count):
-                    places = (at * pitch + v * _STAGED * lanes for v in range(tile.vectors))
+                    places = (at * pitch + v * staged * lanes for v in range(tile.vectors))
                     groups = [_staged(product.panel.at(place), group) for place in places]
                     _multiply(dtype, groups, [x.at((first + at) * RECORD) for x in inputs], totals)
 
 
+class _Stored(Sequence[Value]):
+    """Vectors that are loaded only where they are used, as there are not registers for all."""
+
+    def __init__(self, place: Pointer, count: int) -> None:
+        self._place = place
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, at: Any) -> Any:
+        lanes = self._place.address.code.lanes
+        return self._place.at(range(self._count)[at] * lanes).load(lanes)
+
+
 def _staged(place: Pointer, like: Group) -> Group:
-    lanes, fields = place.address.code.lanes, []
+    fields = []
     for field, dtype in zip(like, ("i32", "f32", "f32")):
-        fields.append([place.cast(dtype).at(at * lanes).load(lanes) for at in range(len(field))])
-        place = place.at(len(field) * lanes)
+        fields.append(_Stored(place.cast(dtype), len(field)))
+        place = place.at(len(field) * place.address.code.lanes)
     return Group(*fields)

@@ -19,12 +19,16 @@ from ggpy_cpu.kernels.rows import work_of
 from ggpy_cpu.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
-from ggpy_cpu.vector.code import CACHE_LINE, Code, round_up
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Variable, round_up
+from ggpy_cpu.vector.values import Value
 
 BLOCK_ROWS = 256
 BLOCK_COLUMNS = 64
-MATVEC_COLUMNS = 16
+MATVEC_ROWS = 3
+MATVEC_COLUMNS = 32
 """A matvec's items are narrow, so that many threads can share a small matrix."""
+MATVEC_RUN = 64
+"""A thread takes up to so many of them at once, as long streams are read fastest."""
 
 
 class Operand(NamedTuple):
@@ -96,9 +100,11 @@ class _Layout:
         slot, fields = Slot.of(self._program, part), dict(self._fields)
         for at, dot in slot.dots.items():
             fields.update(self._dot_fields(at, dot))
-        columns = MATVEC_COLUMNS if self._period <= integers.FEW_ROWS else BLOCK_COLUMNS
+        few = self._period <= MATVEC_ROWS
+        columns, run = (MATVEC_COLUMNS, MATVEC_RUN) if few else (BLOCK_COLUMNS, 1)
         across, down = -(-part.width // columns), -(-self._period // BLOCK_ROWS)
-        fields.update(columns=columns, across=across, down=down)
+        pitch = product.pitch_for(columns * run, self._target)
+        fields.update(columns=columns, run=run, pitch=pitch, across=across, down=down)
         items = self._rows // self._period * down * across
         work = self._rows * part.width * sum(dot.depth for dot in slot.dots.values())
         return Call(native(self._target, _part, slot), fields, items, work)
@@ -129,30 +135,37 @@ def _prologue(code: Code, slot: Slot, operands: list[Operand]) -> None:
 
 
 def _part(code: Code, slot: Slot) -> None:
-    items, width = code.items(), slot.program.width
-    period, pitch = code.field(f"size{PERIOD}"), product.pitch_for(BLOCK_COLUMNS, code.target)
-    panel = code.scratch(product.PANEL_FLOATS)
-    blocks = {at: product.results(code, BLOCK_ROWS, BLOCK_COLUMNS) for at in slot.dots}
-    for item in code.loop(*items):
-        band, across = divmod(item, code.field("across"))
+    first, last = code.items()
+    item = Variable(first)
+    with code.repeat(lambda: item.value < last):
+        band, across = divmod(item.value, code.field("across"))
+        run = code.field("run").at_most(code.field("across") - across).at_most(last - item.value)
         matrix, down = divmod(band, code.field("down"))
-        first = matrix * period + down * BLOCK_ROWS
+        period, column = code.field(f"size{PERIOD}"), across * code.field("columns")
         rows = (period - down * BLOCK_ROWS).at_most(BLOCK_ROWS)
-        column = across * code.field("columns")
-        columns = (width - column).at_most(code.field("columns"))
-        leading = Row(code, slot, first)
-        for at, dot in slot.dots.items():
-            start = leading.index(slot.program.values[at].args[0]) + column * dot.weights.stride
-            x_pitch = code.field(f"pitch{at}")
-            code.call_address(
-                code.field(f"routine{at}", "ptr"),
-                *(slot.buffer(code, dot.weights.buffer), start, dot.weights.stride, dot.depth),
-                *(columns, code.buffer(f"x{at}", "f32").at(first * x_pitch), x_pitch, rows),
-                *(blocks[at], pitch, panel),
-            )
-        for offset in code.loop(0, rows):
-            row = Row(code, slot, first + offset)
-            row.given = {at: block.at(offset * pitch - column) for at, block in blocks.items()}
-            row.write(
-                {}, stores=True, columns=columns_between(code, width, column, column + columns)
-            )
+        columns = (slot.program.width - column).at_most(run * code.field("columns"))
+        _block(code, slot, matrix * period + down * BLOCK_ROWS, rows, column, columns)
+        item.value += run
+
+
+def _block(
+    code: Code, slot: Slot, first: Value, rows: Value, column: Value, columns: Value
+) -> None:
+    pitch, panel = code.field("pitch"), code.scratch(product.PANEL_FLOATS)
+    # A run of a matvec's items is wider than this, but holds fewer values.
+    blocks = {at: product.results(code, BLOCK_ROWS, BLOCK_COLUMNS) for at in slot.dots}
+    leading = Row(code, slot, first)
+    for at, dot in slot.dots.items():
+        start = leading.index(slot.program.values[at].args[0]) + column * dot.weights.stride
+        x_pitch = code.field(f"pitch{at}")
+        code.call_address(
+            code.field(f"routine{at}", "ptr"),
+            *(slot.buffer(code, dot.weights.buffer), start, dot.weights.stride, dot.depth),
+            *(columns, code.buffer(f"x{at}", "f32").at(first * x_pitch), x_pitch, rows),
+            *(blocks[at], pitch, panel),
+        )
+    stretch = columns_between(code, slot.program.width, column, column + columns)
+    for offset in code.loop(0, rows):
+        row = Row(code, slot, first + offset)
+        row.given = {at: block.at(offset * pitch - column) for at, block in blocks.items()}
+        row.write({}, stores=True, columns=stretch)

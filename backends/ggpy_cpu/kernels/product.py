@@ -11,6 +11,8 @@ from ggpy_cpu.target import Target, Tile
 from ggpy_cpu.vector.code import Code, Index, Pointer, Variable, round_up
 from ggpy_cpu.vector.values import Value
 
+PREFETCH_BYTES = 512
+"""A matvec reads several distant streams at once, which is faster than one, each so far ahead."""
 PANEL_FLOATS = 8192
 """The room in which a routine lays out the weights that it is working on."""
 

@@ -2,64 +2,94 @@
 
 from collections.abc import Sequence
 
+from ggpy.codegen.quants import EACH_BYTE
 from ggpy_cpu.target import Bytes, Target
+from ggpy_cpu.vector.code import Code, Pointer
 from ggpy_cpu.vector.values import Value
 
 LARGEST_INPUT = 127
 
 
-def takes_signed(target: Target, levels: int) -> bool:
-    """Whether weights of so many levels must be given less 128, as signed bytes."""
-    return levels > 128 and target.bytes in (Bytes.PAIRS, Bytes.SDOT)
+def zero_shift(target: Target, levels: int) -> int:
+    """What `digits` takes from each weight, where the instruction wants signed bytes."""
+    return 128 if levels > 128 and target.bytes is Bytes.SDOT else 0
+
+
+def digit_count(target: Target, levels: int) -> int:
+    """A pair of whole bytes' products would saturate 16 bits, so those go as two nibbles."""
+    return 2 if levels > 128 and target.bytes is Bytes.PAIRS else 1
+
+
+def digits(word: Value, levels: int) -> list[Value]:
+    """Unsigned weights below `levels`, in the form that `ByteSum` takes."""
+    target = word.code.target
+    if digit_count(target, levels) == 2:
+        return [word & 15 * EACH_BYTE, (word >> 4) & 15 * EACH_BYTE]
+    return [word ^ zero_shift(target, levels) * EACH_BYTE]
 
 
 class ByteSum:
-    """In each lane, `start` plus the products of weights below `levels` with signed inputs."""
+    """In each lane, the i32 at `start`, if any, plus products of weights and signed inputs."""
 
-    def __init__(self, start: Value, levels: int) -> None:
-        self._code = start.code
-        self._total = start
-        self._signed = takes_signed(start.code.target, levels)
-        self._pairs: list[Value] = []
-        # Pairs of products are summed in 16 bits for as long as they are sure to fit.
-        self._room = 32767 // (2 * min(levels - 1, 128) * LARGEST_INPUT)
+    def __init__(self, code: Code, start: Pointer | None, levels: int) -> None:
+        self._code = code
+        self._start = start
+        self._total: Value | None = None
+        self._pairs: list[Value] = []  # sums in 16 bits, one for each digit
+        self._count = 0
+        largest = 15 if digit_count(code.target, levels) == 2 else levels - 1
+        self._room = 32767 // (2 * largest * LARGEST_INPUT)
 
-    def add(self, weights: Value, inputs: Value) -> None:
-        code, total, kind = self._code, self._total, self._code.target.bytes
+    def _so_far(self) -> Value:
+        """The start is loaded late, as it takes a register."""
+        if self._total is not None:
+            return self._total
+        first = self._code.constant(0, "i32") if self._start is None else self._start.load()
+        return first.spread(self._code.lanes)
+
+    def add(self, digits: Sequence[Value], inputs: Value) -> None:
+        code, kind = self._code, self._code.target.bytes
+        if kind is Bytes.PAIRS:
+            return self._add_pairs(digits, inputs)
+        (weights,), total = digits, self._so_far()
         if kind is Bytes.VNNI:
             # LLVM upgrades this older signature, in which the bytes come as words.
             name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-            self._total = code.call(name, [total, weights, inputs], total)
+            total = _in_order(code.call(name, [total, weights, inputs], total))
         elif kind is Bytes.SDOT:
             operands = [total, weights.view("i8"), inputs.view("i8")]
-            self._total = code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", operands, total)
-        elif kind is Bytes.PAIRS:
-            self._add_pairs(weights.view("i8"), inputs.view("i8"))
+            total = code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", operands, total)
         else:
             w, x = weights.view("i16"), inputs.view("i16")
             for products in ((w & 255) * (x << 8).signed_shift(8), (w >> 8) * x.signed_shift(8)):
                 both = products.view("i32")
-                self._total += (both << 16).signed_shift(16) + both.signed_shift(16)
+                total += (both << 16).signed_shift(16) + both.signed_shift(16)
+        self._total = total
 
-    def _add_pairs(self, weights: Value, inputs: Value) -> None:
-        code = self._code
-        if self._signed:  # unsigned bytes this large would saturate, so the signs change sides
-            inputs = code.call("llvm.x86.avx2.psign.b", [inputs, weights], inputs)
-            weights = abs(weights)
-        pairs = code.call("llvm.x86.avx2.pmadd.ub.sw", [weights, inputs], inputs.view("i16"))
-        self._pairs.append(self._pairs[-1] + pairs if self._pairs else pairs)
-        if len(self._pairs) == self._room:
+    def _add_pairs(self, digits: Sequence[Value], inputs: Value) -> None:
+        earlier, self._pairs = self._pairs, []
+        for at, digit in enumerate(digits):
+            operands = [digit.view("i8"), inputs.view("i8")]
+            pairs = self._code.call("llvm.x86.avx2.pmadd.ub.sw", operands, inputs.view("i16"))
+            self._pairs.append(_in_order(earlier[at] + pairs if earlier else pairs))
+        self._count += 1
+        if self._count % self._room == 0:
             self._widen()
 
     def _widen(self) -> None:
-        if self._pairs:
-            operands = [self._pairs[-1], self._pairs[-1].like(1)]
-            self._total += self._code.call("llvm.x86.avx2.pmadd.wd", operands, self._total)
-            self._pairs = []
+        for at, pairs in enumerate(self._pairs):
+            total, operands = self._so_far(), [pairs, pairs.like(16**at)]
+            self._total = total + self._code.call("llvm.x86.avx2.pmadd.wd", operands, total)
+        self._pairs = []
 
     def total(self) -> Value:
         self._widen()
-        return self._total
+        return self._so_far()
+
+
+def _in_order(x: Value) -> Value:
+    """Left free, LLVM finishes one sum before it starts the next, and spills what they share."""
+    return x.code.emit(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.element, x.lanes)
 
 
 def look_up(words: Value, table: Sequence[int]) -> Value:

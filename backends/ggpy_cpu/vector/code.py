@@ -104,7 +104,9 @@ class Code:
         self._numbers = itertools.count()
 
     def text(self, name: str) -> str:
-        head = f"define void @{name}({', '.join(map(str, self._parameters))}) nounwind {{"
+        parameters = ", ".join(map(str, self._parameters))
+        # Vectors that spill to an unaligned stack would straddle cache lines.
+        head = f"define void @{name}({parameters}) nounwind alignstack({CACHE_LINE}) {{"
         lines = [head, *self._entry, *self._body, "ret void", "}", *self._declarations.values()]
         return "\n".join(lines)
 

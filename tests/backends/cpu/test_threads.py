@@ -14,11 +14,11 @@ from ggpy_cpu import CpuBackend, cores
 from tests.measures import nmse
 
 
-def chain(threads, backend="cpu"):
+def chain(threads, backend="cpu", rows=9, dtype="f32"):
     """A plan of many dependent steps, an input for it, and its result."""
     rng = np.random.default_rng(0)
-    w, x = rng.standard_normal((256, 256)) / 16, rng.standard_normal((9, 256))
-    weight, y, expected = gg.const(w), gg.input("x", x.shape), x
+    w, x = rng.standard_normal((256, 256)) / 16, rng.standard_normal((rows, 256))
+    weight, y, expected = gg.const(w, dtype), gg.input("x", x.shape), x
     for _ in range(20):
         y, expected = y + gg.tanh(gg.mul_mat(weight, y)), expected + np.tanh(expected @ w.T)
     return gg.compile(y, backend, threads=threads), x, expected
@@ -39,13 +39,16 @@ def python(script, **environment):
 
 
 @pytest.mark.parametrize("threads", [2, 8])
-def test_any_number_of_threads_gives_the_same_bits(monkeypatch, threads):
+@pytest.mark.parametrize(
+    ("rows", "dtype", "limit"), [(2, "f32", 1e-10), (2, "q8_0", 1e-2), (9, "f32", 1e-10)]
+)
+def test_any_number_of_threads_gives_the_same_bits(monkeypatch, threads, rows, dtype, limit):
     monkeypatch.setattr(cores, "logical_cores", lambda: 64)
-    alone, x, expected = chain(1)
-    shared, _, _ = chain(threads)
+    alone, x, expected = chain(1, rows=rows, dtype=dtype)
+    shared, _, _ = chain(threads, rows=rows, dtype=dtype)
     assert (recording(alone).threads, recording(shared).threads) == (1, threads)
     first = alone(x=x)
-    assert nmse(first, expected) < 1e-10
+    assert nmse(first, expected) < limit
     for _ in range(200):
         np.testing.assert_array_equal(shared(x=x), first)
 

@@ -1,0 +1,53 @@
+"""The pages under repacked weights, and under the files that they came from."""
+
+import contextlib
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from ggpy.backend import Buffer
+from ggpy_cpu.vector.code import CACHE_LINE, round_up
+
+SLAB_BYTES = 32 << 20
+SMALLEST_IN_A_SLAB = 128 << 10
+
+
+class Slabs:
+    """Lays weights side by side, since NumPy asks for huge pages only under large arrays.
+
+    A matvec reads a quarter faster from those. A slab is freed with the last weight in it.
+    """
+
+    def __init__(self, allocate: Callable[[int], Buffer]) -> None:
+        self._allocate = allocate
+        self._lock = threading.Lock()
+        self._memory: Callable[[], np.ndarray | None] = lambda: None
+        self._start = self._stop = 0
+
+    def take(self, nbytes: int) -> Buffer:
+        if not SMALLEST_IN_A_SLAB <= nbytes <= SLAB_BYTES // 2:
+            return self._allocate(nbytes)
+        with self._lock:
+            memory = self._memory()
+            if memory is None or self._start + nbytes > self._stop:
+                memory, self._start, _ = self._allocate(SLAB_BYTES)
+                self._memory, self._stop = weakref.ref(memory), self._start + SLAB_BYTES
+            start, self._start = self._start, self._start + round_up(nbytes, CACHE_LINE)
+        return Buffer(memory, start, nbytes)
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Stop holding a mapped file's pages in memory. They come back if they are read again."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    mapping = owner.obj if isinstance(owner, memoryview) else owner
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        whole = np.frombuffer(mapping, np.uint8)
+        if not whole.flags.writeable:  # a private copy would lose its changes
+            start, excess = divmod(array.ctypes.data - whole.ctypes.data, mmap.PAGESIZE)
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_DONTNEED, start * mmap.PAGESIZE, excess + array.nbytes)
