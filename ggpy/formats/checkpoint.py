@@ -19,6 +19,7 @@ _KIND_NAMES = {
     str: "a string",
     bool: "true or false",
     dict: "an object",
+    list: "a list",
 }
 
 
@@ -58,6 +59,13 @@ class Settings:
         if not 0 < value < math.inf or self.values.get(self.prefix + key, value) is None:
             raise self.error(key, "expected a positive number")
         return value
+
+    def of_layer(self, key: str, index: int) -> int:
+        """A layer's entry in a list of counts or flags."""
+        values = self.get(key, list)
+        if index >= len(values) or not isinstance(values[index], int):
+            raise self.error(key, "expected an integer for each layer")
+        return int(values[index])
 
     def allow_only(self, key: str, *allowed: object) -> None:
         """Refuse an option that would change the numbers if it were ignored."""

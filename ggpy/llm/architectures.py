@@ -9,13 +9,20 @@ from ggpy import formats
 from ggpy.llm.arguments import check_integer
 from ggpy.llm.loader import Loader
 from ggpy.llm.model import Model
-from ggpy.llm.models import llama, rwkv7
+from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv7
 from ggpy.llm.network import Network
 from ggpy.llm.runner import Runner
 
 Build = Callable[[Loader], Network]
 
-_builds: dict[str, Build] = {"llama": llama.build, "rwkv7": rwkv7.build}
+_builds: dict[str, Build] = {
+    "kimi-linear": kimi_linear.build,
+    "llama": llama.build,
+    "qwen35": qwen35.build,
+    "qwen35moe": qwen35.build,
+    "qwen3next": qwen3next.build,
+    "rwkv7": rwkv7.build,
+}
 
 
 def register(architecture: str, build: Build) -> None:

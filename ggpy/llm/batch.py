@@ -37,6 +37,13 @@ class Batch:
         remembered = gg.get_rows(state, self.slots)[:, None]
         return remembered if x.shape[1] == 1 else gg.concat(remembered, x[:, :-1], 1)
 
+    def convolve(self, pool: Pool, x: Tensor, taps: Tensor) -> Tensor:
+        """Each channel convolved with `taps[count, channels]`; the pool has `count - 1` rows."""
+        earlier = self._states[pool].mT
+        out, state = gg.ssm_conv(x.mT, taps.mT, earlier, slots=self.slots, lengths=self.lengths)
+        self._update(pool, state.mT)
+        return out
+
     def recur(
         self, pool: Pool, op: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor
     ) -> Tensor:
@@ -47,14 +54,18 @@ class Batch:
 
     def attend(self, keys: Pool, values: Pool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention over all tokens so far, on `[sequences, tokens, heads, size]`."""
-        return gg.flash_attn_ext(
-            q.transpose(0, 2, 1, 3),
-            self._append(keys, k),
-            self._append(values, v),
-            scale=q.shape[-1] ** -0.5,
-            slots=self.slots,
-            positions=self.positions,
-        )
+        return self._attend(q, self._append(keys, k), self._append(values, v), q.shape[-1] ** -0.5)
+
+    def attend_to_latents(
+        self, pool: Pool, q: Tensor, k: Tensor, value_size: int, scale: float
+    ) -> Tensor:
+        """The same, where all heads share `k[sequences, tokens, size]`, which starts with `v`."""
+        cache = self._append(pool, k[:, :, None])
+        return self._attend(q, cache, cache[..., :value_size], scale)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        q = q.transpose(0, 2, 1, 3)
+        return gg.flash_attn_ext(q, k, v, scale=scale, slots=self.slots, positions=self.positions)
 
     def _append(self, pool: Pool, x: Tensor) -> Tensor:
         """Store the new rows, and view the whole cache as `[slots, heads, length, size]`."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 
 import numpy as np
 
@@ -42,16 +43,26 @@ class Loader:
 
     def vector(self, name: str, *shape: int) -> gg.Tensor:
         """A weight for elementwise ops, as F32. Files differ in how they fold these."""
+        return gg.const(self.array(name, *shape), name=name)
+
+    def array(self, name: str, *shape: int) -> np.ndarray:
+        """The values of a `vector`, to rearrange before they become a const."""
         stored = self._take(name)
         if math.prod(stored.shape) != math.prod(shape) or (
             len(shape) > 1 and stored.shape[-1] % shape[-1]
         ):
             raise _shape_error(stored, shape)
-        return gg.const(encodings.to_f32(stored).reshape(shape), name=name)
+        return encodings.to_f32(stored).reshape(shape)
 
     def skip(self, name: str) -> None:
         """Let the file hold a tensor that the model has no use for."""
         self._unused.pop(self._checkpoint.stored_name(name), None)
+
+    def skip_blocks(self, indices: range) -> None:
+        """`skip` all the tensors of these blocks."""
+        for name in list(self._unused):
+            if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in indices:
+                del self._unused[name]
 
     def state(self, name: str, *shape: int) -> Pool:
         """A recurrent state of this shape for each sequence, starting at zero."""

@@ -126,7 +126,7 @@ def test_a_type_without_kernels_is_converted_with_one_notice(
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("rope.scaling.type", "yarn"),
+        ("rope.scaling.type", "longrope"),
         ("rope.scaling.attn_factor", 1.5),
         ("rope.dimension_count", 18),
         ("expert_count", 8),
@@ -154,7 +154,7 @@ def test_a_gguf_option_that_is_not_supported_is_named(tmp_path, key, value):
         ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
         ({"attention_bias": True}, "q_proj.bias' is missing"),
         ({"intermediate_size": 32}, r"'model.layers.0.mlp.gate_proj.weight' has shape \(96, 64\)"),
-        ({"model_type": "bert"}, "architecture is 'bert'; ggpy has llama, rwkv7"),
+        ({"model_type": "bert"}, "architecture is 'bert'; ggpy has .*llama, "),
     ],
 )
 def test_a_config_that_does_not_fit_is_named(tmp_path, change, message):

@@ -1,5 +1,7 @@
 """Small layers that several architectures share. `name` is the stem of their tensors' names."""
 
+import itertools
+
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.llm.loader import Loader
@@ -50,13 +52,20 @@ class RmsNorm:
 
 
 class SwiGlu:
-    def __init__(self, file: Loader, name: str, width: int, hidden: int) -> None:
-        self.gate = Linear(file, f"{name}_gate", width, hidden)
-        self.up = Linear(file, f"{name}_up", width, hidden)
-        self.down = Linear(file, f"{name}_down", hidden, width)
+    def __init__(
+        self, file: Loader, name: str, width: int, hidden: int | None, suffix: str = ""
+    ) -> None:
+        self.gate = Linear(file, f"{name}_gate{suffix}", width, hidden)
+        self.up = Linear(file, f"{name}_up{suffix}", width, self.gate.outputs)
+        self.down = Linear(file, f"{name}_down{suffix}", self.gate.outputs, width)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(gg.swiglu(self.gate(x), self.up(x)))
+
+
+def split(x: Tensor, *widths: int) -> list[Tensor]:
+    """The last axis, cut into pieces of these widths."""
+    return [x[..., end - width : end] for width, end in zip(widths, itertools.accumulate(widths))]
 
 
 def split_heads(x: Tensor, size: int) -> Tensor:
