@@ -240,6 +240,8 @@ def _get_rows(builder: Builder, node: Tensor, at: Index) -> Scalar:
 
 
 def _arange(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    if node.size > rows.MAX_EXACT:  # a renderer may take an index to i32 by way of f32
+        raise Unsupported(f"it counts past {rows.MAX_EXACT}")
     start, step = (x.literal or 0 for x in node.inputs)
     place = builder.index(at).to("i32").to(node.dtype)
     return place if (start, step) == (0, 1) else place * step + start
