@@ -44,3 +44,17 @@ class Cursor:
     def text(self, size: int) -> str:
         # Vocabularies may hold bytes that are not UTF-8; this keeps them recoverable.
         return str(self.take(size), "utf-8", "surrogateescape")
+
+    def texts(self, count: int) -> list[str]:
+        """Strings that each follow their 64-bit size. One tight loop, as vocabularies are long."""
+        data, end, read_size = self._bytes, self.position, struct.Struct("<Q").unpack_from
+        last, texts = len(data) - 8, []
+        for _ in range(count):
+            if end > last:
+                break
+            start = end + 8
+            end = start + read_size(data, end)[0]
+            if end - 8 <= last:
+                texts.append(str(data[start:end], "utf-8", "surrogateescape"))
+        self.take(end - self.position + 8 * (count - len(texts)))
+        return texts

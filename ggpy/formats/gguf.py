@@ -133,7 +133,7 @@ def _read_values(cursor: Cursor, kind: int, count: int) -> list[Any]:
         return list(cursor.numbers(_NUMBERS[kind], count))
     if kind == _STRING:
         cursor.expect(8 * count)
-        return [_read_string(cursor) for _ in range(count)]
+        return cursor.texts(count)
     raise FileError(f"{cursor.path}: {cursor.reading} has the unsupported value type {kind}")
 
 

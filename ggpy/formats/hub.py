@@ -11,7 +11,12 @@ from ggpy.formats import safetensors
 
 _log = logging.getLogger("ggpy.download")
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
 _MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors", safetensors.INDEX]
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors", ".json", ".pth")
 

@@ -11,9 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ggpy as gg
+from ggpy.formats.token_lists import WORLD_TEMPLATE
 
 if TYPE_CHECKING:
     import jinja2
+
+# A GGUF file may name one of llama.cpp's built-in templates in place of its text.
+_NAMED = {
+    "rwkv-world": WORLD_TEMPLATE,
+    "chatml": (
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+        "<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\\n' }}"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -41,13 +51,17 @@ class ChatTemplate:
     def _template(self) -> "jinja2.Template":
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+        source = _NAMED.get(self.source, self.source)
+        if re.fullmatch(r"[\w.-]+", source):
+            raise ValueError(f"{source!r} is a name, and ggpy knows only {', '.join(_NAMED)}")
+
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
         # transformers' {% generation %} only marks text for training.
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self.source)
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
         return environment.from_string(source)
 
 

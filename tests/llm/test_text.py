@@ -5,7 +5,8 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.tokenizer import ByteTokenizer, JsonTokenizer
+from ggpy.formats import token_lists
+from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
 from tests.llm import tiny
 
 START, END, SPACE_A, SPACE_B = 262, 263, 259, 260
@@ -39,7 +40,8 @@ def test_encoding_adds_the_start_token_and_never_truncates(tmp_path):
 
 @pytest.mark.parametrize("kind", ["json", "bytes"])
 def test_a_character_that_spans_tokens_is_streamed_whole(tmp_path, kind):
-    tokenizer = make_tokenizer(tmp_path) if kind == "json" else ByteTokenizer()
+    of_bytes = GgufTokenizer(token_lists.of_bytes(tmp_path))
+    tokenizer = make_tokenizer(tmp_path) if kind == "json" else of_bytes
     tokens = list("x🦙é🦙".encode())
     assert list(tokenizer.stream(tokens)) == ["x", "🦙", "é", "🦙"]
     assert list(tokenizer.stream(tokens[:-1])) == ["x", "🦙", "é"]
@@ -65,8 +67,8 @@ def test_templates_have_transformers_helpers_and_their_own_file_wins(tmp_path):
 
 
 def test_the_default_among_named_templates_is_used(tmp_path):
-    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}]
-    assert make_tokenizer(tmp_path, named).chat_template.render(HELLO) == "yes"
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes!"}]
+    assert make_tokenizer(tmp_path, named).chat_template.render(HELLO) == "yes!"
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,7 @@ def test_the_default_among_named_templates_is_used(tmp_path):
         ("{{ raise_exception('roles must alternate') }}", HELLO, "roles must alternate"),
         ("{% for %}", HELLO, "tokenizer_config.json: the chat template failed"),
         (tiny.TEMPLATE, [{"text": "hi"}], "expected a list of"),
+        ("vicuna-orca", HELLO, "'vicuna-orca' is a name"),
         (None, HELLO, "no chat template"),
     ],
 )
