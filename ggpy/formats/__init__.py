@@ -1,11 +1,11 @@
-"""Model files: GGUF, rwkv.cpp and safetensors, each read as one `Checkpoint`."""
+"""Model files: GGUF, rwkv.cpp, RWKV's .pth and safetensors, each read as one `Checkpoint`."""
 
 import os
 from collections.abc import Collection
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats import gguf, hub, rwkv_cpp, transformers
+from ggpy.formats import gguf, hub, pth, rwkv_cpp, transformers
 from ggpy.formats.checkpoint import Checkpoint, StoredTensor
 from ggpy.formats.files import map_file
 
@@ -21,7 +21,7 @@ def read(
     """
     if isinstance(source, str) and hub.is_name(source):
         config = transformers.read_config(hub.fetch_config(source))
-        _check_architecture(source, config.get("model_type", str), architectures)
+        _check_architecture(source, transformers.architecture(config), architectures)
         return transformers.read(hub.fetch_model(source))
     checkpoint = _read_path(Path(os.path.expanduser(source)))
     _check_architecture(source, checkpoint.architecture, architectures)
@@ -36,10 +36,12 @@ def _read_path(path: Path) -> Checkpoint:
         return gguf.read(path)
     if magic == rwkv_cpp.MAGIC:
         return rwkv_cpp.read(path)
+    if magic == pth.MAGIC:
+        return pth.read(path)
     if path.suffix == ".safetensors":
         return transformers.read(path.parent, weights=path)
     raise FileError(
-        f"{path}: expected a GGUF, rwkv.cpp or safetensors file, but it begins with {magic!r}"
+        f"{path}: expected a GGUF, rwkv.cpp, .pth or safetensors file, but it begins with {magic!r}"
     )
 
 

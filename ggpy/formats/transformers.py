@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.formats import safetensors
+from ggpy.formats import kimi_linear, qwen35, safetensors, translation
 from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor
 from ggpy.formats.files import read_json
 
@@ -37,6 +37,12 @@ def read_config(folder: Path) -> Settings:
     return Settings(path, read_json(path))
 
 
+def architecture(config: Settings) -> str:
+    """GGUF's name for the model's type."""
+    model_type = config.get("model_type", str)
+    return (qwen35.ARCHITECTURES | kimi_linear.ARCHITECTURES).get(model_type, model_type)
+
+
 def read(folder: Path, weights: Path | None = None) -> Checkpoint:
     """An architecture with no translation keeps the names and settings of its files."""
     config = read_config(folder)
@@ -57,9 +63,10 @@ def read(folder: Path, weights: Path | None = None) -> Checkpoint:
 def _stop_tokens(folder: Path, config: Settings) -> frozenset[int]:
     path = folder / "generation_config.json"
     tokens = []
-    for settings in (config, Settings(path, read_json(path) if path.exists() else {})):
+    generation = Settings(path, read_json(path) if path.exists() else {})
+    for settings in (config, translation.section(config, "text_config"), generation):
         if "eos_token_id" in settings:
-            value = settings.values["eos_token_id"]
+            value = settings.values[f"{settings.prefix}eos_token_id"]
             tokens += value if isinstance(value, list) else [value]
             if any(type(token) is not int for token in tokens):
                 raise settings.error("eos_token_id", "expected an integer or a list of them")
@@ -121,24 +128,15 @@ def _expect(checkpoint: Checkpoint, flag: str, value: bool, name: str) -> None:
 
 
 def _rope(config: Settings, size: int) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
-    section = "rope_scaling" if "rope_scaling" in config else "rope_parameters"
-    values = {f"{section}.{key}": value for key, value in config.get(section, dict, {}).items()}
-    rope = Settings(config.path, values, prefix=f"{section}.")
-    kind_key = "rope_type" if "rope_type" in rope else "type"
-    rope.allow_only(kind_key, "default", "linear", "llama3")
+    rope = translation.rope_section(config)
     rope.allow_only("partial_rotary_factor", 1)
-    kind = rope.get(kind_key, str, "default")
-    base = (rope if "rope_theta" in rope else config).positive("rope_theta", 10000.0)
-
     # llama.cpp's converter reorders the rows of q and k instead; this way needs no copy.
-    settings: dict[str, Any] = {"rope.mode": "neox", "rope.freq_base": base}
-    if kind == "linear":
-        settings["rope.scaling.factor"] = rope.positive("factor")
-    if kind != "llama3":
+    settings = {"rope.mode": "neox"} | translation.rope_settings(config, "llama3")
+    if translation.rope_kind(config, "llama3") != "llama3":
         return settings, {}
     name = "rope_freqs.weight"
-    data = _llama3_divisors(rope, base, size).astype(np.float32).view(np.uint8)
+    divisors = _llama3_divisors(rope, settings["rope.freq_base"], size)
+    data = divisors.astype(np.float32).view(np.uint8)
     return settings, {name: StoredTensor(config.path, name, "f32", (size // 2,), data)}
 
 
@@ -153,4 +151,8 @@ def _llama3_divisors(rope: Settings, base: float, size: int) -> np.ndarray:
     return 1 / (kept + (1 - kept) / rope.positive("factor"))
 
 
-_TRANSLATIONS = {"llama": _llama}
+_TRANSLATIONS = {
+    "llama": _llama,
+    **dict.fromkeys(qwen35.ARCHITECTURES, qwen35.translate),
+    **dict.fromkeys(kimi_linear.ARCHITECTURES, kimi_linear.translate),
+}

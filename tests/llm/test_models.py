@@ -149,7 +149,7 @@ def test_a_gguf_option_that_is_not_supported_is_named(tmp_path, key, value):
         ({"rms_norm_eps": None}, "rms_norm_eps is None"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type is 'yarn'"),
+        ({"rope_parameters": {"rope_type": "su"}}, "rope_parameters.rope_type is 'su'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
         ({"attention_bias": True}, "q_proj.bias' is missing"),

@@ -1,0 +1,159 @@
+"""The means to turn transformers' tensors and settings into those that a GGUF would have."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ggpy.formats import encodings
+from ggpy.formats.checkpoint import Settings, StoredTensor, tensor_error
+
+
+class Stack(StoredTensor):
+    """Tensors along a new first axis. They are joined on use, so a reader needs one at a time."""
+
+    parts: list[StoredTensor]
+
+    def __init__(self, parts: list[StoredTensor]) -> None:
+        first = parts[0]
+        for part in parts:
+            if (part.dtype, part.shape) != (first.dtype, first.shape):
+                raise part.error(f"differs in shape or type from {first.name!r}")
+        vars(self).update(path=first.path, name=first.name, dtype=first.dtype, parts=parts)
+        vars(self).update(shape=(len(parts), *first.shape))
+
+    @property
+    def data(self) -> np.ndarray:  # type: ignore[override]
+        return _frozen(np.concatenate([part.data for part in self.parts]))
+
+
+class Translation:
+    """Moves tensors from the file's names to GGUF's. Errors name them as the file does."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+        self.path = path
+        self.tensors: dict[str, StoredTensor] = {}
+        self._left = dict(tensors)
+
+    def __contains__(self, source: str) -> bool:
+        return source in self._left
+
+    def take(self, source: str, *shape: int) -> StoredTensor:
+        """Give a shape where the values are to be rearranged; the model checks the others."""
+        if source not in self._left:
+            raise tensor_error(self.path, source, "is missing")
+        tensor = self._left.pop(source)
+        if tensor.dtype not in encodings.FLOATS:
+            raise tensor.error(f"has type {tensor.dtype}, but must hold floats")
+        if shape and (math.prod(tensor.shape) != math.prod(shape) or tensor.shape[-1] % shape[-1]):
+            raise tensor.error(f"has shape {tensor.shape}, but the settings call for {shape}")
+        return tensor
+
+    def put(self, name: str, source: StoredTensor, values: np.ndarray) -> None:
+        """Store values made from `source`: of its type, or F32."""
+        dtype = "f32" if values.dtype == np.float32 else source.dtype
+        data = _frozen(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+        self.tensors[name] = StoredTensor(source.path, source.name, dtype, values.shape, data)
+
+    def linear(self, name: str, source: str) -> None:
+        """A weight as it lies, and its bias if it has one."""
+        self.tensors[f"{name}.weight"] = self.take(f"{source}.weight")
+        if f"{source}.bias" in self:
+            self.vector(f"{name}.bias", f"{source}.bias")
+
+    def vector(self, name: str, source: str, offset: float = 0.0) -> None:
+        tensor = self.take(source)
+        self.put(name, tensor, encodings.to_f32(tensor) + np.float32(offset))
+
+    def swiglu(self, block: str, source: str, suffix: str = "") -> None:
+        for part in ("gate", "up", "down"):
+            self.linear(f"{block}.ffn_{part}{suffix}", f"{source}.{part}_proj")
+
+    def experts(self, block: str, source: str, count: int, parts: Mapping[str, str]) -> None:
+        """Stacked already, or one by one; `parts` names the gate, up and down of each."""
+        if f"{source}.gate_up_proj" in self:
+            for part in ("gate_up", "down"):
+                self.tensors[f"{block}.ffn_{part}_exps.weight"] = self.take(f"{source}.{part}_proj")
+            return
+        for part, own in parts.items():
+            each = [self.take(f"{source}.{index}.{own}.weight") for index in range(count)]
+            self.tensors[f"{block}.ffn_{part}_exps.weight"] = Stack(each)
+
+    def ends(self, prefix: str, is_tied: bool, norm_offset: float = 0.0) -> None:
+        """The embedding, the last norm and the head."""
+        self.linear("token_embd", f"{prefix}.embed_tokens")
+        self.vector("output_norm.weight", f"{prefix}.norm.weight", norm_offset)
+        if not is_tied or "lm_head.weight" in self:
+            self.linear("output", "lm_head")
+
+    def finish(self, *ignored: str) -> dict[str, StoredTensor]:
+        """What is left must have one of the `ignored` prefixes."""
+        for name, tensor in self._left.items():
+            if not name.startswith(ignored):
+                raise tensor.error("has no place in a model with these settings")
+        return self.tensors
+
+
+def _frozen(data: np.ndarray) -> np.ndarray:
+    data.flags.writeable = False  # lets `gg.const` keep it without a copy
+    return data
+
+
+def section(config: Settings, key: str) -> Settings:
+    """The settings in a nested object, which may be absent."""
+    prefix = f"{config.prefix}{key}."
+    values = {prefix + name: value for name, value in config.get(key, dict, {}).items()}
+    return Settings(config.path, values, prefix)
+
+
+def layer_flags(config: Settings, key: str, true: str, false: str) -> list[bool]:
+    """A list with one of two words for each layer."""
+    words, count = config.get(key, list), config.size("num_hidden_layers")
+    if len(words) != count or any(word not in (true, false) for word in words):
+        raise config.error(key, f"expected {true!r} or {false!r} for each of {count} layers")
+    return [word == true for word in words]
+
+
+def count_layers(config: Settings, tensors: Mapping[str, StoredTensor]) -> int:
+    count = config.size("num_hidden_layers")
+    if count > len(tensors):
+        raise config.error("num_hidden_layers", f"there are only {len(tensors)} tensors")
+    return count
+
+
+def inner_norm_settings(eps: float) -> dict[str, Any]:
+    """transformers fixes the eps of unit queries and keys and of latents; llama.cpp does not."""
+    return {} if eps == 1e-6 else {"attention.inner_norm_epsilon": 1e-6}
+
+
+def rope_section(config: Settings) -> Settings:
+    # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
+    return section(config, "rope_scaling" if "rope_scaling" in config else "rope_parameters")
+
+
+def rope_kind(config: Settings, *others: str) -> str:
+    rope = rope_section(config)
+    key = "rope_type" if "rope_type" in rope else "type"
+    rope.allow_only(key, "default", "linear", "yarn", *others)
+    return rope.get(key, str, "default")
+
+
+def rope_settings(config: Settings, *others: str) -> dict[str, Any]:
+    """The base and the scaling. `others` are kinds of scaling that the caller sees to."""
+    rope, kind = rope_section(config), rope_kind(config, *others)
+    base = (rope if "rope_theta" in rope else config).positive("rope_theta", 10000.0)
+    settings: dict[str, Any] = {"rope.freq_base": base}
+    if kind in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.positive("factor")}
+    if kind == "yarn":
+        rope.allow_only("truncate", True)
+        for option in ("attention_factor", "mscale", "mscale_all_dim"):
+            rope.allow_only(option)
+        context = rope.size("original_max_position_embeddings")
+        settings["rope.scaling.original_context_length"] = context
+        # llama.cpp does not read these two, so other values would not survive conversion.
+        rope.allow_only("beta_fast", 32)
+        rope.allow_only("beta_slow", 1)
+    return settings
