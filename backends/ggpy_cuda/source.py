@@ -122,7 +122,7 @@ def branches(selector: str, bodies: Sequence[tuple[int, str]]) -> str:
 def _decoder(dtype: str) -> str:
     form, decoder, starts = FORMATS[dtype], decoder_source(dtype), plane_starts(dtype)
     reads = [
-        f"buffer.read<{starts[read.field]}, {form.fields[read.field]}, {read.count}>"
+        f"buffer.read<{starts[read.field]}, {form.fields[read.field]}, {read.words}>"
         f"(raw + {read.to}, block, {read.start});"
         for read in decoder.reads
     ]

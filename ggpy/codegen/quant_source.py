@@ -8,12 +8,12 @@ from ggpy.codegen.quants import FORMATS
 
 
 class Read(NamedTuple):
-    """Load `count` words of a field from word `start`, or all of a shorter field, into the array
+    """Load `words` words of a field from word `start`, or all of a shorter field, into the array
     `raw` from `raw[to]`."""
 
     field: str
     start: str
-    count: int
+    words: int
     to: int
 
 

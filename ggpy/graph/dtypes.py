@@ -1,5 +1,6 @@
 """Element types, and conversion to and from the quantised ones."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ def nbytes(shape: tuple[int, ...], dtype: str) -> int:
     return math.prod(shape) // block.values * block.nbytes
 
 
+@functools.cache
 def numpy_type(dtype: str) -> np.dtype:
     if dtype == "bf16":
         import ml_dtypes

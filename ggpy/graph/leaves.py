@@ -32,7 +32,8 @@ class Const(Tensor):
     def buffer(self, backend: "Backend") -> "Buffer":
         """Its one buffer on a device, made on first use."""
         if backend not in self._buffers:
-            self._buffers[backend] = backend.store(self)
+            with backend.lock:
+                self._buffers[backend] = backend.store(self)
         return self._buffers[backend]
 
 
@@ -69,7 +70,8 @@ class State(Tensor):
     def move_to(self, backend: "Backend") -> None:
         values = self._host if self.holder is None else self.read()
         if values is not None:
-            backend.write(self.buffer(backend), values)
+            with backend.lock:
+                backend.write(self.buffer(backend), values)
         self._host, self.holder = None, backend
 
     def read(self, index: Any = ...) -> np.ndarray:

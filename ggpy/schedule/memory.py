@@ -31,19 +31,12 @@ def plan_memory(steps: Sequence[Step], graph: Graph, places: Mapping[Tensor, Bac
     last_read: dict[Tensor, float] = defaultdict(lambda: -1)
     for at, step in enumerate(steps):
         last_read.update(dict.fromkeys(step.span.inputs + step.span.outputs, at))
-    last_read.update(dict.fromkeys((root.base for root in graph.roots), math.inf))
-    for state in graph.updates:
-        # Indices in a state are checked before the run, so they need not outlast it.
-        reads = last_read[state] == math.inf
-        last_read[state] = _last_step_reading(steps, state) if reads else last_read[state]
+    results = (root.base for root in graph.roots if root.base.kind is not Kind.LEAF)
+    last_read.update(dict.fromkeys(results, math.inf))
     memory = Memory()
     _work_in_place(memory, steps, graph, last_read)
     _lay_out_arenas(memory, steps, places, last_read)
     return memory
-
-
-def _last_step_reading(steps: Sequence[Step], tensor: Tensor) -> int:
-    return max((at for at, step in enumerate(steps) if tensor in step.span.inputs), default=-1)
 
 
 def _work_in_place(
