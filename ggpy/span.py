@@ -16,6 +16,7 @@ class Options:
 
     precision: str = "fast"
     threads: int | None = None
+    form: str | None = None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,14 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def untuned(tmp_path_factory):
+    """What `ggpy tune` has stored on this machine must not change what the tests see."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGPY_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def lacking(pytestconfig):
     """`lacking(what, reason)` skips the test, or fails it if `--require` names that thing."""

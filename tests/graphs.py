@@ -30,7 +30,7 @@ class Inputs:
 def compile_on(backend, outputs, **options):
     """A plan that really runs on the backend, exactly unless the test says otherwise."""
     plan = gg.compile(outputs, backend, fallback=False, **{"precision": "exact"} | options)
-    assert {step.backend for step in plan.steps} == {backend}
+    assert {step.backend for step in plan.steps} == {getattr(backend, "name", backend)}
     return plan
 
 

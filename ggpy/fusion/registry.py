@@ -22,19 +22,24 @@ class Kernel:
     pattern, with views between the ops and several outputs. Any other kernel gets exactly its
     template, with the operands in `span.binding`. `cost` replaces the scheduler's estimate, in
     seconds; it may see spans that the conditions refuse.
+
+    `form` names the kernel's way of running a recurrence, such as "chunked". The forms of an op
+    compete with each other and with its alternative in plain ops, and `ggpy tune` measures them.
+    The choice is made for the op alone, and whatever is fused with it keeps to that form.
     """
 
     build: Callable[[Span], Any]
     when: tuple[Condition, ...] = ()
     general: bool = False
     cost: Callable[[Span], float] | None = None
+    form: str | None = None
 
     def refusal(self, span: Span) -> str | None:
         return next(filter(None, (condition(span) for condition in self.when)), None)
 
 
 class Registry:
-    """Where several kernels are declared for one thing, the first that takes the span runs."""
+    """Of several kernels that take a span the cheapest runs, and of equals the first declared."""
 
     def __init__(self) -> None:
         self.ops: dict[AnyOp, list[Kernel]] = {}
@@ -60,15 +65,8 @@ class Registry:
         """Declare patterns: with `kernel=`, or as the decorator of their kernel."""
         return _declare(self.patterns, patterns, kernel, when, cost)
 
-    def kernel_for(self, span: Span) -> Kernel | str:
-        """The kernel of an unfused span, or the reason why there is none."""
-        reason = f"no kernel for {span.node.op.name}"
-        for kernel in self.ops.get(span.node.op, ()):
-            refusal = kernel.refusal(span)
-            if refusal is None:
-                return kernel
-            reason = refusal
-        return reason
+    def forms(self) -> set[str]:
+        return {kernel.form for kernels in self.ops.values() for kernel in kernels if kernel.form}
 
     def generators(self) -> list[Kernel]:
         """The kernels that can serve a pattern which was never declared here."""

@@ -53,6 +53,22 @@ def _last_axis(node: "Tensor") -> tuple[int, int]:
 Decomposition = Callable[["Tensor"], "Tensor | tuple[Tensor, Tensor] | None"]
 
 
+class Work(NamedTuple):
+    """What some steps come to together."""
+
+    steps: int
+    nbytes: float
+    flops: float
+    matmul_flops: float
+
+
+class Alternative(NamedTuple):
+    """A decomposition that may be quicker than a kernel. `work` prices it without building it."""
+
+    build: Decomposition
+    work: Callable[["Tensor"], Work]
+
+
 class Op(Generic[Arguments, Result]):
     """An op. Calling it applies its shape rule, the decorated function, which builds the node."""
 
@@ -84,6 +100,7 @@ class Op(Generic[Arguments, Result]):
         self.rows = rows
         self.bound = bound
         self.decompose: Decomposition = lambda node: None
+        self.alternative: Alternative | None = None
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self.build(*args, **kwargs)

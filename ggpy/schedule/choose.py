@@ -21,7 +21,7 @@ from ggpy.fusion.registry import Kernel
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
 from ggpy.schedule import cost
-from ggpy.schedule.place import TRANSFER, Placement
+from ggpy.schedule.place import TRANSFER, Placement, unit_of
 from ggpy.schedule.step import Refusal, Step
 from ggpy.span import Options, Span, extent
 
@@ -83,14 +83,41 @@ class _Chooser:
             self.step_of.update(dict.fromkeys(unit.nodes, self._unfused(unit.nodes)))
 
     def _unfused(self, nodes: list[Tensor]) -> Step:
-        backend, span = self.placement.places[nodes[0]], Span.unfused(nodes, self.options)
-        kernel = None if span.node.op is TRANSFER else backend.registry.kernel_for(span)
-        assert not isinstance(kernel, str), kernel
-        seconds = cost.seconds(span, kernel, backend.rates)
-        note = self.placement.notes.get(span.node)
+        span = Span.unfused(nodes, self.options)
         if span.node.op is TRANSFER:
-            note = f"from {self.placement.places[span.inputs[0]].name}"
-        return Step(backend.name, None, span, kernel, seconds, seconds, note)
+            rates = self.placement.forms.rates(self.placement.places[span.node])
+            step = self._step(None, span, None, cost.seconds(span, None, rates))
+            step.note = f"from {self.placement.places[span.inputs[0]].name}"
+        else:
+            way = self.placement.choices[span.node].way
+            step = self._step(None, span, way.kernel, way.seconds)
+        step.unfused_seconds = step.seconds
+        return step
+
+    def _step(self, pattern: str | None, span: Span, kernel: Kernel | None, seconds: float) -> Step:
+        step = Step(self.placement.places[span.node].name, pattern, span, kernel, seconds)
+        notes = [next(filter(None, map(self.placement.notes.get, span.nodes)), None)]
+        for choice in filter(None, map(self.placement.choices.get, span.nodes)):
+            step.form = step.form or choice.way.form
+            notes.append(choice.reason)
+        step.note = "; ".join(filter(None, notes)) or None
+        return step
+
+    def _kernels(self, pattern: Pattern, match: Match, seed: Tensor) -> list[Kernel]:
+        """The pattern's kernels, less those of another form than was chosen for a recurrence."""
+        recurrences = (x for x in match.nodes if x.kind is Kind.RECURRENCE)
+        forms = {None, *(self.placement.choices[x].way.form for x in recurrences)}
+        return [x for x in self.offers[self.placement.places[seed]][pattern] if x.form in forms]
+
+    def _seconds(self, span: Span, kernel: Kernel) -> float:
+        """A form takes what it takes alone, and then whatever fusion adds."""
+        rates = self.placement.forms.rates(self.placement.places[span.node])
+        if kernel.form is None:
+            return cost.seconds(span, kernel, rates)
+        recurrence = span.nodes_of(Kind.RECURRENCE)[0]
+        alone = Span.unfused(unit_of(recurrence), self.options)
+        added = cost.seconds(span, None, rates) - cost.seconds(alone, None, rates)
+        return self.placement.choices[recurrence].way.seconds + max(added, 0)
 
     def seed(self, pattern: Pattern, seeds: Iterable[Tensor], limit: int) -> None:
         covered: set[Tensor] = set()
@@ -106,7 +133,7 @@ class _Chooser:
                         continue
                     self.tried.add((pattern, match.nodes))
                 shares = any(self.flow.escapes(x, match.nodes) for x in match.nodes - {seed})
-                for kernel in self.offers[self.placement.places[seed]][pattern]:
+                for kernel in self._kernels(pattern, match, seed):
                     self._offer(Candidate(pattern, kernel, match, not kernel.general))
                     if shares and kernel.general and not pattern.open_ended:
                         self._offer(Candidate(pattern, kernel, match, True))
@@ -126,7 +153,7 @@ class _Chooser:
         owned = match.nodes - self._recomputed(candidate, nodes) if match.root else match.nodes
         outputs = tuple(x for x in nodes if x in owned and self.flow.escapes(x, owned))
         span = Span(nodes, outputs, self.options, None if kernel.general else match.binding)
-        fused = cost.seconds(span, kernel, self.placement.places[nodes[0]].rates)
+        fused = self._seconds(span, kernel)
         apart = (x for x in nodes if x in owned and x.kind is not Kind.NEW_STATE)
         return Price(span, owned, fused, sum(self.step_of[node].seconds for node in apart))
 
@@ -191,14 +218,8 @@ class _Chooser:
 
     def _accept(self, candidate: Candidate, price: Price) -> None:
         span = price.span
-        backend = self.placement.places[span.node]
-        notes = filter(None, map(self.placement.notes.get, span.nodes))
-        step = Step(backend.name, candidate.pattern.name, span, candidate.kernel)
-        step.seconds, step.unfused_seconds, step.note = (
-            price.fused,
-            price.unfused,
-            next(notes, None),
-        )
+        step = self._step(candidate.pattern.name, span, candidate.kernel, price.fused)
+        step.unfused_seconds = price.unfused
         self.step_of.update(dict.fromkeys(price.owned, step))
         if len(price.owned) < len(span.nodes):
             self.kept.update(span.inputs)  # a node that is computed twice is read from twice

@@ -13,6 +13,7 @@ from ggpy.graph.tensor import Operand, Tensor
 from ggpy.graph.walk import topological
 from ggpy.schedule.binding import Bound
 from ggpy.schedule.choose import Offers, choose
+from ggpy.schedule.forms import FORMS
 from ggpy.schedule.graph import Graph
 from ggpy.schedule.memory import plan_memory
 from ggpy.schedule.order import running_order
@@ -36,6 +37,7 @@ def compile(
     threads: int | None = None,
     budgets: Mapping[str, int] | None = None,
     pin: Mapping[str, str] | None = None,
+    form: str | None = None,
 ) -> Plan:
     """A plan that computes the outputs, and gives each state in `updates` its new value.
 
@@ -43,10 +45,11 @@ def compile(
     or the names of the patterns allowed; `patterns` offers the caller's own. With `fallback`, an
     op that the backend cannot run goes to the CPU. `precision` is "fast", where a matmul may round
     its activations, or "exact". Weights fill the listed backends in turn, each up to its bytes in
-    `budgets`; `pin` puts those whose names match a glob on a given backend.
+    `budgets`; `pin` puts those whose names match a glob on a given backend. `form` runs each
+    recurrence "recurrent", "chunked" or "decomposed" where it can, in place of the cheapest way.
     """
-    options = _options(precision, threads)
     devices = _devices(backend, fallback, budgets or {}, pin or {})
+    options = _options(precision, threads, _form(form, devices.backends))
     graph = _graph(outputs, updates or {})
     inputs = {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
     graph = simplify(with_limits(graph))
@@ -64,12 +67,19 @@ def compile(
     return Plan(bound, placement, inputs, single=isinstance(outputs, Tensor))
 
 
-def _options(precision: str, threads: int | None) -> Options:
+def _options(precision: str, threads: int | None, form: str | None) -> Options:
     if precision not in ("fast", "exact"):
         raise Error(f"compile: precision must be 'fast' or 'exact'; got {precision!r}")
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS):
         raise Error(f"compile: threads must be from 1 to {MAX_THREADS}; got {threads!r}")
-    return Options(precision, threads)
+    return Options(precision, threads, form)
+
+
+def _form(form: Any, backends: Sequence[Backend]) -> str | None:
+    known = sorted({*FORMS}.union(*(backend.registry.forms() for backend in backends)))
+    if form is not None and (not isinstance(form, str) or form not in known):
+        raise Error(f"compile: form must be None or one of {', '.join(known)}; got {form!r}")
+    return form
 
 
 def _devices(

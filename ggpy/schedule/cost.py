@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ggpy.backend import Rates
 from ggpy.fusion.registry import Kernel
-from ggpy.graph.op import Kind
+from ggpy.graph.op import Kind, Work
 from ggpy.graph.tensor import Tensor
 from ggpy.span import Span, extent
 
@@ -15,6 +15,12 @@ def seconds(span: Span, kernel: Kernel | None, rates: Rates) -> float:
     plain, matmul = flops(span)
     computing = plain / rates.flops + matmul / rates.matmul_flops
     return rates.launch + max(traffic(span) / rates.bandwidth, computing)
+
+
+def of_work(work: Work, rates: Rates) -> float:
+    """Some of its steps wait for memory, and others for arithmetic."""
+    computing = work.flops / rates.flops + work.matmul_flops / rates.matmul_flops
+    return work.steps * rates.launch + work.nbytes / rates.bandwidth + computing
 
 
 def traffic(span: Span) -> float:

@@ -1,4 +1,4 @@
-"""Pass 2: a backend for every node, decomposing what it cannot run whole."""
+"""Pass 2: a backend for every node, and a kernel there or a decomposition."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,11 @@ from ggpy.backend import Backend
 from ggpy.discovery import host_backends
 from ggpy.errors import BackendError
 from ggpy.graph.leaves import Const, State
-from ggpy.graph.op import Kind, structural
+from ggpy.graph.op import Decomposition, Kind, structural
 from ggpy.graph.ops.recurrence import new_state
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import rebuilt, topological
+from ggpy.schedule.forms import DECOMPOSED, Choice, Forms
 from ggpy.schedule.graph import Graph
 from ggpy.span import Options, Span
 
@@ -32,8 +33,10 @@ class Devices:
 @dataclass
 class Placement:
     graph: Graph
+    forms: Forms
     places: dict[Tensor, Backend] = field(default_factory=dict)  # computed nodes and states
     notes: dict[Tensor, str] = field(default_factory=dict)  # why a node left its backend
+    choices: dict[Tensor, Choice] = field(default_factory=dict)  # how each node would run alone
 
 
 def place(graph: Graph, devices: Devices, options: Options) -> Placement:
@@ -53,6 +56,8 @@ class _Placer:
         self.options = options
         self.places: dict[Tensor, Backend] = {}
         self.notes: dict[Tensor, str] = {}
+        self.forms = Forms()
+        self.choices: dict[Tensor, Choice] = {}
         self.stored: dict[Tensor, Backend] = {}
         self.used = dict.fromkeys(devices.backends, 0)
         self.current = 0
@@ -70,33 +75,44 @@ class _Placer:
 
     def _settle(self, node: Tensor, preferred: Backend) -> Tensor:
         reasons: list[str] = []
-        for backend in self._choices(preferred):
-            reason = self._refusal(node, backend)
-            if reason is None:
-                self.places[node] = backend
-                if reasons:
+        for backend in self._backends(preferred):
+            result = self._placed(node, backend)
+            if not isinstance(result, str):
+                if reasons and result is node:
                     self.notes[node] = "; ".join(reasons)
-                return node
-            if (result := self._decomposed(node, backend)) is not None:
                 return result
-            reasons.append(f"{backend.name}: {reason}")
+            reasons.append(f"{backend.name}: {result}")
         advice = "" if self.devices.fallback else "; fallback=True would let the CPU run it"
         shapes = ", ".join(f"{x.shape} {x.dtype}" for x in node.inputs)
         raise BackendError(f"cannot run {node.op.name} of {shapes} ({'; '.join(reasons)}){advice}")
 
-    def _choices(self, preferred: Backend) -> Iterator[Backend]:
+    def _backends(self, preferred: Backend) -> Iterator[Backend]:
         listed = list(dict.fromkeys([preferred, *self.devices.backends]))
         yield from listed
         if self.devices.fallback:
             yield from (backend for backend in host_backends() if backend not in listed)
 
-    def _refusal(self, node: Tensor, backend: Backend) -> str | None:
-        kernel = backend.registry.kernel_for(Span.unfused(unit_of(node), self.options))
-        return kernel if isinstance(kernel, str) else None
+    def _placed(self, node: Tensor, backend: Backend) -> Tensor | str:
+        """The node or what replaces it, on this backend; or the reason why it cannot run there."""
+        choices = self.forms.choices(Span.unfused(unit_of(node), self.options), backend)
+        for choice in () if isinstance(choices, str) else choices:
+            if choice.way.kernel:
+                self.places[node], self.choices[node] = backend, choice
+                return node
+            assert node.op.alternative
+            result = self._decomposed(node, backend, node.op.alternative.build, choice)
+            if result is not None:
+                return result
+        result = self._decomposed(node, backend, node.op.decompose)
+        if result is not None:
+            return result
+        return choices if isinstance(choices, str) else f"no kernel for {node.op.name}"
 
-    def _decomposed(self, node: Tensor, backend: Backend) -> Tensor | None:
+    def _decomposed(
+        self, node: Tensor, backend: Backend, build: Decomposition, choice: Choice | None = None
+    ) -> Tensor | None:
         """The node in simpler ops, placed, if the backend can run all of those."""
-        results = node.op.decompose(node)
+        results = build(node)
         if results is None:
             return None
         roots = results if isinstance(results, tuple) else (results,)
@@ -106,16 +122,18 @@ class _Placer:
             if part.kind is Kind.NEW_STATE:
                 part = self.place(part)
             elif part.kind not in (Kind.LEAF, Kind.VIEW):
-                if self._refusal(part, backend) is None:
-                    self.places[part] = backend
-                elif (simpler := self._decomposed(part, backend)) is None:
+                placed = self._placed(part, backend)
+                if isinstance(placed, str):
                     return None
-                else:
-                    part = simpler
+                part = placed
             done[piece] = part
+        out = done[roots[0]]
         if len(roots) > 1:
-            self.decomposed_states[done[roots[0]]] = done[roots[1]]
-        return done[roots[0]]
+            self.decomposed_states[out] = done[roots[1]]
+        if choice and (last := self.choices.get(out.base)):
+            reason = f"{node.op.name} {choice.reason}"
+            self.choices[out.base] = Choice(last.way._replace(form=DECOMPOSED), reason)
+        return out
 
     def _preferred(self, node: Tensor) -> Backend:
         """Weights fill the listed backends in turn, and a node runs beside its weights."""
@@ -156,13 +174,15 @@ class _Placer:
             other = backends[0]
             between = len(backends) > len(node.inputs) and len(set(backends)) == 1
             movable = node.kind is Kind.ELEMENTWISE and other and other is not self.places[node]
-            if between and movable and other and self._refusal(node, other) is None:
-                self.places[node] = other
-                self.notes[node] = "moved here to save two copies"
+            if between and movable and other:
+                choices = self.forms.choices(Span.unfused([node], self.options), other)
+                if not isinstance(choices, str):
+                    self.places[node], self.choices[node] = other, choices[0]
+                    self.notes[node] = "moved here to save two copies"
 
     def with_transfers(self, graph: Graph) -> Placement:
         """Add a copy wherever a node reads a value or a state that lives on another backend."""
-        result = Placement(graph)
+        result = Placement(graph, self.forms)
         places = result.places
         done: dict[Tensor, Tensor] = {}
         copies: dict[tuple[Tensor, Backend], Tensor] = {}
@@ -184,6 +204,8 @@ class _Placer:
                 places[node] = backend
                 if tensor in self.notes:
                     result.notes[node] = self.notes[tensor]
+                if tensor in self.choices:
+                    result.choices[node] = self.choices[tensor]
             else:
                 done[tensor] = rebuilt(tensor, inputs)
         graph = graph.with_roots(done.__getitem__)

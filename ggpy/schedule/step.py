@@ -27,6 +27,7 @@ class Step:
     unfused_seconds: float = 0.0
     note: str | None = None  # why it runs here, or runs at all
     refusals: list[Refusal] = field(default_factory=list, repr=False)
+    form: str | None = None  # of the recurrence whose output it computes
 
     @property
     def ops(self) -> list[str]:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.layout import Shape
-from ggpy.graph.op import AnyOp, Kind, Limit, op, structural
-from ggpy.graph.ops.elementwise import TRANSCENDENTAL, exp, less, softplus, where
+from ggpy.graph.op import Alternative, AnyOp, Kind, Limit, op, structural
+from ggpy.graph.ops import delta_chunks
+from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, softplus, where
 from ggpy.graph.ops.movement import (
     broadcast,
     dense,
@@ -89,7 +90,7 @@ def _unrolled(
     for token in range(node.shape[1]):
         out, changed = step(state, token)
         if lengths is not None:
-            real = less(token, lengths)[:, None, None]
+            real = less(token, lengths).reshape(-1, *[1] * (out.ndim - 1))
             out, changed = where(real, out, 0.0), where(real[..., None], changed, state)
         outputs.append(out[:, None])
         state = changed
@@ -259,6 +260,13 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, groupe
     return Rule((q * v.shape[3] ** -0.5, decay, k, v * beta, k * (decay * -beta), k))
 
 
+def _delta_in_chunks(node: Tensor) -> tuple[Tensor, Tensor]:
+    return _rule_unrolled(node) if node.shape[1] == 1 else delta_chunks.in_chunks(node)
+
+
+gated_delta_net.alternative = Alternative(_delta_in_chunks, delta_chunks.work)
+
+
 def _check_shared_heads(who: str, name: str, x: Tensor, shape: Shape) -> None:
     """`x` must have the shape, but for a number of heads that divides the shape's."""
     own = x.shape[2]
@@ -328,5 +336,68 @@ def _scan_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
         written = steps[:, token] * x[:, token, :, :, None] * B[:, token]
         state = state * exp(steps[:, token] * A[:, None]) + written
         return sum_rows(state * C[:, token])[..., 0], state
+
+    return _unrolled(node, step)
+
+
+EMPTY_MAXIMUM = -1e30
+"""The running maximum of `rwkv_wkv4` before its first token."""
+
+
+@op(Kind.RECURRENCE, flops=4 * TRANSCENDENTAL + 16, limits=_limits)
+def rwkv_wkv4(
+    k: Operand,
+    v: Operand,
+    tf: Operand,
+    td: Operand,
+    state: Operand,
+    *,
+    slots: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """RWKV-4's weighted average of each channel's values. Returns `(out, new_state)`.
+
+    For each token, the output is `(A + exp(tf + k) * v) / (B + exp(tf + k))`, and then
+    `A = exp(td) * A + exp(k) * v` and `B = exp(td) * B + exp(k)`. `k` and `v` are
+    `[sequences, tokens, width]`, and `tf` and `td` are `[width]`. So that nothing overflows, the
+    state `[sequences, 3, width]` holds `A / exp(p)`, `B / exp(p)` and `p`, the running maximum of
+    the exponents. Where `B` is zero, `p` is ignored: a state of zeros is empty.
+
+    It does not follow the `Rule`. Its kernel finds every operand dense, as that of `ssm_scan` does.
+    """
+    who = "rwkv_wkv4"
+    k = checks.laid_out(who, "k", k, "sequences, tokens, width")
+    sequences, _, width = k.shape
+    floats = {
+        "k": k,
+        "v": checks.shaped(who, "v", v, k.shape),
+        "tf": checks.shaped(who, "tf", tf, (width,)),
+        "td": checks.shaped(who, "td", td, (width,)),
+        "state": checks.pool(who, state, (sequences, 3, width), slots),
+    }
+    indices = checks.per_sequence(who, sequences, slots=slots, lengths=lengths)
+    operands = {name: dense(x, "f32") for name, x in floats.items()}
+    operands |= {name: dense(x) for name, x in indices.items()}
+    out = Tensor(rwkv_wkv4, k.shape, "f32", *operands.values(), roles=tuple(operands))
+    return (out, new_state(out)) if out.size else (zeros(k.shape), operands["state"])
+
+
+@rwkv_wkv4.decomposition
+def _average_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
+    k, v, tf, td = node.inputs[:4]
+
+    def step(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
+        total, weight = state[:, 0], state[:, 1]
+        peak = where(equal(weight, 0.0), EMPTY_MAXIMUM, state[:, 2])
+
+        def merged(old: Tensor, new: Tensor) -> list[Tensor]:
+            """The sums at the exponent `old`, with this token's value at `new`."""
+            top = maximum(old, new)
+            kept, added = exp(old - top), exp(new - top)
+            return [kept * total + added * v[:, token], kept * weight + added, top]
+
+        numerator, denominator, _ = merged(peak, tf + k[:, token])
+        after = merged(peak + td, k[:, token])
+        return numerator / denominator, joined([row[:, None] for row in after], 1)
 
     return _unrolled(node, step)

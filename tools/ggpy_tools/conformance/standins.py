@@ -10,7 +10,6 @@ import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Task
 from ggpy.fusion.pattern import Pattern
 from ggpy.graph.leaves import Const
-from ggpy.graph.op import OPS
 from ggpy.span import Options
 
 
@@ -19,7 +18,7 @@ class StandIn(gg.Backend):
 
     def __init__(self, name: str, original: gg.Backend | type[gg.Backend]) -> None:
         super().__init__(name)
-        for trait in ("registry", "rates", "host", "alignment", "max_span_nodes"):
+        for trait in ("registry", "rates", "description", "host", "alignment", "max_span_nodes"):
             setattr(self, trait, getattr(original, trait))
 
 
@@ -40,10 +39,10 @@ class Planner(StandIn):
         class Everything(gg.HostBackend):
             registry = gg.Registry()
 
-        kernel = gg.Kernel(_nothing, general=True)
-        Everything.registry.runs(*OPS.values(), kernel=kernel)
-        Everything.registry.fuses(*patterns, kernel=kernel)
-        return cls("fallback", Everything)
+        planner = cls("fallback", Everything)
+        planner.registry = _EveryOp()  # type: ignore[misc]
+        planner.registry.fuses(*patterns, kernel=gg.Kernel(_nothing, general=True))
+        return planner
 
     def allocate(self, nbytes: int) -> Buffer:
         return Buffer(None, 0, nbytes)
@@ -61,6 +60,11 @@ class Planner(StandIn):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         return _nothing
+
+
+class _EveryOp(gg.Registry):
+    def kernel_for(self, span: gg.Span) -> gg.Kernel:
+        return gg.Kernel(_nothing)
 
 
 def _nothing(*arguments: Any) -> None:
