@@ -64,6 +64,7 @@ from ggpy.graph.ops.positional import add_id, arange, diag, fill, pad, set, tri
 from ggpy.graph.ops.recurrence import (
     gated_delta_net,
     gated_linear_attn,
+    rwkv_wkv4,
     rwkv_wkv6,
     rwkv_wkv7,
     ssm_scan,
@@ -173,6 +174,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "round",
+    "rwkv_wkv4",
     "rwkv_wkv6",
     "rwkv_wkv7",
     "scale",

@@ -18,7 +18,7 @@ from ggpy.graph.ops.recurrence import RULES
 from ggpy.span import Options
 from ggpy_cpu import cores
 from ggpy_cpu.crew import Crew
-from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows, scans, sorting
+from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows, scans, sorting, wkv4
 from ggpy_cpu.launch import Launch, Launcher
 from ggpy_cpu.pages import Slabs, release_pages
 from ggpy_cpu.recording import Recording, Step, address, step_of
@@ -45,6 +45,7 @@ registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*RULES, kernel=recurrence_kernel)
 registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
 registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
+registry.runs(gg.rwkv_wkv4, kernel=_kernel(wkv4.launch))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
 registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri))
 registry.runs(gg.argsort, gg.top_k, kernel=_kernel(sorting.launch))
@@ -78,8 +79,9 @@ class CpuBackend(gg.HostBackend):
             return original
         buffer = self._slabs.take(packed.packed_bytes(const, self.target))
         call = packed.repack_call(const, self.target, address(original), address(buffer))
+        steps = [Step(Launch([[call]]))]
         with self.lock:
-            Recording([Step(Launch([[call]]))], lambda _: buffer, self.allocate, self._crew, 1)()
+            Recording(steps, lambda _: buffer, self.allocate, self._crew, self.threads)()
         release_pages(original.memory)
         return buffer
 

@@ -10,6 +10,7 @@ from ggpy_cuda.attention import attention_launches, heads_fit
 from ggpy_cuda.matmul import few_products, matmul_launches
 from ggpy_cuda.recurrence import head_fits, matmuls_pay, recurrence_launches
 from ggpy_cuda.rows import row_launches
+from ggpy_cuda.wkv4 import wkv4_launches
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
 
 row_kernel = gg.Kernel(row_launches, (lowers_to(Form.ROWS),), general=True)
@@ -29,6 +30,7 @@ registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*ops_of(Kind.RECURRENCE), kernel=recurrence_kernel)
 registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=heads_fit)
 registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=scans.state_fits)
+registry.runs(gg.rwkv_wkv4, kernel=wkv4_launches)
 registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
 registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)
 registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)

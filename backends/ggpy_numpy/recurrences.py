@@ -26,15 +26,30 @@ def _recur(
 
     A step gets each vector as `[heads, 1, size]`, a row for each head.
     """
-    sequences, tokens, heads, size = node.shape
+    sequences, tokens, *each = node.shape
     out, state = np.zeros(node.shape), state.astype(np.float64)
     for sequence in range(sequences):
         slot = sequence if slots is None else slots[sequence].clip(0, len(state) - 1)
         for token in range(tokens if lengths is None else min(lengths[sequence], tokens)):
             now = [wide(x[sequence, token])[:, None] for x in vectors]
             result, state[slot] = step(state[slot], *now)
-            out[sequence, token] = result.reshape(heads, size)
+            out[sequence, token] = result.reshape(each)
     return out, state
+
+
+@reference(gg.rwkv_wkv4)
+def rwkv_wkv4(node: Tensor, tf: ndarray, td: ndarray, **operands: ndarray) -> Results:
+    def step(S: ndarray, k: ndarray, v: ndarray) -> Results:
+        (total, weight, peak), k, v = S, k.ravel(), v.ravel()
+        peak = np.where(weight == 0, -np.inf, peak)
+        top = np.maximum(peak, tf + k)
+        past, now = np.exp(peak - top), np.exp(tf + k - top)
+        out = (past * total + now * v) / (past * weight + now)
+        top = np.maximum(peak + td, k)
+        past, now = np.exp(peak + td - top), np.exp(k - top)
+        return out, np.stack([past * total + now * v, past * weight + now, top])
+
+    return _recur(step, node, [operands.pop(name) for name in "kv"], **operands)
 
 
 @reference(gg.rwkv_wkv7)

@@ -9,7 +9,7 @@ from ggpy import formats
 from ggpy.llm.arguments import check_integer
 from ggpy.llm.loader import Loader
 from ggpy.llm.model import Model
-from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv7
+from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv4, rwkv5, rwkv6, rwkv7
 from ggpy.llm.network import Network
 from ggpy.llm.runner import Runner
 
@@ -21,6 +21,9 @@ _builds: dict[str, Build] = {
     "qwen35": qwen35.build,
     "qwen35moe": qwen35.build,
     "qwen3next": qwen3next.build,
+    "rwkv4": rwkv4.build,
+    "rwkv5": rwkv5.build,
+    "rwkv6": rwkv6.build,
     "rwkv7": rwkv7.build,
 }
 
@@ -30,6 +33,11 @@ def register(architecture: str, build: Build) -> None:
     if not isinstance(architecture, str) or not callable(build):
         raise gg.Error(f"register: expected a name and a function, got {architecture!r}, {build!r}")
     _builds[architecture] = build
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> tuple[formats.Checkpoint, Build]:
+    checkpoint = formats.read(source, _builds)
+    return checkpoint, _builds[checkpoint.architecture]
 
 
 def load(
@@ -52,8 +60,8 @@ def load(
     options["backend"] = backend
     gg.compile([], **options)  # a wrong option should fail now, not after a download
 
-    checkpoint = formats.read(source, _builds)
+    checkpoint, build = open_checkpoint(source)
     loader = Loader(checkpoint, exact=options.get("precision") == "exact")
-    network = _builds[checkpoint.architecture](loader)
+    network = build(loader)
     loader.finish()
     return Model(checkpoint, Runner(network, loader.pools, context, options), tokenizer)

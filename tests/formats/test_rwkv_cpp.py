@@ -8,18 +8,21 @@ from tests.formats.writers import write_rwkv_cpp
 
 TENSORS = {
     "emb.weight": np.arange(24, dtype=np.float16).reshape(3, 8),
-    "blocks.0.att.r_k": np.arange(8, dtype=np.float32).reshape(2, 4),
+    "blocks.0.att.time_faaaa": np.arange(8, dtype=np.float32).reshape(2, 4, 1),
+    "blocks.0.att.ln_x.weight": np.ones(8, np.float32),
+    "blocks.0.ln1.weight": np.ones(8, np.float32),
+    "blocks.0.ffn.key.weight": np.ones((2, 8), np.float16),
 }
 
 
 def test_misaligned_tensors_come_out_aligned_under_their_gguf_names(tmp_path):
     checkpoint = formats.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, TENSORS))
-    assert checkpoint.architecture == "rwkv7"
+    assert checkpoint.architecture == "rwkv5"
     assert checkpoint.settings.size("wkv.head_size") == 4
     assert not checkpoint.tokens_are_bytes
-    for name, expected in zip(["token_embd.weight", "blk.0.time_mix_r_k.weight"], TENSORS.values()):
-        array = encodings.float_view(checkpoint.tensors[checkpoint.stored_name(name)])
-        np.testing.assert_array_equal(array, expected, strict=True)
+    for name, stored in zip(["token_embd.weight", "blk.0.time_mix_first.weight"], TENSORS.values()):
+        array = encodings.float_view(checkpoint.tensors[name])
+        np.testing.assert_array_equal(array, stored.squeeze(), strict=True)
         assert array.flags.aligned
 
 

@@ -179,6 +179,9 @@ EXAMPLES = {
     "ssm_conv of one token": call(gg.ssm_conv, normal(2, 10, 1), normal(10, 4), normal(2, 10, 3)),
     "ssm_scan": call(gg.ssm_scan, *scan_operands(8), ids(1, 1)),
     "ssm_scan in slots": pooled(gg.ssm_scan, *scan_operands(1)),
+    "rwkv_wkv4": pooled(
+        gg.rwkv_wkv4, *normal(2, 2, 5, 20), normal(20), -uniform(0, 2, 20), uniform(1, 2, 3, 3, 20)
+    ),
     "rwkv_wkv6": pooled(gg.rwkv_wkv6, *vectors(3), normal(4, 16), decays(), normal(3, 4, 16, 16)),
     "rwkv_wkv7": pooled(gg.rwkv_wkv7, *vectors(1), decays(), *vectors(4), normal(3, 4, 16, 16)),
     "gated_linear_attn": pooled(

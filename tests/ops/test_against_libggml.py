@@ -146,7 +146,7 @@ CALLS = EXAMPLES | {
 
 def test_every_op_that_ggml_has_is_compared():
     compared = {node.op.name for name in PEERS for node in topological(CALLS[name].graph()[0])}
-    own = {"MAXIMUM", "LESS", "EQUAL", "WHERE", "MAX_ROWS", "SSM_CONV_STATE"}
+    own = {"MAXIMUM", "LESS", "EQUAL", "WHERE", "MAX_ROWS", "SSM_CONV_STATE", "RWKV_WKV4"}
     assert OPS.keys() - compared - own == {"SWIGLU_CLAMP"}  # which is newer than this libggml
 
 

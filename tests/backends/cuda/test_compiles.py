@@ -39,8 +39,10 @@ def test_the_kernels_that_are_no_program_compile():
     state, rates = gg.input("state", (1, 3, 8, 8)), gg.input("rates", (3, 1))
     outputs = [gg.cumsum(x), gg.argsort(x), gg.top_k(gg.input("long", 9000), 4), gg.solve_tri(x, x)]
     outputs += gg.ssm_scan(state, heads, gg.input("dt", (1, 2, 3)), rates, heads, heads)
+    keys, row = gg.input("keys", (1, 2, 8)), gg.input("row", 8)
+    outputs += gg.rwkv_wkv4(keys, keys, row, row, gg.input("sums", (1, 3, 8)))
     gg.compile(outputs, backend, fallback=False)
-    assert compiled(backend) == {"cumsum", "sort", "solve_tri", "ssm_scan"}
+    assert compiled(backend) == {"cumsum", "sort", "solve_tri", "ssm_scan", "wkv4"}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.graph.op import AnyOp
+from ggpy.schedule.forms import FORMS
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, indices, weights
@@ -79,9 +80,45 @@ def recurrence(op: AnyOp, shape: Heads, decay: Values = SLOW, /, **changes: Any)
 def cases() -> Iterator[Case]:
     for op in VECTORS:
         yield from _in_common(op)
+        yield from _in_each_form(op)
     for tokens in (1, 2, 17, 65):
         yield from _delta_nets((2, tokens, 6, 32))
         yield from _scans((2, tokens, 4, 24))
+    yield from _averages()
+
+
+def _average(shape: tuple[int, int, int], /, **changes: Any) -> Case:
+    sequences, _, width = shape
+    cells = (POOL if "slots" in changes else sequences, 3, width)
+    given = {"k": Data(shape), "v": Data(shape), "tf": weights((width,))}
+    given["td"] = weights((width,), values=_logarithms(SLOW))
+    given["state"] = Data(cells, values=values.POSITIVE, role="state")
+    return call(gg.rwkv_wkv4, **given | changes)
+
+
+def _averages() -> Iterator[Case]:
+    """RWKV_WKV4, with keys whose exponentials overflow and underflow, from an empty state too."""
+    for sequences, tokens in product([1, 3], [1, 2, 7, 16, 65]):
+        for width in (1, 20, 128, 777):
+            yield _average((sequences, tokens, width))
+        slots = indices((sequences,), values.distinct(POOL))
+        lengths = indices((sequences,), values.below(tokens + 1))
+        yield _average((sequences, tokens, 128), slots=slots)
+        yield _average((sequences, tokens, 128), slots=slots, lengths=lengths)
+    for tokens in (1, 9):
+        shape, empty = (2, tokens, 128), Data((2, 3, 128), values=values.ZEROS, role="state")
+        for keys in (values.NORMAL, values.normal(80), values.normal(1, -150)):
+            yield _average(shape, k=Data(shape, values=keys), state=empty)
+        for decay in DECAYS:
+            yield _average(shape, td=weights((128,), values=_logarithms(decay)))
+        for view in ("packed", "misaligned", "permuted"):
+            yield _average(shape, k=Data(shape, view=view))
+        yield _average(shape, v=Data(shape, "f16"))
+        yield _average(shape, lengths=indices((2,), values.below(tokens + 1)), state=empty)
+        yield _average(shape, state=Data((2, 3, 128), values=values.POSITIVE))
+        yield replace(_average(shape), threads=8)
+    yield _average((2, 0, 128))
+    yield _average((1, 65, 128)).exact()
 
 
 def _delta_nets(shape: Heads) -> Iterator[Case]:
@@ -103,6 +140,17 @@ def _scans(shape: Heads) -> Iterator[Case]:
         yield recurrence(gg.ssm_scan, shape, state=Data((2, *cells), role="state"), **given)
         ids = indices((sequences,), values.below(POOL))
         yield recurrence(gg.ssm_scan, shape, state=Data((POOL, *cells)), ids=ids, **given)
+
+
+def _in_each_form(op: AnyOp) -> Iterator[Case]:
+    """The scheduler would pick by cost, and so leave some forms untested on this device."""
+    for form, tokens in product(FORMS, [7, 130]):
+        shape = (2, tokens, 2, 64)
+        slots, lengths = indices((2,), values.distinct(POOL)), values.below(tokens + 1)
+        listed = [recurrence(op, shape, decay) for decay in (SLOW, *DECAYS)]
+        listed.append(recurrence(op, shape, slots=slots, lengths=indices((2,), lengths)))
+        listed.append(listed[0].exact())
+        yield from (replace(case, form=form) for case in listed)
 
 
 def _in_common(op: AnyOp) -> Iterator[Case]:
