@@ -17,7 +17,10 @@ def write_gguf(path, architecture, settings, tensors, **options):
             writer.add_custom_alignment(value)
             continue
         key = key if key.startswith(("general.", "tokenizer.")) else f"{architecture}.{key}"
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if type(value) is int and value >= 0:
+            writer.add_uint32(key, value)  # llama.cpp takes no other type
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=kind)
