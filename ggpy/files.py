@@ -1,23 +1,36 @@
 """Writing a file whole, or not at all."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ggpy.errors import FileError
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which takes the place of `path` if all goes well."""
     temporary = path.with_name(f".{os.urandom(8).hex()}")
     try:
-        temporary.write_bytes(content)
+        yield temporary
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Write where a user asked, as UTF-8. A link is followed, and a pipe is written into."""
-    target, content = Path(path), text.encode(errors="replace")
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write where a user asked. A link is followed, and a pipe is written into."""
+    target = Path(path)
     try:
         if target.exists() and not target.is_file():
             target.write_bytes(content)

@@ -30,11 +30,7 @@ class Loader:
 
     def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
         """A weight for `mul_mat` or `get_rows`, in its stored type. `None` accepts any size."""
-        stored = self._take(name)
-        if len(shape) != len(stored.shape) or not all(
-            size > 0 and wanted in (None, size) for wanted, size in zip(shape, stored.shape)
-        ):
-            raise _shape_error(stored, shape)
+        stored = self._take_matrix(name, shape)
         if stored.dtype in encodings.FLOATS:
             return gg.const(encodings.float_view(stored), name=name)
         if stored.dtype in gg.dtypes() and stored.dtype != "i32":
@@ -88,6 +84,14 @@ class Loader:
             raise tensor_error(self._checkpoint.path, stored_name, "is missing")
         self.skip(name)
         return self._checkpoint.tensors[stored_name]
+
+    def _take_matrix(self, name: str, shape: tuple[int | None, ...]) -> StoredTensor:
+        stored = self._take(name)
+        if len(shape) != len(stored.shape) or not all(
+            size > 0 and wanted in (None, size) for wanted, size in zip(shape, stored.shape)
+        ):
+            raise _shape_error(stored, shape)
+        return stored
 
     def _convert(self, name: str, stored: StoredTensor) -> gg.Tensor:
         target = "f32" if self._exact or stored.shape[-1] % 32 else "q8_0"

@@ -26,7 +26,7 @@ def _dispatch(arguments: list[str] | None) -> None:
     import typer
 
     import ggpy as gg
-    from ggpy_tools import bench, devices, explain, ops, run, testops
+    from ggpy_tools import bench, convert, devices, explain, ops, perplexity, run, testops
 
     app = typer.Typer(
         help="Run, time and inspect models, and test ggpy's backends.",
@@ -35,7 +35,16 @@ def _dispatch(arguments: list[str] | None) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    commands = (run.run, bench.bench, explain.explain, testops.test_ops, ops.ops, devices.devices)
+    commands = (
+        run.run,
+        bench.bench,
+        explain.explain,
+        perplexity.perplexity,
+        convert.convert,
+        testops.test_ops,
+        ops.ops,
+        devices.devices,
+    )
     for command in commands:
         app.command()(command)
     try:

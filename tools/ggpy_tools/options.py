@@ -17,6 +17,10 @@ class Precision(enum.StrEnum):
 ModelOption = Annotated[
     str, Option("-m", "--model", help="A GGUF or rwkv.cpp file, a folder, or a Hugging Face name.")
 ]
+TokenizerOption = Annotated[
+    str | None,
+    Option(help="A tokenizer.json, RWKV vocabulary or GGUF file, a folder or a Hugging Face name."),
+]
 BackendOption = Annotated[
     str | None, Option("-b", "--backend", help="One of `ggpy devices`. By default, the best.")
 ]

@@ -16,7 +16,7 @@ class Progress(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self._activity = ""
-        self._kernels = 0
+        self._kernels = self._percent = 0
         self._spinner: Status | None = None
 
     def __enter__(self) -> "Progress":
@@ -33,7 +33,7 @@ class Progress(logging.Handler):
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
-        self._activity, self._kernels = activity, 0
+        self._activity, self._kernels, self._percent = activity, 0, 0
         if sys.stderr.isatty():
             from rich.console import Console
             from rich.text import Text
@@ -47,6 +47,20 @@ class Progress(logging.Handler):
         if self._kernels:
             _say(f"compiled {self._kernels} kernels")
         self._kernels = 0
+
+    def advance(self, done: int, total: int) -> None:
+        """Show how far the activity has come: each percent on a terminal, else each tenth."""
+        step = 10 if self._spinner is None else 1
+        percent = 100 * done // total // step * step
+        if percent == self._percent:
+            return
+        self._percent = percent
+        if self._spinner is None:
+            _say(f"{self._activity}: {percent}%")
+        else:
+            from rich.text import Text
+
+            self._spinner.update(Text(f"{self._activity}: {percent}%"))
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name != "ggpy.compile":

@@ -27,9 +27,7 @@ def run(
     top_p: Annotated[float, Option(help="Keep this much probability.")] = 0.95,
     min_p: Annotated[float, Option(help="Drop tokens below this share of the best.")] = 0.05,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")] = -1,
-    tokenizer: Annotated[
-        str | None, Option(help="A tokenizer.json, its folder or its Hugging Face name.")
-    ] = None,
+    tokenizer: options.TokenizerOption = None,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = options.Precision.FAST,
