@@ -1,7 +1,9 @@
 """The instruction sets, with the tile shapes that fill each one's registers."""
 
+import ctypes
 import enum
 import functools
+import sys
 from typing import NamedTuple
 
 from ggpy.errors import BackendError
@@ -53,6 +55,9 @@ TARGETS = {
 }
 """Best first."""
 
+_HARDWARE_CAPABILITIES = 16  # Linux's AT_HWCAP
+_ARM_BITS = {"neon": 1, "dotprod": 20}
+
 
 @functools.cache
 def _host() -> tuple[str, frozenset[str]]:
@@ -62,6 +67,9 @@ def _host() -> tuple[str, frozenset[str]]:
     architecture, _, system = llvm.get_process_triple().partition("-")
     if architecture == "arm64" and system.startswith("apple"):
         return "aarch64", frozenset(["neon", "dotprod"])  # LLVM lists none there
+    if architecture == "aarch64" and sys.platform == "linux":  # LLVM does not look for dotprod
+        bits = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_HARDWARE_CAPABILITIES))
+        return architecture, frozenset(name for name, bit in _ARM_BITS.items() if bits >> bit & 1)
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:

@@ -15,6 +15,5 @@ def copy_call(target: Target, source: int, destination: int, nbytes: int) -> Cal
 
 def _copy(code: Code) -> None:
     start, stop = (item * ITEM_BYTES for item in code.items())
-    places = [code.buffer(name, "i8").at(start).address for name in ("destination", "source")]
-    count = stop.at_most(code.field("nbytes")) - start
-    code.call("llvm.memcpy.p0.p0.i64", [*places, count, code.constant(0, "i1")])
+    source, destination = (code.buffer(name, "i8").at(start) for name in ("source", "destination"))
+    destination.copy(source, stop.at_most(code.field("nbytes")) - start)

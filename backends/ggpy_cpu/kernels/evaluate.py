@@ -44,6 +44,9 @@ _REDUCTIONS: dict[str, tuple[float, shuffles.Combine]] = {
     "sum": (0.0, operator.add),
     "largest": (-math.inf, Value.at_least),
 }
+_SLOW = {"exp", "log", "tanh", "sin", "cos", "div", "sqrt"}
+
+LONGEST_KEPT = 65536
 
 Columns = Callable[[], Iterator[tuple[Value, int]]]
 """Emits a loop, and yields the first column and the lane count of the vectors in it."""
@@ -130,23 +133,42 @@ class Row:
 
     def _prepare(self, targets: Collection[int]) -> Stage:
         """Compute all that the targets need, short of the last walk along the row."""
-        stages = self._program.stages(targets, {*self._uniform, *self.given})
-        for stage in stages:
+        while True:
+            stage = self._program.stages(targets, {*self._uniform, *self.given})[0]
             for at in stage.uniform:
                 self._uniform[at] = self._compute(self._program.values[at], self._uniform)
-            if stage.reductions:
-                self._reduce(stage)
-        return stages[-1]
+            if not stage.reductions:
+                return stage
+            self._reduce(stage, self._worth_keeping(stage, targets))
 
-    def _reduce(self, stage: Stage) -> None:
+    def _worth_keeping(self, stage: Stage, targets: Collection[int]) -> list[int]:
+        """The stage's values that a later one reads, and that are slow to compute again."""
+        program, known = self._program, {*self._uniform, *self.given}
+        later = program.needed(targets, {*known, *stage.wide, *stage.reductions})
+        read = {*targets, *(arg for at in later for arg in program.values[at].args)}
+
+        def slow(at: int) -> bool:
+            ops = [program.values[source].op for source in program.needed([at], known)]
+            return len(ops) > 8 or not _SLOW.isdisjoint(ops)
+
+        fitting = stage.wide if program.width <= LONGEST_KEPT else ()
+        return [
+            at for at in fitting if at in read and program.values[at].type == "f32" and slow(at)
+        ]
+
+    def _reduce(self, stage: Stage, keep: list[int]) -> None:
         code = self._code
+        kept = {at: code.scratch(self._program.width) for at in keep}
         rules = {at: _REDUCTIONS[self._program.values[at].op] for at in stage.reductions}
         totals = {at: Variable(code.zeros().like(start)) for at, (start, _) in rules.items()}
         for column, lanes in self._all_columns():
             values = self._wide(stage, column, lanes)
+            for at, place in kept.items():
+                place.at(column).store(values[at])
             for at, (start, combine) in rules.items():
                 term = values[self._program.values[at].args[0]].spread(lanes)
                 totals[at].value = combine(totals[at].value, term.padded(code.lanes, start))
+        self.given |= kept
         for at, (_, combine) in rules.items():
             self._uniform[at] = shuffles.reduced(totals[at].value, combine)
 

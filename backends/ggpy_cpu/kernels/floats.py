@@ -9,7 +9,7 @@ from ggpy_cpu.vector import shuffles
 from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
-FEW_ROWS = 3
+FEW_ROWS = 8
 """Up to here, reading the weights again for each row costs less than transposing them."""
 
 Pack = Callable[[Value, Value, Value, Pointer], None]

@@ -25,7 +25,7 @@ RECORD = 16
 _WORDS = GROUP // 4
 _SCALE, _SUMS, _OFFSETS = 8, 9, 12
 
-FEW_ROWS = 2
+FEW_ROWS = 3
 """Up to here, decoding the weights again for each row costs less than setting them aside."""
 STREAMS = 4
 
@@ -142,6 +142,7 @@ def _by_panels(code: Code, dtype: str, product: Product, first_panel: Value) -> 
                 panel = Panel(product.weights, dtype, product.depth, number)
                 for at in code.loop(0, count):
                     group = _in_digits(panel.group(first + at), dtype)
+                    panel.prefetch(first + at, panels_ahead=tile.vectors)
                     place = product.panel.at(at * pitch + offset * staged)
                     for slot, vector in enumerate(x for field in group for x in field):
                         place.at(slot * lanes).store(vector)

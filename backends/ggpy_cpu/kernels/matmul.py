@@ -3,32 +3,38 @@
 First the prologues write each input row to the workspace, in the forms that its weights want. Then
 each part takes a block of rows and columns as an item: a routine multiplies it into scratch memory,
 and the epilogue takes it from there while it is still in the cache.
+
+Rows that choose their matrix are taken in the order of their choices, so that all those with one
+expert meet its weights together.
 """
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ggpy import Span
-from ggpy.codegen.lower import Lowered, lower
+from ggpy import Span, Tensor, mul_mat_id
+from ggpy.codegen.lower import lower
 from ggpy.codegen.program import PERIOD, ROWS, Dot, RowProgram
 from ggpy.codegen.quants import GROUP
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
-from ggpy_cpu.kernels import floats, integers, product
+from ggpy_cpu.kernels import floats, integers, product, sorting
 from ggpy_cpu.kernels.evaluate import Row, Slot, columns_between, program_fields
 from ggpy_cpu.kernels.rows import work_of
 from ggpy_cpu.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
-from ggpy_cpu.vector.code import CACHE_LINE, Code, Variable, round_up
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable, round_up
 from ggpy_cpu.vector.values import Value
 
 BLOCK_ROWS = 256
 BLOCK_COLUMNS = 64
-MATVEC_ROWS = 3
 MATVEC_COLUMNS = 32
 """A matvec's items are narrow, so that many threads can share a small matrix."""
 MATVEC_RUN = 64
 """A thread takes up to so many of them at once, as long streams are read fastest."""
+_SHAPES = ((BLOCK_ROWS, BLOCK_COLUMNS), (floats.FEW_ROWS, MATVEC_COLUMNS * MATVEC_RUN))
+SORTED_BANDS = 16
+"""Sorted rows are cut into at least so many bands, for threads to share."""
 
 
 class Operand(NamedTuple):
@@ -60,24 +66,48 @@ def whole_quantised_rows(span: Span) -> str | None:
 
 
 def launch(span: Span, target: Target) -> Launch:
-    lowered = lower(span)
-    layout = _Layout(lowered, target, rounds=span.options.precision == "fast")
-    parts = [layout.part(part) for part in lowered.program.parts]
-    prologues = [layout.prologue(at) for at in range(len(lowered.program.prologues))]
-    return Launch([prologues, parts], layout.workspace_bytes)
+    return _Calls(span, target).launch()
 
 
-class _Layout:
-    """The calls of one span, and the operands that pass between them."""
+def _choices(span: Span) -> Tensor | None:
+    """The ids by which all the span's matmuls choose their matrices, if they lie in memory."""
+    matmuls = span.nodes_of(Kind.MATMUL)
+    if any(node.op is not mul_mat_id or not node.inputs[2].whole for node in matmuls):
+        return None
+    ids, *others = {node.inputs[2].base for node in matmuls}
+    return ids if not others and ids in span.inputs else None
 
-    def __init__(self, lowered: Lowered, target: Target, rounds: bool) -> None:
+
+class _Calls:
+    """The calls of one span, and the places in the workspace through which they meet."""
+
+    def __init__(self, span: Span, target: Target) -> None:
+        lowered = lower(span)
         self._program = lowered.program
         self._rows, self._period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
         self._target = target
-        self._rounds = rounds
-        self._fields = program_fields(lowered, target)
+        self._rounds = span.options.precision == "fast"
+        self._ids = _choices(span)
+        self._fields = dict(program_fields(lowered, target))
         self._places: dict[Operand, Workspace] = {}
-        self.workspace_bytes = 0
+        self._workspace_bytes = 0
+
+    def launch(self) -> Launch:
+        first = [] if self._ids is None else [self._sort(self._ids)]
+        parts = [self._part(part) for part in self._program.parts]  # these find the operands
+        first += [self._prologue(at) for at in range(len(self._program.prologues))]
+        return Launch([first, parts], self._workspace_bytes)
+
+    def _reserve(self, nbytes: int) -> Workspace:
+        place = Workspace(self._workspace_bytes)
+        self._workspace_bytes += round_up(nbytes, CACHE_LINE)
+        return place
+
+    def _sort(self, ids: Tensor) -> Call:
+        order, heap = self._reserve(4 * ids.size), self._reserve(8 * ids.size)
+        self._fields.update(ids=ids, order=order)
+        fields: Fields = {"x": ids, "out": order, "heaps": heap}
+        return sorting.sort_call(self._target, ids, ids.size, ids.size, False, fields)
 
     def _dot_fields(self, at: int, dot: Dot) -> Fields:
         dtype, zero = self._program.parameters[dot.weights.buffer].dtype, None
@@ -87,30 +117,32 @@ class _Layout:
         assert dot.operand
         operand = Operand(*dot.operand, dot.depth, zero)
         if operand not in self._places:
-            self._places[operand] = Workspace(self.workspace_bytes)
-            self.workspace_bytes += round_up(4 * self._rows * operand.pitch, CACHE_LINE)
-        address = native(self._target, routine, dtype).address
+            self._places[operand] = self._reserve(4 * self._rows * operand.pitch)
         return {
-            f"routine{at}": address,
+            f"routine{at}": native(self._target, routine, dtype).address,
             f"x{at}": self._places[operand],
             f"pitch{at}": operand.pitch,
         }
 
-    def part(self, part: RowProgram) -> Call:
+    def _part(self, part: RowProgram) -> Call:
         slot, fields = Slot.of(self._program, part), dict(self._fields)
         for at, dot in slot.dots.items():
             fields.update(self._dot_fields(at, dot))
-        few = self._period <= MATVEC_ROWS
-        columns, run = (MATVEC_COLUMNS, MATVEC_RUN) if few else (BLOCK_COLUMNS, 1)
-        across, down = -(-part.width // columns), -(-self._period // BLOCK_ROWS)
-        pitch = product.pitch_for(columns * run, self._target)
-        fields.update(columns=columns, run=run, pitch=pitch, across=across, down=down)
-        items = self._rows // self._period * down * across
+        period, height = self._period, min(self._period, BLOCK_ROWS)
+        if self._ids is not None:
+            period, height = self._rows, min(-(-self._rows // SORTED_BANDS), BLOCK_ROWS)
+        columns, run = BLOCK_COLUMNS, 1
+        if height <= floats.FEW_ROWS:
+            columns, run = MATVEC_COLUMNS, MATVEC_RUN
+        across, down = -(-part.width // columns), -(-period // height)
+        fields.update(period=period, height=height, down=down)
+        fields.update(columns=columns, run=run, across=across)
+        fields.update(pitch=product.pitch_for(columns * run, self._target))
         work = self._rows * part.width * sum(dot.depth for dot in slot.dots.values())
-        return Call(native(self._target, _part, slot), fields, items, work)
+        kernel = native(self._target, _part, slot, self._ids is not None)
+        return Call(kernel, fields, self._rows // period * down * across, work)
 
-    def prologue(self, number: int) -> Call:
-        """To be called after `part`, which finds the operands."""
+    def _prologue(self, number: int) -> Call:
         prologue = self._program.prologues[number]
         operands = [operand for operand in self._places if operand.prologue == number]
         places = {f"x{at}": self._places[operand] for at, operand in enumerate(operands)}
@@ -134,38 +166,78 @@ def _prologue(code: Code, slot: Slot, operands: list[Operand]) -> None:
                 integers.round_inputs(code, unrounded[results[x.result]], place, x.depth, x.zero)
 
 
-def _part(code: Code, slot: Slot) -> None:
-    first, last = code.items()
-    item = Variable(first)
-    with code.repeat(lambda: item.value < last):
-        band, across = divmod(item.value, code.field("across"))
-        run = code.field("run").at_most(code.field("across") - across).at_most(last - item.value)
+def _part(code: Code, slot: Slot, in_order: bool) -> None:
+    first_item, last_item = code.items()
+    item = Variable(first_item)
+    period, height, across = map(code.field, ("period", "height", "across"))
+    with code.repeat(lambda: item.value < last_item):
+        band, place = divmod(item.value, across)
+        run = code.field("run").at_most(across - place).at_most(last_item - item.value)
         matrix, down = divmod(band, code.field("down"))
-        period, column = code.field(f"size{PERIOD}"), across * code.field("columns")
-        rows = (period - down * BLOCK_ROWS).at_most(BLOCK_ROWS)
+        first, rows = matrix * period + down * height, (period - down * height).at_most(height)
+        column = place * code.field("columns")
         columns = (slot.program.width - column).at_most(run * code.field("columns"))
-        _block(code, slot, matrix * period + down * BLOCK_ROWS, rows, column, columns)
+        for group in _sorted(code, slot, first, rows) if in_order else [_dense(code, first, rows)]:
+            _block(code, slot, group, column, columns)
         item.value += run
 
 
-def _block(
-    code: Code, slot: Slot, first: Value, rows: Value, column: Value, columns: Value
-) -> None:
+class _Group(NamedTuple):
+    """Rows that meet the same weights."""
+
+    rows: Value
+    row: Callable[[Index], Value]  # the number of each
+    inputs: Callable[[int], Pointer]  # where a dot finds their operands, one after another
+
+
+def _operands(code: Code, dot: int, row: Value) -> Pointer:
+    return code.buffer(f"x{dot}", "f32").at(row * code.field(f"pitch{dot}"))
+
+
+def _dense(code: Code, first: Value, rows: Value) -> _Group:
+    return _Group(rows, lambda offset: first + offset, lambda dot: _operands(code, dot, first))
+
+
+def _sorted(code: Code, slot: Slot, first: Value, rows: Value) -> Iterator[_Group]:
+    """Each run of equal choices in a band of the sorted rows."""
+    start, stop, last = Variable(first), Variable(first), first + rows - 1
+    longest = max(Operand(0, 0, dot.depth, None).pitch for dot in slot.dots.values())
+    gathered = code.scratch(BLOCK_ROWS * longest)
+
+    def row(place: Value) -> Value:
+        return code.buffer("order", "i32").at(place.at_most(last)).load().to("i64")
+
+    def continues() -> Value:
+        choices = [code.buffer("ids", "i32").at(row(x.value)).load() for x in (start, stop)]
+        return (stop.value <= last) & Value.equals(*choices)
+
+    def inputs(dot: int) -> Pointer:
+        pitch = code.field(f"pitch{dot}")
+        for place in code.loop(start.value, stop.value):
+            gathered.at((place - start.value) * pitch).copy(_operands(code, dot, row(place)), pitch)
+        return gathered
+
+    with code.repeat(lambda: start.value <= last):
+        with code.repeat(continues):
+            stop.value += 1
+        yield _Group(stop.value - start.value, lambda offset: row(start.value + offset), inputs)
+        start.value = stop.value
+
+
+def _block(code: Code, slot: Slot, group: _Group, column: Value, columns: Value) -> None:
     pitch, panel = code.field("pitch"), code.scratch(product.PANEL_FLOATS)
-    # A run of a matvec's items is wider than this, but holds fewer values.
-    blocks = {at: product.results(code, BLOCK_ROWS, BLOCK_COLUMNS) for at in slot.dots}
-    leading = Row(code, slot, first)
+    blocks = {at: product.results(code, *_SHAPES) for at in slot.dots}
+    leading = Row(code, slot, group.row(0))
     for at, dot in slot.dots.items():
         start = leading.index(slot.program.values[at].args[0]) + column * dot.weights.stride
-        x_pitch = code.field(f"pitch{at}")
         code.call_address(
             code.field(f"routine{at}", "ptr"),
-            *(slot.buffer(code, dot.weights.buffer), start, dot.weights.stride, dot.depth),
-            *(columns, code.buffer(f"x{at}", "f32").at(first * x_pitch), x_pitch, rows),
+            *(slot.buffer(code, dot.weights.buffer), start, dot.weights.stride, dot.depth, columns),
+            *(group.inputs(at), code.field(f"pitch{at}"), group.rows),
             *(blocks[at], pitch, panel),
         )
     stretch = columns_between(code, slot.program.width, column, column + columns)
-    for offset in code.loop(0, rows):
-        row = Row(code, slot, first + offset)
+    for offset in code.loop(0, group.rows):
+        row = Row(code, slot, group.row(offset))
         row.given = {at: block.at(offset * pitch - column) for at, block in blocks.items()}
         row.write({}, stores=True, columns=stretch)

@@ -15,7 +15,7 @@ from ggpy_cpu.launch import Call
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import bytewise
-from ggpy_cpu.vector.code import Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable, round_up
 from ggpy_cpu.vector.values import Value
 
 
@@ -66,8 +66,8 @@ class Panel:
         self._lane = lane
         self._fields = {name: (start, size) for name, start, size in _fields(dtype)}
         self.block_bytes = QUANTISED[dtype].nbytes * self._code.lanes
-        blocks = depth // QUANTISED[dtype].values
-        self._start = self.block = weights.cast("i8").at(number * blocks * self.block_bytes)
+        self._nbytes = depth // QUANTISED[dtype].values * self.block_bytes
+        self._start = self.block = weights.cast("i8").at(number * self._nbytes)
 
     def seek(self, block: Value) -> None:
         self.block = self._start.at(block * self.block_bytes)
@@ -77,6 +77,13 @@ class Panel:
         form = FORMATS[self._dtype]
         self.seek(number // form.groups)
         return form.decode(self, (number % form.groups).to("i32"))
+
+    def prefetch(self, group: Value, panels_ahead: int) -> None:
+        """Start to fetch a group's share of a later panel."""
+        share = self.block_bytes // FORMATS[self._dtype].groups
+        start = self._start.at(self._nbytes * panels_ahead + group * share)
+        for line in range(0, share, CACHE_LINE):
+            start.at(line).prefetch(near=False)
 
     def _read(self, field: str, dtype: str, at: Index = 0) -> Value:
         lanes = self._code.lanes

@@ -22,9 +22,10 @@ def pitch_for(columns: int, target: Target) -> int:
     return round_up(columns, target.widest_tile) + target.widest_tile
 
 
-def results(code: Code, rows: int, columns: int) -> Pointer:
-    """Scratch for a routine's results. A panel may begin before the first column."""
-    return code.scratch(code.lanes + rows * pitch_for(columns, code.target)).at(code.lanes)
+def results(code: Code, *shapes: tuple[int, int]) -> Pointer:
+    """Scratch for a block of any of these shapes. A panel may begin before its first column."""
+    count = max(rows * pitch_for(columns, code.target) for rows, columns in shapes)
+    return code.scratch(code.lanes + count).at(code.lanes)
 
 
 class Product(NamedTuple):

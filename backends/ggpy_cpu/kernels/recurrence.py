@@ -1,8 +1,11 @@
 """The recurrence program's skeleton. An item is one head of one sequence, through all its tokens.
 
-The head's state stays in the first cache. Inner matmuls are done for a block of tokens at a time.
+Each block of tokens goes through the inner matmuls, the row program before, the state's update and
+the row program after. What passes between them stays in the thread's scratch memory.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ggpy import Span
@@ -13,13 +16,15 @@ from ggpy.graph.op import Kind
 from ggpy_cpu.kernels import floats, product
 from ggpy_cpu.kernels.evaluate import Row, Slot, program_fields
 from ggpy_cpu.launch import Call, Launch
-from ggpy_cpu.native import native
+from ggpy_cpu.native import Generator, native
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.code import Code, Pointer, Variable
+from ggpy_cpu.vector.code import Code, Pointer, Variable, round_up
 from ggpy_cpu.vector.values import Value
 
 BLOCK_TOKENS = 96
+BAND_FLOATS = 4096
+"""How much of a state stays in the first cache."""
 _TOGETHER = 4  # rows or vectors of the state that are updated side by side
 
 
@@ -34,6 +39,10 @@ def plain_inner_matmuls(span: Span) -> str | None:
 
 
 def launch(span: Span, target: Target) -> Launch:
+    return launch_of(_recurrence, span, target)
+
+
+def launch_of(generator: Generator, span: Span, target: Target) -> Launch:
     lowered = lower(span)
     (part,), sizes = lowered.program.parts, lowered.sizes
     slot, fields = Slot.of(lowered.program, part), dict(program_fields(lowered, target))
@@ -41,17 +50,20 @@ def launch(span: Span, target: Target) -> Launch:
         dtype = slot.dtypes[dot.weights.buffer]
         fields[f"routine{at}"] = native(target, floats.plain_product, dtype).address
     work = sizes[ROWS] * part.width * (5 * part.width + sum(x.depth for x in slot.dots.values()))
-    call = Call(native(target, _recurrence, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
+    call = Call(native(target, generator, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
     return Launch([[call]])
 
 
 def _recurrence(code: Code, slot: Slot) -> None:
+    skeleton(code, slot, _advance)
+
+
+def skeleton(code: Code, slot: Slot, advance: Callable[..., None]) -> None:
+    """`advance` takes the state through a block of tokens, and is called as `_advance` is."""
     items, program = code.items(), slot.program
     (recur,) = program.find("recur")
     rule, (start, length, *vectors) = program.values[recur].data, program.values[recur].args
     size, tokens = program.width, code.field(f"size{PERIOD}")
-    places, out = {at: code.scratch(size) for at in vectors}, code.scratch(size)
-    pitch = product.pitch_for(size, code.target)
     for item in code.loop(*items):
         sequence, head = divmod(item, rule.heads)
         first_row = sequence * tokens * rule.heads + head
@@ -59,25 +71,76 @@ def _recurrence(code: Code, slot: Slot) -> None:
         state = code.buffer(f"buffer{rule.state}", "f32").at(leading.index(start))
         live = leading.index(length)
         for first, count in code.blocks(tokens, BLOCK_TOKENS):
-            blocks = _inner_matmuls(code, slot, first_row + first * rule.heads, count, rule.heads)
+            block = _Block(code, slot, first_row + first * rule.heads, rule.heads)
+            block.lines = _inner_matmuls(code, slot, block.first_row, count, rule.heads)
+            inputs = {at: Lines.fresh(code, size) for at in vectors}
             for token in code.loop(0, count):
-                row = Row(code, slot, first_row + (first + token) * rule.heads)
-                row.given = {at: block.at(token * pitch) for at, block in blocks.items()}
-                row.write(places, stores=False)
-                with code.when(first + token < live):
-                    step = _Step(code, rule, size, state, out, [places[at] for at in vectors])
-                    step.by_keys() if rule.key_major else step.by_values()
-                with code.when(first + token >= live):
-                    for column, lanes in code.pieces(size, code.lanes):
-                        out.at(column).store(code.zeros(lanes))
-                row.given |= {at: places[at] for at in vectors if program.values[at].wide}
-                row.given[recur] = out
-                row.write({}, stores=True)
+                places = {at: lines.at(token) for at, lines in inputs.items()}
+                block.row(token).write(places, stores=False)
+            outputs = Lines.fresh(code, size)
+            steps = (live - first).at_least(0).at_most(count)
+            advance(code, rule, size, state, [inputs[at] for at in vectors], outputs, steps)
+            for token in code.loop(steps, count):
+                for column, lanes in code.pieces(size, code.lanes):
+                    outputs.at(token).at(column).store(code.zeros(lanes))
+            block.lines |= {at: inputs[at] for at in vectors if program.values[at].wide}
+            block.lines[recur] = outputs
+            for token in code.loop(0, count):
+                block.row(token).write({}, stores=True)
+
+
+class Lines(NamedTuple):
+    """A vector for each token of a block, in scratch memory."""
+
+    start: Pointer
+    pitch: int
+
+    @staticmethod
+    def fresh(code: Code, size: int) -> "Lines":
+        pitch = round_up(size, code.lanes)
+        return Lines(code.scratch(BLOCK_TOKENS * pitch), pitch)
+
+    def at(self, token: Value) -> Pointer:
+        return self.start.at(token * self.pitch)
+
+
+@dataclass
+class _Block:
+    """Some tokens of one head, and the values that are known for them."""
+
+    code: Code
+    slot: Slot
+    first_row: Value
+    heads: int
+    lines: dict[int, Lines] = field(default_factory=dict)
+
+    def row(self, token: Value) -> Row:
+        row = Row(self.code, self.slot, self.first_row + token * self.heads)
+        row.given = {at: lines.at(token) for at, lines in self.lines.items()}
+        return row
+
+
+def _advance(
+    code: Code,
+    rule: Recur,
+    size: int,
+    state: Pointer,
+    vectors: list[Lines],
+    out: Lines,
+    steps: Value,
+) -> None:
+    """Values do not depend on each other, so a band of them goes through all the tokens in turn."""
+    unit = _TOGETHER * (code.lanes if rule.key_major else 1)
+    for first, count in code.pieces(size, max(BAND_FLOATS // size // unit, 1) * unit):
+        for token in code.loop(0, steps):
+            step = _Step(code, rule, size, state, out.at(token), [x.at(token) for x in vectors])
+            for i, together in code.pieces(count, unit):
+                (step.by_keys if rule.key_major else step.by_values)(first + i, together)
 
 
 def _inner_matmuls(
     code: Code, slot: Slot, first_row: Value, count: Value, heads: int
-) -> dict[int, Pointer]:
+) -> dict[int, Lines]:
     """Where each one's results lie, for a block of one head's tokens."""
     size, blocks = slot.program.width, {}
     panel = code.scratch(product.PANEL_FLOATS)
@@ -90,12 +153,13 @@ def _inner_matmuls(
             source = slot.buffer(code, dot.vector.buffer).at(row.index(offset))
             for k, lanes in code.pieces(dot.depth, code.lanes):
                 inputs.at(token * dot.depth + k).store(source.at(k).load(lanes))
-        blocks[at] = product.results(code, BLOCK_TOKENS, size)
+        results = product.results(code, (BLOCK_TOKENS, size))
+        blocks[at] = Lines(results, product.pitch_for(size, code.target))
         code.call_address(
             code.field(f"routine{at}", "ptr"),
             *(slot.buffer(code, dot.weights.buffer), Row(code, slot, first_row).index(start)),
             *(dot.weights.stride, dot.depth, size, inputs, dot.depth, count),
-            *(blocks[at], product.pitch_for(size, code.target), panel),
+            *(*blocks[at], panel),
         )
     return blocks
 
@@ -124,47 +188,45 @@ class _Step(NamedTuple):
     def _keyed(self, j: Value, lanes: int) -> list[Value]:
         return [vector.at(j).load(lanes) for vector in self.vectors[:3] + self.vectors[5:]]
 
-    def by_values(self) -> None:
+    def by_values(self, i: Value, count: int) -> None:
         """The state is `S[i][j]`: vectors run along the keys, and are summed across their lanes."""
         code, size = self.code, self.size
-        for i, count in code.pieces(size, _TOGETHER):
-            rows = [self.state.at((i + at) * size) for at in range(count)]
-            valued = [[self.vectors[3].at(i + at).load()] for at in range(count)]
-            if self.rule.delta:
-                totals = [Variable(code.zeros()) for _ in rows]
-                for j, lanes in code.pieces(size, code.lanes):
-                    a = self.vectors[4].at(j).load(lanes)
-                    for total, row in zip(totals, rows):
-                        _accumulate(total, row.at(j).load(lanes), a)
-                recalled = shuffles.sums([total.value for total in totals])
-                valued = [[*own, recalled[at]] for at, own in enumerate(valued)]
+        rows = [self.state.at((i + at) * size) for at in range(count)]
+        valued = [[self.vectors[3].at(i + at).load()] for at in range(count)]
+        if self.rule.delta:
             totals = [Variable(code.zeros()) for _ in rows]
             for j, lanes in code.pieces(size, code.lanes):
-                keyed = self._keyed(j, lanes)
-                for row, own, total in zip(rows, valued, totals):
-                    self._update(row.at(j), lanes, keyed, own, total)
-            self.out.at(i).store(shuffles.sums([total.value for total in totals]))
+                a = self.vectors[4].at(j).load(lanes)
+                for total, row in zip(totals, rows):
+                    _accumulate(total, row.at(j).load(lanes), a)
+            recalled = shuffles.sums([total.value for total in totals])
+            valued = [[*own, recalled[at]] for at, own in enumerate(valued)]
+        totals = [Variable(code.zeros()) for _ in rows]
+        for j, lanes in code.pieces(size, code.lanes):
+            keyed = self._keyed(j, lanes)
+            for row, own, total in zip(rows, valued, totals):
+                self._update(row.at(j), lanes, keyed, own, total)
+        self.out.at(i).store(shuffles.sums([total.value for total in totals]))
 
-    def by_keys(self) -> None:
+    def by_keys(self, i: Value, count: int) -> None:
         """The state is `S[j][i]`: vectors run along the values."""
         code, size = self.code, self.size
-        for i, count in code.pieces(size, _TOGETHER * code.lanes):
-            parts = [(i + at, min(count - at, code.lanes)) for at in range(0, count, code.lanes)]
-            valued = [[self.vectors[3].at(at).load(lanes)] for at, lanes in parts]
-            if self.rule.delta:
-                totals = [Variable(code.zeros(lanes)) for _, lanes in parts]
-                for j in code.loop(0, size):
-                    a = self.vectors[4].at(j).load()
-                    for total, (at, lanes) in zip(totals, parts):
-                        _accumulate(total, self.state.at(j * size + at).load(lanes), a)
-                valued = [[*own, total.value] for own, total in zip(valued, totals)]
+        parts = [(i + at, min(count - at, code.lanes)) for at in range(0, count, code.lanes)]
+        valued = [[self.vectors[3].at(at).load(lanes)] for at, lanes in parts]
+        if self.rule.delta:
             totals = [Variable(code.zeros(lanes)) for _, lanes in parts]
             for j in code.loop(0, size):
-                keyed = self._keyed(j, 0)
-                for (at, lanes), own, total in zip(parts, valued, totals):
-                    self._update(self.state.at(j * size + at), lanes, keyed, own, total)
-            for (at, _), total in zip(parts, totals):
-                self.out.at(at).store(total.value)
+                a = self.vectors[4].at(j).load()
+                for total, (at, lanes) in zip(totals, parts):
+                    _accumulate(total, self.state.at(j * size + at).load(lanes), a)
+            valued = [[*own, total.value] for own, total in zip(valued, totals)]
+        totals = [Variable(code.zeros(lanes)) for _, lanes in parts]
+        for j in code.loop(0, size):
+            keyed = self._keyed(j, 0)
+            for (at, lanes), own, total in zip(parts, valued, totals):
+                self._update(self.state.at(j * size + at), lanes, keyed, own, total)
+        for (at, _), total in zip(parts, totals):
+            self.out.at(at).store(total.value)
 
 
 def _accumulate(total: Variable, a: Value, b: Value) -> None:

@@ -3,7 +3,7 @@
 A value and its index make one 64-bit key. No two keys are equal, so equal values keep their order.
 """
 
-from ggpy import Span
+from ggpy import Span, Tensor
 from ggpy_cpu.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
@@ -15,20 +15,23 @@ _LAST = 2**31 - 1
 
 def launch(span: Span, target: Target) -> Launch:
     node, (x,) = span.node, span.node.inputs
-    width, count = x.shape[-1], node.shape[-1]
-    fields: Fields = {
-        "x": x.base,
-        "out": node,
-        "heaps": Workspace(0),
-        "width": width,
-        "count": count,
-    }
-    kernel = native(target, _sort, node.params.get("descending", True))
-    call = Call(kernel, fields, x.size // width, 32 * x.size * count.bit_length())
+    buffers: Fields = {"x": x.base, "out": node, "heaps": Workspace(0)}
+    descending = node.params.get("descending", True)
+    call = sort_call(target, x, x.shape[-1], node.shape[-1], descending, buffers)
     return Launch([[call]], workspace_bytes=8 * node.size)
 
 
+def sort_call(
+    target: Target, x: Tensor, width: int, count: int, descending: bool, buffers: Fields
+) -> Call:
+    """`buffers` are "x", "out" for `count` i32 a row, and "heaps" with twice that room."""
+    kernel = native(target, _sort, x.dtype, descending)
+    fields = {**buffers, "width": width, "count": count}
+    return Call(kernel, fields, x.size // width, 32 * x.size * count.bit_length())
+
+
 def _key(value: Value, index: Value, descending: bool) -> Value:
+    value = value.to("float")
     size = abs(value).view("i32")
     rank = (value > 0.0 if descending else value < 0.0).select(-size, size)
     return value.equals(value).select(rank, _LAST).to("i64") << 32 | index
@@ -47,11 +50,11 @@ def _sink(code: Code, heap: Pointer, count: Value, start: Value, key: Value) -> 
     heap.at(hole.value).store(key)
 
 
-def _sort(code: Code, descending: bool) -> None:
+def _sort(code: Code, dtype: str, descending: bool) -> None:
     for row in code.loop(*code.items()):
         width, count, root = code.field("width"), code.field("count"), code.index(0)
         x, heap = (
-            code.buffer("x", "f32").at(row * width),
+            code.buffer("x", dtype).at(row * width),
             code.buffer("heaps", "i64").at(row * count),
         )
         for done in code.loop(0, count):

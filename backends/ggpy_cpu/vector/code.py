@@ -64,6 +64,12 @@ class Pointer(NamedTuple):
         for lane, offset in enumerate(offsets):
             self.at(offset)._store(stored[lane])
 
+    def copy(self, source: "Pointer", count: Value) -> None:
+        """Fill so many elements from a place that does not overlap them."""
+        code = self.address.code
+        arguments = [self.address, source.address, count * self.itemsize, code.constant(0, "i1")]
+        code.call("llvm.memcpy.p0.p0.i64", arguments)
+
     def prefetch(self, near: bool = True) -> None:
         """Start to fetch this address, which need not be valid, into the first or second cache."""
         code = self.address.code

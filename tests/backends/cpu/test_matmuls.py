@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,7 @@ from ggpy.graph.dtypes import QUANTISED
 from tests.measures import nmse
 from tests.weights import FLOATS, random_weight
 
-ROW_COUNTS = (1, 2, 3, 13)
+ROW_COUNTS = (1, 3, 11, 14)
 """They reach the matvec and every height of tile."""
 
 
@@ -33,7 +35,16 @@ def test_float_weights_of_any_shape_are_multiplied_in_f32(compiled, dtype, shape
 
 
 @pytest.mark.parametrize("dtype", QUANTISED)
-def test_every_format_is_multiplied_and_gathered_from_its_one_layout(compiled, dtype):
+def test_every_format_is_multiplied_and_gathered_from_its_one_layout(dtype):
+    check_format(functools.partial(gg.compile, backend="cpu", fallback=False), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["q5_1", "q6_k", "iq4_nl"])
+def test_every_target_decodes_biases_half_groups_and_tables(compiled, dtype):
+    check_format(compiled, dtype)
+
+
+def check_format(compiled, dtype):
     rng = np.random.default_rng(1)
     w, values = random_weight(rng, dtype, (67, 1024))
     for rows in ROW_COUNTS:
@@ -60,7 +71,7 @@ def test_the_largest_quants_do_not_saturate_the_integer_sums(compiled, dtype, by
 def test_quantised_matrices_may_start_inside_a_panel(compiled, precision):
     rng = np.random.default_rng(2)
     w, values = random_weight(rng, "q4_0", (3, 75, 96))
-    for rows in (1, 7):
+    for rows in (1, 9):
         x = rounded_to_8_bits(rng.standard_normal((6, rows, 96)))
         y = product(compiled, w[:, 3:73], x, precision=precision)
         assert nmse(y, x @ values[:, 3:73].repeat(2, 0).mT) < 1e-11
@@ -84,7 +95,7 @@ def test_weights_may_be_a_strided_input(compiled):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "q8_0", "q4_0"])
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 9])
 def test_extreme_inputs_stay_finite_and_nan_and_inf_do_not(compiled, dtype, rows):
     rng = np.random.default_rng(5)
     w = gg.const(rng.standard_normal((9, 64)) * 1e-3, dtype=dtype)
@@ -103,7 +114,7 @@ def test_extreme_inputs_stay_finite_and_nan_and_inf_do_not(compiled, dtype, rows
 @pytest.mark.parametrize("rows", [1, 19])
 def test_one_prologue_feeds_weights_of_several_formats(compiled, rows):
     rng = np.random.default_rng(6)
-    weights = [random_weight(rng, dtype, (70, 256)) for dtype in ("q4_k", "q6_k", "f16")]
+    weights = [random_weight(rng, dtype, (70, 256)) for dtype in ("q5_1", "q6_k", "f16")]
     x = rng.standard_normal((rows, 256))
     normed = gg.rms_norm(gg.input("x", x.shape), 1e-6)
     gate, up, other = (gg.mul_mat(w, normed) for w, _ in weights)
@@ -114,3 +125,18 @@ def test_one_prologue_feeds_weights_of_several_formats(compiled, rows):
     wanted = [np.maximum(gate, 0) * up, other + 1, expected]
     for y, reference, limit in zip(plan(x=x), wanted, (5e-4, 1e-12, 1e-12)):
         assert nmse(y, reference) < limit
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q4_0"])
+@pytest.mark.parametrize("tokens", [1, 11, 150])
+def test_rows_meet_the_experts_that_they_chose(compiled, dtype, tokens):
+    rng = np.random.default_rng(7)
+    (gate, gates), (up, ups) = (random_weight(rng, dtype, (5, 70, 64)) for _ in range(2))
+    x = rounded_to_8_bits(rng.standard_normal((tokens, 1, 64)))
+    ids, shares = rng.integers(0, 5, (tokens, 3)), rng.random((tokens, 3, 1))
+    chosen = gg.input("ids", ids.shape, "i32")
+    gated, lifted = (gg.mul_mat_id(w, gg.const(x), chosen) for w in (gate, up))
+    plan = compiled(gated * lifted * gg.const(shares))
+    assert [step.pattern for step in plan.steps] == ["matmul_program"]
+    expected = (gates[ids] @ x[..., None]) * (ups[ids] @ x[..., None])
+    assert nmse(plan(ids=ids), expected[..., 0] * shares) < 1e-11
