@@ -11,10 +11,11 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.formats import Checkpoint
+from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.runner import LARGEST_STEP, Runner, bucket
 from ggpy.llm.sampling import Sampler
-from ggpy.llm.sequence import Sequence, step_together
+from ggpy.llm.sequence import Sequence, restore_into, step_together
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 
 _log = logging.getLogger("ggpy.generate")
@@ -40,8 +41,21 @@ class Model:
         """Read on first use, so a model without one still takes token ids."""
         return open_tokenizer(self._checkpoint, self._tokenizer_source)
 
-    def sequence(self) -> Sequence:
-        return Sequence(self._runner)
+    @functools.cached_property
+    def _identity(self) -> saving.Identity:
+        return saving.identify(self._checkpoint)
+
+    def sequence(self, history: int = 0) -> Sequence:
+        """An empty sequence, of which `rollback` can take back the last `history` tokens."""
+        history = check_integer("history", history, least=0)
+        return Sequence(self._runner, lambda: self._identity, history)
+
+    def restore(self, path: str | os.PathLike[str]) -> Sequence:
+        """The sequence that `Sequence.save` wrote, with this model on any backend."""
+        saved = saving.read(path, self._identity, self._runner)
+        sequence = self.sequence(saved.history)
+        restore_into(sequence, saved)
+        return sequence
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """`(len(tokens), vocabulary)`, from a fresh state."""
@@ -57,8 +71,7 @@ class Model:
         tokens = check_integer("tokens", tokens, least=1)
         sequences = check_integer("sequences", sequences, least=1)
         with self._runner.lock:
-            self._runner.make_room(0, tokens)
-            *_, size = self._runner.pieces(0, tokens)
+            size = self._runner.split(0, tokens)[-1]
             return self._runner.step(
                 bucket(min(sequences, LARGEST_STEP)), bucket(size), "last"
             ).plan

@@ -1,6 +1,7 @@
 """The memory of all a model's sequences: a slot for each, in states that its plans share."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,10 @@ class Pool:
     dtype: type[np.floating]
     per_token: bool
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def zeros(self, slots: int, length: int) -> np.ndarray:
         """A broadcast view, so that it takes no host memory."""
         leading = (slots, length) if self.per_token else (slots,)
@@ -28,19 +33,17 @@ class Pools:
         self.slots = 1
         self.length = length
         self.states = {pool: gg.state(pool.zeros(1, length), name=pool.name) for pool in pools}
-        # `Sequence.close` discards from this at any moment, as the collector may call it.
+        self.recurrent = [pool for pool in pools if not pool.per_token]
+        self.caches = [pool for pool in pools if pool.per_token]
+        self.recurrent_size = sum(pool.size for pool in self.recurrent)
+        self.written = [0]  # for each slot, the row of its caches from which they are all zero
+        # Finalizers discard from this at any moment, as the collector may call them.
         self.taken: set[int] = set()
 
     def free_slots(self, count: int) -> list[int]:
         """The lowest free slots; they may lie past `slots`, until `grow`."""
         free = (slot for slot in itertools.count() if slot not in self.taken)
         return list(itertools.islice(free, count))
-
-    def take(self, slot: int) -> None:
-        # Overwrite: the last owner, or padding, may have left NaN here.
-        for pool, state in self.states.items():
-            state.write(pool.zeros(1, self.length)[0], index=slot)
-        self.taken.add(slot)
 
     def grow(self, slots: int, length: int) -> None:
         """Move to larger states. If memory runs out on the way, the old ones stay in use."""
@@ -50,22 +53,32 @@ class Pools:
             if zeros.shape == old.shape:
                 continue
             states[pool] = new = gg.state(zeros, name=pool.name)
+            if old.holder is not None:
+                new.buffer(old.holder)  # so that a lack of memory shows now
+                new.move_to(old.holder)
             for slot in list(self.taken):
-                where = (slot, slice(self.length)) if pool.per_token else slot
-                new.write(old.read(index=slot), index=where)
+                where = (slot, slice(self.written[slot])) if pool.per_token else slot
+                new.write(old.read(where), where)
+        self.written += [0] * (slots - self.slots)
         self.states, self.slots, self.length = states, slots, length
 
     def read_recurrent(self, slot: int) -> np.ndarray:
-        parts = [self.states[pool].read(index=slot).ravel() for pool in self._recurrent()]
+        parts = [self.states[pool].read(slot).ravel() for pool in self.recurrent]
         return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
     def write_recurrent(self, slot: int, flat: np.ndarray) -> None:
-        pools = self._recurrent()
-        ends = np.cumsum([0] + [np.prod(pool.shape) for pool in pools])
-        if flat.shape != (ends[-1],):
-            raise gg.ShapeError(f"state: expected shape ({ends[-1]},), got {flat.shape}")
-        for pool, start, end in zip(pools, ends, ends[1:]):
-            self.states[pool].write(flat[start:end].reshape(pool.shape), index=slot)
+        if flat.shape != (self.recurrent_size,):
+            raise gg.ShapeError(f"state: expected shape ({self.recurrent_size},), got {flat.shape}")
+        for pool in self.recurrent:
+            self.states[pool].write(flat[: pool.size].reshape(pool.shape), slot)
+            flat = flat[pool.size :]
 
-    def _recurrent(self) -> list[Pool]:
-        return [pool for pool in self.states if not pool.per_token]
+    def read_caches(self, slot: int, length: int) -> list[np.ndarray]:
+        return [self.states[pool].read((slot, slice(length))) for pool in self.caches]
+
+    def write_caches(self, slot: int, caches: list[np.ndarray]) -> None:
+        for pool, rows in zip(self.caches, caches, strict=True):
+            self.written[slot] = max(self.written[slot], len(rows))
+            largest = np.finfo(pool.dtype).max  # narrowed rows saturate, as in a step
+            rows = rows if rows.dtype == pool.dtype else rows.astype("f4").clip(-largest, largest)
+            self.states[pool].write(rows, (slot, slice(len(rows))))

@@ -2,15 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import ggpy as gg
+from ggpy.llm.copier import Copier
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pool, Pools
-from ggpy.llm.step import Logits, Row, Step
+from ggpy.llm.step import Logits, Step
 
 _log = logging.getLogger("ggpy.load")
 
@@ -24,6 +24,13 @@ def bucket(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+class Piece(NamedTuple):
+    """The part of a feed that one step takes."""
+
+    step: Step
+    tokens: list[int]
+
+
 class Runner:
     """Callers hold `lock`, as all of a model's sequences share its pools and plans."""
 
@@ -35,15 +42,26 @@ class Runner:
         self.network = network
         self.context = context or network.context
         self.lock = threading.RLock()
-        self._has_caches = any(pool.per_token for pool in pools)
         self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
+        self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
+        self.copier = Copier(self.pools, options)
         self._options = options
         self._steps: dict[tuple[int, int, Logits], Step] = {}
 
     def take_slot(self) -> int:
         (slot,) = self.pools.free_slots(1)
-        self._reserve(slot + 1, 1)
-        self.pools.take(slot)
+        self._reserve_slots(slot + 1)
+        self.copier.prepare()
+        self.copier.clear(slot)
+        self.pools.taken.add(slot)
+        return slot
+
+    def take_shelf_slot(self) -> int:
+        (slot,) = self.shelf.free_slots(1)
+        if slot == self.shelf.slots:
+            self.copier.forget(self.shelf)
+            self.shelf.grow(2 * slot, 0)
+        self.shelf.taken.add(slot)
         return slot
 
     def check_room(self, length: int, more: int) -> None:
@@ -53,49 +71,69 @@ class Runner:
                 "load the model with a larger context"
             )
 
-    def make_room(self, length: int, more: int) -> None:
-        """Grow the caches once for a whole feed, as each growth builds the plans again."""
-        self.check_room(length, more)
-        if self._has_caches:
-            self._reserve(1, length + more)
+    def reserve_length(self, length: int) -> None:
+        if length > self.pools.length and self.pools.caches:
+            self._grow(self.pools.slots, self._within_context(bucket(length)))
 
-    def pieces(self, start: int, count: int) -> Iterator[int]:
-        """How many tokens each step of a feed takes."""
+    def split(self, start: int, count: int) -> list[int]:
+        """How many tokens each step of a feed takes. The caches grow once, for all of them."""
+        self.check_room(start, count)
+        sizes, end = [], start
         while count:
             width = min(bucket(count), LARGEST_STEP)
             # Padding is written to the caches too, so it must fit in the context.
             overflows = self._within_context(start + width) < start + width
             if width - count > _MOST_PADDING or (width > count and overflows):
                 width //= 2
-            size = min(width, count)
-            yield size
-            start, count = start + size, count - size
+            sizes.append(min(width, count))
+            start, count, end = start + sizes[-1], count - sizes[-1], start + width
+        self.reserve_length(end)
+        return sizes
 
-    def run(self, rows: list[Row], logits: Logits) -> np.ndarray | None:
-        """One step, for rows of equally many tokens. The result includes the padding."""
-        sequences, tokens = bucket(len(rows)), bucket(len(rows[0].tokens))
-        if sequences > len(rows):
-            spare = self.pools.free_slots(sequences - len(rows))
-            self._reserve(spare[-1] + 1, 1)
-            rows = rows + [Row(slot, 0, []) for slot in spare]
-        if self._has_caches:
-            self._reserve(1, max([row.start for row in rows]) + tokens)
-        return self.step(sequences, tokens, logits).run(rows)
+    def pieces(self, start: int, tokens: list[int], logits: Logits) -> list[Piece]:
+        """A feed with all its plans built, so that it cannot fail half way."""
+        pieces, done = [], 0
+        for size in self.split(start, len(tokens)):
+            done += size
+            wanted = "none" if logits == "last" and done < len(tokens) else logits
+            pieces.append(Piece(self.step(1, bucket(size), wanted), tokens[done - size : done]))
+        return pieces
 
     def step(self, sequences: int, tokens: int, logits: Logits) -> Step:
         key = (sequences, tokens, logits)
         if key not in self._steps:
-            self._reserve(sequences, tokens if self._has_caches else 1)
+            self._reserve_slots(sequences)
             shape = (sequences, tokens)
             self._steps[key] = Step(self.network, self.pools, shape, logits, self._options)
         return self._steps[key]
 
-    def _reserve(self, slots: int, length: int) -> None:
-        pools = self.pools
-        if slots > pools.slots or length > pools.length:
-            self._steps.clear()  # they hold the old states
-            length = self._within_context(bucket(length))
-            pools.grow(max(pools.slots, bucket(slots)), max(pools.length, length))
+    def run(
+        self, step: Step, slots: list[int], starts: list[int], tokens: list[int]
+    ) -> np.ndarray | None:
+        """As `Step.run`, with a batch padded by free slots. The result includes the padding."""
+        sequences, width = step.shape
+        if spare := sequences - len(slots):
+            slots, starts = slots + self.pools.free_slots(spare), starts + [0] * spare
+        if self.pools.caches:
+            written = self.pools.written
+            for slot, start in zip(slots, starts):
+                if written[slot] < start + width:
+                    written[slot] = start + width
+        return step.run(slots, starts, tokens)
+
+    def _reserve_slots(self, sequences: int) -> None:
+        """Also keep enough free to pad any batch of them, so that no step has to grow the pools."""
+        most = bucket(sequences)
+        slots = most + max(min(most, LARGEST_STEP) // 2 - 1, 0)
+        if slots > self.pools.slots:
+            self._grow(slots, self.pools.length)
+
+    def _grow(self, slots: int, length: int) -> None:
+        self._steps.clear()  # they hold the old states
+        self.copier.forget(self.pools)
+        self.pools.grow(slots, length)
+        if self.pools.taken:
+            self.copier.prepare()
 
     def _within_context(self, length: int) -> int:
         return length if self.context is None else min(length, self.context)

@@ -1,23 +1,31 @@
 """One stream of tokens through a model."""
 
+import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, Self, overload
 
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.arguments import check_tokens
-from ggpy.llm.runner import LARGEST_STEP, Runner
-from ggpy.llm.step import Logits, Row
+from ggpy.llm import saving
+from ggpy.llm.arguments import check_integer, check_tokens
+from ggpy.llm.history import History, Snapshot
+from ggpy.llm.runner import LARGEST_STEP, Piece, Runner, bucket
+from ggpy.llm.step import Step
 
 
 class Sequence:
     """Holds a slot of the model's pools until it is closed or collected."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(
+        self, runner: Runner, identity: Callable[[], saving.Identity], history: int
+    ) -> None:
         self._runner = runner
+        self._identity = identity
         self._length = 0
+        self._history = History(history)
+        self._takes_snapshots = history > 0 and bool(runner.pools.recurrent)
         with runner.lock:
             self._slot = runner.take_slot()
         self._release = weakref.finalize(self, runner.pools.taken.discard, self._slot)
@@ -34,22 +42,34 @@ class Sequence:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __copy__(self) -> "Sequence":
+        return self.fork()  # the default would put two sequences in one slot
+
     def close(self) -> None:
         with self._runner.lock:
             self._release()
+            self._history = History(0)
 
     @property
     def state(self) -> np.ndarray:
-        """A copy of the recurrent states, layer by layer, as one flat array."""
+        """A copy of the recurrent states, layer by layer, as one flat array.
+
+        After it is set, the earlier tokens cannot be rolled back.
+        """
         with self._runner.lock:
             self._check_open()
             return self._runner.pools.read_recurrent(self._slot)
 
     @state.setter
     def state(self, flat: np.ndarray) -> None:
+        try:
+            flat = np.asarray(flat, np.float32)
+        except (TypeError, ValueError) as error:
+            raise gg.ShapeError(f"state: expected an array of numbers: {error}") from None
         with self._runner.lock:
             self._check_open()
-            self._runner.pools.write_recurrent(self._slot, np.asarray(flat, np.float32))
+            self._runner.pools.write_recurrent(self._slot, flat)
+            self._history = History(self._history.limit, floor=self._length)
 
     @overload
     def feed(self, tokens: Iterable[int], logits: Literal[True, "all"] = True) -> np.ndarray: ...
@@ -65,39 +85,107 @@ class Sequence:
             raise gg.Error("feed: expected at least one token, got none")
         with runner.lock:
             self._check_open()
-            runner.make_room(self._length, len(ids))
             if logits == "all":
-                return self._feed_for_all_logits(ids)
-            *early, final = self._split(ids)
-            for piece in early:
-                self._advance(piece, "none")
-            return self._advance(final, "last" if logits else "none")
+                return self._feed_for_all_logits(runner.pieces(self._length, ids, "all"), len(ids))
+            if len(ids) == 1:  # decoding, where every microsecond shows
+                runner.check_room(self._length, 1)
+                runner.reserve_length(self._length + 1)
+                return self._advance(runner.step(1, 1, "last" if logits else "none"), ids)
+            for piece in runner.pieces(self._length, ids, "last" if logits else "none"):
+                result = self._advance(*piece)
+            return result
 
-    def _feed_for_all_logits(self, ids: list[int]) -> np.ndarray:
-        result = np.empty((len(ids), self._runner.network.vocabulary), np.float32)
-        done = 0
-        for piece in self._split(ids):
-            padded = self._advance(piece, "all")
+    def fork(self) -> "Sequence":
+        """An independent copy, with the same history."""
+        with self._runner.lock:
+            self._check_open()
+            twin = Sequence(self._runner, self._identity, self._history.limit)
+            self._runner.copier.fork(self._slot, twin._slot, self._length)
+            twin._length, twin._history = self._length, self._history.copy()
+            return twin
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens, which must lie within the history."""
+        count, runner = check_integer("rollback", count, least=0), self._runner
+        with runner.lock:
+            self._check_open()
+            most = self._length - self._history.earliest(self._length)
+            if count > most:
+                raise gg.Error(
+                    f"rollback: cannot take back {count} of {self._length} tokens, only {most}; "
+                    f"the sequence was made with history={self._history.limit}"
+                )
+            if not count:
+                return
+            target = self._length - count
+            history = self._history.cut(self._length, target)
+            again = history.since_last_snapshot()
+            start = target - len(again)
+            pieces = runner.pieces(start, again, "none")
+            snapshot = history.snapshots[-1].slot if history.snapshots else None
+            runner.copier.rewind(self._slot, start, runner.shelf, snapshot)
+            for step, tokens in pieces:
+                runner.run(step, [self._slot], [start], tokens)
+                start += len(tokens)
+            self._length, self._history = target, history
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the sequence and its history to a file, for `Model.restore`."""
+        runner = self._runner
+        with runner.lock:
+            self._check_open()
+            history = self._history
+            saved = saving.Saved(
+                length=self._length,
+                history=history.limit,
+                earliest=history.earliest(self._length),
+                tokens=list(history.tokens),
+                state=runner.pools.read_recurrent(self._slot),
+                caches=runner.pools.read_caches(self._slot, self._length),
+                snapshots={
+                    each.position: runner.shelf.read_recurrent(each.slot)
+                    for each in history.snapshots
+                },
+            )
+        saving.write(path, self._identity(), saved)
+
+    def _feed_for_all_logits(self, pieces: list[Piece], count: int) -> np.ndarray:
+        if pieces[0].step.shape[1] == count:
+            return self._advance(*pieces[0])  # type: ignore[return-value]
+        result, done = np.empty((count, self._runner.network.vocabulary), np.float32), 0
+        for step, tokens in pieces:
+            padded = self._advance(step, tokens)
             assert padded is not None
-            result[done : done + len(piece)] = padded[: len(piece)]
-            done += len(piece)
+            result[done : done + len(tokens)] = padded[: len(tokens)]
+            done += len(tokens)
         return result
 
-    def _split(self, ids: list[int]) -> list[list[int]]:
-        pieces, done = [], 0
-        for size in self._runner.pieces(self._length, len(ids)):
-            pieces.append(ids[done : done + size])
-            done += size
-        return pieces
-
-    def _advance(self, piece: list[int], logits: Logits) -> np.ndarray | None:
-        result = self._runner.run([Row(self._slot, self._length, piece)], logits)
-        self._length += len(piece)
+    def _advance(self, step: Step, tokens: list[int]) -> np.ndarray | None:
+        if self._takes_snapshots:
+            self._history.before_step(self._runner, self._slot, self._length)
+        result = self._runner.run(step, [self._slot], [self._length], tokens)
+        self._length += len(tokens)
+        if self._takes_snapshots:
+            self._history.tokens += tokens
         return None if result is None else result[0]
 
     def _check_open(self) -> None:
         if not self._release.alive:
             raise gg.Error("the sequence is closed")
+
+
+def restore_into(sequence: Sequence, saved: saving.Saved) -> None:
+    """Fill a new sequence."""
+    runner, snapshots = sequence._runner, []
+    with runner.lock:
+        runner.reserve_length(saved.length)
+        runner.pools.write_recurrent(sequence._slot, saved.state)
+        runner.pools.write_caches(sequence._slot, saved.caches)
+        for position, state in saved.snapshots.items():
+            snapshots.append(Snapshot(runner, position))
+            runner.shelf.write_recurrent(snapshots[-1].slot, state)
+        sequence._length = saved.length
+        sequence._history = History(saved.history, saved.earliest, snapshots, saved.tokens)
 
 
 def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequence, np.ndarray]:
@@ -112,15 +200,21 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
             if not isinstance(sequence, Sequence) or sequence._runner is not runner:
                 raise gg.Error(f"step: {sequence!r} is not a sequence of this model")
             sequence._check_open()
-            runner.check_room(sequence._length, 1)
-        for start in range(0, len(ids), LARGEST_STEP):
-            group = sequences[start : start + LARGEST_STEP]
-            rows = [
-                Row(each._slot, each._length, [token]) for each, token in zip(group, ids[start:])
-            ]
-            logits = runner.run(rows, "last")
+        slots, starts = [x._slot for x in sequences], [x._length for x in sequences]
+        longest = max(starts, default=0)
+        runner.check_room(longest, 1)
+        runner.reserve_length(longest + 1)
+        groups = [slice(at, at + LARGEST_STEP) for at in range(0, len(ids), LARGEST_STEP)]
+        steps = [runner.step(bucket(len(ids[group])), 1, "last") for group in groups]
+        for sequence in sequences:
+            if sequence._takes_snapshots:
+                sequence._history.before_step(runner, sequence._slot, sequence._length)
+        for step, group in zip(steps, groups):
+            logits = runner.run(step, slots[group], starts[group], ids[group])
             assert logits is not None
-            for sequence in group:
+            for sequence, token, row in zip(sequences[group], ids[group], logits):
                 sequence._length += 1
-            result.update(zip(group, logits))
+                if sequence._takes_snapshots:
+                    sequence._history.tokens.append(token)
+                result[sequence] = row  # a view: the logits are copied once, from the device
     return result

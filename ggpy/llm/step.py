@@ -1,6 +1,6 @@
 """A network compiled for one size of step, and the filling of its inputs."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,14 +10,6 @@ from ggpy.llm.network import Network
 from ggpy.llm.pools import Pools
 
 Logits = Literal["last", "all", "none"]
-
-
-class Row(NamedTuple):
-    """One sequence's part in a step."""
-
-    slot: int
-    start: int
-    tokens: list[int]
 
 
 class Step:
@@ -37,32 +29,34 @@ class Step:
             [] if logits == "none" else [network.head(x if logits == "all" else batch.last(x))]
         )
         self.plan = gg.compile(outputs, updates=batch.updates, **options)
+        self.shape = shape
         self._cache_length = pools.length
         self._offsets = np.arange(shape[1], dtype=np.int32)
         # Made once and only for the inputs in use, as this is on the path of every token.
         self._inputs = {name: np.zeros(x.shape, np.int32) for name, x in self.plan.inputs.items()}
+        self._flat = [(name, array.reshape(-1)) for name, array in self._inputs.items()]
 
-    def run(self, rows: list[Row]) -> np.ndarray | None:
-        for name, array in self._inputs.items():
-            self._fill(name, array, rows)
+    def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> np.ndarray | None:
+        """`tokens` are those of one sequence, or one for each; padding follows them."""
+        for name, array in self._flat:
+            match name:
+                case "tokens":
+                    array[:] = tokens + [0] * (len(array) - len(tokens))
+                case "slots":
+                    array[:] = slots
+                case "positions":
+                    array[:] = self._counted_from(starts)
+                case "cache_rows":
+                    rows = [slot * self._cache_length + at for slot, at in zip(slots, starts)]
+                    array[:] = self._counted_from(rows)
+                case "lengths":
+                    array[0] = len(tokens)
+                case "last_rows":
+                    array[0] = len(tokens) - 1
+                case _:
+                    raise gg.Error(f"the model has an input {name!r}, which is none of `Batch`'s")
         outputs = self.plan.run(self._inputs)
         return outputs[0] if outputs else None
 
-    def _fill(self, name: str, array: np.ndarray, rows: list[Row]) -> None:
-        width = len(self._offsets)
-        for index, (slot, start, tokens) in enumerate(rows):
-            match name:
-                case "tokens":
-                    array[index] = tokens + [0] * (width - len(tokens))
-                case "slots":
-                    array[index] = slot
-                case "positions":
-                    array[index] = self._offsets + start
-                case "cache_rows":
-                    array[index] = self._offsets + (slot * self._cache_length + start)
-                case "lengths":
-                    array[index] = len(tokens)
-                case "last_rows":
-                    array[index] = index * width + max(len(tokens) - 1, 0)
-                case _:
-                    raise gg.Error(f"the model has an input {name!r}, which is none of `Batch`'s")
+    def _counted_from(self, starts: list[int]) -> list[int] | np.ndarray:
+        return starts if len(self._offsets) == 1 else self._offsets + starts[0]

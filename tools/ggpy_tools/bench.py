@@ -33,10 +33,12 @@ class Case(NamedTuple):
     n_prompt: int
     n_gen: int
     sequences: int
+    n_depth: int  # tokens that each sequence holds beforehand
 
     @property
     def name(self) -> str:
-        return f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        test = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return f"{test} @ d{self.n_depth}" if self.n_depth else test
 
 
 def bench(
@@ -46,6 +48,9 @@ def bench(
     ] = "512",
     lengths: Annotated[str, Option("-n", "--n-gen", help="Tokens to generate, likewise.")] = "128",
     sequences: Annotated[str, Option(help="Sequences that generate together, as in 1,8.")] = "1",
+    depths: Annotated[
+        str, Option("-d", "--depth", "--n-depth", help="Tokens fed beforehand, as in 0,4096.")
+    ] = "0",
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
     output: Annotated[Output, Option("-o", "--output", help="The table's format.")] = Output.MD,
     backend: options.BackendOption = None,
@@ -56,15 +61,16 @@ def bench(
 ) -> None:
     """Measure tokens a second, for prompts (pp) and for generation (tg)."""
     batches = _sizes("--sequences", sequences)
-    cases = [Case(size, 0, 1) for size in _sizes("-p", prompts)]
-    cases += [Case(0, size, batch) for size in _sizes("-n", lengths) for batch in batches]
+    tests = [(size, 0, 1) for size in _sizes("-p", prompts)]
+    tests += [(0, size, batch) for size in _sizes("-n", lengths) for batch in batches]
+    cases = [Case(*test, depth) for depth in _sizes("--depth", depths, least=0) for test in tests]
     if not cases:
         raise gg.Error("nothing to time: give -p, or -n and --sequences, a size above 0")
     results = []
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
             model = options.load_model(source, backend, no_fuse, precision, threads, context)
-        longest = max(case.n_prompt + case.n_gen for case in cases)
+        longest = max(case.n_depth + case.n_prompt + case.n_gen for case in cases)
         if model.context is not None and longest > model.context:
             raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")
         for case in cases:
@@ -91,17 +97,23 @@ def bench(
     {Output.MD: _print_markdown, Output.JSON: _print_json, Output.CSV: _print_csv}[output](results)
 
 
-def _sizes(flag: str, text: str) -> list[int]:
+def _sizes(flag: str, text: str, least: int = 1) -> list[int]:
     if not re.fullmatch(r" *[0-9]{1,7} *(, *[0-9]{1,7} *)*", text):
         raise gg.Error(f"{flag}: expected sizes below ten million, as in 64,512; got {text!r}")
-    return [size for size in map(int, text.split(",")) if size]
+    return [size for size in map(int, text.split(",")) if size >= least]
 
 
 def _time(model: "llm.Model", case: Case) -> float:
-    """Tokens a second, from fresh sequences, with the logits on the host after every step."""
+    """Tokens a second, from new sequences, with the logits on the host after every step."""
     tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
     with contextlib.ExitStack() as stack:
-        sequences = [stack.enter_context(model.sequence()) for _ in range(case.sequences)]
+        sequences = [stack.enter_context(model.sequence())]
+        earlier = random.Random(1).choices(range(model.vocabulary), k=case.n_depth)
+        if len(earlier) > 1:
+            sequences[0].feed(earlier[:-1], logits=False)
+        sequences += [stack.enter_context(sequences[0].fork()) for _ in range(case.sequences - 1)]
+        if earlier:  # fetching these logits waits for the device to finish all that
+            model.step(dict.fromkeys(sequences, earlier[-1]))
         start = time.perf_counter()
         if case.n_prompt:
             sequences[0].feed(tokens)
