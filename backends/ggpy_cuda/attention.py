@@ -1,9 +1,11 @@
 """The kernel of FLASH_ATTN_EXT."""
 
-from ggpy import Span, Tensor
+from ggpy import Span
+from ggpy.codegen.arguments import attention_arguments, attention_options, in_runs
+from ggpy.codegen.skeletons import float_literal
 from ggpy.codegen.writer import round_up
 from ggpy_cuda.launch import THREADS, Launches
-from ggpy_cuda.source import filled, float_literal, named_launch
+from ggpy_cuda.source import filled, named_launch
 
 LARGEST_HEAD = 1024
 RUN = 8
@@ -15,37 +17,17 @@ def heads_fit(span: Span) -> str | None:
 
 
 def attention_launches(span: Span) -> Launches:
-    node, operands = span.node, span.node.operands
-    sequences, tokens, heads, value_size = node.shape
-    k = operands["k"]
-    slots, kv_heads, keys, size = k.shape
-    numbers = {"tokens": tokens, "heads": heads, "group": heads // kv_heads}
-    numbers |= {"slots": slots, "keys": keys}
-    tensors = {"out": node}
-    for name, tensor in operands.items():
-        tensors[name if len(name) == 1 else f"{name}_at"] = tensor
-        numbers |= {f"{name}_stride{axis}": x for axis, x in enumerate(tensor.layout.strides)}
-
-    def given(name: str, default: str, *places: str) -> str:
-        at = " + ".join(f"{place} * {name}_stride{axis}" for axis, place in enumerate(places))
-        return f"widen({name}_at[{at}])" if name in operands else default
-
+    node = span.node
+    k, value_size = node.operands["k"], node.shape[-1]
+    size = k.shape[-1]
     source = filled(
         "attention.cu",
         size=size,
         value_size=value_size,
-        run=RUN if _in_runs(k) else 1,
+        run=RUN if in_runs(k, RUN) else 1,
         scale=float_literal(node.params["scale"]),
-        slot=given("slots", "sequence", "sequence"),
-        length=given("lengths", "keys", "sequence"),
-        position=given("positions", "keys", "sequence", "token"),
-        mask=given("mask", "0", "sequence", "head", "token", "key"),
+        **attention_options(node, "widen({buffer}[{at}])"),
     )
     shared = 4 * (size + THREADS // 32 * (2 + round_up(value_size, 32)))
-    blocks = sequences * tokens * heads
-    return named_launch("attention", source, {**tensors, **numbers}, blocks, shared_bytes=shared)
-
-
-def _in_runs(k: Tensor) -> bool:
-    steps = [stride for size, stride in zip(k.shape[:-1], k.layout.strides) if size > 1]
-    return not any(number % RUN for number in (k.layout.offset, k.shape[-1], *steps))
+    blocks = node.size // value_size
+    return named_launch("attention", source, attention_arguments(node), blocks, shared_bytes=shared)

@@ -1,25 +1,19 @@
 """A matmul program for many rows: a kernel for the prologues, and one for tiles of the rest."""
 
 import functools
-from dataclasses import replace
 from typing import NamedTuple
 
-from ggpy.codegen.program import Dot, Program, RowProgram, Value
+from ggpy.codegen.products import in_whole_pieces
+from ggpy.codegen.program import Dot, Program, RowProgram
 from ggpy.codegen.quants import FORMATS
+from ggpy.codegen.scratch import SCALES, STEP, Planes, with_magnitudes
+from ggpy.codegen.skeletons import branches
 from ggpy.codegen.writer import Team, ceil_div, round_up
 from ggpy_cuda.launch import Card, Code
 from ggpy_cuda.rows import RowBody, row_body
-from ggpy_cuda.source import (
-    CudaWriter,
-    branches,
-    filled,
-    in_whole_pieces,
-    program_kernel,
-    weights_type,
-)
+from ggpy_cuda.source import CudaWriter, filled, program_kernel, weights_type
 
 TILE_COLUMNS = 128
-STEP = 64
 STAGES = 3
 WIDE = 4096
 """From this many columns on, tiles of 128 rows still give every processor work."""
@@ -62,26 +56,32 @@ def gemm_kernels(program: Program, fast: bool, card: Card) -> Generated:
     source = branches("blockIdx.y", [(at + 1, body.source) for at, body in enumerate(prologues)])
     prologue = program_kernel("gemm_prologue", program, source, headers=["gemm.cuh"])
     return Generated(
-        prologue, prologues, tiles._replace(starts_early=False), rows, blocks, generator.row_bytes
+        prologue,
+        prologues,
+        tiles._replace(starts_early=False),
+        rows,
+        blocks,
+        generator.planes.row_bytes,
     )
+
+
+def _stored_as(encoding: str) -> tuple[str, int]:
+    return ENCODINGS.get(encoding, ENCODINGS["f32"])[:2]
+
+
+def _pointer(encoding: str, start: int) -> str:
+    """To a matmul's activations in one encoding, or to their scales."""
+    return f"(({_stored_as(encoding)[0]}*)(scratch + (int64)rows * {start}))"
 
 
 class _Generator:
     def __init__(self, program: Program, tensor_cores: bool) -> None:
         self.program = program
         self.tensor_cores = tensor_cores
-        self.planes: dict[tuple[int, int, str], str] = {}  # by prologue, result and encoding
-        self.row_bytes = 0
+        self.planes = Planes()
 
     def _plane(self, dot: Dot, encoding: str) -> str:
-        """The pointer to a matmul's activations in one encoding, or to their "scales"."""
-        assert dot.operand
-        key = (*dot.operand, encoding)
-        if key not in self.planes:
-            type, size, _ = ENCODINGS.get(encoding, ENCODINGS["f32"])
-            self.planes[key] = f"(({type}*)(scratch + (int64)rows * {self.row_bytes}))"
-            self.row_bytes += 16 if encoding == "scales" else size * round_up(dot.depth, STEP)
-        return self.planes[key]
+        return _pointer(encoding, self.planes.start(dot, encoding, _stored_as(encoding)[1]))
 
     def part(self, part: RowProgram, first_block: int) -> str:
         team = Team(4, 2, 4, "first")
@@ -94,7 +94,7 @@ class _Generator:
             call, scaled = self._product(dot, part.width)
             weights = f"p{dot.weights.buffer}, {start}, {dot.weights.stride}"
             multiply.append(f"{call.format(f'sums{at}')}, {weights});")
-            scale = f" * {self._plane(dot, 'scales')}[row]" if scaled else ""
+            scale = f" * {self._plane(dot, SCALES)}[row]" if scaled else ""
             results.append(epilogue.supply(at, f"sums{at}[r][i]{scale}"))
         return filled(
             "gemm.cu",
@@ -120,22 +120,16 @@ class _Generator:
         return f"tile.multiply<{type}, {shape}, {flags}>({{}}, {', '.join(planes)}", type == "f16"
 
     def prologue(self, which: int) -> RowBody:
-        prologue = self.program.prologues[which]
+        planes = self.planes.of_prologue(which)
+        prologue, largest = with_magnitudes(self.program.prologues[which], planes)
         reach = round_up(prologue.width, STEP)
-        planes = {key[1:]: plane for key, plane in self.planes.items() if key[0] == which}
-        values, largest = list(prologue.values), {}
-        for result, encoding in planes:
-            if encoding == "scales":
-                at = prologue.results[result]
-                values.append(Value("abs", "f32", (at,), wide=values[at].wide))
-                values.append(Value("largest", "f32", (len(values) - 1,)))
-                largest[result] = len(values) - 1
 
         def use(writer: CudaWriter) -> str:
             lines = []
-            for (result, encoding), plane in planes.items():
+            for (result, encoding), start in planes.items():
+                plane = _pointer(encoding, start)
                 scale = f"f16_scale({writer.name(largest[result])})" if result in largest else "1"
-                if encoding == "scales":
+                if encoding == SCALES:
                     lines.append(f"if (live && {writer.first} == 0) {plane}[row] = 1.0f / {scale};")
                 else:
                     place, form = f"{plane} + (int64)row * {reach} + k", ENCODINGS[encoding][2]
@@ -144,4 +138,4 @@ class _Generator:
             return "\n".join(lines)
 
         targets = [*prologue.results, *largest.values()]
-        return row_body(self.program, replace(prologue, values=tuple(values)), reach, targets, use)
+        return row_body(self.program, prologue, reach, targets, use)

@@ -2,6 +2,7 @@
 
 from ggpy import Span
 from ggpy.codegen.lower import lower
+from ggpy.codegen.products import FEW_ROWS
 from ggpy.codegen.program import PERIOD, ROWS
 from ggpy.codegen.writer import ceil_div
 from ggpy_cuda.gemm import gemm_kernels
@@ -9,8 +10,6 @@ from ggpy_cuda.launch import Card, Launch, Launches
 from ggpy_cuda.matvec import matvec_kernel
 from ggpy_cuda.source import program_launch
 
-FEW_ROWS = 4
-"""Up to this many rows for each matrix, reading it again from the cache beats a tile."""
 MOST_PARTS = 12
 MOST_PRODUCTS = 4
 

@@ -3,56 +3,24 @@
 import functools
 from typing import NamedTuple
 
+from ggpy.codegen.products import BLOCK_BYTES, Product, block_columns
 from ggpy.codegen.program import Dot, Program, RowProgram
 from ggpy.codegen.quants import FORMATS, GROUP
-from ggpy.codegen.writer import Team, ceil_div, power_above, power_below, round_up
-from ggpy.graph.dtypes import BLOCKS
+from ggpy.codegen.skeletons import branches
+from ggpy.codegen.writer import Team, ceil_div, round_up
 from ggpy_cuda.launch import THREADS, Card, Code
 from ggpy_cuda.rows import MOST_HELD, RUN
-from ggpy_cuda.source import FLOAT_PIECE, CudaWriter, branches, filled, program_kernel, weights_type
-
-BLOCK_BYTES = 32 << 10
-"""The weights that a block takes, all in flight at once; twice this where rows are long."""
-LEAST_BLOCK_BYTES = 8 << 10
-BLOCKS_PER_PROCESSOR = 1.9
-MOST_COLUMNS = 16
-"""For each thread."""
+from ggpy_cuda.source import CudaWriter, filled, program_kernel, weights_type
 
 
-class Product(NamedTuple):
-    """One matmul, as the template `Matvec` takes it."""
-
-    program: Program
-    dot: Dot
-
-    @property
-    def dtype(self) -> str:
-        return self.program.parameters[self.dot.weights.buffer].dtype
-
-    @property
-    def pieces(self) -> int:
-        return ceil_div(self.dot.depth, GROUP if self.dtype in FORMATS else FLOAT_PIECE)
-
-    @property
-    def row_bytes(self) -> float:
-        return self.dot.depth * BLOCKS[self.dtype].nbytes / BLOCKS[self.dtype].values
-
-    @property
-    def lanes(self) -> int:
-        """The widest team that leaves few lanes idle."""
-        lanes = min(power_above(self.pieces), THREADS)
-        while lanes > 8 and round_up(self.pieces, lanes) > 1.15 * self.pieces:
-            lanes //= 2
-        return lanes
-
-    def type(self, width: int, lanes: int, columns: int, held: float, in_bytes: bool) -> str:
-        """`held` is the bytes of weights that a thread may keep in registers."""
-        trips = ceil_div(self.pieces, lanes)
-        ahead = min(trips, max(int(held * self.pieces / self.row_bytes) // columns, 1))
-        ahead = ceil_div(trips, ceil_div(trips, ahead))
-        numbers = ", ".join(map(str, (width, self.dot.depth, lanes, columns, ahead)))
-        rounded = str(in_bytes and self.dtype in FORMATS).lower()
-        return f"Matvec<{weights_type(self.program, self.dot)}, {numbers}, {rounded}>"
+def matvec_type(
+    product: Product, width: int, lanes: int, columns: int, held: float, in_bytes: bool
+) -> str:
+    """An instance of the template `Matvec`, whose threads each keep `held` bytes of weights."""
+    ahead = product.ahead(lanes, columns, held)
+    numbers = ", ".join(map(str, (width, product.dot.depth, lanes, columns, ahead)))
+    rounded = str(in_bytes and product.dtype in FORMATS).lower()
+    return f"Matvec<{weights_type(product.program, product.dot)}, {numbers}, {rounded}>"
 
 
 class Generated(NamedTuple):
@@ -62,18 +30,13 @@ class Generated(NamedTuple):
 
 @functools.lru_cache(1024)
 def matvec_kernel(program: Program, fast: bool, card: Card) -> Generated:
-    products = [
-        [Product(program, p.values[at].data) for at in p.find("dot")] for p in program.parts
-    ]
-    total = sum(p.width * x.row_bytes for p, own in zip(program.parts, products) for x in own)
-    even_share = max(total / (card.processors * BLOCKS_PER_PROCESSOR), LEAST_BLOCK_BYTES)
     bodies, blocks, floats = [], 0, 0
     for prologue in program.prologues:
         if prologue.stores:
             blocks += 1
             bodies.append((blocks, _side_stores(program, prologue)))
-    for part, own in zip(program.parts, products):
-        body = _Part(program, part, _block_columns(own, even_share), fast)
+    for part, columns in zip(program.parts, block_columns(program, card.processors, THREADS)):
+        body = _Part(program, part, columns, fast)
         source = body.source(first_block=blocks)
         blocks += ceil_div(part.width, body.columns)
         bodies.append((blocks, source))
@@ -85,13 +48,6 @@ def matvec_kernel(program: Program, fast: bool, card: Card) -> Generated:
         "matvec", program, source, headers=["matvec.cuh"], shared_bytes=4 * floats
     )
     return Generated(code, blocks)
-
-
-def _block_columns(products: list[Product], even_share: float) -> int:
-    row_bytes = sum(product.row_bytes for product in products)
-    long_rows = max(product.dot.depth for product in products) > 4096
-    columns = power_below(min(BLOCK_BYTES * (1 + long_rows), even_share) / row_bytes)
-    return min(columns, THREADS, *(MOST_COLUMNS * THREADS // product.lanes for product in products))
 
 
 def _prologue_writer(program: Program, prologue: RowProgram, prefix: str) -> CudaWriter:
@@ -131,10 +87,11 @@ class _Part:
         declared, multiply, results = [], [], []
         for (at, dot), start in zip(self.dots.items(), starts):
             product = Product(self.program, dot)
-            lanes = max(product.lanes, THREADS // self.columns)
+            lanes = max(product.lanes(THREADS), THREADS // self.columns)
             held = 2 * BLOCK_BYTES / THREADS / len(self.dots)
             own = self.columns * lanes // THREADS
-            declared.append(f"{product.type(self.part.width, lanes, own, held, self.fast)} m{at};")
+            type = matvec_type(product, self.part.width, lanes, own, held, self.fast)
+            declared.append(f"{type} m{at};")
             access, offset = dot.weights, self.epilogue.name(start)
             ahead = start in known and self.program.parameters[access.buffer].constant
             fetch = f"m{at}.start(p{access.buffer}, {offset}, {access.stride}, first_column);"

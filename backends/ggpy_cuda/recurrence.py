@@ -4,12 +4,13 @@ import functools
 
 from ggpy import Span
 from ggpy.codegen.lower import lower
+from ggpy.codegen.products import FLOAT_PIECE, Product
 from ggpy.codegen.program import PERIOD, ROWS, Program
 from ggpy.codegen.writer import Team, ceil_div, round_up
 from ggpy.graph.op import Kind
 from ggpy_cuda.launch import Code, Launches
-from ggpy_cuda.matvec import Product
-from ggpy_cuda.source import FLOAT_PIECE, CudaWriter, filled, program_kernel, program_launch
+from ggpy_cuda.matvec import matvec_type
+from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch
 
 LARGEST_HEAD = 256
 LANES = 4
@@ -59,7 +60,9 @@ def _generated(program: Program, single_token: bool) -> Code:
         dot, (start, vector) = value.data, value.args
         product = Product(program, dot)
         share = product.row_bytes / sum(Product(program, v.data).row_bytes for v in dots.values())
-        early.append(f"{product.type(part.width, LANES, 1, HELD_BYTES * share, False)} m{at};")
+        early.append(
+            f"{matvec_type(product, part.width, LANES, 1, HELD_BYTES * share, False)} m{at};"
+        )
         buffer = dot.weights.buffer
         ahead = start in head.done and program.parameters[buffer].constant
         fetch = f"m{at}.start(p{buffer}, {head.name(start)}, {dot.weights.stride}, 0);"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ggpy import Span
 from ggpy.codegen.lower import lower
-from ggpy.codegen.program import REDUCTIONS, ROWS, Program, RowProgram
-from ggpy.codegen.writer import Team, ceil_div, power_above
+from ggpy.codegen.program import ROWS, Program, RowProgram
+from ggpy.codegen.writer import Team, ceil_div
 from ggpy_cuda.launch import THREADS, Code, Launches
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch
 
@@ -33,12 +33,8 @@ def row_body(
     use: Callable[[CudaWriter], str] = lambda writer: "",
 ) -> RowBody:
     """Code that walks `reach` columns of each row, does the stores, and uses the results."""
-    run = RUN if reach % RUN == 0 else 1
-    lanes = min(power_above(ceil_div(reach, run)), THREADS)
-    if part.find(*REDUCTIONS):
-        team, tiles = Team.covering(reach, lanes, run, MOST_HELD, "first"), 1
-    else:
-        team, tiles = Team(lanes, run, 1, "first"), ceil_div(reach, lanes * run)
+    team = Team.of_row(part, reach, RUN, THREADS, MOST_HELD)
+    lanes, run, tiles = team.lanes, team.run, team.tiles(reach)
     writer, targets = CudaWriter(part, program.parameters, team), [*part.stored, *results]
     source = filled(
         "rows.cu",

@@ -1,6 +1,7 @@
 """The kernels of the ops that are no program: sorts, scans and substitution."""
 
 from ggpy import Span
+from ggpy.codegen.arguments import solve_tri_arguments, sort_arguments, ssm_scan_arguments
 from ggpy.codegen.writer import ceil_div, power_above
 from ggpy_cuda.launch import THREADS, Launches, Scratch
 from ggpy_cuda.source import filled, named_launch
@@ -17,30 +18,19 @@ def cumsum_launches(span: Span) -> Launches:
 
 def sort_launches(span: Span) -> Launches:
     """ARGSORT, or TOP_K as the start of a descending order."""
-    out, (x,) = span.node, span.node.inputs
+    (x,) = span.node.inputs
     rows, padded = x.size // x.shape[-1], power_above(x.shape[-1])
     in_shared = padded <= SHARED_KEYS
-    arguments = {
-        "out": out,
-        "x": x,
-        "width": x.shape[-1],
-        "padded": padded,
-        "kept": out.shape[-1],
-        "descending": int(out.params.get("descending", True)),
-        "scratch": Scratch(0 if in_shared else 8 * rows * padded),
-    }
+    scratch = Scratch(0 if in_shared else 8 * rows * padded)
+    arguments = {**sort_arguments(span.node), "scratch": scratch}
     source, shared = filled("sort.cu", in_shared=in_shared), 8 * SHARED_KEYS * in_shared
     threads = THREADS if in_shared else 1024
     return named_launch("sort", source, arguments, rows, threads=threads, shared_bytes=shared)
 
 
 def solve_tri_launches(span: Span) -> Launches:
-    out, (a, b) = span.node, span.node.inputs
-    size, columns = b.shape[-2:]
-    matrices = b.size // (size * columns)
-    arguments = {"out": out, "a": a, "b": b, "size": size, "columns": columns, "matrices": matrices}
-    blocks = ceil_div(matrices * columns, THREADS)
-    return named_launch("solve_tri", filled("solve_tri.cu"), arguments, blocks)
+    blocks = ceil_div(span.node.size // span.node.shape[-2], THREADS)
+    return named_launch("solve_tri", filled("solve_tri.cu"), solve_tri_arguments(span.node), blocks)
 
 
 def state_fits(span: Span) -> str | None:
@@ -50,8 +40,7 @@ def state_fits(span: Span) -> str | None:
 
 def ssm_scan_launches(span: Span) -> Launches:
     (out, state), operands = span.outputs, span.node.operands
-    sequences, tokens, heads, size = out.shape
-    pool, _, _, width = state.shape
+    width, teams = state.shape[-1], out.size // out.shape[1]
     lanes = min(power_above(ceil_div(width, 4)), 32)
     source = filled(
         "ssm_scan.cu",
@@ -60,9 +49,5 @@ def ssm_scan_launches(span: Span) -> Launches:
         slot="slots[sequence]" if "slots" in operands else "sequence",
         length="lengths[sequence]" if "lengths" in operands else "tokens",
     )
-    numbers = {"sequences": sequences, "tokens": tokens, "heads": heads, "size": size, "pool": pool}
-    numbers |= {"groups": operands["B"].shape[2], "decays": operands["A"].shape[1]}
-    blocks = ceil_div(sequences * heads * size * lanes, THREADS)
-    return named_launch(
-        "ssm_scan", source, {**operands, "state": state, "out": out, **numbers}, blocks
-    )
+    blocks = ceil_div(teams * lanes, THREADS)
+    return named_launch("ssm_scan", source, ssm_scan_arguments(span), blocks)

@@ -1,39 +1,24 @@
 """Putting a kernel's source together: the headers, a skeleton, and the statements in its slots."""
 
 import functools
-import struct
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import resources
-from string import Template
 from typing import Any
 
 from ggpy import Tensor
 from ggpy.codegen.lower import Lowered
 from ggpy.codegen.planes import plane_starts
+from ggpy.codegen.products import in_whole_pieces
 from ggpy.codegen.program import PERIOD, ROWS, Dot, Program, Value
 from ggpy.codegen.quant_source import decoder_source
 from ggpy.codegen.quants import FORMATS
+from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
 from ggpy.codegen.writer import RowWriter
 from ggpy_cuda.launch import THREADS, Code, Launch, Launches, Scratch
 
 ONE = Value("const", "f32", data=1.0)
-FLOAT_PIECE = 8
-"""How many weights that are not quantised a thread reads at once."""
 
-
-@functools.cache
-def _file(name: str) -> str:
-    return (resources.files("ggpy_cuda") / "kernels" / name).read_text("utf-8")
-
-
-def filled(skeleton: str, **slots: object) -> str:
-    spelled = {k: str(v).lower() if isinstance(v, bool) else v for k, v in slots.items()}
-    return Template(_file(skeleton)).substitute(spelled)
-
-
-def float_literal(number: float) -> str:
-    (bits,) = struct.unpack("<I", struct.pack("<f", number))
-    return f"float_bits({bits:#x}) /* {number:.7g} */"
+_file = functools.partial(kernel_file, "ggpy_cuda")
+filled = functools.partial(filled_file, "ggpy_cuda")
 
 
 def kernel(
@@ -113,11 +98,6 @@ def named_launch(
     return lambda card: [Launch(code, (blocks, 1), tuple(arguments.values()))]
 
 
-def branches(selector: str, bodies: Sequence[tuple[int, str]]) -> str:
-    """Each body runs for the values of the selector below its bound, and past the last bound."""
-    return " else ".join(f"if ({selector} < {bound}) {{\n{body}\n}}" for bound, body in bodies)
-
-
 @functools.cache
 def _decoder(dtype: str) -> str:
     form, decoder, starts = FORMATS[dtype], decoder_source(dtype), plane_starts(dtype)
@@ -139,11 +119,6 @@ def _decoder(dtype: str) -> str:
         scales=", ".join((decoder.scales * 2)[:2]),
         biases=", ".join((decoder.biases * 2)[:2]),
     )
-
-
-def in_whole_pieces(dot: Dot) -> bool:
-    access = dot.weights
-    return not any(n % FLOAT_PIECE for n in (access.alignment, access.stride, dot.depth))
 
 
 def weights_type(program: Program, dot: Dot) -> str:

@@ -73,6 +73,19 @@ class Team:
         chunks = max(most // 2 // run, 1)
         return Team(lanes, run, chunks, first, ceil_div(reach, lanes * run * chunks))
 
+    @staticmethod
+    def of_row(part: RowProgram, reach: int, run: int, threads: int, most: int) -> "Team":
+        """The team of a row program. Without reductions, several teams may share a row."""
+        run = run if reach % run == 0 else 1
+        lanes = min(power_above(ceil_div(reach, run)), threads)
+        if part.find(*REDUCTIONS):
+            return Team.covering(reach, lanes, run, most, "first")
+        return Team(lanes, run, 1, "first")
+
+    def tiles(self, reach: int) -> int:
+        """How many teams it takes to walk `reach` columns."""
+        return ceil_div(reach, self.lanes * self.count * self.trips)
+
     @property
     def count(self) -> int:
         return self.run * self.chunks
