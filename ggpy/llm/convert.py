@@ -20,6 +20,8 @@ from ggpy.llm.loader import Loader
 
 _log = logging.getLogger("ggpy.convert")
 
+Location = str | os.PathLike[str]
+
 _STALE_KEYS = ("split.", "general.alignment")
 
 
@@ -41,11 +43,11 @@ class Inventory(Loader):
 
 
 def convert(
-    source: str,
-    target: str | None,
-    outtype: str,
-    tokenizer: str | None,
-    report: Callable[[int, int], None],
+    source: Location,
+    target: Location | None = None,
+    outtype: str = "auto",
+    tokenizer: Location | None = None,
+    report: Callable[[int, int], None] = lambda done, total: None,
 ) -> Path:
     """Returns the path written: `target`, in which "{ftype}" stands for the type."""
     checkpoint, build = open_checkpoint(source)
@@ -95,7 +97,7 @@ def convert(
     return path
 
 
-def _name(source: str) -> str:
+def _name(source: Location) -> str:
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if path.suffix == ".safetensors":
         return path.parent.name
@@ -121,7 +123,9 @@ def _check_target(path: Path, sources: set[Path]) -> None:
     raise gg.FileError(f"{path}: this exists and is not a GGUF file; name another output")
 
 
-def _tokenizer_metadata(checkpoint: Checkpoint, source: str | None, size: int) -> dict[str, Any]:
+def _tokenizer_metadata(
+    checkpoint: Checkpoint, source: Location | None, size: int
+) -> dict[str, Any]:
     found = tokenizer_source.find_vocabulary(checkpoint, source)
     if found is None:
         _log.warning("found no tokenizer, so the file takes only token ids; --tokenizer adds one")

@@ -1,4 +1,4 @@
-"""`ggpy perplexity`: how well a model predicts a text, and how far two ways of running it differ."""
+"""`ggpy perplexity`: how well a model predicts a text, and how far it lies from a base."""
 
 from ggpy_tools.perplexity.command import perplexity
 
