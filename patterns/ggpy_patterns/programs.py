@@ -13,6 +13,7 @@ from ggpy.graph import dtypes
 from ggpy.graph.op import Kind
 from ggpy.graph.ops import recurrence
 from ggpy.graph.ops.matmul import mul_mat_id
+from ggpy.graph.ops.movement import cont
 from ggpy.graph.tensor import Tensor
 from ggpy.span import extent
 
@@ -66,10 +67,24 @@ def row_program(region: Region) -> Iterator[Match]:
         for node in flow.near(region.seed):
             if node.kind is Kind.SCATTER and fits(node) and not flow.users[node]:
                 region.add(node)
+    elif _only_stored(flow, region.seed):
+        # The same goes for rows on their way there, such as a convolution's shifted inputs.
+        for node in flow.near(region.seed):
+            if node.op is region.seed.op and fits(node) and _only_stored(flow, node):
+                region.add(node)
     region.grow(region.nodes, domain.neighbours, fits)
     yield region.snapshot()
     region.grow(region.nodes, flow.producers.__getitem__, domain.fits_recomputed)
     yield region.snapshot()
+
+
+def _only_stored(flow: Dataflow, node: Tensor) -> bool:
+    """Whether a node moves values that nothing needs but a store, which nothing waits for."""
+    while node.kind is Kind.GATHER or node.op is cont:
+        if len(flow.users[node]) != 1:
+            return False
+        (node,) = flow.users[node]
+    return node.kind is Kind.SCATTER and not flow.users[node]
 
 
 @open_pattern(Kind.MATMUL)
