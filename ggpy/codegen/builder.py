@@ -189,7 +189,9 @@ class Builder:
 
     def _term(self, atom: Atom, factor: int) -> Scalar:
         if factor != 1:
-            return self.index(Index.of(atom)) * self.number(factor, atom.wide)
+            # A row may be made of pieces that lie as far apart as there are tokens.
+            scattered = atom.kind == "div" and factor > self.width
+            return self.index(Index.of(atom)) * self.number(factor, atom.wide and not scattered)
         if atom.kind in ("row", "col"):
             return self.values.add(atom.kind, "index", wide=atom.wide)
         if atom.kind in ("div", "mod"):
