@@ -8,6 +8,7 @@ import pytest
 import ggpy as gg
 from ggpy import discovery, llm
 from ggpy.backend import Copy
+from tests.backends.cuda import dry_run
 from tests.formats.writers import Type, write_folder
 from tests.llm import hybrids
 from tests.llm.hybrid_logits import true_logits
@@ -48,7 +49,7 @@ def test_logits_are_llama_cpps_at_every_position(shared, backend, name, fuse, pr
         assert np.max(errors) < 1e-8 if precision == "exact" else np.median(errors) < 1e-4
     steps = model.plan().steps
     assert {step.backend for step in steps} == {backend}
-    assert ("recurrence_program" in {step.pattern for step in steps}) == fuse
+    assert any(step.pattern for step in steps) == fuse
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -156,6 +157,23 @@ def test_a_step_copies_no_pool_fetches_no_ids_and_reads_only_chosen_experts(
         assert readers <= {"GATED_DELTA_NET", "NEW_STATE"} or tokens > 1
         projections = [x for node, x in reads if node.op.name == "MUL_MAT" and x.name]
         assert len(projections) == len(set(projections))
+
+
+def test_the_convolutions_of_several_layers_store_their_inputs_together(tmp_path, tuned_backend):
+    plan = load(hybrids.write(tmp_path, *hybrids.make("kimi-linear")), tuned_backend).plan()
+    counts = [step.ops.count("SSM_CONV_STATE") for step in plan.steps]
+    assert [count for count in counts if count] == [6]  # q, k and v, in two layers
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "kimi-linear"])
+def test_a_longer_prompt_needs_no_other_cuda_kernel(tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(dry_run, "compile_all", lambda codes, architecture: codes)
+    backend = dry_run.DryRun(dry_run.HOPPER)
+    model = load(hybrids.write(tmp_path, *hybrids.make(architecture)), backend, "fast")
+    model.plan(tokens=16)
+    before = set(backend.binaries)
+    model.plan(tokens=32)
+    assert before and set(backend.binaries) == before
 
 
 def test_kimi_caches_one_latent_for_all_heads(tmp_path):

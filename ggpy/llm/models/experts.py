@@ -59,12 +59,13 @@ class Experts:
             for part, rows in parts.items()
         ]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *shared: Tensor) -> Tensor:
+        """The chosen experts' weighted answers, added one by one to those of any shared experts."""
         ids, weights = self.router(x)
         hidden = gg.swiglu(*(gg.mul_mat_id(w, x[..., None, :], ids) for w in self.gate_and_up))
         answers = gg.mul_mat_id(self.down, hidden, ids) * weights[..., None]
         choices = (answers[..., choice, :] for choice in range(self.router.chosen))
-        return functools.reduce(operator.add, choices)
+        return functools.reduce(operator.add, [*shared, *choices])
 
 
 def _pick(scores: Tensor, ids: Tensor) -> Tensor:

@@ -109,8 +109,7 @@ class SparseFeedForward:
         self.shared = SwiGlu(file, f"{name}.ffn", width, shared, "_shexp") if shared else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        routed = self.experts(x)
-        return routed + self.shared(x) if self.shared else routed
+        return self.experts(x, self.shared(x)) if self.shared else self.experts(x)
 
 
 def build(file: Loader) -> Network:

@@ -102,7 +102,7 @@ class SparseFeedForward:
         self.shared_gate = file.vector(f"{name}.ffn_gate_inp_shexp.weight", 1, width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.experts(x) + self.shared(x) * gg.sigmoid(gg.mul_mat(self.shared_gate, x))
+        return self.experts(x, self.shared(x) * gg.sigmoid(gg.mul_mat(self.shared_gate, x)))
 
 
 def read_delta_sizes(file: Loader, sizes: Sizes) -> DeltaSizes:
