@@ -131,7 +131,8 @@ def _rope(config: Settings, size: int) -> tuple[dict[str, Any], dict[str, Stored
     rope = translation.rope_section(config)
     rope.allow_only("partial_rotary_factor", 1)
     # llama.cpp's converter reorders the rows of q and k instead; this way needs no copy.
-    settings = {"rope.mode": "neox"} | translation.rope_settings(config, "llama3")
+    settings = translation.rope_settings(config, "llama3")
+    settings["rope.mode"] = "neox"
     if translation.rope_kind(config, "llama3") != "llama3":
         return settings, {}
     name = "rope_freqs.weight"

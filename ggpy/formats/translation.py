@@ -25,7 +25,7 @@ class Stack(StoredTensor):
         vars(self).update(shape=(len(parts), *first.shape))
 
     @property
-    def data(self) -> np.ndarray:  # type: ignore[override]
+    def data(self) -> np.ndarray:
         return _frozen(np.concatenate([part.data for part in self.parts]))
 
 
