@@ -43,7 +43,7 @@ def identify(checkpoint: Checkpoint) -> Identity:
         for key, value in checkpoint.settings.values.items()
         if key.startswith(prefix) and isinstance(value, int | float)
     }
-    weights = {name: _sampled(tensor.data) for name, tensor in checkpoint.tensors.items()}
+    weights = {name: _sampled(tensor.data.reshape(-1)) for name, tensor in checkpoint.tensors.items()}
     return {"settings": settings | {"architecture": checkpoint.architecture}, "weights": weights}
 
 

@@ -1,4 +1,4 @@
-"""The reference models give the logits that llama.cpp and rwkv.cpp computed for them."""
+"""The reference models give the logits that llama.cpp computed for them."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ def one_by_one(model, tokens):
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("fuse", [True, False], ids=["fused", "unfused"])
-@pytest.mark.parametrize("name", ["rwkv7", "llama"])
+@pytest.mark.parametrize("name", ["rwkv6", "rwkv7", "llama"])
 def test_logits_agree_at_every_position(shared, backend, name, fuse, precision):
     path = shared / "models" / "gguf" / f"{name}.gguf"
     reference = np.load(path.with_suffix(".npz"))
@@ -46,12 +46,3 @@ def test_rwkv7_as_written_fires_the_named_pattern(shared, backend, pattern):
     model = llm.load(path, backend, fuse=[pattern], precision="exact", fallback=False)
     assert nmse(model.sequence().feed(reference["tokens"][:4]), reference["logits"][3]) < 1e-8
     assert sum(step.pattern == pattern for step in model.plan(tokens=4).steps) >= 3  # the layers
-
-
-def test_rwkv_cpp_version_7_gives_its_expected_logits(shared, backend):
-    folder = shared / "models" / "rwkv.cpp"
-    path = folder / "tiny-rwkv-7v0-834K-FP16.bin"
-    model = llm.load(path, backend, precision="exact", fallback=False)
-    logits = model.sequence().feed(model.tokenizer.encode('"in'))
-    expected = np.fromfile(folder / "expected-logits-7v0-834K.bin", np.float32)
-    assert np.abs(logits - expected).max() < 5e-3

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -136,6 +137,23 @@ def test_bench_counts_every_token_of_every_sequence(ggpy, folder, monkeypatch):
         ("tg4", 3, [12, 12]),
     ]
     assert {(r["backend"], r["fused"]) for r in results} == {("numpy", False)}
+
+
+def test_bench_starts_its_clock_with_every_sequence_at_the_depth(ggpy, folder, monkeypatch):
+    sequences, lengths, make = [], [], llm.Sequence.__init__
+
+    def clock():
+        lengths.append([len(x) for x in sequences if x._release.alive])
+        return len(lengths)
+
+    monkeypatch.setattr(llm.Sequence, "__init__", lambda x, *a: make(x, *a) or sequences.append(x))
+    monkeypatch.setattr(bench, "time", types.SimpleNamespace(perf_counter=clock))
+    flags = ["-p", 4, "-n", 2, "--sequences", 2, "--depth", "0,5", "-r", 1, "-o", "json"]
+    results = json.loads(ggpy("bench", "-m", folder, *flags).out)
+    assert [r["test"] for r in results] == ["pp4", "tg2", "pp4 @ d5", "tg2 @ d5"]
+    assert {r["median_ts"] for r in results} == {4}
+    assert lengths[2::4] == [[0], [0, 0], [5], [5, 5]]
+    assert lengths[3::4] == [[4], [2, 2], [9], [7, 7]]
 
 
 def test_a_file_name_stays_text_in_bench_tables(ggpy, tmp_path, monkeypatch):
