@@ -20,7 +20,7 @@ def to_dot(steps: Sequence[Step]) -> str:
     for section in outline.sections:
         boxes = [line for at in section.shown for line in _box(outline, at)]
         if section.times > 1:
-            label = _quoted(f"{section.times} times: steps {section.start} to {section.stop - 1}")
+            label = _quoted(outline.caption(section))
             opening = f"subgraph cluster_fold{section.start} {{ label={label}; style=dashed;"
             boxes = [opening, *boxes, "}"]
         lines += boxes
@@ -29,7 +29,7 @@ def to_dot(steps: Sequence[Step]) -> str:
 
 def _box(outline: Outline, at: int) -> Iterator[str]:
     step = outline.steps[at]
-    title = f"{at}  {step.backend}  {step.pattern or 'unfused'}"
+    title = f"{outline.numbers[at]}  {step.backend}  {step.pattern or 'unfused'}"
     hover = _quoted(title, *filter(None, [step.note]), *outline.refusals(at), tooltip=True)
     colours = f'color="{outline.strokes[step.backend]}"; fillcolor="{outline.fill(step)}"'
     yield f"subgraph cluster_step{at} {{ label={_quoted(title)}; tooltip={hover};"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggpy.graph.op import Kind
+from ggpy.graph.tensor import Tensor
 from ggpy.schedule.step import Step
 
 LONGEST_LAYER = 1024
@@ -31,10 +33,16 @@ class Section(NamedTuple):
 
 
 class Outline:
-    """`shown_as[at]` is the step that is drawn for step `at`: itself, or its first repeat."""
+    """`steps` are in the order of the drawing, and `numbers` has their places in the plan.
+
+    `shown_as[at]` is the step that is drawn for step `at`: itself, or its first repeat.
+    """
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps = steps
+        # The stores of several layers share steps, which would break the layers' rhythm.
+        read = {x for step in steps for x in step.span.inputs}
+        self.numbers = sorted(range(len(steps)), key=lambda at: _only_stores(steps[at], read))
+        self.steps = steps = [steps[at] for at in self.numbers]
         kinds: dict[Hashable, int] = {}
         keys = ((step.backend, step.pattern, step.span.signature) for step in steps)
         self.sections = _sections(np.array([kinds.setdefault(key, len(kinds)) for key in keys]))
@@ -46,6 +54,10 @@ class Outline:
         for step, at in zip(steps, self.shown_as):
             said = (f"refused {x.pattern} ({' '.join(x.ops)}): {x.reason}" for x in step.refusals)
             self._refusals[at] |= Counter(said)
+
+    def caption(self, fold: Section) -> str:
+        first, last = self.numbers[fold.start], self.numbers[fold.stop - 1]
+        return f"{fold.times} times, from step {first} to {last}"
 
     def fill(self, step: Step) -> str:
         return self.fills[step.pattern] if step.pattern else "#f1f1f1"
@@ -65,6 +77,10 @@ class Outline:
             if x in self.writer
         )
         return iter(dict.fromkeys(pairs))
+
+
+def _only_stores(step: Step, read: set[Tensor]) -> bool:
+    return all(x.kind is Kind.SCATTER and x not in read for x in step.span.nodes)
 
 
 def _sections(kinds: np.ndarray) -> list[Section]:

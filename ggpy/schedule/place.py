@@ -78,8 +78,8 @@ class _Placer:
         for backend in self._backends(preferred):
             result = self._placed(node, backend)
             if not isinstance(result, str):
-                if reasons and result is node:
-                    self.notes[node] = "; ".join(reasons)
+                if reasons:
+                    self.notes.setdefault(result.base, "; ".join(reasons))
                 return result
             reasons.append(f"{backend.name}: {result}")
         advice = "" if self.devices.fallback else "; fallback=True would let the CPU run it"

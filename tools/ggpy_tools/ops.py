@@ -16,6 +16,7 @@ from ggpy_tools import testops
 from ggpy_tools.progress import Progress
 
 if TYPE_CHECKING:
+    from ggpy_tools.conformance.case import Case
     from ggpy_tools.matrix.table import Column
 
 MODEL_STEPS = (1, 64)
@@ -42,6 +43,9 @@ def ops(
     model: Annotated[
         str | None, Option("-m", "--model", help="List what this model would fall back on.")
     ] = None,
+    only: Annotated[
+        str | None, Option("--ops", help="Only these ops and patterns, by commas, or regexes.")
+    ] = None,
     jobs: testops.JobsOption = 1,
     no_fuse: Annotated[bool, Option("--no-fuse", help="Leave the patterns out.")] = False,
 ) -> None:
@@ -53,11 +57,15 @@ def ops(
     names = list(dict.fromkeys(map(str.strip, backend.split(",")))) if backend else installed
     classes = {name: testops.class_of(name) for name in names}
     if model is not None:
-        if files or verify or output is not Output.CONSOLE:
-            raise typer.BadParameter("--model takes no files, --verify or --output")
+        if files or verify or only or output is not Output.CONSOLE:
+            raise typer.BadParameter("--model takes no files, --verify, --ops or --output")
         return print("\n".join(_fallbacks(model, classes)))
     foreign = [(merging.read_columns(path), path) for path in files or []]
-    columns, failed = _columns(classes, verify, not no_fuse, jobs)
+    cases = testops.chosen_cases(names, testops.Mode.TEST, only, None, not no_fuse)
+    columns, failed = _columns(names, cases, verify, not no_fuse, jobs)
+    if only:
+        asked = {case.subject.name for case in cases}
+        foreign = [([column.only(asked) for column in more], path) for more, path in foreign]
     for more, path in foreign:
         columns = merging.merged(columns, more, path)
     text = formats.WRITERS[output](Matrix(columns))
@@ -70,21 +78,18 @@ def ops(
 
 
 def _columns(
-    classes: dict[str, type[gg.Backend]], verify: bool, fuse: bool, jobs: int
+    names: list[str], cases: list["Case"], verify: bool, fuse: bool, jobs: int
 ) -> tuple[list["Column"], bool]:
     """A column for each backend, and whether any case failed."""
-    from ggpy_tools.conformance.catalogue import cases_of, subjects
     from ggpy_tools.conformance.workers import Settings
     from ggpy_tools.matrix.table import column_of
 
-    everything = (case for subject in subjects(*classes.values()) for case in cases_of(subject))
-    cases = [case for case in everything if fuse or not case.pattern]
     mode = testops.Mode.TEST if verify else testops.Mode.SUPPORT
-    for name in classes if verify else ():
+    for name in names if verify else ():
         discovery.backend(name)  # a missing device is an error before anything has run
     columns, failed = [], False
     with Progress() as progress:
-        for name in classes:
+        for name in names:
             settings = testops.shared_among(Settings(name, mode.value, fuse=fuse), jobs)
             with progress.doing(f"{'testing' if verify else 'asking'} {name}"):
                 results = list(testops.results(cases, settings, jobs))

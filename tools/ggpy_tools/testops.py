@@ -3,7 +3,7 @@
 import enum
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -60,7 +60,7 @@ def test_ops(
     from ggpy_tools.conformance.workers import Settings
 
     names = [backend] if backend else [x for x in gg.backends() if x != "numpy"] or ["numpy"]
-    chosen = {name: _chosen(name, mode, ops, params, not no_fuse) for name in names}
+    chosen = {name: chosen_cases([name], mode, ops, params, not no_fuse) for name in names}
     if list_ops:
         return _count(chosen[names[0]])
     described = {name: _description(name, mode) for name in names}
@@ -110,20 +110,22 @@ def _description(name: str, mode: Mode) -> str:
     return "" if mode is Mode.SUPPORT else discovery.backend(name).description
 
 
-def _chosen(name: str, mode: Mode, ops: str | None, params: str | None, fuse: bool) -> list["Case"]:
+def chosen_cases(
+    backends: Iterable[str], mode: Mode, ops: str | None, params: str | None, fuse: bool
+) -> list["Case"]:
     from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
 
     listed = speed_cases_of if mode is Mode.PERF else cases_of
-    cases = [case for subject in subjects(class_of(name)) for case in listed(subject)]
+    cases = [case for subject in subjects(*map(class_of, backends)) for case in listed(subject)]
     if ops is not None:
         picked = {case for item in _split(ops) for case in _named(item, cases)}
         cases = [case for case in cases if case in picked]
     if params is not None:
-        wanted = _regex("-p", params)
+        wanted = _regex("--params", params)
         cases = [case for case in cases if wanted.search(case.params)]
     cases = [case for case in cases if fuse or not case.pattern]
     if not cases:
-        raise gg.Error("test-ops: the options leave no case; `ggpy test-ops support` lists all")
+        raise gg.Error("the options leave no case; `ggpy test-ops support` lists all")
     return cases
 
 
@@ -135,10 +137,10 @@ def _split(items: str) -> list[str]:
 def _named(item: str, cases: list["Case"]) -> list["Case"]:
     found = [case for case in cases if item == case.name]
     if not found and "=" not in item:
-        wanted = _regex("-o", item, re.IGNORECASE)
+        wanted = _regex("--ops", item, re.IGNORECASE)
         found = [case for case in cases if wanted.fullmatch(case.subject.name)]
     if not found:
-        raise gg.Error(f"test-ops: -o {item!r} is no op, pattern or case; see --list-ops")
+        raise gg.Error(f"{item!r} is no op, pattern or case; see `ggpy test-ops --list-ops`")
     return found
 
 
@@ -146,7 +148,7 @@ def _regex(flag: str, text: str, flags: int = 0) -> re.Pattern[str]:
     try:
         return re.compile(text, flags)
     except re.error as error:
-        raise gg.Error(f"test-ops: {flag} {text!r} is not a regex: {error}") from None
+        raise gg.Error(f"{flag} {text!r} is not a regex: {error}") from None
 
 
 def _count(cases: list["Case"]) -> None:

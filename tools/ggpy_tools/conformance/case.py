@@ -37,6 +37,7 @@ class Case:
     near_miss: bool = False
     precision: str = "fast"
     threads: int | None = None
+    form: str | None = None  # how a recurrence runs, in place of the cheapest way
 
     def __repr__(self) -> str:
         return self.name
@@ -44,7 +45,7 @@ class Case:
     @cached_property
     def params(self) -> str:
         described: dict[str, Any] = {"near_miss" if self.near_miss else "graph": self.graph or None}
-        described |= self.arguments
+        described |= {**self.arguments, "form": self.form}
         described |= {"threads": self.threads, "precision": None if self.fast else self.precision}
         words = (f"{key}={value}" for key, value in described.items() if value is not None)
         return ",".join(words).replace(" ", "").replace("(", "[").replace(")", "]")
@@ -72,7 +73,7 @@ class Case:
             (x.shape, x.dtype, x.view, x.role) if isinstance(x, Data) else repr(x)
             for x in self.arguments.values()
         ]
-        return (self.subject, self.function, self.precision, *self.arguments, *arguments)
+        return (self.subject, self.function, self.precision, self.form, *self.arguments, *arguments)
 
     def exact(self) -> "Case":
         return replace(self, precision="exact")

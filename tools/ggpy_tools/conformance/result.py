@@ -18,7 +18,7 @@ class Result:
     message: str = ""
     nmse: float | None = None
     limit: float | None = None
-    crashed: bool = False  # it raised, hung, or took its process down
+    crashed: bool = False  # it hung, or took its device or its process down
 
     @property
     def name(self) -> str:

@@ -40,7 +40,7 @@ class Planner(StandIn):
             registry = gg.Registry()
 
         planner = cls("fallback", Everything)
-        planner.registry = _EveryOp()  # type: ignore[misc]
+        planner.registry.ops = _EveryOp()
         planner.registry.fuses(*patterns, kernel=gg.Kernel(_nothing, general=True))
         return planner
 
@@ -62,9 +62,11 @@ class Planner(StandIn):
         return _nothing
 
 
-class _EveryOp(gg.Registry):
-    def kernel_for(self, span: gg.Span) -> gg.Kernel:
-        return gg.Kernel(_nothing)
+class _EveryOp(dict[Any, list[gg.Kernel]]):
+    """Also has a kernel for the ops that no backend can declare."""
+
+    def get(self, op: Any, default: Any = None) -> list[gg.Kernel]:
+        return [gg.Kernel(_nothing)]
 
 
 def _nothing(*arguments: Any) -> None:
@@ -81,6 +83,7 @@ class Forwarder(StandIn):
     def __init__(self, original: gg.Backend) -> None:
         super().__init__(original.name, original)
         self.original = original
+        self.description = original.description
         self.lock = original.lock
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -31,6 +31,7 @@ def compiled(case: Case, graph: Graph, backend: Any, fuse: bool = True, **option
         fallback=False,
         precision=case.precision,
         patterns=patterns,
+        form=case.form,
         **options,
     )
 
@@ -77,7 +78,7 @@ class Claims:
         if case.pattern is None:
             written = any(x.op is case.subject and x.size for x in topological(graph.results))
             whole = any(case.subject.name in step.ops for step in plan.steps)
-            return Claim(True, DECOMPOSED if written and not whole else "")
+            return Claim(True, DECOMPOSED if written and not whole and not case.form else "")
         refusals = [x.reason for step in plan.steps for x in step.refusals]
         if refusals and not case.near_miss and not fired(plan, case.pattern):
             return Claim(False, "it costs more than its ops" if _priced(refusals) else refusals[0])

@@ -62,7 +62,15 @@ class Tester:
         except Exception as error:  # a backend under test may raise anything
             place = traceback.extract_tb(error.__traceback__)[-1]
             message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
-            return replace(_failed(result, message), crashed=True)
+            return replace(_failed(result, message), crashed=not self._still_answers())
+
+    def _still_answers(self) -> bool:
+        """Some errors stick to a device for as long as the process lives."""
+        try:
+            self.backend.read(self.backend.allocate(4))
+        except Exception:
+            return False
+        return True
 
     def _compared(self, case: Case, result: Result) -> Result:
         rng, guarded = case.generator(self._seed), Guarded(self.backend)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 import ggpy as gg
 from ggpy.backend import Buffers, Task
 from ggpy.schedule import cost
@@ -13,6 +15,7 @@ from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, weights
 from ggpy_tools.conformance.standins import Forwarder
 from ggpy_tools.conformance.support import compiled
+from ggpy_tools.conformance.values import Values
 
 SAMPLE_SECONDS = 0.02
 SAMPLES = 5
@@ -79,10 +82,12 @@ def measure(case: Case, backend: gg.Backend, fuse: bool, threads: int | None) ->
 
 def limits(backend: gg.Backend, threads: int | None) -> Limits:
     """The best rates that the backend reaches on a few large ops, of those that it can run."""
+    ramp = Values("ramp", lambda rng, shape: np.linspace(-1, 1, shape[-1], dtype=np.float32))
+    stream = weights(_STREAM, values=ramp)  # random values would take seconds to draw
     probes = [
-        call(gg.sum_rows, x=Data(_STREAM)),
-        call(gg.add, a=Data(_STREAM), b=1.0),
-        call(gg.mul_mat, w=weights(_STREAM), x=Data(_STREAM[1:])),
+        call(gg.sum_rows, x=stream),
+        call(gg.add, a=stream, b=1.0),
+        call(gg.mul_mat, w=stream, x=Data(_STREAM[1:])),
         *(call(gg.mul_mat, w=weights(_SQUARE, t), x=Data(_SQUARE)) for t in ("f16", "q8_0")),
     ]
     measures = []

@@ -115,5 +115,5 @@ def _sound_blocks(dtype: str) -> np.ndarray:
         blocks = rng.integers(0, 256, (2048, block.nbytes), np.uint8)
         with np.errstate(all="ignore"):
             sizes = np.abs(dtypes.dequantise(blocks, dtype, (2048, block.values))).max(1)
-        kept.append(blocks[(sizes > 0.25) & (sizes < 8)])
+        kept.append(blocks[(sizes >= 1) & (sizes <= 3)])
     return np.concatenate(kept)

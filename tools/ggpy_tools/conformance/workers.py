@@ -98,11 +98,12 @@ class _Worker:
         at, case = self.queue.popleft()
         answer = self._answer()
         if isinstance(answer, Error):
+            self.stop()
             raise answer
         if isinstance(answer, str):
             names = (self.settings.backend, case.subject.name, case.params)
             answer = Result(*names, passed=False, message=answer, crashed=True)
-        if answer.crashed:  # a device's error may stick to its process
+        if answer.crashed:
             self.stop()
         if self.queue:
             self.send()

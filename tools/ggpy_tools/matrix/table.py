@@ -1,7 +1,7 @@
 """The matrix itself, summed from the results of cases."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from ggpy_tools.conformance.result import Result
@@ -33,6 +33,9 @@ class Column(NamedTuple):
     @property
     def basis(self) -> str:
         return "verified" if self.verified else "claimed"
+
+    def only(self, subjects: Container[str]) -> "Column":
+        return self._replace(cells={key: x for key, x in self.cells.items() if key in subjects})
 
 
 class Matrix(NamedTuple):

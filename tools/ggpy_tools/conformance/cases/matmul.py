@@ -42,10 +42,10 @@ def _mul_mat() -> Iterator[Case]:
 
 def _mul_mat_id() -> Iterator[Case]:
     for dtype, tokens in product(["f32", "f16", "q4_0", "q8_0", "q4_k", "mxfp4"], [1, 3, 33]):
-        experts, ids = weights((8, 24, 256), dtype), indices((tokens, 2), values.distinct(8))
+        experts, ids = weights((8, 67, 256), dtype), indices((tokens, 2), values.distinct(8))
         for rows in (1, 2):
             yield call(gg.mul_mat_id, experts=experts, x=Data((tokens, rows, 256)), ids=ids)
-    experts = weights((8, 24, 256), "f16")
+    experts = weights((8, 67, 256), "f16")
     for tokens in (0, 1, 33):
         # The first of a sorted row, as a router takes them; and every token to one expert.
         for ids in [indices((tokens, 4), values.below(stop), "padded") for stop in (8, 1)]:

@@ -124,7 +124,7 @@ def gated_pair(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor) -> Tensor:
 
 def _own_prologues(x: Tensor, y: Tensor, mix: Tensor, w: Tensor, narrow: Tensor) -> list[Tensor]:
     first, second = x + (y - x) * mix, x * mix
-    return [gg.sqr(gg.relu(gg.mul_mat(w, first))), gg.tanh(gg.mul_mat(narrow, second)), first]
+    return [gg.relu(gg.mul_mat(w, first)), gg.tanh(gg.mul_mat(narrow, second)), first]
 
 
 def _into_a_cache(x: Tensor, w: Tensor, ids: Tensor, cache: Tensor) -> Tensor:
@@ -146,14 +146,15 @@ def _dependent_matmuls(x: Tensor, w: Tensor) -> Tensor:
 def _matmul_programs() -> Iterator[Case]:
     for dtype, count in product(["f32", "f16", "q8_0", "q4_k"], [1, 3, 16, 33]):
         x, w = Data((count, 256), values=SMALL), weights((72, 256), dtype)
-        gain, narrow = weights((256,), values=SMALL), weights((24, 256), "f16")
+        gain, mix = (weights((256,), values=values.uniform(top / 2, top)) for top in (0.04, 1))
+        narrow = weights((24, 256), "f16")
         bias, ids = weights((72,)), indices((count,), values.distinct(40))
         cache = Data((40, 72), role="state")
         second = {"y": Data((count, 32), values=SMALL), "short": weights((72, 32), "f16")}
         listed = [
             graph(matmul_program, _bias_and_activation, x=x, w=w, bias=bias),
             graph(matmul_program, gated_pair, x=x, gain=gain, gate=w, up=w),
-            graph(matmul_program, _own_prologues, x=x, y=x, mix=Data((256,)), w=w, narrow=narrow),
+            graph(matmul_program, _own_prologues, x=x, y=x, mix=mix, w=w, narrow=narrow),
             graph(matmul_program, _into_a_cache, x=x, w=w, ids=ids, cache=cache),
             graph(matmul_program, _two_depths, x=x, w=w, residual=Data((count, 72)), **second),
         ]

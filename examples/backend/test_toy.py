@@ -1,0 +1,3 @@
+from ggpy_tools.conformance import suite
+
+test_conformance = suite("toy")

@@ -1,0 +1,18 @@
+"""Every case on every backend, a test for each op and pattern."""
+
+import pytest
+
+from ggpy_tools.conformance import suite
+from tests.devices import BACKENDS
+
+SAMPLES = {"numpy": 8, "vulkan": 6}
+"""These run only a seeded sample of each op's cases, as the tests' names show: one is compared with
+itself, and the other compiles slowly on a software device. `ggpy test-ops` runs all."""
+
+for name in BACKENDS:
+    globals()[f"test_{name}_agrees_with_the_reference"] = suite(name, sample=SAMPLES.get(name))
+
+
+@pytest.fixture(autouse=True)
+def device(request, need):
+    need(request.node.originalname.split("_")[1])

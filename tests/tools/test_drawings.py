@@ -1,0 +1,109 @@
+"""`plan.to_dot()`, and the page of `ggpy explain --html`."""
+
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy.schedule.outline import Outline
+from ggpy_numpy.backend import interpreter
+from ggpy_patterns import lerp, norm_mul
+from ggpy_tools import cli
+from ggpy_tools.pages.plan import plan_page
+from tests.llm import tiny
+from tests.pages import Page
+
+HOSTILE = '<script>alert("&amp;\\N")</script>'
+
+
+class Picky(gg.HostBackend):
+    registry = gg.Registry()
+
+
+Picky.registry.runs(*gg.ops_of("elementwise", "row", "scatter"), kernel=interpreter)
+Picky.registry.fuses(norm_mul, kernel=interpreter)
+Picky.registry.fuses(lerp, kernel=interpreter, when=lambda span: f"no {HOSTILE}")
+
+
+@pytest.fixture(scope="module")
+def plan():
+    """A first step, six layers of five steps with a store after the third, and a last step."""
+    x, updates = gg.tanh(gg.input(HOSTILE, (2, 8))), {}
+    for layer in range(6):
+        gain, w = gg.const(np.ones(8), name=f"gain{layer}"), gg.const(np.eye(8))
+        x = lerp(x, gg.mul_mat(w, gg.rms_norm(x, 0.1) * gain), gain)
+        if layer == 2:
+            cache = gg.state(np.zeros((4, 8)))
+            updates[cache] = gg.set_rows(cache, x, [0, 1])
+    return gg.compile(gg.exp(x), [Picky("picky"), "numpy"], updates=updates)
+
+
+def test_repeated_layers_are_folded(plan):
+    outline = Outline(plan.steps)
+    (fold,) = (section for section in outline.sections if section.times > 1)
+    layer = [outline.steps[at] for at in fold.shown]
+    assert fold.times == 6
+    assert [x.ops for x in layer if x.ops != ["CPY"]] == [
+        ["RMS_NORM", "MUL"], ["MUL_MAT"], ["SUB"], ["MUL"], ["ADD"]
+    ]  # fmt: skip
+    assert sorted(outline.numbers) == list(range(len(plan.steps)))
+
+
+def test_the_page_colours_steps_and_shows_names_and_refusals_as_text(plan):
+    page = Page(plan_page(plan, HOSTILE))
+    assert page.self_contained
+    assert page.tags.count("script") == 1  # the one that lights the arrows
+    assert page.texts.count(HOSTILE) == 3  # the title, the heading and the input
+    assert f"refused lerp (SUB MUL ADD): no {HOSTILE}" in page.texts
+    assert "gain0" in page.texts
+    assert "gain1" not in page.texts
+    # Fused and unfused on one backend, and unfused on the other.
+    assert len({step["style"].partition(";")[2] for step in page.having("step")}) == 3
+    assert {"1 2", "0 1"} <= {arrow["data-ends"] for arrow in page.having("forward")}
+    assert page.having("backward")
+
+
+def test_the_dot_has_each_shown_op_once(plan):
+    dot = plan.to_dot()
+    assert [dot.count(f'label="{op}\\n') for op in ("TANH", "MUL_MAT", "MUL", "EXP")] == [
+        1,
+        1,
+        2,
+        1,
+    ]
+    assert "6 times, from step 1" in dot
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+def test_graphviz_draws_names_and_refusals_as_they_are(plan):
+    drawn = subprocess.run(["dot", "-Tsvg"], input=plan.to_dot().encode(), capture_output=True)
+    assert not drawn.stderr
+    svg = ElementTree.fromstring(drawn.stdout)
+    assert HOSTILE in svg.itertext()
+    tooltips = [x.get("{http://www.w3.org/1999/xlink}title", "") for x in svg.iter()]
+    assert any(tooltip.endswith(f"no {HOSTILE}") for tooltip in tooltips)
+
+
+def test_a_plan_without_steps_can_be_drawn():
+    plan = gg.compile(gg.input("x", (2,)), "numpy")
+    assert plan.to_dot().startswith("digraph")
+    assert not Page(plan_page(plan, "nothing")).having("step")
+
+
+def test_explain_writes_the_page_to_a_file_or_to_stdout(tmp_path, capsys):
+    def explain(*flags):
+        with pytest.raises(SystemExit) as end:
+            cli.main(["explain", "-m", str(model), "-b", "numpy", *map(str, flags)])
+        return end.value.code
+
+    model, _ = tiny.write(tmp_path, "llama")
+    assert not explain("--html", tmp_path / "plan.html")
+    assert not explain("--html")
+    written = (tmp_path / "plan.html").read_text()
+    assert written == capsys.readouterr().out
+    assert {"FLASH_ATTN_EXT", "token_embd.weight"} <= set(Page(written).texts)
+    assert "cannot be written" in explain("--html", tmp_path / "missing" / "plan.html")
+    assert explain(tmp_path / "plan.html") == 2

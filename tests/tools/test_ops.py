@@ -1,0 +1,122 @@
+import json
+import tomllib
+
+import pytest
+
+import ggpy as gg
+from ggpy_tools import cli
+from ggpy_tools.conformance import Result
+from ggpy_tools.matrix import formats
+from ggpy_tools.matrix.merging import merged, read_columns
+from ggpy_tools.matrix.table import Matrix, column_of
+from tests.pages import Page
+
+# As test-backend-ops writes them.
+GGML = """\
+"backend_name","op_name","op_params","test_mode","supported","error_message","backend_reg_name"
+"CUDA0","ABS","type=f16,ne_a=[128,2,2,2],v=0","support","1","yes","CUDA"
+"CUDA0","ABS","type=f16,ne_a=[128,2,2,2],v=1","support","0","no","CUDA"
+"CUDA0","ROLL","shift0=3","support","1","yes","CUDA"
+"CUDA0","ADD","type=f32","support","0","no","CUDA"
+"""
+
+
+@pytest.fixture
+def ggpy(capsys):
+    def call(*arguments):
+        with pytest.raises(SystemExit) as end:
+            cli.main(list(map(str, arguments)))
+        assert not end.value.code
+        return capsys.readouterr().out
+
+    return call
+
+
+def statuses(column):
+    return {name: cell.status for name, cell in column.cells.items()}
+
+
+def test_the_page_of_ops_is_not_stale(ggpy, pytestconfig):
+    root = pytestconfig.rootpath
+    ours = tomllib.loads((root / "pyproject.toml").read_text())["project"]["entry-points"]
+    names = ",".join(ours["ggpy.backends"])
+    advice = f"run: ggpy ops -b {names} -o md > docs/ops.md"
+    assert ggpy("ops", "-b", names, "-o", "md") == (root / "docs/ops.md").read_text(), advice
+
+
+def test_ggmls_file_and_another_machines_are_merged_in(ggpy, tmp_path):
+    (tmp_path / "CUDA.csv").write_text(GGML)
+    tested = ggpy("test-ops", "-b", "numpy", "-o", "NEG,row_program", "--output", "csv")
+    (tmp_path / "laptop.csv").write_text(tested)
+    flags = ["-b", "numpy", "--ops", "ABS,ADD,NEG,row_program", "-o", "json"]
+    text = ggpy("ops", *flags, tmp_path / "CUDA.csv", tmp_path / "laptop.csv")
+    here, ggml, laptop = (columns := json.loads(text)["backends"]).values()
+    assert list(columns) == ["numpy", "ggml CUDA0", "numpy in laptop.csv"]
+    assert [x["basis"] for x in columns.values()] == ["claimed", "claimed", "verified"]
+    assert here["ops"]["row_program"]["gaps"] == ["it is not declared"]
+    assert [x["status"] for x in ggml["ops"].values()] == ["partial", "none"]
+    assert [x["status"] for x in laptop["ops"].values()] == ["full", "none"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        GGML.replace("\n", "\r\n").encode("utf-8-sig"),
+        GGML.replace('","', '"\t"').encode("utf-16"),
+        GGML.replace('","', '";"').replace('"1"', "TRUE").replace('"0"', "FALSE").encode(),
+        f"\n{GGML}\n,,,,,,\n{GGML}".encode(),
+    ],
+)
+def test_a_file_that_a_spreadsheet_saved_is_read(tmp_path, saved):
+    (tmp_path / "a.csv").write_bytes(saved)
+    (column,) = read_columns(tmp_path / "a.csv")
+    assert statuses(column) == {"ABS": "partial", "ROLL": "full", "ADD": "none"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "expected the CSV of"),
+        ("a,b\n1,2\n", "expected the CSV of"),
+        (GGML.splitlines()[0], "it has no rows"),
+        (GGML + '"CUDA0","ADD"', "line 6: expected 7 cells, found 2"),
+        (GGML.replace('"0"', '"maybe"'), "line 3: supported must be 0 or 1; got 'maybe'"),
+        (",".join(formats.CSV_COLUMNS) + "\na,b,full,,1,1,0,,ggpy-ops-9", "reads ggpy-ops-1"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(gg.FileError, match=message):
+        read_columns(tmp_path / "a.csv")
+
+
+def matrix_of(name, reason):
+    results = [
+        Result(name, "ADD", "a", passed=True),
+        Result(name, "ADD", "b", supported=False, message=reason),
+        Result(name, "MUL", "a", passed=False, message="NMSE 1"),
+        Result(name, "lerp", "a", supported=False, message=reason),
+        Result(name, "lerp", "near_miss=b", passed=True),
+    ]
+    return Matrix([column_of(name, results)])
+
+
+def test_the_matrix_reads_its_own_csv(tmp_path):
+    matrix = matrix_of("mine", "too wide, by far")
+    assert statuses(matrix.columns[0]) == {"ADD": "partial", "MUL": "none", "lerp": "none"}
+    (path := tmp_path / "a.csv").write_text(formats.as_csv(matrix))
+    assert read_columns(path) == matrix.columns
+    names = [column.name for column in merged(matrix.columns, matrix.columns * 2, path)]
+    assert names == ["mine", "mine in a.csv", "mine 2"]
+
+
+def test_names_and_reasons_stay_text():
+    hostile = "=<script>alert(1)</script>|\x1b[2J"
+    matrix = matrix_of(hostile, hostile)
+    page = Page(formats.as_html(matrix))
+    assert page.self_contained
+    assert page.tags.count("script") == 1  # the filter's
+    assert {hostile, f"{hostile} (1 of 2 cases)"} <= set(page.texts)
+    assert "| lerp | =\\<script\\>alert(1)\\</script\\>\\| \\[2J |" in formats.as_markdown(matrix)
+    assert "\x1b" not in formats.as_text(matrix)
+    assert formats.as_csv(matrix).splitlines()[1].startswith("'=<script>")
