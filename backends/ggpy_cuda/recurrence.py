@@ -55,7 +55,8 @@ def _generated(program: Program, single_token: bool) -> Code:
 
     dots = {at: part.values[at] for at in part.find("dot")}
     places = [arg for value in dots.values() for arg in value.args]
-    early, ready, multiply = [head.early(places)], [], []
+    early, multiply = [head.early(places)], []
+    ready: list[str] = []
     for number, (at, value) in enumerate(dots.items()):
         dot, (start, vector) = value.data, value.args
         product = Product(program, dot)

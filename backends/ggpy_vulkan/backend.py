@@ -1,0 +1,101 @@
+"""A Vulkan device behind ggpy's interface."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.backend import Buffer, Buffers, Rates, Task
+from ggpy.codegen.planes import in_planes
+from ggpy.graph import dtypes
+from ggpy.graph.leaves import Const
+from ggpy.span import Options
+from ggpy_vulkan.compiler import INSTALL, find_compiler
+from ggpy_vulkan.dispatches import Dispatches
+from ggpy_vulkan.registry import registry
+from ggpy_vulkan.scales import f16_scale
+
+if TYPE_CHECKING:
+    from ggpy_vulkan.driver.adapter import Adapter
+    from ggpy_vulkan.driver.device import Device
+
+
+def adapters() -> "list[Adapter]":
+    """The devices that the drivers list, best first."""
+    try:
+        from ggpy_vulkan.driver import adapter
+    except ImportError as error:
+        raise gg.BackendError(f"vulkan: {error}; {INSTALL}") from None
+    except OSError:
+        raise gg.BackendError(
+            "vulkan: the Vulkan loader is missing; install your GPU's driver "
+            "(with libvulkan1 on Debian and Ubuntu, or MoltenVK and vulkan-loader on macOS)"
+        ) from None
+    return adapter.adapters()
+
+
+class VulkanBackend(gg.Backend):
+    registry = registry
+    rates = Rates(launch=2.5e-6, bandwidth=2e12, flops=1.6e13, matmul_flops=1.2e14)
+    priority = 50
+
+    @classmethod
+    def count(cls) -> int:
+        return len(adapters())
+
+    @classmethod
+    def open(cls, family: str, index: int) -> Self:
+        if index >= cls.count():
+            raise gg.BackendError(f"{family}:{index}: the drivers list {cls.count()} devices")
+        return cls(f"{family}:{index}" if index else family, adapters()[index])
+
+    def __init__(self, name: str, adapter: "Adapter") -> None:
+        """`adapter` may claim less than the device has; no more than it claims is used."""
+        super().__init__(name)
+        if adapter.lacks:
+            raise gg.BackendError(
+                f"{name}: {adapter.name} lacks {adapter.lacks}; a newer driver may have that"
+            )
+        self.adapter, self.card = adapter, adapter.card
+        self._compiler = find_compiler()
+        self.description = f"{adapter.name}, {adapter.heap_bytes >> 20} MiB"
+        if adapter.kind == "software":
+            self.priority = -1
+
+    @functools.cached_property
+    def device(self) -> "Device":
+        """It is opened on first use, so that listing devices takes none of their memory."""
+        from ggpy_vulkan.driver.device import Device
+
+        return Device(self.name, self.adapter, self._compiler)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self.lock:
+            return Buffer(self.device.allocate(nbytes), 0, nbytes)
+
+    def free_memory(self) -> int:
+        with self.lock:
+            return self.device.free_bytes()
+
+    def store(self, const: Const) -> Buffer:
+        stored = const.data if const.dtype in dtypes.PLAIN else in_planes(const)
+        buffer = self.allocate(stored.nbytes)
+        self.write(buffer, stored)
+        if self.card.matrices and const.dtype not in ("f16", "i32"):
+            buffer.memory.f16_scale = f16_scale(const, stored)
+        return buffer
+
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        self.device.write(buffer, values.reshape(-1).view(np.uint8))
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        return self.device.read(buffer)
+
+    def record(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[], None]:
+        dispatches = Dispatches(tasks, buffers, self.card)
+        scratch = self.allocate(dispatches.scratch_bytes)
+        return self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])

@@ -1,0 +1,78 @@
+"""From a plan's tasks to dispatches, with their arguments as numbers and their barriers."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ggpy import BackendError, Tensor
+from ggpy.backend import Buffer, Buffers, Copy, Task
+from ggpy.codegen.writer import ceil_div
+from ggpy.graph import dtypes
+from ggpy_vulkan.hazards import Hazards, Range
+from ggpy_vulkan.launch import Argument, Card, Code, Launch, Scale, Scratch
+from ggpy_vulkan.source import Shader, filled
+
+
+class Dispatch(NamedTuple):
+    code: Code
+    blocks: int
+    values: dict[str, float]
+    waits: bool  # whether a barrier comes first
+
+
+class Dispatches:
+    """The launches of some tasks, which lack only their scratch memory."""
+
+    def __init__(self, tasks: Sequence[Task], buffers: Buffers, card: Card) -> None:
+        self._buffers = buffers
+        self._launches: list[tuple[Launch, Sequence[Argument]]] = []  # with what each writes
+        for task in tasks:
+            if isinstance(task, Copy):
+                self._launches.append((_copy(task, card), [task.destination]))
+            else:
+                self._launches += ((x, task.span.outputs) for x in task.launch(card))
+        for code in (launch.code for launch, _ in self._launches):
+            if code.shared_bytes > card.shared_bytes:
+                raise BackendError(
+                    f"vulkan: the shader {code.name} needs {code.shared_bytes:,} bytes of shared "
+                    f"memory, and this device has {card.shared_bytes:,}; try fuse=False"
+                )
+        arguments = [x for launch, _ in self._launches for x in launch.arguments.values()]
+        self.scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
+        self.used = [buffers(x.base) for x in arguments if isinstance(x, Tensor)]
+        self.used += (x for x in arguments if isinstance(x, Buffer))
+
+    def resolved(self, scratch: Buffer) -> Iterator[Dispatch]:
+        hazards = Hazards()
+        for launch, outputs in self._launches:
+            reads: list[Range] = []
+            writes: list[Range] = []
+            values: dict[str, float] = {}
+            for name, argument in launch.arguments.items():
+                if isinstance(argument, int):
+                    values[name] = argument
+                elif isinstance(argument, Scale):
+                    values[name] = self._buffers(argument.weights).memory.f16_scale
+                else:
+                    buffer, first = self._place(argument, scratch)
+                    start = buffer.memory.address + buffer.offset
+                    written = isinstance(argument, Scratch) or any(argument is x for x in outputs)
+                    (writes if written else reads).append((start, start + buffer.nbytes))
+                    values[name] = start + first
+            yield Dispatch(launch.code, launch.blocks, values, hazards.must_wait(reads, writes))
+
+    def _place(self, argument: Tensor | Buffer | Scratch, scratch: Buffer) -> tuple[Buffer, int]:
+        """An argument's buffer, and where its first element lies in that."""
+        if isinstance(argument, Scratch):
+            return scratch.part(0, argument.nbytes), 0
+        if isinstance(argument, Buffer):
+            return argument, 0
+        first = dtypes.nbytes((argument.layout.offset,), argument.dtype)
+        return self._buffers(argument.base), first
+
+
+def _copy(task: Copy, card: Card) -> Launch:
+    """A shader copies, so that a recording has one kind of command and of barrier."""
+    nbytes = task.source.nbytes
+    arguments: dict[str, Argument] = {**task._asdict(), "nbytes": nbytes}
+    blocks = ceil_div(nbytes, 16 * card.threads)
+    return Shader(card).launch("copy", filled("copy.comp"), arguments, blocks)

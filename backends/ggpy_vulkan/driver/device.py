@@ -1,0 +1,163 @@
+"""An open device: one lock around its heap, queue and pipelines, and recordings of plans."""
+
+import atexit
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import vulkan as vk
+from vulkan import lib
+
+from ggpy.backend import Buffer
+from ggpy.errors import BackendError
+from ggpy_vulkan.dispatches import Dispatch
+from ggpy_vulkan.driver.adapter import Adapter
+from ggpy_vulkan.driver.instance import check
+from ggpy_vulkan.driver.memory import Allocation, Heap
+from ggpy_vulkan.driver.opening import opened
+from ggpy_vulkan.driver.pipelines import Pipeline, Pipelines
+from ggpy_vulkan.driver.queue import Queue, after_all_work, between_shaders
+from ggpy_vulkan.fields import packed
+from ggpy_vulkan.launch import Code
+
+FAULTS = {
+    vk.VkErrorDeviceLost: "the device was lost, as it is after a reset or a time-out of its "
+    "driver; its plans and states are gone, so start the program again",
+    vk.VkErrorOutOfDeviceMemory: "out of memory on the device",
+    vk.VkErrorOutOfHostMemory: "out of memory on the host",
+}
+
+
+class Device:
+    def __init__(self, name: str, adapter: Adapter, compiler: Path) -> None:
+        self._name, self._adapter = name, adapter
+        self._lock = threading.Lock()
+        self._dropped: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        with self._held():
+            handle, family = opened(adapter)
+            self.heap = Heap(handle, adapter)
+            self.queue = Queue(handle, family, adapter)
+            self._pipelines = Pipelines(handle, adapter, compiler, self._when_dropped)
+        atexit.register(self._settle)
+
+    def allocate(self, nbytes: int) -> Allocation:
+        with self._held():
+            memory = self._allocate(nbytes)
+            self.queue.zero(memory)
+        return memory
+
+    def free_bytes(self) -> int:
+        with self._held():
+            return self.heap.free_bytes()
+
+    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+        with self._held():
+            self.queue.write(buffer.memory, buffer.offset, data)
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        with self._held():
+            data = self.queue.read(buffer.memory, buffer.offset, buffer.nbytes)
+            if self.queue.alarm[0]:
+                self.queue.alarm[0] = 0
+                raise BackendError(
+                    f"{self._name}: {self._adapter.name} ends a shader's loops after 65,535 trips, "
+                    "so the last results and states are wrong; use shorter rows or the cpu backend"
+                )
+        return data
+
+    def record(self, dispatches: Sequence[Dispatch], used: Sequence[Buffer]) -> Callable[[], None]:
+        with self._held():
+            pipelines = self._pipelines.of({dispatch.code for dispatch in dispatches})
+            tables = [
+                packed(dispatch.code.tabled, self._values(dispatch)) for dispatch in dispatches
+            ]
+            tables = [table + bytes(-len(table) % 16) for table in tables]
+            memory = self._allocate(sum(map(len, tables)))
+            self.queue.write(memory, 0, np.frombuffer(b"".join(tables), np.uint8))
+            commands, latest = self.queue.new_commands(), 0
+
+            def replay(alive: object = (used, memory, pipelines)) -> None:
+                nonlocal latest
+                with self._held():
+                    self.queue.wait(latest)  # a command buffer is in the queue only once
+                    latest = self.queue.submit(commands)
+
+            self._when_dropped(replay, self.queue.free_commands, commands)
+            self.queue.begin(commands)
+            after_all_work(commands)
+            address = memory.address
+            for dispatch, table in zip(dispatches, tables):
+                self._dispatch(commands, dispatch, pipelines, address)
+                address += len(table)
+            check(lib.vkEndCommandBuffer(commands))
+        return replay
+
+    def _values(self, dispatch: Dispatch) -> dict[str, float]:
+        return dispatch.values | {"alarm": self.queue.alarm_address}
+
+    def _dispatch(
+        self, commands: Any, dispatch: Dispatch, pipelines: dict[Code, Pipeline], table: int
+    ) -> None:
+        if dispatch.waits:
+            between_shaders(commands)
+        pipeline, most = pipelines[dispatch.code].handle, self._adapter.most_blocks
+        layout, stage = self._pipelines.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT
+        lib.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
+        for first in range(0, dispatch.blocks, most):
+            values = self._values(dispatch) | {"table": table, "first_block": first}
+            pushed = packed(dispatch.code.pushed, values)
+            lib.vkCmdPushConstants(commands, layout, stage, 0, len(pushed), pushed)
+            lib.vkCmdDispatch(commands, min(dispatch.blocks - first, most), 1, 1)
+
+    def _allocate(self, nbytes: int) -> Allocation:
+        memory = self.heap.take(nbytes)
+        if memory is None:
+            free, most = self.heap.free_bytes(), self._adapter.most_allocation_bytes
+            limit = f"one buffer holds {most:,}" if most < nbytes <= free else f"{free:,} are free"
+            raise BackendError(
+                f"{self._name}: out of memory: {nbytes:,} bytes are needed, and {limit}"
+            )
+        self._when_dropped(memory, self.heap.give_back, memory.block, memory.start, memory.nbytes)
+        return memory
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        """Takes the lock, and turns Vulkan's errors into ours."""
+        try:
+            with self._lock:
+                self._release_dropped()
+                yield
+        except (vk.VkError, vk.VkException) as error:
+            fault = FAULTS.get(type(error), f"the driver reported {type(error).__name__}")
+            raise BackendError(f"{self._name}: {fault}") from None
+
+    def _when_dropped(self, owner: object, release: Callable[..., None], *arguments: Any) -> None:
+        weakref.finalize(owner, self._drop, release, arguments).atexit = False
+
+    def _drop(self, release: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """The collector may call this while the lock is held; the next holder then releases."""
+        self._dropped.append((release, arguments))
+        if self._lock.acquire(blocking=False):
+            try:
+                with contextlib.suppress(vk.VkError):  # the next call will meet it again
+                    self._release_dropped()
+            finally:
+                self._lock.release()
+
+    def _release_dropped(self) -> None:
+        while self._dropped:
+            self.queue.finish()
+            release, arguments = self._dropped.popleft()
+            release(*arguments)
+
+    def _settle(self) -> None:
+        """A driver may crash if the process ends under its work."""
+        if self._lock.acquire(timeout=1):
+            with contextlib.suppress(vk.VkError):
+                self.queue.finish()
+            self._lock.release()

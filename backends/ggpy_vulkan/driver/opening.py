@@ -1,0 +1,49 @@
+"""Creating a logical device, with just the features that its shaders will use."""
+
+from typing import Any
+
+import vulkan as vk
+from vulkan import ffi
+
+from ggpy_vulkan.driver.adapter import BUDGET, BYTE_DOTS, FULL_SUBGROUPS, MATRICES, Adapter
+from ggpy_vulkan.driver.instance import chained
+
+_PORTABILITY = "VK_KHR_portability_subset"
+
+
+def opened(adapter: Adapter) -> tuple[Any, int]:
+    """The device, and the family of its one queue."""
+    card = adapter.card
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
+    family = next(at for at, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+    offered = vk.VkPhysicalDeviceVulkan12Features()
+    head = chained(vk.VkPhysicalDeviceFeatures2(), offered)
+    vk.lib.vkGetPhysicalDeviceFeatures2(adapter.handle, ffi.addressof(head))
+    features = [
+        vk.VkPhysicalDeviceFeatures2(features=vk.VkPhysicalDeviceFeatures(shaderInt64=True)),
+        vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=card.short_stores),
+        vk.VkPhysicalDeviceVulkan12Features(
+            bufferDeviceAddress=True,
+            shaderFloat16=card.matrices,
+            vulkanMemoryModel=card.matrices,
+            vulkanMemoryModelDeviceScope=card.matrices and offered.vulkanMemoryModelDeviceScope,
+        ),
+    ]
+    optional = {}
+    if card.subgroup > 1:
+        optional[FULL_SUBGROUPS] = vk.VkPhysicalDeviceSubgroupSizeControlFeatures(
+            computeFullSubgroups=True
+        )
+    if card.byte_dots:
+        optional[BYTE_DOTS] = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(
+            shaderIntegerDotProduct=True
+        )
+    if card.matrices and MATRICES in adapter.extensions:
+        optional[MATRICES] = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True)
+    queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, pQueuePriorities=[1.0])
+    request = vk.VkDeviceCreateInfo(
+        pQueueCreateInfos=[queue],
+        ppEnabledExtensionNames=sorted(adapter.extensions & {*optional, BUDGET, _PORTABILITY}),
+    )
+    chained(request, *features, *optional.values())
+    return vk.vkCreateDevice(adapter.handle, request, None), family

@@ -1,0 +1,153 @@
+"""A matmul program for many rows: a kernel for the prologues, and one for tiles of the rest."""
+
+import functools
+from typing import NamedTuple
+
+from ggpy.codegen.lower import Lowered
+from ggpy.codegen.products import Product, in_whole_pieces, products_of
+from ggpy.codegen.program import PERIOD, ROWS, Program, RowProgram
+from ggpy.codegen.scratch import SCALES, STEP, Planes
+from ggpy.codegen.skeletons import branches
+from ggpy.codegen.writer import Team, ceil_div
+from ggpy_vulkan.launch import Card, Code, Field, Launch
+from ggpy_vulkan.prologues import SCRATCH, Prologues, plane_address
+from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, weights_slots
+
+BAND = 16
+"""The rows of a cooperative matrix."""
+LINE_FLOATS = 36
+"""The shared memory that a row of a tile takes, with a gap so that rows start in other banks."""
+STAGE_BYTES = BAND * 20 * 4
+WIDE = 4096
+"""From this many columns on, the tallest tiles still give every processor work."""
+
+
+class Tile(NamedTuple):
+    """A block has `down` x `across` groups. A group has 16 teams, one for each row of a band."""
+
+    team: int
+    down: int
+    across: int
+    own_rows: int  # a thread has a row in each of so many bands
+    own_quads: int
+
+    @property
+    def threads(self) -> int:
+        return self.team * BAND * self.down * self.across
+
+    @property
+    def rows(self) -> int:
+        return self.down * BAND * self.own_rows
+
+    @property
+    def columns(self) -> int:
+        return self.across * self.team * RUN * self.own_quads
+
+
+def _tile(program: Program, card: Card, matrices: bool) -> Tile:
+    """The largest that fits. With cooperative matrices a group is a subgroup, 32 columns wide."""
+    most_dots = max(len(part.find("dot")) for part in program.parts)
+    if matrices:
+        team = card.subgroup // BAND
+        tall = most_dots == 1 and sum(part.width for part in program.parts) >= WIDE
+        shapes = [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
+        tiles = [Tile(team, 2, across, own_rows, 8 // team) for across, own_rows in shapes]
+    else:
+        large = [Tile(4, 1, 4, 4, 2)] * (most_dots == 1) + [Tile(4, 1, 4, 4, 1)]
+        tiles = [*large, Tile(4, 1, 2, 2, 1), Tile(4, 1, 1, 1, 1)]
+        tiles = tiles[-1:] if card.software else tiles
+
+    def fits(tile: Tile) -> bool:
+        stages = matrices * tile.down * tile.across * STAGE_BYTES
+        nbytes = (tile.rows + tile.columns) * LINE_FLOATS * 4 + stages
+        return tile.threads <= card.most_threads and nbytes <= card.shared_bytes
+
+    return next(filter(fits, tiles), tiles[-1])
+
+
+def gemm_launches(lowered: Lowered, fast: bool, card: Card) -> list[Launch]:
+    gemm = _generated(lowered.program, fast and card.matrices, card)
+    rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
+    tiles = ceil_div(period, gemm.tile.rows) * gemm.column_tiles * (rows // period)
+    return gemm.prologues.before(gemm.tiles, lowered, tiles)
+
+
+class _Gemm:
+    def __init__(self, program: Program, matrices: bool, card: Card) -> None:
+        self.program, self.card, self.planes = program, card, Planes()
+        products = [x for part in program.parts for x in products_of(program, part).values()]
+        self.matrices = matrices and any(map(_fits_f16, products))
+        self.tile = _tile(program, card, self.matrices)
+        self.column_tiles = 0
+        self.tiles = self._tiles_kernel()
+        self.prologues = Prologues(program, self.planes, card)
+
+    def _tiles_kernel(self) -> Code:
+        tile, bodies = self.tile, []
+        shader = Shader(self.card, tile.threads)
+        shader.fields.append(SCRATCH)
+        shader.take((tile.rows + tile.columns) * LINE_FLOATS)
+        shader.headers.append(filled("tile.comp", **tile._asdict()))
+        if self.matrices:
+            shader.matrices = True
+            shader.other_shared_bytes = tile.down * tile.across * STAGE_BYTES
+            shader.headers.append(filled("matrices.comp"))
+        for part in self.program.parts:
+            source = self._part(shader, part)
+            self.column_tiles += ceil_div(part.width, tile.columns)
+            bodies.append((self.column_tiles, source))
+        parts = branches("tile", bodies)
+        source = filled("tiles.comp", column_tiles=self.column_tiles, parts=parts)
+        return shader.finish_program("gemm", self.program, source)
+
+    def _part(self, shader: Shader, part: RowProgram) -> str:
+        team = Team(self.tile.team, RUN, self.tile.own_quads, "first")
+        offsets = GlslWriter(shader, self.program, part, team, "w")
+        epilogue = GlslWriter(shader, self.program, part, team)
+        products = products_of(self.program, part)
+        starts = offsets.compute([part.values[at].args[0] for at in products])
+        multiply, results = [], []
+        for at, product in products.items():
+            slots = weights_slots(product) | {"sums": f"sums{at}", "width": part.width}
+            slots["offset"] = offsets.name(part.values[at].args[0])
+            source, factor = self._product(shader, product, slots)
+            multiply.append(source)
+            results.append(f"vec4 own{at}[OWN_QUADS] = picked(sums{at}, r);")
+            results.append(epilogue.supply(at, f"own{at}[i / 4][i % 4]{factor}"))
+        return filled(
+            "gemm.comp",
+            first_tile=self.column_tiles,
+            starts=starts,
+            multiply="\n".join(multiply),
+            epilogue="\n".join([*results, epilogue.compute(part.stored, epilogue.stores)]),
+        )
+
+    def _product(
+        self, shader: Shader, product: Product, slots: dict[str, object]
+    ) -> tuple[str, str]:
+        """The code that multiplies, and the factor that undoes its scaling."""
+        dot = product.dot
+        if not self.matrices or not _fits_f16(product):
+            plane = plane_address(self.planes.start(dot, "f32", 4))
+            return filled("multiply_exactly.comp", plane=plane, **slots), ""
+        scale = "1.0" if product.dtype == "f16" else f"p{dot.weights.buffer}_scale"
+        if product.dtype != "f16" and Field(scale, "float") not in shader.fields:
+            shader.fields.append(Field(scale, "float"))
+        source = filled(
+            "multiply_matrices.comp",
+            plane=plane_address(self.planes.start(dot, "f16", 2)),
+            scale=scale,
+            direct=int(product.dtype == "f16" and in_whole_pieces(dot)),
+            ahead=2 if self.tile.own_rows < 4 and dot.depth > 2 * STEP else 1,
+            **slots,
+        )
+        scales = plane_address(self.planes.start(dot, SCALES, 4))
+        return source, f" * (read_f32({scales}, row) * inverse_power({scale}))"
+
+
+_generated = functools.lru_cache(1024)(_Gemm)
+
+
+def _fits_f16(product: Product) -> bool:
+    """Weights of another type need a scale, which is known only for a const."""
+    return product.dtype == "f16" or product.program.parameters[product.dot.weights.buffer].constant

@@ -1,0 +1,68 @@
+// On cooperative matrices, 64 values of each line at a time. The next AHEAD steps wait in registers.
+vec4 $sums[OWN_ROWS][OWN_QUADS];
+{
+    const int STEPS = CEIL_DIV($depth, 64), AHEAD = $ahead, PIECES = 64 / $piece, EIGHTHS = $piece / 8;
+    const int X_LOADS = ROWS * 8 / THREADS, W_LOADS = CEIL_DIV(COLUMNS * PIECES, THREADS);
+    const int own = thread % PIECES * $piece;
+    Sums totals[OWN_ROWS][2];
+    EACH(r, OWN_ROWS) EACH(n, 2) totals[r][n] = NO_SUMS;
+    uvec4 x[AHEAD][X_LOADS];
+    $raw w[AHEAD][W_LOADS];
+
+    for (int first_step = -AHEAD; first_step < STEPS; first_step += AHEAD) EACH(slot, AHEAD) {
+        const int now = first_step + slot, next = now + AHEAD;
+        const bool multiplies = now >= 0 && now < STEPS;
+        if (multiplies) {
+            barrier();
+            EACH(i, X_LOADS) quads[(i * THREADS + thread) / 8 * PITCH + thread % 8] = x[slot][i];
+            EACH(i, W_LOADS) {
+                uvec4 halves[EIGHTHS];
+#if $direct
+                halves[0] = w[slot][i].bits;
+#else
+                vec4 values[2 * EIGHTHS];
+                unpack(w[slot][i], values);
+                EACH(j, 2 * EIGHTHS) {
+                    halves[j / 2][j % 2 * 2] = packHalf2x16(values[j].xy * $scale);
+                    halves[j / 2][j % 2 * 2 + 1] = packHalf2x16(values[j].zw * $scale);
+                }
+#endif
+                const int line = (i * THREADS + thread) / PIECES;
+                const bool present = $depth % 64 == 0 || now * 64 + own < $depth;
+                EACH(j, EIGHTHS) if (COLUMNS * PIECES % THREADS == 0 || line < COLUMNS) {
+                    quads[(ROWS + line) * PITCH + own / 8 + j] = present ? halves[j] : uvec4(0);
+                }
+            }
+            barrier();
+        }
+        if (next < STEPS) {
+            EACH(i, X_LOADS) {
+                const index line = min(first_row + (i * THREADS + thread) / 8, last_row);
+                x[slot][i] = Quad($plane + address(line) * (STEPS * 128) + address(next * 128 + thread % 8 * 16)).bits;
+            }
+            const int k = min(next * 64 + own, ($depth - 1) / $piece * $piece);
+            EACH(i, W_LOADS) {
+                const index column = min(first_column + (i * THREADS + thread) / PIECES, index($width - 1));
+                w[slot][i] = $fetch($buffer, $offset + column * $stride + k, $depth - k);
+            }
+        }
+        if (multiplies) EACH(sixteen, 4) {
+            Weights right[2];
+            EACH(n, 2) LOAD_WEIGHTS(right[n], (ROWS + group_column() + 16 * n) * PITCH + 2 * sixteen);
+            EACH(r, OWN_ROWS) {
+                Activations left;
+                LOAD_ACTIVATIONS(left, (group_row() + 16 * r) * PITCH + 2 * sixteen);
+                EACH(n, 2) totals[r][n] = MULTIPLY_ADD(left, right[n], totals[r][n]);
+            }
+        }
+    }
+
+    const int own_stage = thread / SUBGROUP * 16 * STAGE_PITCH;
+    const int own_line = own_stage + thread / TEAM % 16 * STAGE_PITCH + thread % TEAM * 4;
+    EACH(r, OWN_ROWS) EACH(n, 2) {
+        STAGE(totals[r][n], own_stage);
+        barrier();
+        EACH(c, OWN_QUADS / 2) EACH(i, 4) $sums[r][n * OWN_QUADS / 2 + c][i] = stage[own_line + c * TEAM * 4 + i];
+        barrier();
+    }
+}

@@ -1,0 +1,81 @@
+"""What a kernel of this backend hands to `record`. None of it needs a device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggpy import Tensor
+from ggpy.backend import Buffer
+
+
+@dataclass(frozen=True)
+class Card:
+    """What generated code depends on."""
+
+    subgroup: int  # 1 where shuffles are missing, or subgroups may have idle threads
+    most_threads: int  # in a block
+    shared_bytes: int
+    push_bytes: int
+    processors: int
+    short_stores: bool  # of 16 bits
+    byte_dots: bool
+    matrices: bool  # cooperative ones, 16 x 16 x 16, from f16 to f32
+    keeps_nan: bool  # whether a shader can ask for IEEE's NaN, infinity and signed zero
+    software: bool  # it compiles slowly, so short code beats quick code
+    limits_loops: bool  # it silently ends a shader's loops after some number of trips
+
+    @property
+    def threads(self) -> int:
+        """The usual size of a block."""
+        return min(64 if self.software else 256, self.most_threads)
+
+    @property
+    def run(self) -> int:
+        """The neighbouring columns that a thread of a row program takes."""
+        return 1 if self.software else 4
+
+    @property
+    def most_held(self) -> int:
+        """The columns that a thread keeps in registers; longer rows are walked in several trips."""
+        return 2 if self.software else 16
+
+
+class Field(NamedTuple):
+    """An argument of a kernel, which lies in its push constants or, past those, in a table."""
+
+    name: str
+    type: str
+
+
+class Code(NamedTuple):
+    name: str
+    source: str
+    pushed: tuple[Field, ...]
+    tabled: tuple[Field, ...]
+    shared_bytes: int
+
+
+class Scratch(NamedTuple):
+    """Memory that lasts for one span. All of a span's launches get the same."""
+
+    nbytes: int
+
+
+class Scale(NamedTuple):
+    """The power of two that brings a const's values into the range of f16."""
+
+    weights: Tensor
+
+
+Argument = Tensor | Buffer | Scratch | Scale | int
+
+
+class Launch(NamedTuple):
+    """A tensor arrives as the address of its first element."""
+
+    code: Code
+    blocks: int
+    arguments: Mapping[str, Argument]
+
+
+Launches = Callable[[Card], list[Launch]]

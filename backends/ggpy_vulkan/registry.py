@@ -1,0 +1,34 @@
+"""What the Vulkan backend runs, and what it fuses."""
+
+import ggpy as gg
+from ggpy.codegen import conditions
+from ggpy.graph.op import Kind, ops_of
+from ggpy.graph.ops.recurrence import RULES
+from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
+from ggpy_vulkan import scans
+from ggpy_vulkan.attention import attention_launches
+from ggpy_vulkan.matmul import matmul_launches
+from ggpy_vulkan.recurrence import recurrence_launches
+from ggpy_vulkan.rows import row_launches
+
+row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
+matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
+recurrence_kernel = gg.Kernel(recurrence_launches, conditions.RECURRENCE_PROGRAM, general=True)
+
+registry = gg.Registry()
+
+registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
+registry.fuses(*NAMED, row_program, kernel=row_kernel)
+
+registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
+registry.fuses(matmul_program, kernel=matmul_kernel)
+
+registry.runs(*RULES, kernel=recurrence_kernel)
+registry.fuses(recurrence_program, kernel=recurrence_kernel)
+
+registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.heads_fit)
+registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)
+registry.runs(gg.rwkv_wkv4, kernel=scans.wkv4_launches)
+registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
+registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)
+registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)

@@ -1,0 +1,138 @@
+"""Finding a device, its memory, and its faults."""
+
+import gc
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy_vulkan import VulkanBackend
+from tests.graphs import compile_on
+
+
+def problem_where(prelude="", **environment):
+    script = f"{prelude}\nimport ggpy as gg\ngg.compile(-gg.input('x', 1), 'vulkan')"
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.stderr.splitlines()[-1].startswith("ggpy.errors.BackendError: vulkan: ")
+    return done.stderr.splitlines()[-1]
+
+
+def test_each_missing_part_says_what_to_install(vulkan, tmp_path):
+    (tmp_path / "vulkan.py").write_text("raise OSError('no library')")
+    no_loader = f"import sys; sys.path.insert(0, {str(tmp_path)!r})"
+    assert "ggpy-runtime[vulkan]" in problem_where("import sys; sys.modules['vulkan'] = None")
+    assert "libvulkan1" in problem_where(no_loader)
+    assert "mesa-vulkan-drivers" in problem_where(VK_DRIVER_FILES=str(tmp_path / "none.json"))
+    assert "GGPY_GLSLANG" in problem_where(GGPY_GLSLANG=str(tmp_path / "none.so"))
+
+
+def test_a_device_that_is_not_there_or_too_old_is_refused(vulkan, claiming):
+    with pytest.raises(gg.BackendError, match=r"vulkan:99: the drivers list \d+ devices"):
+        gg.compile(-gg.input("x", 1), "vulkan:99")
+    with pytest.raises(gg.BackendError, match="lacks buffer device addresses"):
+        claiming(lacks="buffer device addresses")
+
+
+def test_only_a_real_gpu_is_chosen_unasked(claiming):
+    assert claiming(kind="software").priority < 0
+    assert claiming(kind="integrated").priority == VulkanBackend.priority > 0
+
+
+def test_running_out_of_memory_is_an_error_that_loses_nothing(claiming):
+    backend, x = claiming(heap_bytes=8 << 20, most_allocation_bytes=4 << 20), gg.input("x", 1024)
+    plan = gg.compile(-x, backend)
+    with pytest.raises(gg.BackendError, match=r"out of memory: 16,777,216 bytes .* are free"):
+        gg.compile(gg.repeat(x, (4096, 1024)), backend)
+    with pytest.raises(gg.BackendError, match="one buffer holds 4,194,304"):
+        gg.compile(gg.repeat(x, (1500, 1024)), backend)
+    assert (plan(x=np.ones(1024)) == -1).all()
+
+
+def test_a_lost_device_is_an_error(claiming, monkeypatch):
+    import vulkan as vk
+
+    from ggpy_vulkan.driver import queue
+
+    class Lost:
+        def __getattr__(self, name):
+            submits = name == "vkQueueSubmit"
+            return (lambda *_: vk.VK_ERROR_DEVICE_LOST) if submits else getattr(vk.lib, name)
+
+    plan = gg.compile(-gg.input("x", 1), claiming())
+    assert plan(x=[1]) == -1
+    monkeypatch.setattr(queue, "lib", Lost())
+    with pytest.raises(gg.BackendError, match="vulkan: the device was lost"):
+        plan(x=[1])
+
+
+def test_loops_that_the_driver_cuts_short_are_an_error(vulkan):
+    if not vulkan.card.limits_loops:
+        pytest.skip("this driver runs loops to their end")
+    size = 400  # substitution takes size * size / 2 trips
+    plan = compile_on("vulkan", gg.solve_tri(gg.input("a", (size, size)), gg.input("b", (size, 1))))
+    with pytest.raises(gg.BackendError, match="ends a shader's loops"):
+        plan(a=np.eye(size), b=np.ones((size, 1)))
+    assert compile_on("vulkan", -gg.input("x", 1))(x=[1]) == -1
+
+
+def test_memory_that_is_used_again_starts_as_zeros(vulkan):
+    first = vulkan.allocate(4096)
+    vulkan.write(first, np.full(4096, 7, np.uint8))
+    address = first.memory.address
+    del first
+    second = vulkan.allocate(4096)
+    assert second.memory.address == address
+    assert not vulkan.read(second).any()
+
+
+def test_a_thousand_plans_leave_memory_flat(claiming):
+    backend, x = claiming(), gg.input("x", 256)
+
+    def use(count):
+        for at in range(count):
+            plan = gg.compile(x + gg.const(np.full(256, at, np.float32)), backend, fuse=False)
+            assert plan(x=np.ones(256))[0] == at + 1
+        del plan
+        gc.collect()
+        heap = backend.device.heap
+        return heap.used_bytes, heap.reserved_bytes
+
+    early = use(20)
+    assert use(900) == early
+    assert early[0] == 0
+    tracemalloc.start()
+    try:
+        use(100)
+        assert tracemalloc.get_traced_memory()[0] < 30_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_dropping_a_large_plan_gives_its_memory_back_to_the_driver(claiming):
+    backend = claiming(heap_bytes=64 << 20)
+    plan = gg.compile(gg.repeat(gg.input("x", 1024), (4096, 1024)), backend)
+    held = backend.device.heap.reserved_bytes
+    del plan
+    gc.collect()
+    assert held - backend.device.heap.reserved_bytes == 16 << 20
+
+
+def test_the_validation_layers_see_a_missing_barrier(claiming, monkeypatch, layer_log, lacking):
+    import vulkan as vk
+
+    from ggpy_vulkan.driver import queue
+
+    installed = {layer.layerName for layer in vk.vkEnumerateInstanceLayerProperties()}
+    if "VK_LAYER_KHRONOS_validation" not in installed:
+        lacking("layers", "Vulkan's validation layers are not installed")
+    backend = claiming()
+    monkeypatch.setattr(queue, "after_all_work", lambda commands: None)
+    backend.read(backend.allocate(16))
+    assert any("SYNC-HAZARD" in record.getMessage() for record in layer_log.buffer)
+    layer_log.flush()

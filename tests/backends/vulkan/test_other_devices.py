@@ -1,0 +1,119 @@
+"""The shaders of other devices, run on this one: the least that Vulkan allows, and large GPUs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from tests import graphs
+from tests.backends.test_attention import attend
+from tests.backends.vulkan.emulation import HOPPER, emulated
+from tests.graphs import Inputs
+from tests.measures import nmse
+from tests.weights import random_weight
+
+
+@pytest.fixture(scope="module")
+def least(vulkan, claiming):
+    """No optional feature, the lowest limits, and memory that is not coherent."""
+    masked = dict.fromkeys(("short_stores", "byte_dots", "matrices"), False)
+    lowered = {"subgroup": 1, "most_threads": 128, "shared_bytes": 16 << 10, "push_bytes": 32}
+    return claiming(
+        card=replace(vulkan.card, **masked, **lowered, software=False),
+        most_blocks=3,
+        staging_bytes=4096,
+        host_memory=tuple(replace(x, coherent=False) for x in vulkan.adapter.host_memory),
+    )
+
+
+@pytest.fixture(scope="module")
+def large(vulkan, claiming):
+    if vulkan.adapter.kind != "software":
+        return vulkan
+    return claiming(card=replace(HOPPER, shared_bytes=24 << 10, push_bytes=128, limits_loops=True))
+
+
+@pytest.fixture(params=["least", "large"])
+def device(request, vulkan, monkeypatch):
+    """The backend, with the names of the shaders that it has been given in `ran`."""
+    from ggpy_vulkan.driver import pipelines
+
+    backend, spirv = request.getfixturevalue(request.param), pipelines.spirv
+    emulates = backend.card.subgroup > vulkan.card.subgroup
+    monkeypatch.setattr(backend, "ran", [], raising=False)
+    record = backend.device.record
+
+    def noting(dispatches, used):
+        backend.ran += [dispatch.code.name for dispatch in dispatches]
+        return record(dispatches, used)
+
+    monkeypatch.setattr(backend.device, "record", noting)
+    if emulates:
+        monkeypatch.setattr(pipelines, "spirv", lambda code, tool: spirv(emulated(code), tool))
+    return backend
+
+
+def test_a_row_program_reduces_and_stores_halves_side_by_side(device):
+    inputs = Inputs()
+    x, xs = inputs(9, 301)
+    plan = gg.compile(gg.cast(gg.soft_max(x), "f16"), device, fallback=False)
+    assert nmse(inputs.run(plan), np.exp(xs) / np.exp(xs).sum(-1)[:, None]) < 2**-22
+    assert device.ran == ["row_program"]
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(2, ["matvec"]), (70, ["prologues", "gemm"])])
+@pytest.mark.parametrize(("dtype", "depth"), [("f16", 200), ("q4_k", 256)])
+def test_a_matmul_fuses_with_its_neighbours(device, dtype, depth, rows, kernels):
+    inputs = Inputs()
+    w, ws = random_weight(inputs.rng, dtype, (75, depth))
+    (x, xs), (y, ys) = inputs(rows, depth), inputs(rows, 75)
+    plan = gg.compile(gg.mul_mat(w, gg.rms_norm(x, 1e-5)) + y, device, fallback=False)
+    rounds = device.card.matrices or device.card.byte_dots
+    limit = {"f16": 1e-6, "q4_k": 1e-4}[dtype] if rounds else 1e-12
+    assert nmse(inputs.run(plan), graphs.rms_norm(xs, 1e-5) @ ws.T + ys) < limit
+    assert device.ran == kernels
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_weights_and_activations_beyond_the_range_of_f16_multiply_rightly(device, size):
+    inputs = Inputs()
+    x, xs = inputs(20, 64, scale=1 / size)
+    ws = (inputs.rng.standard_normal((24, 64)) * size).astype(np.float32)
+    ws[0, 0] = np.inf
+    result = inputs.run(gg.compile(gg.mul_mat(gg.const(ws), x), device, fallback=False))
+    assert nmse(result[:, 1:], xs @ ws[1:].T) < 1e-6
+    assert np.isinf(result[:, 0]).all()
+
+
+def test_a_prologue_too_long_for_shared_memory_runs_apart(least):
+    inputs = Inputs()
+    (w, ws), (x, xs) = random_weight(inputs.rng, "f32", (3, 5000)), inputs(1, 5000)
+    plan = gg.compile(gg.mul_mat(w, gg.sqr(x)), least, fallback=False)
+    assert len(plan.steps) == 1
+    assert nmse(inputs.run(plan), np.square(xs) @ ws.T) < 1e-11
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "recur_once"), (21, "recur")])
+def test_a_recurrence_steps_its_state(device, tokens, kernel):
+    inputs = Inputs()
+    tensors, values = zip(*(inputs(1, tokens, 2, 16, scale=0.3) for _ in range(6)))
+    state, start = inputs(1, 2, 16, 16)
+    plan = gg.compile(gg.rwkv_wkv7(*tensors, state), device, fallback=False)
+    for actual, wanted in zip(inputs.run(plan), graphs.wkv7(*(x[0] for x in values), start[0])):
+        assert nmse(actual[0], wanted) < 1e-12
+    assert device.ran == ["copy", kernel]
+
+
+def test_attention_joins_its_teams_of_keys(device):
+    inputs = Inputs()
+    (q, qs), (k, ks), (v, vs) = inputs(1, 4, 1, 24), inputs(1, 2, 300, 24), inputs(1, 2, 300, 40)
+    plan = gg.compile(gg.flash_attn_ext(q, k, v), device, fallback=False)
+    assert nmse(inputs.run(plan)[0], attend(qs[0], ks[0], vs[0], 0)) < 1e-11
+    assert device.ran == ["attention"]
+
+
+def test_a_head_that_needs_too_many_threads_is_refused(least):
+    vectors = [gg.input("x", (1, 1, 1, 256))] * 6
+    with pytest.raises(gg.BackendError, match=r"heads of 256 .* allows 128"):
+        gg.compile(gg.rwkv_wkv7(*vectors, gg.input("state", (1, 1, 256, 256))), least)

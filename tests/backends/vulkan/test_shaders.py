@@ -1,0 +1,99 @@
+"""The shaders of a GPU are valid SPIR-V, with or without a device."""
+
+import ctypes
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy import llm
+from ggpy.backend import Buffer, Run
+from ggpy_vulkan import VulkanBackend
+from ggpy_vulkan.compiler import find_compiler, spirv
+from tests.backends.vulkan.emulation import HOPPER
+from tests.weights import FLOATS, random_weight
+
+RADEON = replace(HOPPER, subgroup=64, shared_bytes=32 << 10, push_bytes=128, processors=48)
+
+
+class DryRun(gg.Backend):
+    """Compiles and validates a plan's shaders, and runs nothing."""
+
+    registry, rates = VulkanBackend.registry, VulkanBackend.rates
+    read = write = None
+
+    def __init__(self, card, compiler):
+        super().__init__("vulkan")
+        self.card, self.compiler, self.binaries = card, compiler, {}
+
+    def allocate(self, nbytes):
+        return Buffer(None, 0, nbytes)
+
+    def store(self, const):
+        return self.allocate(const.nbytes)
+
+    def record(self, tasks, buffers, options):
+        codes = [x.code for task in tasks if isinstance(task, Run) for x in task.launch(self.card)]
+        validate = ctypes.CDLL(str(self.compiler)).glslang_validateSPIRV
+        validate.restype = ctypes.c_bool
+        for code in set(codes) - self.binaries.keys():
+            binary = self.binaries[code] = spirv(code, self.compiler)
+            assert code.shared_bytes <= self.card.shared_bytes
+            assert validate(binary, len(binary) // 4)
+
+
+@pytest.fixture
+def compiler(lacking):
+    try:
+        found = find_compiler()
+    except gg.BackendError as error:
+        lacking("vulkan", str(error))
+    if found.stem == "glslc":
+        lacking("vulkan", "glslc has no validator of SPIR-V")
+    return found
+
+
+@pytest.mark.parametrize("card", [HOPPER, RADEON], ids=["hopper", "radeon"])
+def test_every_format_compiles_to_matrices_and_byte_dots(card, compiler):
+    for dtype in sorted(set(gg.dtypes()) - {"i32"}):
+        backend = DryRun(card, compiler)
+        w, _ = random_weight(np.random.default_rng(0), dtype, (4096, 256))
+        for rows in (1, 50):
+            gg.compile(gg.mul_mat(w, gg.input("x", (rows, 256))), backend, fallback=False)
+        binaries = {code.name: binary for code, binary in backend.binaries.items()}
+        assert b"SPV_KHR_cooperative_matrix" in binaries["gemm"]
+        assert (b"SPV_KHR_integer_dot_product" in binaries["matvec"]) == (dtype not in FLOATS)
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("rwkv7", "recur"), ("llama", "attention")])
+def test_a_models_shaders_serve_every_prompt_length(shared, compiler, name, kernel):
+    backend = DryRun(HOPPER, compiler)
+    model = llm.load(shared / "models" / "gguf" / f"{name}.gguf", backend=backend, fallback=False)
+    model.plan(tokens=1), model.plan(tokens=16)
+    before = set(backend.binaries)
+    assert kernel in {code.name for code in before}
+    model.plan(tokens=128)
+    assert set(backend.binaries) == before
+
+
+def test_offsets_past_two_billion_are_64_bits_wide(compiler):
+    backend, rows = DryRun(HOPPER, compiler), 2**20 + 8
+    w, x = gg.input("w", (rows, 2048), "f16"), gg.input("x", (rows, 2048))
+    keys = w.reshape(1, 1, rows * 32, 64)
+    heads = x.reshape(1, rows, 32, 64)
+    outputs = [gg.mul_mat(w, gg.norm(x[:1], 1e-5)), gg.mul_mat(w[:64], x), gg.soft_max(x)]
+    outputs += [gg.flash_attn_ext(heads[:, :1], keys, keys), gg.cumsum(x), gg.argsort(x)]
+    outputs += gg.rwkv_wkv7(*[heads] * 6, gg.input("state", (1, 32, 64, 64)))
+    gg.compile(outputs, backend, fuse=False, fallback=False)
+    wide = {code.name for code in backend.binaries if "#define index int64_t" in code.source}
+    assert wide == {
+        "matvec",
+        "prologues",
+        "gemm",
+        "row_program",
+        "attention",
+        "cumsum",
+        "sort",
+        "recur",
+    }
