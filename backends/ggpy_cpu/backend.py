@@ -4,6 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Rates, Task
@@ -18,7 +19,17 @@ from ggpy.graph.ops.recurrence import RULES
 from ggpy.span import Options
 from ggpy_cpu import cores
 from ggpy_cpu.crew import Crew
-from ggpy_cpu.kernels import attention, matmul, packed, recurrence, rows, scans, sorting, wkv4
+from ggpy_cpu.kernels import (
+    attention,
+    chunks,
+    matmul,
+    packed,
+    recurrence,
+    rows,
+    scans,
+    sorting,
+    wkv4,
+)
 from ggpy_cpu.launch import Launch, Launcher
 from ggpy_cpu.pages import Slabs, release_pages
 from ggpy_cpu.recording import Recording, Step, address, step_of
@@ -35,14 +46,21 @@ def _skeleton(launcher: Launcher, form: Form, *when: Condition) -> gg.Kernel:
     return _kernel(launcher, lowers_to(form), *when, general=True)
 
 
+def _form(name: str, launcher: Launcher, cost: Callable[[gg.Span], float]) -> gg.Kernel:
+    kernel = _skeleton(launcher, Form.RECURRENCE, recurrence.plain_inner_matmuls)
+    return replace(kernel, cost=cost, form=name)
+
+
 row_kernel = _skeleton(rows.launch, Form.ROWS)
 matmul_kernel = _skeleton(matmul.launch, Form.MATMUL, matmul.whole_quantised_rows)
-recurrence_kernel = _skeleton(recurrence.launch, Form.RECURRENCE, recurrence.plain_inner_matmuls)
+recurrence_kernel = _form("recurrent", recurrence.launch, chunks.recurrent_seconds)
+chunked_kernel = _form("chunked", chunks.launch, chunks.chunked_seconds)
 
 registry = gg.Registry()
 registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*RULES, kernel=recurrence_kernel)
+registry.runs(*RULES, kernel=chunked_kernel)
 registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
 registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
 registry.runs(gg.rwkv_wkv4, kernel=_kernel(wkv4.launch))
@@ -52,6 +70,7 @@ registry.runs(gg.argsort, gg.top_k, kernel=_kernel(sorting.launch))
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)
 registry.fuses(recurrence_program, kernel=recurrence_kernel)
+registry.fuses(recurrence_program, kernel=chunked_kernel)
 
 
 class CpuBackend(gg.HostBackend):

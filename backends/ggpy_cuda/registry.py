@@ -1,11 +1,13 @@
 """What the CUDA backend runs, and what it fuses."""
 
 import ggpy as gg
+from ggpy.codegen.conditions import CHUNKED_PROGRAM
 from ggpy.codegen.lower import lowers_to
 from ggpy.codegen.planes import weights_in_whole_groups
 from ggpy.codegen.program import Form
 from ggpy.graph.op import Kind, ops_of
-from ggpy_cuda import scans
+from ggpy.graph.ops.recurrence import RULES
+from ggpy_cuda import chunks, scans
 from ggpy_cuda.attention import attention_launches, heads_fit
 from ggpy_cuda.matmul import few_products, matmul_launches
 from ggpy_cuda.recurrence import head_fits, matmuls_pay, recurrence_launches
@@ -21,13 +23,23 @@ recurrence_kernel = gg.Kernel(
     recurrence_launches,
     (lowers_to(Form.RECURRENCE), head_fits, matmuls_pay, weights_in_whole_groups),
     general=True,
+    cost=chunks.recurrent_seconds,
+    form="recurrent",
+)
+chunked_kernel = gg.Kernel(
+    chunks.chunked_launches,
+    CHUNKED_PROGRAM,
+    general=True,
+    cost=chunks.chunked_seconds,
+    form="chunked",
 )
 
 registry = gg.Registry()
 
 registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
-registry.runs(*ops_of(Kind.RECURRENCE), kernel=recurrence_kernel)
+registry.runs(*RULES, kernel=recurrence_kernel)
+registry.runs(*RULES, kernel=chunked_kernel)
 registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=heads_fit)
 registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=scans.state_fits)
 registry.runs(gg.rwkv_wkv4, kernel=wkv4_launches)
@@ -38,3 +50,4 @@ registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)
 registry.fuses(recurrence_program, kernel=recurrence_kernel)
+registry.fuses(recurrence_program, kernel=chunked_kernel)

@@ -1,0 +1,122 @@
+"""The three kernels of a recurrence program in chunks, which `ggpy.codegen.chunks` describes."""
+
+import functools
+
+from ggpy import Span
+from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
+from ggpy.codegen.lower import lower
+from ggpy.codegen.program import PERIOD, ROWS, Program
+from ggpy.codegen.writer import ceil_div, round_up
+from ggpy_cuda.launch import Card, Code, Launch, Launches
+from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch
+
+CHUNK = 16
+BLOCK = CHUNK * CHUNK
+VALUE_WARPS = 2
+KEY_WARPS = 2
+MOST_STAGES = 4
+_HEADERS = ["blocks.cuh", "chunks.cuh"]
+
+
+def recurrent_seconds(span: Span) -> float:
+    """What an H100 takes. It is the two forms' ratio that matters."""
+    sequences, tokens, heads, _ = span.node.shape
+    return 3e-6 + tokens * 0.5e-6 * max(sequences * heads / 132, 1)
+
+
+def chunked_seconds(span: Span) -> float:
+    sequences, tokens, heads, _ = span.node.shape
+    return 12e-6 + ceil_div(tokens, CHUNK) * 1e-6 * max(sequences * heads / 32, 1)
+
+
+def chunked_launches(span: Span) -> Launches:
+    lowered = lower(span)
+    heads = lowered.sizes[ROWS] // lowered.sizes[PERIOD]
+    records = heads * ceil_div(lowered.sizes[PERIOD], CHUNK)
+
+    def launches(card: Card) -> list[Launch]:
+        kernels = _kernels(lowered.program, span.options.precision == "fast", card)
+        scratch = 4 * records * kernels.record_floats
+        shares = kernels.padded // (VALUE_WARPS * CHUNK)
+        return [
+            program_launch(kernels.before, lowered, records, scratch=scratch),
+            program_launch(kernels.state_pass, lowered, heads * shares, scratch=scratch),
+            program_launch(kernels.after, lowered, records, scratch=scratch),
+        ]
+
+    return launches
+
+
+class _Kernels:
+    def __init__(self, program: Program, fast: bool, card: Card) -> None:
+        self._program = program
+        chunked = self._chunked = Chunked.of(program)
+        rule, size = chunked.rule, chunked.part.width
+        flags = [rule.delta, rule.key_major, rule.lagged, chunked.rewrites, chunked.one_decay]
+        flags.append(fast and card.architecture >= 80)
+        self._record = f"Record<{size}, {', '.join(str(flag).lower() for flag in flags)}>"
+        self._matrices = 3 + rule.delta + chunked.rewrites
+        self.padded = round_up(size, RUN * LANES)
+        self.record_floats = self.padded * (self._matrices * CHUNK + 1) + 2 * BLOCK
+        self.before = self._before()
+        self.state_pass = self._state_pass(card)
+        self.after = self._after()
+
+    def _writer(self) -> CudaWriter:
+        return CudaWriter(self._chunked.part, self._program.parameters, token_team(self.padded))
+
+    def _code(self, name: str, skeleton: str, threads: int, floats: int, **slots: object) -> Code:
+        source = filled(skeleton, record=self._record, heads=self._chunked.rule.heads, **slots)
+        return program_kernel(
+            name, self._program, source, headers=_HEADERS, threads=threads, shared_bytes=4 * floats
+        )
+
+    def _before(self) -> Code:
+        writer, chunked = self._writer(), self._chunked
+        slots = self._slots(writer, list(chunked.vectors.values()))
+        body = ["if (chunk * SIDE >= length) return;", "Chunk<R> own;"]
+        body += [*chunked.operands(writer, "own."), "own.prepare(record);"]
+        vectors = self._matrices - chunked.one_decay
+        floats = CHUNK * (vectors * (self.padded + RUN) + 1) + 2 * BLOCK
+        slots["body"] = "\n".join(body)
+        return self._code("chunk_before", "chunk_rows.cu", CHUNK * LANES, floats, **slots)
+
+    def _after(self) -> Code:
+        writer, stored = self._writer(), self._chunked.part.stored
+        slots = self._slots(writer, stored)
+        place = f"record + R::VALUES + R::place(Chunk<R>::token(), {writer.start})"
+        body = [
+            f"float out[{writer.team.count}] = {{}};",
+            f"if (real) EACH(c, {writer.team.chunks}) read_run<4>(out + 4 * c, {place});",
+            writer.supply(self._chunked.recur, "out[i]"),
+            writer.compute(stored, writer.stores),
+        ]
+        slots["body"] = "\n".join(body)
+        return self._code("chunk_after", "chunk_rows.cu", CHUNK * LANES, 0, **slots)
+
+    def _slots(self, writer: CudaWriter, targets: list[int]) -> dict[str, str]:
+        length = self._chunked.length
+        early, ready = writer.early(targets), writer.compute([length])
+        return {"early": early, "ready": ready, "length": writer.name(length)}
+
+    def _state_pass(self, card: Card) -> Code:
+        writer, chunked, warps = self._writer(), self._chunked, VALUE_WARPS * KEY_WARPS
+        stage = self.record_floats - self.padded * CHUNK + VALUE_WARPS * BLOCK
+        partials = warps * 2 * BLOCK
+        stages = min((card.shared_bytes // 4 - partials) // stage, MOST_STAGES)
+        code = self._code(
+            "chunk_pass",
+            "chunk_pass.cu",
+            32 * warps,
+            stages * stage + partials,
+            value_warps=VALUE_WARPS,
+            key_warps=KEY_WARPS,
+            stages=stages,
+            ready=writer.compute([chunked.state, chunked.length]),
+            state=f"p{chunked.rule.state} + {writer.name(chunked.state)}",
+            length=writer.name(chunked.length),
+        )
+        return code._replace(starts_early=False)
+
+
+_kernels = functools.lru_cache(1024)(_Kernels)

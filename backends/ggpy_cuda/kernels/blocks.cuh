@@ -1,0 +1,89 @@
+// Products of 16x16 blocks within one warp. A result has the layout of a left operand, so a chain
+// of products stays in registers.
+//
+// On tensor cores each value is split into two bf16, and three of the four products are added.
+// That keeps 16 bits and the whole range of f32. Otherwise the products are f32.
+
+constexpr int SIDE = 16, BLOCK = SIDE * SIDE;
+
+// A lane holds four neighbours in each of two rows, eight apart.
+struct Block {
+    float at[2][4];
+
+    static DEVICE int row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
+    static DEVICE int column() { return threadIdx.x % 4 * 4; }
+
+    DEVICE void add(const float* from) {
+        EACH(half, 2) {
+            float run[4];
+            read_run<4>(run, from + row(half) * SIDE + column());
+            EACH(i, 4) at[half][i] += run[i];
+        }
+    }
+
+    DEVICE void store(float* to) const { EACH(half, 2) write_run<4>(to + row(half) * SIDE + column(), at[half]); }
+};
+
+// A left operand. `multiply` adds `left @ right.T`, for a block whose rows `store_run` wrote.
+template <bool TENSOR_CORES> struct Left;
+
+template <> struct Left<false> {
+    float runs[2][4][4];  // each lane starts from its own, so that they read from different banks
+
+    static DEVICE void store_run(float* to, const float* run) { write_run<4>(to, run); }
+
+    DEVICE Left(const Block& block) {
+        EACH(half, 2) EACH(run, 4) EACH(i, 4) {
+            runs[half][run][i] = run ? __shfl_xor_sync(~0u, block.at[half][i], run) : block.at[half][i];
+        }
+    }
+
+    DEVICE void multiply(Block& sums, const float* right) const {
+        EACH(run, 4) EACH(n, 4) {
+            float factors[4];
+            read_run<4>(factors, right + (Block::column() + n) * SIDE + (Block::column() ^ 4 * run));
+            EACH(half, 2) EACH(i, 4) sums.at[half][n] = fmaf(runs[half][run][i], factors[i], sums.at[half][n]);
+        }
+    }
+};
+
+#if __CUDA_ARCH__ >= 800
+
+DEVICE word bfloat_pair(float low, float high) {
+    word pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <> struct Left<true> {
+    word lead[4], rest[4];
+
+    // The leading part is cut and not rounded, so the largest values stay finite.
+    static DEVICE void split(word& lead, word& rest, const float* pair) {
+        const word low = __float_as_uint(pair[0]), high = __float_as_uint(pair[1]);
+        lead = __byte_perm(low, high, 0x7632);
+        rest = bfloat_pair(pair[0] - float_bits(low & 0xffff0000), pair[1] - float_bits(high & 0xffff0000));
+    }
+
+    static DEVICE void store_run(float* to, const float* run) {
+        Pack<word, 4> parts;
+        EACH(pair, 2) split(parts.at[pair], parts.at[2 + pair], run + 2 * pair);
+        *(Pack<word, 4>*)to = parts;
+    }
+
+    DEVICE Left(const Block& block) { EACH(i, 4) split(lead[i], rest[i], block.at[i % 2] + i / 2 * 2); }
+
+    DEVICE void multiply(Block& sums, const float* right) const {
+        const int group = Block::row(0);
+        EACH(pair, 2) {
+            const int row = group / 2 * 4 + 2 * pair + group % 2;  // which makes a lane's results neighbours
+            const Pack<word, 4> parts = *(const Pack<word, 4>*)(right + row * SIDE + Block::column());
+            float *upper = sums.at[0] + 2 * pair, *lower = sums.at[1] + 2 * pair;
+            multiply_fragments<true>(upper, lower, rest, parts.at);
+            multiply_fragments<true>(upper, lower, lead, parts.at + 2);
+            multiply_fragments<true>(upper, lower, lead, parts.at);
+        }
+    }
+};
+
+#endif

@@ -1,0 +1,232 @@
+// A recurrence in chunks of 16 tokens. With S the state before a chunk, and V its values,
+//
+//     U = S @ recalls.T + V @ recall_mixes.T        what each token's `a` finds in the state
+//     O = S @ reads.T + V @ read_mixes.T            the outputs
+//     S = S * decay + V @ keys.T + U @ rewrites.T
+//
+// None of the right operands depends on S, so `Chunk` makes them for all chunks at once, and only
+// `Pass` goes in order. Nothing divides by a decay, which may therefore be 0.
+
+// REWRITES says that there is a `b` other than `k`, and ONE_DECAY that `w` is the same for all keys.
+template <int SIZE_, bool DELTA_, bool KEY_MAJOR_, bool LAGGED_, bool REWRITES_, bool ONE_DECAY_, bool TENSOR_CORES>
+struct Record {
+    static constexpr int SIZE = SIZE_, PADDED = ceil_div(SIZE, 32) * 32, MATRIX = PADDED * SIDE;
+    static constexpr bool DELTA = DELTA_, KEY_MAJOR = KEY_MAJOR_, LAGGED = LAGGED_;
+    static constexpr bool REWRITES = REWRITES_, ONE_DECAY = ONE_DECAY_;
+    typedef Left<TENSOR_CORES> Operand;
+
+    // Where the parts of a chunk lie, in floats. Each is made of whole blocks, but for the decay.
+    enum {
+        READS = 0,
+        RECALLS = READS + MATRIX,
+        KEYS = RECALLS + DELTA * MATRIX,
+        REWRITE_KEYS = KEYS + MATRIX,
+        MIXES = REWRITE_KEYS + REWRITES * MATRIX,  // of reads, and then of recalls
+        DECAY = MIXES + 2 * BLOCK,
+        VALUES = DECAY + PADDED,  // the pass puts the outputs in their place
+        FLOATS = VALUES + MATRIX,
+    };
+
+    static DEVICE float* at(unsigned char* scratch, int64 number) { return (float*)scratch + number * FLOATS; }
+
+    // In a matrix with a row for each token.
+    static DEVICE int place(int token, int column) { return column / SIDE * BLOCK + token * SIDE + column % SIDE; }
+};
+
+// Eight lanes for each token, which hold runs of four keys.
+template <class R> struct Chunk {
+    static constexpr int LANES = 8, RUNS = R::PADDED / 32, HELD = 4 * RUNS;
+    enum { K, V, A, B = A + R::DELTA, W = B + R::REWRITES, VECTORS = W + !R::ONE_DECAY };
+    struct Shared {
+        float vectors[VECTORS][SIDE][R::PADDED + 4];
+        float mixes[2][SIDE][SIDE];
+        float decays[SIDE];
+    };
+
+    float r[HELD], w[HELD], k[HELD], v[HELD], a[HELD], b[HELD];
+
+    static DEVICE Shared& common() { return *(Shared*)shared; }
+    static DEVICE int token() { return threadIdx.x / LANES; }
+    static DEVICE int key(int run) { return run * 32 + threadIdx.x % LANES * 4; }
+
+    static DEVICE void share(int vector, const float* x) {
+        EACH(run, RUNS) write_run<4>(&common().vectors[vector][token()][key(run)], x + 4 * run);
+    }
+
+    static DEVICE void fetch(float* x, int vector, int of_token) {
+        EACH(run, RUNS) read_run<4>(x + 4 * run, &common().vectors[vector][of_token][key(run)]);
+    }
+
+    static DEVICE float dot(const float* x, const float* y) {
+        float sums[2] = {};
+        EACH(i, HELD) sums[i % 2] = fmaf(x[i], y[i], sums[i % 2]);
+        return fold<Sum, LANES>(sums[0] + sums[1]);
+    }
+
+    DEVICE void prepare(float* record) {
+        share(K, k);
+        share(V, v);
+        if constexpr (R::DELTA) share(A, a);
+        if constexpr (R::REWRITES) share(B, b);
+        if constexpr (!R::ONE_DECAY) share(W, w);
+        if (key(0) == 0) common().decays[token()] = w[0];
+        const float zeros[4] = {};
+        write_run<4>(&common().mixes[0][0][0] + 4 * threadIdx.x, zeros);
+        __syncthreads();
+        write_by_keys(record);
+        write_by_tokens(record);
+    }
+
+    // After a token, `S @ x` is `v * (k . x)` plus the earlier S times `w * x + a * (b . x)`.
+    DEVICE void carry_back(float* x, const float* their_a, bool passes, float& mix) const {
+        const float by_k = dot(x, k), by_b = R::REWRITES ? dot(x, b) : by_k;
+        if (passes) {
+            EACH(i, HELD) x[i] = R::DELTA ? fmaf(their_a[i], by_b, x[i] * w[i]) : x[i] * w[i];
+            if (key(0) == 0) mix = by_k;
+        }
+    }
+
+    // Carry each token's `r` and `a` back to the chunk's start, which solves its triangular system.
+    DEVICE void write_by_tokens(float* record) {
+        auto& mixes = common().mixes;
+        for (int earlier = token() | 3; earlier >= 0; --earlier) {  // from the warp's last token
+            float their_a[HELD];
+            fetch(k, K, earlier);
+            if constexpr (R::DELTA) fetch(their_a, A, earlier);
+            if constexpr (R::REWRITES) fetch(b, B, earlier);
+            if constexpr (R::ONE_DECAY) { EACH(i, HELD) w[i] = common().decays[earlier]; }
+            else fetch(w, W, earlier);
+            carry_back(r, their_a, earlier + R::LAGGED <= token(), mixes[0][token()][earlier]);
+            if constexpr (R::DELTA) carry_back(a, their_a, earlier < token(), mixes[1][token()][earlier]);
+        }
+        EACH(run, RUNS) {
+            const int place = R::place(token(), key(run));
+            R::Operand::store_run(record + R::READS + place, r + 4 * run);
+            if constexpr (R::DELTA) R::Operand::store_run(record + R::RECALLS + place, a + 4 * run);
+        }
+        __syncwarp();
+        const int place = R::place(token(), key(0));
+        R::Operand::store_run(record + R::MIXES + place, &mixes[0][0][0] + place);
+    }
+
+    // The matrices with a row for each key or value. Four lanes share a row.
+    static DEVICE void write_by_keys(float* record) {
+        const int first = threadIdx.x % 4 * 4;
+        const auto& vectors = common().vectors;
+        EACH(run, RUNS) {
+            const int row = run * 32 + threadIdx.x / 4, place = row * SIDE + first;
+            float until_end[4], own = 1.0f, x[4];
+            EACH(back, 4) {
+                until_end[3 - back] = own;
+                if constexpr (R::ONE_DECAY) own *= common().decays[first + 3 - back];
+                else own *= vectors[W][first + 3 - back][row];
+            }
+            const float beside = __shfl_xor_sync(~0u, own, 1), across = __shfl_xor_sync(~0u, own * beside, 2);
+            EACH(i, 4) until_end[i] *= (first & 4 ? 1.0f : beside) * (first & 8 ? 1.0f : across);
+            if (first == 0) record[R::DECAY + row] = own * beside * across;
+            EACH(i, 4) x[i] = vectors[K][first + i][row] * until_end[i];
+            R::Operand::store_run(record + R::KEYS + place, x);
+            if constexpr (R::REWRITES) {
+                EACH(i, 4) x[i] = vectors[B][first + i][row] * until_end[i];
+                R::Operand::store_run(record + R::REWRITE_KEYS + place, x);
+            }
+            EACH(i, 4) x[i] = vectors[V][first + i][row];
+            write_run<4>(record + R::VALUES + place, x);
+        }
+    }
+};
+
+// Some rows of one head's state. A warp holds 16 of them, for its share of the keys.
+template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
+    static constexpr int BLOCKS = R::PADDED / SIDE / KEY_WARPS, STAGE = R::VALUES + VALUE_WARPS * BLOCK;
+    typedef typename R::Operand Operand;
+
+    int first_value;  // of all the warps
+    Block state[BLOCKS];
+
+    static DEVICE int value_warp() { return threadIdx.x / 32 / KEY_WARPS; }
+    static DEVICE int key_warp() { return threadIdx.x / 32 % KEY_WARPS; }
+    static DEVICE float* stage(int number) { return (float*)shared + number * STAGE; }
+    static DEVICE float* partial(int warp) { return stage(STAGES) + (value_warp() * KEY_WARPS + warp) * 2 * BLOCK; }
+
+    template <class Visit> DEVICE void each_cell(float* memory, Visit visit) {
+        EACH(block, BLOCKS) EACH(half, 2) EACH(i, 4) {
+            const int value = first_value + value_warp() * SIDE + Block::row(half);
+            const int key = (key_warp() * BLOCKS + block) * SIDE + Block::column() + i;
+            const int place = R::KEY_MAJOR ? key * R::SIZE + value : value * R::SIZE + key;
+            if (R::SIZE == R::PADDED || max(key, value) < R::SIZE) visit(state[block].at[half][i], memory[place]);
+        }
+    }
+
+    template <int FLOATS> static DEVICE void copy(float* to, const float* from) {
+        EACH(trip, ceil_div(FLOATS, 4 * THREADS)) {
+            const int at = 4 * (trip * THREADS + threadIdx.x);
+            if ((trip + 1) * 4 * THREADS > FLOATS && at >= FLOATS) break;
+#if __CUDA_ARCH__ >= 800
+            start_copy(to + at, from + at, true);
+#else
+            *(Pack<float, 4>*)(to + at) = *(const Pack<float, 4>*)(from + at);
+#endif
+        }
+    }
+
+    DEVICE void fetch(float* to, const float* record, bool present) const {
+        if (present) {
+            copy<R::VALUES>(to, record);
+            copy<VALUE_WARPS * BLOCK>(to + R::VALUES, record + R::VALUES + first_value * SIDE);
+        }
+#if __CUDA_ARCH__ >= 800
+        commit_copies();
+#endif
+    }
+
+    DEVICE void run(float* memory, float* record, int chunks) {
+        EACH(ahead, STAGES) fetch(stage(ahead), record + ahead * R::FLOATS, ahead < chunks);
+        each_cell(memory, [](float& held, float& stored) { held = stored; });
+        for (int chunk = 0; chunk < chunks; ++chunk, record += R::FLOATS) {
+#if __CUDA_ARCH__ >= 800
+            await_copies<STAGES - 1>();
+#endif
+            __syncthreads();
+            step(stage(chunk % STAGES), record + R::VALUES + first_value * SIDE);
+            __syncthreads();
+            fetch(stage(chunk % STAGES), record + STAGES * R::FLOATS, chunk + STAGES < chunks);
+        }
+        each_cell(memory, [](float& held, float& stored) { stored = held; });
+    }
+
+    DEVICE void step(const float* chunk, float* outputs) {
+        const float* own = chunk + key_warp() * BLOCKS * BLOCK;
+        Block values = {}, out = {}, recalled = {};
+        values.add(chunk + R::VALUES + value_warp() * BLOCK);
+        const Operand written(values);
+        if (key_warp() == 0) written.multiply(out, chunk + R::MIXES);
+        else if (R::DELTA && key_warp() == 1) written.multiply(recalled, chunk + R::MIXES + BLOCK);
+        EACH(block, BLOCKS) {
+            const Operand cells(state[block]);
+            if constexpr (R::DELTA) cells.multiply(recalled, own + R::RECALLS + block * BLOCK);
+            cells.multiply(out, own + R::READS + block * BLOCK);
+        }
+        out.store(partial(key_warp()));
+        if constexpr (R::DELTA) recalled.store(partial(key_warp()) + BLOCK);
+        EACH(block, BLOCKS) {
+            float decay[4];
+            read_run<4>(decay, chunk + R::DECAY + (key_warp() * BLOCKS + block) * SIDE + Block::column());
+            EACH(half, 2) EACH(i, 4) state[block].at[half][i] *= decay[i];
+            if constexpr (R::REWRITES || !R::DELTA) written.multiply(state[block], own + R::KEYS + block * BLOCK);
+        }
+        __syncthreads();
+        if constexpr (R::DELTA) {
+            recalled = R::REWRITES ? Block{} : values;  // with the same keys, one product writes both
+            EACH(warp, KEY_WARPS) recalled.add(partial(warp) + BLOCK);
+            const Operand rewritten(recalled);
+            const float* keys = own + (R::REWRITES ? R::REWRITE_KEYS : R::KEYS);
+            EACH(block, BLOCKS) rewritten.multiply(state[block], keys + block * BLOCK);
+        }
+        if (key_warp() == 0) {
+            EACH(warp, KEY_WARPS - 1) out.add(partial(warp + 1));
+            float* block = outputs + value_warp() * BLOCK;
+            EACH(half, 2) EACH(i, 4) block[(Block::column() + i) * SIDE + Block::row(half)] = out.at[half][i];
+        }
+    }
+};
