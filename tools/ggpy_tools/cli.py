@@ -26,7 +26,7 @@ def _dispatch(arguments: list[str] | None) -> None:
     import typer
 
     import ggpy as gg
-    from ggpy_tools import bench, convert, devices, explain, ops, perplexity, run, testops
+    from ggpy_tools import bench, convert, devices, explain, ops, perplexity, run, testops, tune
 
     app = typer.Typer(
         help="Run, time and inspect models, and test ggpy's backends.",
@@ -43,6 +43,7 @@ def _dispatch(arguments: list[str] | None) -> None:
         convert.convert,
         testops.test_ops,
         ops.ops,
+        tune.tune,
         devices.devices,
     )
     for command in commands:

@@ -1,0 +1,152 @@
+"""The choice between a recurrence's forms, and the measurements that steer it."""
+
+import json
+import logging
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+import ggpy as gg
+from ggpy.graph.op import Alternative
+from ggpy.schedule import tuning
+from ggpy_cuda import CudaBackend
+from ggpy_numpy.backend import interpreter
+from ggpy_tools.conformance.standins import Planner
+from tests.recurrences import Recurrence, forms_of
+
+SAMPLE = Path(__file__).with_name("tuning-1.json")
+"""For 4 heads of 16, recurrent takes 1 us a token, and chunked 20 us and 0.5 us a token. Decomposed
+takes 300 us at every length."""
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    """The CUDA backend's choices, with a folder of measurements that starts empty."""
+    monkeypatch.setenv("GGPY_TUNING_DIR", str(tmp_path))
+    return Planner("cuda", CudaBackend)
+
+
+def layers(tokens, count=1, heads=4, size=16, channels=1):
+    x = gg.input("x", (1, tokens, heads, size))
+    g, beta = gg.input("g", (1, tokens, heads, channels)), gg.input("beta", (1, tokens, heads, 1))
+    for layer in range(count):
+        state = gg.input(f"state {layer}", (1, heads, size, size))
+        key = gg.l2_norm(x, 1e-6)
+        x = gg.rms_norm(gg.gated_delta_net(x, key, x, g, beta, state)[0], 1e-6)
+    return x
+
+
+def chosen(backend, tokens, **shape):
+    (form,) = forms_of(gg.compile(layers(tokens, **shape), backend))
+    return form
+
+
+@pytest.mark.parametrize("form", ["recurrent", "chunked", "decomposed"])
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_one_graph_runs_in_each_form(tuned_backend, rule, form):
+    case = Recurrence(rule, (2, 40, 4, 16), "mixed", key_heads=2, lengths=[40, 21])
+    plan = case.compile(tuned_backend, form=form)
+    assert forms_of(plan) == [form] and f"{form}, as asked" in plan.explain()
+    assert case.error(plan) < 1e-11
+
+
+def test_the_cheapest_of_an_ops_kernels_runs():
+    class Several(gg.HostBackend):
+        registry = gg.Registry()
+        registry.runs(gg.neg, kernel=interpreter, cost=lambda span: span.node.size)
+        registry.runs(gg.neg, kernel=interpreter, cost=lambda span: 10)
+        registry.runs(gg.neg, kernel=interpreter, cost=lambda span: 0, when=lambda span: "never")
+
+    backend = Several("several")
+    plans = [gg.compile(-gg.input("x", size), backend) for size in (3, 10, 50)]
+    picked = [Several.registry.ops[gg.neg].index(plan.steps[0].kernel) for plan in plans]
+    assert picked == [0, 0, 1]
+
+
+def test_unmeasured_the_form_changes_once_and_the_spans_never(card):
+    plans = [gg.compile(layers(2**power, heads=32, size=128), card) for power in range(13)]
+    forms = [form for plan in plans for form in forms_of(plan)]
+    assert (forms[0], forms[-1]) == ("recurrent", "chunked")
+    assert sum(a != b for a, b in pairwise(forms)) == 1
+    assert len({str([step.ops for step in plan.steps]) for plan in plans}) == 1
+    assert "chunked (estimated: recurrent " in plans[-1].explain()
+
+
+def test_a_decomposition_that_loses_is_priced_once_and_never_built(card, monkeypatch):
+    priced, work = [], gg.gated_delta_net.alternative.work
+    watched = Alternative(lambda node: pytest.fail("built"), lambda x: priced.append(x) or work(x))
+    monkeypatch.setattr(gg.gated_delta_net, "alternative", watched)
+    assert forms_of(gg.compile(layers(512, count=20), card)) == ["chunked"] * 20
+    assert len(priced) == 1
+
+
+def test_the_reference_never_decomposes_unasked():
+    plan = gg.compile(layers(4096, size=128), "numpy", fuse=False)
+    assert ["GATED_DELTA_NET"] in [step.ops for step in plan.steps]
+
+
+def test_a_form_that_cannot_run_gives_way_and_says_why(card):
+    plan = gg.compile(layers(2, size=160), card, form="chunked")
+    assert forms_of(plan) == ["recurrent"]
+    assert "chunked refused: heads larger than 128" in plan.explain()
+
+
+def test_an_unknown_form_is_an_error():
+    with pytest.raises(gg.Error, match="one of chunked, decomposed, recurrent; got 'quick'"):
+        gg.compile(layers(2), "numpy", form="quick")
+
+
+def test_stored_times_decide_between_the_measured_lengths(card):
+    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
+    forms = [chosen(card, tokens) for tokens in (1, 38, 45, 500, 700)]
+    assert forms == ["recurrent", "recurrent", "chunked", "chunked", "decomposed"]
+    assert "measured: recurrent 64.0 us, chunked 52.0 us" in gg.compile(layers(64), card).explain()
+
+
+def test_stored_times_correct_nearby_shapes_and_no_other_rule(card):
+    assert chosen(card, 1024, heads=5) == "chunked"
+    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
+    assert chosen(card, 1024, heads=5) == "decomposed"
+    assert chosen(card, 1024, channels=16) == "chunked"
+
+
+def test_stored_rates_price_the_steps(card):
+    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
+    (step,) = gg.compile(-gg.input("x", 1), card).steps
+    assert step.seconds == pytest.approx(3e-6, rel=1e-3)
+
+
+def test_what_is_saved_is_the_kept_format(card):
+    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
+    saved = json.loads(tuning.save(card, tuning.load(card)).read_text())
+    assert saved | {"device": ""} == json.loads(SAMPLE.read_text()) | {"device": ""}
+
+
+def test_each_kind_of_device_has_its_own_file(card):
+    twin, other = Planner("cuda:1", CudaBackend), Planner("cuda:2", CudaBackend)
+    other.description = "../another card"
+    assert tuning.path_of(card) == tuning.path_of(twin) != tuning.path_of(other)
+    assert tuning.path_of(other).parent == tuning.path_of(card).parent
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:200],
+        lambda text: "[]",
+        lambda text: "[" * 100_000,
+        lambda text: text.replace("tuning-1", "tuning-2"),
+        lambda text: text.replace("3e-06", "NaN"),
+        lambda text: text.replace("0.0003", "-1"),
+        lambda text: text.replace('"size": 16', '"size": 0'),
+        lambda text: text.replace('"points"', '"dots"'),
+    ],
+)
+def test_a_damaged_file_is_ignored_with_one_notice(card, caplog, damage):
+    tuning.path_of(card).write_text(damage(SAMPLE.read_text()))
+    with caplog.at_level(logging.WARNING, "ggpy"):
+        plans = [gg.compile(layers(1024), card) for _ in range(2)]
+    assert all("chunked (estimated" in plan.explain() for plan in plans)
+    (notice,) = caplog.messages
+    assert str(tuning.path_of(card)) in notice and "ggpy tune" in notice
