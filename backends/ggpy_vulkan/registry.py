@@ -5,7 +5,7 @@ from ggpy.codegen import conditions
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
-from ggpy_vulkan import scans
+from ggpy_vulkan import chunks, scans
 from ggpy_vulkan.attention import attention_launches
 from ggpy_vulkan.matmul import matmul_launches
 from ggpy_vulkan.recurrence import recurrence_launches
@@ -13,7 +13,20 @@ from ggpy_vulkan.rows import row_launches
 
 row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
 matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
-recurrence_kernel = gg.Kernel(recurrence_launches, conditions.RECURRENCE_PROGRAM, general=True)
+recurrence_kernel = gg.Kernel(
+    recurrence_launches,
+    conditions.RECURRENCE_PROGRAM,
+    general=True,
+    cost=chunks.recurrent_seconds,
+    form="recurrent",
+)
+chunked_kernel = gg.Kernel(
+    chunks.chunked_launches,
+    conditions.CHUNKED_PROGRAM,
+    general=True,
+    cost=chunks.chunked_seconds,
+    form="chunked",
+)
 
 registry = gg.Registry()
 
@@ -25,6 +38,8 @@ registry.fuses(matmul_program, kernel=matmul_kernel)
 
 registry.runs(*RULES, kernel=recurrence_kernel)
 registry.fuses(recurrence_program, kernel=recurrence_kernel)
+registry.runs(*RULES, kernel=chunked_kernel)
+registry.fuses(recurrence_program, kernel=chunked_kernel)
 
 registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.heads_fit)
 registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)

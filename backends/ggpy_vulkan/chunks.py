@@ -1,0 +1,121 @@
+"""The three kernels of a recurrence program in chunks, which `ggpy.codegen.chunks` describes.
+
+They compute in f32: cooperative matrices take only f16, whose range a state does not keep to.
+"""
+
+import functools
+
+from ggpy import Span
+from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
+from ggpy.codegen.lower import lower
+from ggpy.codegen.program import PERIOD, ROWS, Program
+from ggpy.codegen.writer import ceil_div, round_up
+from ggpy_vulkan.launch import Card, Code, Field, Launch, Launches
+from ggpy_vulkan.source import GlslWriter, Shader, filled, program_launch
+
+CHUNKS = (16, 8, 4)
+"""The longest that fits the shared memory is taken."""
+PASS_ROWS = 16
+
+
+def recurrent_seconds(span: Span) -> float:
+    """What an H100 takes. It is the two forms' ratio that matters."""
+    sequences, tokens, heads, _ = span.node.shape
+    return 4e-6 + tokens * 0.5e-6 * max(sequences * heads / 132, 1)
+
+
+def chunked_seconds(span: Span) -> float:
+    sequences, tokens, heads, _ = span.node.shape
+    return 16e-6 + ceil_div(tokens, CHUNKS[0]) * 3e-6 * max(sequences * heads / 32, 1)
+
+
+def chunked_launches(span: Span) -> Launches:
+    lowered = lower(span)
+    tokens = lowered.sizes[PERIOD]
+    heads = lowered.sizes[ROWS] // tokens
+
+    def launches(card: Card) -> list[Launch]:
+        kernels = _kernels(lowered.program, card)
+        records = heads * ceil_div(tokens, kernels.chunk)
+        scratch = 4 * records * kernels.record_floats
+        shares = ceil_div(lowered.program.parts[0].width, PASS_ROWS)
+        return [
+            program_launch(kernels.before, lowered, records, scratch),
+            program_launch(kernels.state_pass, lowered, heads * shares, scratch),
+            program_launch(kernels.after, lowered, records, scratch),
+        ]
+
+    return launches
+
+
+class _Kernels:
+    def __init__(self, program: Program, card: Card) -> None:
+        self._program, self._card = program, card
+        chunked = self._chunked = Chunked.of(program)
+        padded = self._padded = round_up(chunked.part.width, max(RUN * LANES, card.subgroup))
+        vectors = 2 + chunked.rule.delta + chunked.rewrites - chunked.one_decay
+        self._token_floats = vectors * padded + 1
+        room = card.shared_bytes * 7 // 8 // 4  # the rest is for reductions
+        self.chunk = next((x for x in CHUNKS if x * self._token_floats <= room), CHUNKS[-1])
+        matrices = 4 + chunked.rewrites
+        self.record_floats = padded * (matrices * self.chunk + 1) + 2 * self.chunk**2
+        self.before = self._before()
+        self.state_pass = self._state_pass()
+        self.after = self._after()
+
+    def _writer(self, threads: int, shared_floats: int) -> GlslWriter:
+        card, chunked = self._card, self._chunked
+        shader = Shader(card, round_up(threads, card.subgroup))
+        shader.take(shared_floats)
+        shader.fields.append(Field("scratch", "address"))
+        header = filled(
+            "chunks.comp",
+            size=chunked.part.width,
+            padded=self._padded,
+            chunk=self.chunk,
+            rewrites=chunked.rewrites,
+            one_decay=chunked.one_decay,
+            unrolling="dont_unroll" if card.software else "unroll",
+            **chunked.rule._asdict(),
+        )
+        shader.headers.append(header)
+        return GlslWriter(shader, self._program, chunked.part, token_team(self._padded))
+
+    def _before(self) -> Code:
+        chunked = self._chunked
+        writer = self._writer(self.chunk * LANES, self.chunk * self._token_floats)
+        ready = writer.compute([chunked.length])
+        dots = [f"by_{name}.{kind}" for name in "kb"[: 1 + chunked.rewrites] for kind in "xy"]
+        sums = "\n".join(f"{x} = {writer.shader.fold('sum', x, LANES)};" for x in dots)
+        body = filled("chunk_before.comp", operands="\n".join(chunked.operands(writer)), sums=sums)
+        return self._rows("chunk_before", writer, ready, body)
+
+    def _after(self) -> Code:
+        chunked, writer = self._chunked, self._writer(self.chunk * LANES, 0)
+        ready = writer.compute([chunked.length])
+        found = f"read_quad_f32(record, VALUES + own_token * PADDED + {writer.start})"
+        body = [
+            f"vec4 found[RUNS]; EACH(c, RUNS) found[c] = real ? {found} : vec4(0);",
+            writer.supply(chunked.recur, "found[i / 4][i % 4]"),
+            writer.compute(chunked.part.stored, writer.stores),
+        ]
+        return self._rows("chunk_after", writer, ready, "\n".join(body))
+
+    def _rows(self, name: str, writer: GlslWriter, ready: str, body: str) -> Code:
+        length = writer.name(self._chunked.length)
+        source = filled("chunk_rows.comp", ready=ready, length=length, body=body)
+        return writer.shader.finish_program(name, self._program, source)
+
+    def _state_pass(self) -> Code:
+        chunked = self._chunked
+        writer = self._writer(self._padded, PASS_ROWS * (self._padded + 2 * self.chunk))
+        source = filled(
+            "chunk_pass.comp",
+            ready=writer.compute([chunked.state, chunked.length]),
+            state=f"p{chunked.rule.state} + address({writer.name(chunked.state)}) * 4",
+            length=writer.name(chunked.length),
+        )
+        return writer.shader.finish_program("chunk_pass", self._program, source)
+
+
+_kernels = functools.lru_cache(1024)(_Kernels)

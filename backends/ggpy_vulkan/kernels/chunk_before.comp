@@ -1,0 +1,69 @@
+if (chunk * CHUNK >= tokens_seen) return;
+float r[HELD], w[HELD], k[HELD], v[HELD], a[HELD], b[HELD];
+$operands
+
+// Shared memory starts with each token's decay, if it has just one, and then its vectors.
+const int K = CHUNK, A = K + CHUNK * PADDED, B = A + int(DELTA) * CHUNK * PADDED, W = B + int(REWRITES) * CHUNK * PADDED;
+const bool present = THREADS == CHUNK * LANES || own_token < CHUNK;
+vec4 probes[2][RUNS];
+EACH(run, RUNS) {
+    const int place = own_token * PADDED + run * 32 + first;
+    probes[0][run] = QUAD_OF(r, run);
+    probes[1][run] = DELTA ? QUAD_OF(a, run) : vec4(0);
+    if (present) {
+        write_quad_f32(record, VALUES + place, QUAD_OF(v, run));
+        share(K + place, QUAD_OF(k, run));
+        if (DELTA) share(A + place, QUAD_OF(a, run));
+        if (REWRITES) share(B + place, QUAD_OF(b, run));
+        if (!ONE_DECAY) share(W + place, QUAD_OF(w, run));
+    }
+}
+if (present && first == 0) share(own_token, w[0]);
+barrier();
+
+// Each token's keys as they are at the chunk's end.
+for (int key = thread; key < PADDED; key += THREADS) {
+    float decay = 1;
+    for (int four = CHUNK - 4; four >= 0; four -= 4) {
+        vec4 keys, rewrite_keys;
+        EACH(back, 4) {
+            const int place = (four + 3 - back) * PADDED + key;
+            keys[3 - back] = shared_float(K + place) * decay;
+            if (REWRITES) rewrite_keys[3 - back] = shared_float(B + place) * decay;
+            decay *= shared_float(ONE_DECAY ? four + 3 - back : W + place);
+        }
+        write_quad_f32(record, KEYS + key_place(key, four), keys);
+        if (REWRITES) write_quad_f32(record, REWRITE_KEYS + key_place(key, four), rewrite_keys);
+    }
+    write_f32(record, DECAY + key, decay);
+}
+
+// Carry the probes back. Threads that sum together must take the same steps.
+const int last = SUBGROUP < LANES ? CHUNK - 1 : own_token | SUBGROUP / LANES - 1;
+for (int earlier = CHUNK - 1; earlier >= 0; --earlier) {
+    const int theirs = (earlier * PADDED + first) / 4;
+    const bvec2 passes = bvec2(earlier + int(LAGGED) <= own_token, earlier < own_token);
+    vec2 by_k = vec2(0), by_b = vec2(0);
+    if (earlier <= last) {
+        EACH(run, RUNS) EACH(kind, 1 + int(DELTA)) {
+            by_k[kind] += dot(probes[kind][run], shared_quad(K / 4 + theirs + 8 * run));
+            if (REWRITES) by_b[kind] += dot(probes[kind][run], shared_quad(B / 4 + theirs + 8 * run));
+        }
+        $sums
+        if (SUBGROUP < LANES) barrier();
+        EACH(run, RUNS) {
+            const vec4 decay = ONE_DECAY ? vec4(shared_float(earlier)) : shared_quad(W / 4 + theirs + 8 * run);
+            const vec4 their_a = DELTA ? shared_quad(A / 4 + theirs + 8 * run) : vec4(0);
+            EACH(kind, 1 + int(DELTA)) if (passes[kind]) {
+                probes[kind][run] *= decay;
+                if (DELTA) probes[kind][run] += their_a * (REWRITES ? by_b[kind] : by_k[kind]);
+            }
+        }
+    }
+    // With the same keys, a token's value and what it recalls are written as one.
+    const vec2 mixes = mix(vec2(0, float(!REWRITES && earlier == own_token)), by_k, passes);
+    if (present && first < 8) write_f32(record, mix_place(first / 4 * CHUNK + own_token, earlier), first == 0 ? mixes.x : mixes.y);
+}
+EACH(run, RUNS) EACH(kind, 2) {
+    if (present) write_quad_f32(record, probe_place(kind * CHUNK + own_token, run * 32 + first), probes[kind][run]);
+}

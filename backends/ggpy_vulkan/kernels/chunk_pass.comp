@@ -1,0 +1,67 @@
+// The state's pass through the chunks. Its rows do not meet, so a block takes 16 of them, and each
+// thread holds one key's. To read the state, a thread takes one probe over PROBES of the keys.
+// Each part of the next record is asked for as soon as its registers are free.
+const int ROWS = 16, QUADS = ROWS / 4, SHARES = CEIL_DIV(SIZE, ROWS), SPLITS = PADDED / PROBES;
+const int WRITTEN = QUADS * PADDED, RECALLED = WRITTEN + CHUNK * QUADS;  // in shared memory, after the state
+const int VALUE_LOADS = CEIL_DIV(CHUNK * QUADS, THREADS);
+const index head = block / SHARES, row = head / HEADS * period * HEADS + head % HEADS;
+const int first_value = block % SHARES * ROWS, probe = thread % PROBES, split = thread / PROBES;
+$ready
+const int chunks = int(CEIL_DIV($length, CHUNK));
+if (chunks == 0) return;
+const address memory = $state;
+address record = scratch + address(head * CEIL_DIV(period, CHUNK)) * RECORD_BYTES;
+
+#define EACH_CELL EACH(q, QUADS) EACH(i, 4) if (SIZE == PADDED || max(thread, first_value + 4 * q + i) < SIZE)
+#define CELL (KEY_MAJOR ? thread * SIZE + first_value + 4 * q + i : (first_value + 4 * q + i) * SIZE + thread)
+#define VALUE_PLACE(quad) (VALUES + (quad) / QUADS * PADDED + first_value + (quad) % QUADS * 4)
+#define FETCH_PROBES(from) \
+    EACH(j, PROBES / 4) probes[j] = read_quad_f32(from, 4 * (j * PADDED + thread)); \
+    EACH(j, VALUE_LOADS) values[j] = read_quad_again(from, VALUE_PLACE(min(j * THREADS + thread, CHUNK * QUADS - 1)));
+#define FETCH_MIXES(from) EACH(j, CHUNK / 4) mixes[j] = read_quad_f32(from, mix_place(probe, 4 * j));
+#define FETCH_KEYS(from) \
+    decay = read_f32(from, DECAY + thread); \
+    EACH(j, CHUNK / 4) keys[j] = read_quad_f32(from, KEYS + key_place(thread, 4 * j)); \
+    EACH(j, CHUNK / 4) if (REWRITES) rewrite_keys[j] = read_quad_f32(from, REWRITE_KEYS + key_place(thread, 4 * j));
+
+vec4 state[QUADS], probes[PROBES / 4], values[VALUE_LOADS], mixes[CHUNK / 4], keys[CHUNK / 4], rewrite_keys[CHUNK / 4];
+float decay;
+FETCH_PROBES(record) FETCH_MIXES(record) FETCH_KEYS(record)
+EACH(q, QUADS) state[q] = vec4(0);
+EACH_CELL state[q][i] = read_again(memory, CELL);
+
+for (int chunk = 0; chunk < chunks; ++chunk, record += RECORD_BYTES) {
+    const address next = record + (chunk + 1 < chunks ? RECORD_BYTES : 0);
+    EACH(q, QUADS) share(4 * (q * PADDED + thread), state[q]);
+    EACH(j, VALUE_LOADS) if (j * THREADS + thread < CHUNK * QUADS) share(4 * (WRITTEN + j * THREADS + thread), values[j]);
+    barrier();
+
+    vec4 partial[QUADS];
+    EACH(q, QUADS) partial[q] = vec4(0);
+    STEPS(key, PROBES) EACH(q, QUADS) partial[q] += probes[key / 4][key % 4] * shared_quad(q * PADDED + split * PROBES + key);
+    FETCH_PROBES(next)
+    barrier();
+    EACH(q, QUADS) share(4 * (q * PADDED + thread), partial[q]);
+    barrier();
+
+    EACH(trip, CEIL_DIV(QUADS, SPLITS)) {
+        const int q = trip * SPLITS + split;
+        if (q >= QUADS) break;
+        vec4 found = vec4(0);
+        STEPS(other, SPLITS) found += shared_quad(q * PADDED + other * PROBES + probe);
+        STEPS(token, CHUNK) found += mixes[token / 4][token % 4] * shared_quad(WRITTEN + token * QUADS + q);
+        if (probe < CHUNK) write_quad_f32(record, VALUE_PLACE(probe * QUADS + q), found);
+        else share(4 * (RECALLED + (probe - CHUNK) * QUADS + q), found);
+    }
+    FETCH_MIXES(next)
+    barrier();
+
+    EACH(q, QUADS) state[q] *= decay;
+    STEPS(token, CHUNK) EACH(q, QUADS) {
+        state[q] += keys[token / 4][token % 4] * shared_quad((REWRITES ? WRITTEN : RECALLED) + token * QUADS + q);
+        if (REWRITES) state[q] += rewrite_keys[token / 4][token % 4] * shared_quad(RECALLED + token * QUADS + q);
+    }
+    FETCH_KEYS(next)
+    barrier();
+}
+EACH_CELL write_f32(memory, CELL, state[q][i]);
