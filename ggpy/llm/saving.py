@@ -43,7 +43,7 @@ def identify(checkpoint: Checkpoint) -> Identity:
         for key, value in checkpoint.settings.values.items()
         if key.startswith(prefix) and isinstance(value, int | float)
     }
-    weights = {name: _sampled(tensor.data.reshape(-1)) for name, tensor in checkpoint.tensors.items()}
+    weights = {name: _sampled(tensor.data) for name, tensor in checkpoint.tensors.items()}
     return {"settings": settings | {"architecture": checkpoint.architecture}, "weights": weights}
 
 
@@ -88,7 +88,9 @@ def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Sa
     _check_identity(header, identity)
     try:
         saved = Saved(
-            *(header.get(key, int) for key in ("length", "history", "earliest")),
+            length=header.get("length", int),
+            history=header.get("history", int),
+            earliest=header.get("earliest", int),
             tokens=arrays.pop("tokens").tolist(),
             state=arrays.pop("state"),
             caches=[arrays.pop(f"cache.{index}") for index in range(len(runner.pools.caches))],
