@@ -22,7 +22,8 @@ _SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _SIGNS_OR_PATH = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _PHRASE = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C})]+"
-_ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+# In llama.cpp, no range of characters takes in a wide space.
+_ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}&&[^\s]]+"
 _HAN = (
     r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
     r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2EBEF}\x{2F800}-\x{2FA1F}"
@@ -64,9 +65,7 @@ _DEEPSEEK3 = _any_of(
     r" ?[\p{P}\p{S}]+[\r\n]*",
     _SPACES,
 )
-_DEEPSEEK_SIGNS = (
-    r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+"
-)
+_DEEPSEEK_SIGNS = r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3001}\x{3002}]+"
 
 TABLE = [
     PreTokenizer(

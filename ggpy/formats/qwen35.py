@@ -7,7 +7,7 @@ import numpy as np
 
 from ggpy.formats import encodings, translation
 from ggpy.formats.checkpoint import Checkpoint, Settings
-from ggpy.formats.translation import Translation, section
+from ggpy.formats.translation import Selection, Translation, section
 
 ARCHITECTURES = {
     "qwen3_5": "qwen35",
@@ -147,13 +147,18 @@ def _delta_net(
     def move(name: str, own: str, shape: tuple[int, ...], rows: int, axis: int = 0) -> None:
         """The last `heads * rows` entries along the axis belong to the value heads."""
         tensor = moves.take(f"{source}.{own}", *shape)
-        is_matrix = "_proj" in own
-        values = (encodings.float_view if is_matrix else encodings.to_f32)(tensor).reshape(shape)
-        if turns > 1:
-            start = shape[axis] - heads * rows
-            dealt = np.arange(start, shape[axis]).reshape(key_heads, turns, rows).swapaxes(0, 1)
-            values = values.take(np.append(np.arange(start), dealt), axis)
-        moves.put(f"{block}.{name}", tensor, -np.exp(values) if own == "A_log" else values)
+        start = shape[axis] - heads * rows
+        dealt = np.arange(start, shape[axis]).reshape(-1, turns, rows).swapaxes(0, 1)
+        order = np.append(np.arange(start), dealt)
+        if "_proj" not in own:
+            values = encodings.to_f32(tensor).reshape(shape).take(order, axis)
+            moves.put(f"{block}.{name}", tensor, -np.exp(values) if own == "A_log" else values)
+        elif tensor.shape != shape:
+            raise tensor.error(f"has shape {tensor.shape}, but the settings call for {shape}")
+        else:
+            moves.tensors[f"{block}.{name}"] = (
+                Selection(tensor, order, axis) if turns > 1 else tensor
+            )
 
     move("ssm_conv1d.weight", "conv1d.weight", (channels, taps), size)
     move("ssm_a", "A_log", (heads,), 1)
@@ -175,8 +180,10 @@ def _ungroup_inputs(moves: Translation, block: str, source: str, settings: dict[
     key_heads, size = settings["ssm.group_count"], settings["ssm.state_size"]
     width, group = settings["embedding_length"], settings["ssm.inner_size"] // key_heads
     tensor = moves.take(f"{source}.in_proj_qkvz.weight", key_heads * 2 * (size + group), width)
-    by_head = encodings.float_view(tensor).reshape(key_heads, -1, width)
+    if tensor.shape[1:] != (width,):
+        raise tensor.error(f"has shape {tensor.shape}, but must have rows of {width}")
+    by_head = np.arange(tensor.shape[0]).reshape(key_heads, -1)
     parts = np.split(by_head, [size, 2 * size, 2 * size + group], axis=1)
-    *qkv, gate = (part.reshape(-1, width) for part in parts)
-    moves.put(f"{block}.attn_qkv.weight", tensor, np.concatenate(qkv))
-    moves.put(f"{block}.attn_gate.weight", tensor, gate)
+    *qkv, gate = (part.ravel() for part in parts)
+    moves.tensors[f"{block}.attn_qkv.weight"] = Selection(tensor, np.concatenate(qkv))
+    moves.tensors[f"{block}.attn_gate.weight"] = Selection(tensor, gate)

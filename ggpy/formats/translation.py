@@ -29,6 +29,24 @@ class Stack(StoredTensor):
         return _frozen(np.concatenate([part.data for part in self.parts]))
 
 
+class Selection(StoredTensor):
+    """A matrix's rows or columns in another order. Like a `Stack`, it is made on use."""
+
+    source: StoredTensor
+    order: np.ndarray
+    axis: int
+
+    def __init__(self, source: StoredTensor, order: np.ndarray, axis: int = 0) -> None:
+        shape = (*source.shape[:axis], len(order), *source.shape[axis + 1 :])
+        vars(self).update(path=source.path, name=source.name, dtype=source.dtype, shape=shape)
+        vars(self).update(source=source, order=order, axis=axis)
+
+    @property
+    def data(self) -> np.ndarray:
+        values = encodings.float_view(self.source).take(self.order, self.axis)
+        return _frozen(values.reshape(-1).view(np.uint8))
+
+
 class Translation:
     """Moves tensors from the file's names to GGUF's. Errors name them as the file does."""
 

@@ -50,7 +50,7 @@ def load(
 ) -> Model:
     """Load a model from a file, a folder or a Hugging Face name.
 
-    `context` caps a sequence's length. `tokenizer` names a tokenizer.json, its folder or its
+    `context` caps a sequence's length. `tokenizer` names a tokenizer's file, its folder or its
     Hugging Face model, to use in place of the model's own. The rest goes to `gg.compile`.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):

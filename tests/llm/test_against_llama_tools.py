@@ -39,13 +39,13 @@ HARD_TEXT = (
 )
 
 
-def check_tokens(path, folder, tokenizer=None):
+def check_tokens(path, folder, tokenizer=None, text=HARD_TEXT):
     tokenizer = tokenizer or tokenizer_of(path)
-    (folder / "text").write_bytes(HARD_TEXT.encode())
+    (folder / "text").write_bytes(text.encode())
     for flags in ([], ["--no-parse-special"]):
         arguments = ["-m", path, "-f", folder / "text", "--ids", "--no-escape", *flags]
         expected = json.loads(llama_tools.run("llama-tokenize", *arguments)[0])
-        tokens = tokenizer.encode(HARD_TEXT, parse_special=not flags)
+        tokens = tokenizer.encode(text, parse_special=not flags)
         assert [(each, tokenizer.decode([each])) for each in tokens] == [
             (each, tokenizer.decode([each])) for each in expected
         ]
@@ -56,7 +56,10 @@ def test_each_pre_tokenizer_gives_llama_cpps_tokens(tmp_path, pre):
     values = vocabularies.byte_pairs(HARD_TEXT, pre, longest=8)
     # With no merge that makes it, this word tells whether whole words are looked up.
     values["merges"] = [pair for pair in values["merges"] if pair.replace(" ", "") != "Ġsure"]
-    check_tokens(vocabularies.write(tmp_path, values), tmp_path)
+    # Release 9222 does not count "~" as a symbol; later ones do, as the models themselves do.
+    counts_symbols = r"\p{S}" in pretokenizers.BY_NAME[pre].patterns[-1]
+    text = HARD_TEXT.replace("~", "") if counts_symbols else HARD_TEXT
+    check_tokens(vocabularies.write(tmp_path, values), tmp_path, text=text)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -154,7 +157,8 @@ def test_rwkv7_in_q4_k_m_runs_as_stored_and_agrees_with_its_weights(
     llama_tools.run("llama-quantize", whole, quantised, "Q4_K_M", 2)
     assert {"q4_k", "q6_k"} <= {each.dtype for each in formats.read(quantised).tensors.values()}
     dequantised = convert(quantised, whole, "f32")
-    tokens = np.random.default_rng(0).integers(0, 65536, 32)
+    # From 32 tokens on, a llama.cpp built with BLAS dequantises, and so shows no error of its own.
+    tokens = np.random.default_rng(0).integers(0, 65536, 31)
     expected = llm.load(dequantised, "numpy", precision="exact").logits(tokens)
     limit = 2 * nmse(libllama.logits(libraries, quantised, tokens), expected)
 

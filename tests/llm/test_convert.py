@@ -14,8 +14,9 @@ import ggpy as gg
 from ggpy import formats, llm
 from ggpy.formats import tokenizer_json
 from ggpy.llm.convert import convert
+from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_folder
-from tests.llm import hybrids, tiny, vocabularies
+from tests.llm import hybrids, tiny, tiny_rwkv, vocabularies
 from tests.llm.hybrid_logits import true_logits
 from tests.llm.tiny import TOKENS
 from tests.llm.vocabularies import tokenizer_of
@@ -41,8 +42,14 @@ def hybrid(architecture, folder):
     return write_folder(folder / "hybrid", config, weights), true_logits(config, weights, TOKENS)
 
 
+def rwkv(version, folder):
+    weights = tiny_rwkv.checkpoint(version)
+    return write_pth(folder / "rwkv.pth", weights), tiny_rwkv.logits(version, weights, TOKENS)
+
+
 # Each writes a model, and returns its path and its true logits.
 SOURCES = {"llama": llama} | {name: functools.partial(hybrid, name) for name in hybrids.CONFIGS}
+SOURCES["rwkv6"] = functools.partial(rwkv, "6")
 
 
 def logits(path):
@@ -95,7 +102,6 @@ def test_the_command_writes_a_file_that_chats_like_its_source(tmp_path):
     source, _ = llama(tmp_path)
     path = ggpy_output("convert", source, "--outtype", "f32", "-o", tmp_path / "out.gguf").strip()
     flags = ["-p", "ab é", "-n", 12, "--temp", 0, "-b", "numpy", "--precision", "exact"]
-    # SentencePiece in GGUF puts a space after each special token, so this template has none.
     assert ggpy_output("run", "-m", path, "--raw", *flags) == ggpy_output(
         "run", "-m", source, "--raw", *flags
     )

@@ -80,7 +80,7 @@ def perplexity(
             start_token = model.tokenizer.start_token
             tokens = saved.chunks.ravel().tolist() if saved else _encode(model, file, text, context)
             chunks = scores.cut(tokens, context, limit)
-            base = saved and Base(saved.vocabulary, saved.predict, -logits_file.RANGE)
+            base = Base(saved.vocabulary, saved.predict, -logits_file.RANGE) if saved else None
             if differs or (compare and not saved):
                 if base_fuse is None:
                     base_fuse = not no_fuse if differs else no_fuse
