@@ -96,6 +96,8 @@ class Copier:
         kept = gg.input("kept", (count, 1))
         updates: dict[gg.Backend, dict[gg.State, gg.Tensor]] = defaultdict(dict)
         for pool, home in homes.items():
+            if not pool.size:  # such as that of a convolution with one tap
+                continue
             state = target.states[pool]
             rows = gg.get_rows(source.states[pool].reshape(-1, pool.size), sources)
             table = gg.set_rows(state.reshape(-1, pool.size), gg.where(kept, rows, 0.0), targets)
