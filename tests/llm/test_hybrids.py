@@ -170,9 +170,9 @@ def test_a_longer_prompt_needs_no_other_cuda_kernel(tmp_path, monkeypatch, archi
     monkeypatch.setattr(dry_run, "compile_all", lambda codes, architecture: codes)
     backend = dry_run.DryRun(dry_run.HOPPER)
     model = load(hybrids.write(tmp_path, *hybrids.make(architecture)), backend, "fast")
-    model.plan(tokens=16)
+    model.plan(tokens=128)  # past the change to the chunked delta rule
     before = set(backend.binaries)
-    model.plan(tokens=32)
+    model.plan(tokens=256)
     assert before and set(backend.binaries) == before
 
 
