@@ -19,14 +19,16 @@ _HEADERS = ["blocks.cuh", "chunks.cuh"]
 
 
 def recurrent_seconds(span: Span) -> float:
-    """What an H100 takes. It is the two forms' ratio that matters."""
-    sequences, tokens, heads, _ = span.node.shape
-    return 3e-6 + tokens * 0.5e-6 * max(sequences * heads / 132, 1)
+    """Roughly what an H100 takes: one head's tokens in turn, or the work of all the heads."""
+    sequences, tokens, heads, size = span.node.shape
+    a_token = 1.5e-7 + 3e-11 * size * size
+    return 3e-6 + tokens * a_token * max(sequences * heads / 200, 1)
 
 
 def chunked_seconds(span: Span) -> float:
-    sequences, tokens, heads, _ = span.node.shape
-    return 12e-6 + ceil_div(tokens, CHUNK) * 1e-6 * max(sequences * heads / 32, 1)
+    sequences, tokens, heads, size = span.node.shape
+    rows = sequences * heads * size
+    return 8e-6 + ceil_div(tokens, CHUNK) * (max(4e-7, 1.2e-10 * rows) + 1.5e-10 * rows)
 
 
 def chunked_launches(span: Span) -> Launches:

@@ -19,14 +19,16 @@ PASS_ROWS = 16
 
 
 def recurrent_seconds(span: Span) -> float:
-    """What an H100 takes. It is the two forms' ratio that matters."""
-    sequences, tokens, heads, _ = span.node.shape
-    return 4e-6 + tokens * 0.5e-6 * max(sequences * heads / 132, 1)
+    """Roughly what an H100 takes: one head's tokens in turn, or the work of all the heads."""
+    sequences, tokens, heads, size = span.node.shape
+    a_token = 1.5e-7 + 4e-11 * size * size
+    return 4e-6 + tokens * a_token * max(sequences * heads / 200, 1)
 
 
 def chunked_seconds(span: Span) -> float:
-    sequences, tokens, heads, _ = span.node.shape
-    return 16e-6 + ceil_div(tokens, CHUNKS[0]) * 3e-6 * max(sequences * heads / 32, 1)
+    sequences, tokens, heads, size = span.node.shape
+    rows = sequences * heads * size
+    return 14e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 4e-12 * rows * size) + 2e-10 * rows)
 
 
 def chunked_launches(span: Span) -> Launches:

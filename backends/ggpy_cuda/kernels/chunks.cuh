@@ -149,12 +149,21 @@ template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
     static DEVICE float* stage(int number) { return (float*)shared + number * STAGE; }
     static DEVICE float* partial(int warp) { return stage(STAGES) + (value_warp() * KEY_WARPS + warp) * 2 * BLOCK; }
 
-    template <class Visit> DEVICE void each_cell(float* memory, Visit visit) {
-        EACH(block, BLOCKS) EACH(half, 2) EACH(i, 4) {
+    template <bool STORE> DEVICE void exchange(float* memory) {
+        EACH(block, BLOCKS) EACH(half, 2) {
             const int value = first_value + value_warp() * SIDE + Block::row(half);
-            const int key = (key_warp() * BLOCKS + block) * SIDE + Block::column() + i;
-            const int place = R::KEY_MAJOR ? key * R::SIZE + value : value * R::SIZE + key;
-            if (R::SIZE == R::PADDED || max(key, value) < R::SIZE) visit(state[block].at[half][i], memory[place]);
+            const int key = (key_warp() * BLOCKS + block) * SIDE + Block::column();
+            float* held = state[block].at[half];
+            if constexpr (R::SIZE == R::PADDED && !R::KEY_MAJOR) {
+                if (STORE) write_run<4>(memory + value * R::SIZE + key, held);
+                else read_run<4>(held, memory + value * R::SIZE + key);
+            } else {
+                EACH(i, 4) if (max(key + i, value) < R::SIZE) {
+                    const int place = R::KEY_MAJOR ? (key + i) * R::SIZE + value : value * R::SIZE + key + i;
+                    if (STORE) memory[place] = held[i];
+                    else held[i] = memory[place];
+                }
+            }
         }
     }
 
@@ -182,7 +191,7 @@ template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
 
     DEVICE void run(float* memory, float* record, int chunks) {
         EACH(ahead, STAGES) fetch(stage(ahead), record + ahead * R::FLOATS, ahead < chunks);
-        each_cell(memory, [](float& held, float& stored) { held = stored; });
+        exchange<false>(memory);
         for (int chunk = 0; chunk < chunks; ++chunk, record += R::FLOATS) {
 #if __CUDA_ARCH__ >= 800
             await_copies<STAGES - 1>();
@@ -192,7 +201,7 @@ template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
             __syncthreads();
             fetch(stage(chunk % STAGES), record + STAGES * R::FLOATS, chunk + STAGES < chunks);
         }
-        each_cell(memory, [](float& held, float& stored) { stored = held; });
+        exchange<true>(memory);
     }
 
     DEVICE void step(const float* chunk, float* outputs) {

@@ -6,6 +6,7 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from tests.backends.cuda.dry_run import HOPPER, TURING, DryRun
+from tests.recurrences import Recurrence
 from tests.weights import random_weight
 
 
@@ -45,15 +46,22 @@ def test_the_kernels_that_are_no_program_compile():
     assert compiled(backend) == {"cumsum", "sort", "solve_tri", "ssm_scan", "wkv4"}
 
 
+@pytest.mark.parametrize("card", [HOPPER, TURING], ids=["hopper", "turing"])
+def test_the_largest_chunks_compile_and_fit_in_shared_memory(card):
+    backend = DryRun(card)
+    Recurrence("wkv7", (1, 40, 2, 128)).compile(backend, form="chunked", precision="fast")
+    assert compiled(backend) == {"chunk_before", "chunk_pass", "chunk_after"}
+
+
 @pytest.mark.parametrize(
-    ("name", "kernels"), [("rwkv7", {"recur", "recur_once"}), ("llama", {"attention"})]
+    ("name", "kernels"), [("rwkv7", {"recur_once", "chunk_pass"}), ("llama", {"attention"})]
 )
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_models_kernels_compile_and_serve_every_prompt_length(shared, name, kernels, fuse):
     backend = DryRun(HOPPER)
     path = shared / "models" / "gguf" / f"{name}.gguf"
     model = llm.load(path, backend=backend, fuse=fuse, fallback=False)
-    model.plan(tokens=1), model.plan(tokens=16)
+    model.plan(tokens=1), model.plan(tokens=16), model.plan(tokens=1024)  # each form once
     assert compiled(backend) >= kernels
     before = len(backend.binaries)
     for tokens in (32, 64, 128, 256, 512):

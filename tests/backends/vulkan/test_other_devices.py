@@ -11,6 +11,7 @@ from tests.backends.test_attention import attend
 from tests.backends.vulkan.emulation import HOPPER, emulated
 from tests.graphs import Inputs
 from tests.measures import nmse
+from tests.recurrences import Recurrence
 from tests.weights import random_weight
 
 
@@ -117,3 +118,10 @@ def test_a_head_that_needs_too_many_threads_is_refused(least):
     vectors = [gg.input("x", (1, 1, 1, 256))] * 6
     with pytest.raises(gg.BackendError, match=r"heads of 256 .* allows 128"):
         gg.compile(gg.rwkv_wkv7(*vectors, gg.input("state", (1, 1, 256, 256))), least)
+
+
+@pytest.mark.parametrize(("rule", "size"), [("gdn", 64), ("wkv7", 128)])
+def test_chunks_shrink_to_the_shared_memory(device, rule, size):
+    case = Recurrence(rule, (2, 37, 1, size), "mixed", lengths=[37, 6])
+    assert case.error(case.compile(device, form="chunked")) < 1e-11
+    assert device.ran == ["chunk_before", "chunk_pass", "chunk_after"]

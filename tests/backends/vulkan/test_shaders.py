@@ -66,11 +66,11 @@ def test_every_format_compiles_to_matrices_and_byte_dots(card, compiler):
         assert (b"SPV_KHR_integer_dot_product" in binaries["matvec"]) == (dtype not in FLOATS)
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("rwkv7", "recur"), ("llama", "attention")])
+@pytest.mark.parametrize(("name", "kernel"), [("rwkv7", "chunk_pass"), ("llama", "attention")])
 def test_a_models_shaders_serve_every_prompt_length(shared, compiler, name, kernel):
     backend = DryRun(HOPPER, compiler)
     model = llm.load(shared / "models" / "gguf" / f"{name}.gguf", backend=backend, fallback=False)
-    model.plan(tokens=1), model.plan(tokens=16)
+    model.plan(tokens=1), model.plan(tokens=16), model.plan(tokens=512)  # each form once
     before = set(backend.binaries)
     assert kernel in {code.name for code in before}
     model.plan(tokens=128)
@@ -85,7 +85,8 @@ def test_offsets_past_two_billion_are_64_bits_wide(compiler):
     outputs = [gg.mul_mat(w, gg.norm(x[:1], 1e-5)), gg.mul_mat(w[:64], x), gg.soft_max(x)]
     outputs += [gg.flash_attn_ext(heads[:, :1], keys, keys), gg.cumsum(x), gg.argsort(x)]
     outputs += gg.rwkv_wkv7(*[heads] * 6, gg.input("state", (1, 32, 64, 64)))
-    gg.compile(outputs, backend, fuse=False, fallback=False)
+    for form in ("recurrent", "chunked"):
+        gg.compile(outputs, backend, fuse=False, fallback=False, form=form)
     wide = {code.name for code in backend.binaries if "#define index int64_t" in code.source}
     assert wide == {
         "matvec",
@@ -96,4 +97,7 @@ def test_offsets_past_two_billion_are_64_bits_wide(compiler):
         "cumsum",
         "sort",
         "recur",
+        "chunk_before",
+        "chunk_pass",
+        "chunk_after",
     }
