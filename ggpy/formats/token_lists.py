@@ -76,6 +76,8 @@ def _read_lines(
             raise FileError(f"{path}: line {number} is {line[:60]!r}, not {expected}") from None
         if pieces.setdefault(token, piece) != piece:
             raise FileError(f"{path}: line {number} is a second token {token}")
+    if not pieces:
+        raise FileError(f"{path}: the file is empty")
     return pieces
 
 

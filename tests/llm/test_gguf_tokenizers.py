@@ -124,6 +124,12 @@ def test_a_damaged_line_of_a_world_file_is_named(tmp_path, line):
         token_lists.read_world(path)
 
 
+def test_a_blank_world_file_is_an_error(tmp_path):
+    (tmp_path / "world.txt").write_text("\n")
+    with pytest.raises(gg.FileError, match="the file is empty"):
+        token_lists.read_world(tmp_path / "world.txt")
+
+
 def test_tiktoken_ranks_become_merges(tmp_path):
     entries = [bytes([byte]) for byte in range(256)] + [b"bc", b"ab", b"abc", b"cd"]
     lines = [f"{base64.b64encode(entry).decode()} {rank}" for rank, entry in enumerate(entries)]

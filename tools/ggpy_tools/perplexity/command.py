@@ -136,7 +136,9 @@ def _read_text(file: Path | None) -> str:
 
     if file is None:
         raise gg.Error("give the text to score with -f FILE")
-    return read_text(file).removesuffix("\n")  # as llama.cpp does
+    if text := read_text(file).removesuffix("\n"):  # as llama.cpp does
+        return text
+    raise gg.FileError(f"{file}: the file is empty")
 
 
 def _encode(model: "llm.Model", file: Path | None, text: str, context: int) -> list[int]:
