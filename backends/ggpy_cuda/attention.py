@@ -7,13 +7,7 @@ from ggpy.codegen.writer import round_up
 from ggpy_cuda.launch import THREADS, Launches
 from ggpy_cuda.source import filled, named_launch
 
-LARGEST_HEAD = 1024
 RUN = 8
-
-
-def heads_fit(span: Span) -> str | None:
-    largest = max(x.shape[-1] for x in span.node.inputs[:3])
-    return f"heads larger than {LARGEST_HEAD}" if largest > LARGEST_HEAD else None
 
 
 def attention_launches(span: Span) -> Launches:

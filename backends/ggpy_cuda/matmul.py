@@ -10,18 +10,6 @@ from ggpy_cuda.launch import Card, Launch, Launches
 from ggpy_cuda.matvec import matvec_kernel
 from ggpy_cuda.source import program_launch
 
-MOST_PARTS = 12
-MOST_PRODUCTS = 4
-
-
-def few_products(span: Span) -> str | None:
-    parts = lower(span).program.parts
-    if len(parts) > MOST_PARTS:
-        return f"it has more than {MOST_PARTS} independent results"
-    if any(len(part.find("dot")) > MOST_PRODUCTS for part in parts):
-        return f"one result needs more than {MOST_PRODUCTS} matmuls, which registers cannot hold"
-    return None
-
 
 def matmul_launches(span: Span) -> Launches:
     lowered, fast = lower(span), span.options.precision == "fast"

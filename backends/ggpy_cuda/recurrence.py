@@ -7,31 +7,16 @@ from ggpy.codegen.lower import lower
 from ggpy.codegen.products import FLOAT_PIECE, Product
 from ggpy.codegen.program import PERIOD, ROWS, Program
 from ggpy.codegen.writer import Team, ceil_div, round_up
-from ggpy.graph.op import Kind
 from ggpy_cuda.launch import Code, Launches
 from ggpy_cuda.matvec import matvec_type
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch
 
-LARGEST_HEAD = 256
 LANES = 4
 """Threads for each row of the state, and of a matmul's weights."""
 MOST_TOKENS = 8
 VECTORS = 7
 HELD_BYTES = 512
 """The weights of its matmuls that a thread keeps in registers."""
-FEW_SEQUENCES = 8
-
-
-def head_fits(span: Span) -> str | None:
-    size = span.nodes_of(Kind.RECURRENCE)[0].shape[-1]
-    return f"heads larger than {LARGEST_HEAD}" if size > LARGEST_HEAD else None
-
-
-def matmuls_pay(span: Span) -> str | None:
-    sequences, tokens, *_ = span.nodes_of(Kind.RECURRENCE)[0].shape
-    if span.nodes_of(Kind.MATMUL) and (tokens > 1 or sequences > FEW_SEQUENCES):
-        return "its matmuls would read their weights again for every token"
-    return None
 
 
 def recurrence_launches(span: Span) -> Launches:

@@ -1,34 +1,29 @@
 """What the CUDA backend runs, and what it fuses."""
 
 import ggpy as gg
-from ggpy.codegen.conditions import CHUNKED_PROGRAM
-from ggpy.codegen.lower import lowers_to
-from ggpy.codegen.planes import weights_in_whole_groups
-from ggpy.codegen.program import Form
+from ggpy.codegen import conditions
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_cuda import chunks, scans
-from ggpy_cuda.attention import attention_launches, heads_fit
-from ggpy_cuda.matmul import few_products, matmul_launches
-from ggpy_cuda.recurrence import head_fits, matmuls_pay, recurrence_launches
+from ggpy_cuda.attention import attention_launches
+from ggpy_cuda.matmul import matmul_launches
+from ggpy_cuda.recurrence import recurrence_launches
 from ggpy_cuda.rows import row_launches
 from ggpy_cuda.wkv4 import wkv4_launches
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
 
-row_kernel = gg.Kernel(row_launches, (lowers_to(Form.ROWS),), general=True)
-matmul_kernel = gg.Kernel(
-    matmul_launches, (weights_in_whole_groups, lowers_to(Form.MATMUL), few_products), general=True
-)
+row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
+matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
 recurrence_kernel = gg.Kernel(
     recurrence_launches,
-    (lowers_to(Form.RECURRENCE), head_fits, matmuls_pay, weights_in_whole_groups),
+    conditions.RECURRENCE_PROGRAM,
     general=True,
     cost=chunks.recurrent_seconds,
     form="recurrent",
 )
 chunked_kernel = gg.Kernel(
     chunks.chunked_launches,
-    CHUNKED_PROGRAM,
+    conditions.CHUNKED_PROGRAM,
     general=True,
     cost=chunks.chunked_seconds,
     form="chunked",
@@ -40,8 +35,8 @@ registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), ke
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*RULES, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
-registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=heads_fit)
-registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=scans.state_fits)
+registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.heads_fit)
+registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)
 registry.runs(gg.rwkv_wkv4, kernel=wkv4_launches)
 registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
 registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)

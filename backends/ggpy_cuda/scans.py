@@ -7,7 +7,6 @@ from ggpy_cuda.launch import THREADS, Launches, Scratch
 from ggpy_cuda.source import filled, named_launch
 
 SHARED_KEYS = 4096
-WIDEST_STATE = 1024
 
 
 def cumsum_launches(span: Span) -> Launches:
@@ -31,11 +30,6 @@ def sort_launches(span: Span) -> Launches:
 def solve_tri_launches(span: Span) -> Launches:
     blocks = ceil_div(span.node.size // span.node.shape[-2], THREADS)
     return named_launch("solve_tri", filled("solve_tri.cu"), solve_tri_arguments(span.node), blocks)
-
-
-def state_fits(span: Span) -> str | None:
-    width = span.node.operands["state"].shape[-1]
-    return None if 0 < width <= WIDEST_STATE else f"states must be 1 to {WIDEST_STATE} wide"
 
 
 def ssm_scan_launches(span: Span) -> Launches:

@@ -9,7 +9,7 @@ from ggpy.codegen.lower import Lowered
 from ggpy.codegen.planes import plane_starts
 from ggpy.codegen.products import in_whole_pieces
 from ggpy.codegen.program import PERIOD, ROWS, Dot, Program, Value
-from ggpy.codegen.quant_source import decoder_source
+from ggpy.codegen.quant_source import decoder_source, format_slots
 from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
 from ggpy.codegen.writer import RowWriter
@@ -106,19 +106,7 @@ def _decoder(dtype: str) -> str:
         f"(raw + {read.to}, block, {read.start});"
         for read in decoder.reads
     ]
-    return filled(
-        "format.cu",
-        name=dtype,
-        zero=form.zero,
-        groups=form.groups,
-        raw_words=decoder.raw_words,
-        one_scale=len(decoder.scales) == 1,
-        biased=bool(decoder.biases),
-        reads="\n".join(reads),
-        words=", ".join(decoder.words),
-        scales=", ".join((decoder.scales * 2)[:2]),
-        biases=", ".join((decoder.biases * 2)[:2]),
-    )
+    return filled("format.cu", reads="\n".join(reads), **format_slots(dtype))
 
 
 def weights_type(program: Program, dot: Dot) -> str:

@@ -9,7 +9,7 @@ from ggpy.codegen.lower import Lowered
 from ggpy.codegen.planes import plane_blocks, plane_starts
 from ggpy.codegen.products import Product, in_whole_pieces
 from ggpy.codegen.program import PERIOD, ROWS, Parameter, Program, RowProgram, Value
-from ggpy.codegen.quant_source import decoder_source
+from ggpy.codegen.quant_source import decoder_source, format_slots
 from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
 from ggpy.codegen.writer import RowWriter, Team, ceil_div
@@ -129,20 +129,7 @@ def _decoder(dtype: str) -> str:
         else:
             place += f" + address({read.start} * 4u)"
             reads.append(f"READ_WORDS(raw, {read.to}, {read.words}, {place})")
-    return filled(
-        "format.comp",
-        name=dtype,
-        zero=form.zero,
-        levels=form.levels,
-        groups=form.groups,
-        raw_words=decoder.raw_words,
-        one_scale=len(decoder.scales) == 1,
-        biased=bool(decoder.biases),
-        reads="\n".join(reads),
-        words=", ".join(decoder.words),
-        scales=", ".join(decoder.scales),
-        biases=", ".join(decoder.biases or ["0"]),
-    )
+    return filled("format.comp", reads="\n".join(reads), **format_slots(dtype))
 
 
 def _buffer(parameters: Sequence[Parameter], at: int) -> str:

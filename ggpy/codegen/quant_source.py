@@ -90,3 +90,20 @@ def decoder_source(dtype: str) -> DecoderSource:
     group = FORMATS[dtype].decode(tracer, _Text("group"))
     words, scales, biases = ([each.text for each in part] for part in group)
     return DecoderSource(list(tracer.reads.values()), tracer.raw_words, words, scales, biases)
+
+
+def format_slots(dtype: str) -> dict[str, object]:
+    """What a format's skeleton is filled with, but for its reads. Scales and biases are pairs."""
+    form, decoder = FORMATS[dtype], decoder_source(dtype)
+    return {
+        "name": dtype,
+        "zero": form.zero,
+        "levels": form.levels,
+        "groups": form.groups,
+        "raw_words": decoder.raw_words,
+        "one_scale": len(decoder.scales) == 1,
+        "biased": bool(decoder.biases),
+        "words": ", ".join(decoder.words),
+        "scales": ", ".join((decoder.scales * 2)[:2]),
+        "biases": ", ".join((decoder.biases * 2)[:2]) or "0, 0",
+    }
