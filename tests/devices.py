@@ -1,3 +1,3 @@
 """The backends that the tests cover; the reference is first."""
 
-BACKENDS = ["numpy", "cpu", "cuda"]
+BACKENDS = ["numpy", "cpu", "cuda", "vulkan"]
