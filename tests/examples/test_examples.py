@@ -75,14 +75,23 @@ def own_tests(python, file, *flags):
 
 def test_the_backend_appears_in_the_matrix_with_its_gaps(python):
     ops = json.loads(
-        python(*GGPY, "ops", "-b", "toy", "--ops", "MUL_MAT,RMS_NORM,lerp,norm_mul", "-o", "json")
+        python(
+            *GGPY,
+            "ops",
+            "-b",
+            "toy",
+            "--ops",
+            "MUL_MAT,RMS_NORM,lerp,norm_mul,GET_ROWS",
+            "-o",
+            "json",
+        )
     )["backends"]["toy"]["ops"]
     assert "toy" in python(*GGPY, "devices")
     assert ops["MUL_MAT"]["status"] == ops["RMS_NORM"]["status"] == "partial"
     assert any(gap.startswith("it takes no batch of weights") for gap in ops["MUL_MAT"]["gaps"])
     assert ops["RMS_NORM"]["decomposed"] > 50
     assert ops["lerp"]["good"] > 15
-    assert ops["norm_mul"]["status"] == "none"
+    assert ops["norm_mul"]["status"] == ops["GET_ROWS"]["status"] == "none"
 
 
 def test_the_backend_runs_rwkv7_through_decompositions_and_fallback(python, tmp_path):

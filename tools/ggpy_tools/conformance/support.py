@@ -76,13 +76,27 @@ class Claims:
         if fallbacks := self.fallbacks(plan):
             return Claim(False, fallbacks[0][1])
         if case.pattern is None:
-            written = any(x.op is case.subject and x.size for x in topological(graph.results))
+            if not _computes(case, graph):
+                return self._for_any_real_case(case)
             whole = any(case.subject.name in step.ops for step in plan.steps)
-            return Claim(True, DECOMPOSED if written and not whole and not case.form else "")
+            return Claim(True, DECOMPOSED if not whole and not case.form else "")
         refusals = [x.reason for step in plan.steps for x in step.refusals]
         if refusals and not case.near_miss and not fired(plan, case.pattern):
             return Claim(False, "it costs more than its ops" if _priced(refusals) else refusals[0])
         return Claim(True)
+
+    def _for_any_real_case(self, empty: Case) -> Claim:
+        """A case with nothing to compute is no sign of support by itself."""
+        refused = Claim(True)
+        for case in cases_of(empty.subject):
+            if _computes(case, case.build()) and (refused := self(case)).supported:
+                return Claim(True)
+        return refused
+
+
+def _computes(case: Case, graph: Graph) -> bool:
+    roots = [x for x in graph.results if x.size]
+    return any(x.op.name == case.subject.name and x.size for x in topological(roots))
 
 
 def _priced(refusals: list[str]) -> bool:

@@ -147,13 +147,14 @@ def _matmul_programs() -> Iterator[Case]:
     for dtype, count in product(["f32", "f16", "q8_0", "q4_k"], [1, 3, 16, 33]):
         x, w = Data((count, 256), values=SMALL), weights((72, 256), dtype)
         gain, mix = (weights((256,), values=values.uniform(top / 2, top)) for top in (0.04, 1))
-        narrow = weights((24, 256), "f16")
+        # A few values dominate a product, so it takes more of them to judge its rounding.
+        narrow, wide = weights((24, 256), "f16"), weights((520, 256), dtype)
         bias, ids = weights((72,)), indices((count,), values.distinct(40))
         cache = Data((40, 72), role="state")
         second = {"y": Data((count, 32), values=SMALL), "short": weights((72, 32), "f16")}
         listed = [
             graph(matmul_program, _bias_and_activation, x=x, w=w, bias=bias),
-            graph(matmul_program, gated_pair, x=x, gain=gain, gate=w, up=w),
+            graph(matmul_program, gated_pair, x=x, gain=gain, gate=wide, up=wide),
             graph(matmul_program, _own_prologues, x=x, y=x, mix=mix, w=w, narrow=narrow),
             graph(matmul_program, _into_a_cache, x=x, w=w, ids=ids, cache=cache),
             graph(matmul_program, _two_depths, x=x, w=w, residual=Data((count, 72)), **second),
