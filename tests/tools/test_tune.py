@@ -46,7 +46,7 @@ def stored(folder):
 
 def test_it_measures_every_form_and_plans_then_use_that(tune, folder, monkeypatch):
     monkeypatch.setattr(measuring, "SAMPLE_SECONDS", 1e-4)
-    monkeypatch.setattr(measuring, "ROUNDS", 1)
+    monkeypatch.setattr(measuring, "SECONDS", 0)
     monkeypatch.setattr(measuring, "WIDTH", 64)
     code, text = tune(*SMALL, "-p", "1,2")
     assert code == 0 and "kda, 2 heads of 8" in text and "crossover: " in text and "GB/s" in text
@@ -82,6 +82,17 @@ def test_tuning_again_keeps_other_shapes_and_lengths(tune, folder, given_times):
     tune(*SMALL, "-p", "2", "--sequences", "3")
     counts = [[x[0] for x in entry["points"]["chunked"]] for entry in stored(folder)["forms"]]
     assert counts == [[1, 8, 64], [2]]
+
+
+def test_times_that_vary_get_a_notice(given_times, monkeypatch, capsys):
+    def noisy(trial, tokens):
+        trial.spreads.append(0.8)
+        return {"recurrent": 1e-6}
+
+    monkeypatch.setattr(measuring.Trial, "times", noisy)
+    with pytest.raises(SystemExit):
+        main(["tune", *SMALL])
+    assert "varied by 80%; measure again on an idle machine" in capsys.readouterr().err
 
 
 def test_a_folder_that_cannot_be_written_is_an_error(tune, folder, given_times):

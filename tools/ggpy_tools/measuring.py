@@ -1,6 +1,7 @@
 """What `ggpy tune` measures: a device's rates, and a recurrence in each of its forms."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +16,15 @@ from ggpy.schedule.place import unit_of
 from ggpy.span import Options, Span
 from ggpy_tools.conformance.standins import Forwarder, Planner
 
-SAMPLE_SECONDS = 0.01
+SAMPLE_SECONDS = 0.002
+"""Short, so that some samples fall between the turns of other processes."""
 MOST_STEPS = 512
 """In one recording, which repeats a short plan so that handing it over costs little."""
-ROUNDS = 7
+ROUNDS = 5
+SECONDS = 0.15
+"""Forms are timed for so many rounds, and for so long, at least."""
 HOPELESS = 2.5
-"""A form that takes this many times the best is not timed again."""
+"""A form that takes this many times the best is timed only twice."""
 WIDTH = 2048
 """Of the matrices that the rates are measured on. The longest has 256 MiB, more than a cache."""
 
@@ -80,6 +84,7 @@ class Trial:
         self, device: gg.Backend, shape: Shape, precision: str, threads: int | None
     ) -> None:
         self.shape = shape
+        self.spreads: list[float] = []  # how far each measurement's mean lay above its best
         self._device = device
         self._options = Options(precision, threads)
         self._pool = gg.state(np.zeros((*shape[1:], shape.size), np.float32))
@@ -129,11 +134,16 @@ class Trial:
             if any(step.form == form for step in plan.steps):
                 timers[form] = timer.started(plan)
         # The forms take turns, so that a busy moment does not fall on one alone.
-        best = {form: timer.sample() for form, timer in timers.items()}
-        for _ in range(ROUNDS):
-            for form in [form for form in best if best[form] < HOPELESS * min(best.values())]:
-                best[form] = min(best[form], timers[form].sample())
-        return best
+        samples = {form: [timer.sample(), timer.sample()] for form, timer in timers.items()}
+        rounds, end = 2, time.perf_counter() + SECONDS
+        while rounds < ROUNDS or time.perf_counter() < end:
+            best = min(map(min, samples.values()))
+            for form in [form for form in samples if min(samples[form]) < HOPELESS * best]:
+                samples[form].append(timers[form].sample())
+            rounds += 1
+        quickest = min(samples.values(), key=min)
+        self.spreads.append(statistics.mean(quickest) / min(quickest) - 1)
+        return {form: min(own) for form, own in samples.items()}
 
 
 class _Timer(Forwarder):
@@ -180,7 +190,7 @@ def rates(device: gg.Backend, threads: int | None) -> Rates:
         timer = _Timer(device)
         plan = gg.compile(out, timer, fuse, fallback=False, threads=threads)
         timer.started(plan)
-        return min(timer.sample() for _ in range(ROUNDS)) / len(plan.steps), plan.steps[0].span
+        return min(timer.sample() for _ in range(2 * ROUNDS)) / len(plan.steps), plan.steps[0].span
 
     def polynomial(x: Tensor, degree: int) -> Tensor:
         total = x

@@ -1,6 +1,7 @@
 """`ggpy tune`: measure a device, so that the scheduler chooses by what it really does."""
 
 import math
+import statistics
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,6 +21,7 @@ from ggpy_tools.progress import Progress
 TOKENS = "1,4,8,16,32,64,512,4096"
 CHECKED_TOKENS = "1,8,64,512,4096"
 TOLERANCE = 0.1
+BUSY = 0.25
 
 
 def tune(
@@ -48,15 +50,20 @@ def tune(
         raise gg.BackendError(f"tune: {device.name} has no forms to choose between")
     shapes = [Shape(name, sequences, heads, size or RULES[name].size) for name in names]
     print(f"{device.name}: {device.description}")
+    trials, loss = [Trial(device, shape, precision.value, threads) for shape in shapes], 0.0
     with Progress() as progress:
-        trials = [Trial(device, shape, precision.value, threads) for shape in shapes]
-        if not check:
-            _tune(device, trials, counts, threads, progress)
-        elif max(_check(trial, counts, progress) for trial in trials) > TOLERANCE:
-            print(f"\nA choice is over {TOLERANCE:.0%} slower than the best; run `ggpy tune`.")
-            sys.exit(1)
+        if check:
+            loss = max(_check(trial, counts, progress) for trial in trials)
         else:
-            print(f"\nEvery choice is within {TOLERANCE:.0%} of the best.")
+            _tune(device, trials, counts, threads, progress)
+    spread = statistics.median([x for trial in trials for x in trial.spreads] or [0])
+    if spread > BUSY:
+        print(f"times varied by {spread:.0%}; measure again on an idle machine", file=sys.stderr)
+    if loss > TOLERANCE:
+        print(f"\nA choice is over {TOLERANCE:.0%} slower than the best; run `ggpy tune`.")
+        sys.exit(1)
+    if check:
+        print(f"\nEvery choice is within {TOLERANCE:.0%} of the best.")
 
 
 def _rules(text: str) -> list[str]:
