@@ -1,7 +1,6 @@
 """Copies and clears slots where they lie, with small plans that take the slots as inputs."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ class Copier:
         first = named[0] if isinstance(named, list | tuple) else named
         # Where the pools go until a step has placed them.
         self._default = discovery.best_backend() if first is None else discovery.backend(first)
-        self._plans: dict[Hashable, list[gg.Plan]] = {}
+        self._plans: dict[tuple[object, ...], list[gg.Plan]] = {}
 
     def forget(self, pools: Pools) -> None:
         """Drop the plans that hold the states of these pools, which are about to grow."""
