@@ -91,8 +91,8 @@ class CudaBackend(gg.Backend):
         with self._current:
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._pinned = cupy.cuda.PinnedMemory(PINNED_BYTES)
-        self._landing = np.frombuffer(
-            (ctypes.c_char * PINNED_BYTES).from_address(self._pinned.ptr), np.uint8
+        self._landing = np.ctypeslib.as_array(
+            (ctypes.c_uint8 * PINNED_BYTES).from_address(self._pinned.ptr)
         )
 
     def allocate(self, nbytes: int) -> Buffer:

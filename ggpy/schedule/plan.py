@@ -10,6 +10,7 @@ import numpy as np
 from ggpy.errors import Error
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import INPUT, Const, State
+from ggpy.graph.op import Limit
 from ggpy.graph.tensor import Tensor
 from ggpy.schedule import limits
 from ggpy.schedule.binding import Bound
@@ -19,6 +20,8 @@ from ggpy.schedule.inputs import Inputs, on_the_host
 from ggpy.schedule.place import Placement
 from ggpy.schedule.profile import Profile, profile
 from ggpy.schedule.step import Step
+
+Reader = Callable[[dict[str, Any], bool], Any]
 
 
 class Plan:
@@ -38,7 +41,8 @@ class Plan:
         self._locks = [backend.lock for backend in backends]
         self._inputs = Inputs(inputs, bound.blocks.values())
         self._outputs = [self._reader(tensor) for tensor in self._graph.outputs]
-        self._early, self._late = [], []
+        self._early: list[tuple[Limit, Reader]] = []
+        self._late: list[tuple[Limit, Reader]] = []
         for limit in self._graph.limits:
             base = limit.values.base
             if isinstance(base, Const):
@@ -115,7 +119,7 @@ class Plan:
             if state.holder is not backend:
                 state.move_to(backend)
 
-    def _reader(self, tensor: Tensor) -> Callable[[dict[str, Any], bool], Any]:
+    def _reader(self, tensor: Tensor) -> Reader:
         """The function that gives a tensor's values, from the call's inputs and `device`."""
         base = tensor.base
         if not tensor.size:
