@@ -87,12 +87,12 @@ def _lay_out_arenas(
         for output in step.span.outputs:
             death[memory.home(output)] = max(death[memory.home(output)], last_read[output])
     dying = defaultdict(list)
-    arenas: dict[Backend, _Arena] = {}
+    arenas: dict[Backend, Arena] = {}
     for at, step in enumerate(steps):
         for output in step.span.outputs:
             if output not in memory.homes:
                 backend = places[output]
-                arena = arenas.setdefault(backend, _Arena(backend.alignment))
+                arena = arenas.setdefault(backend, Arena(backend.alignment))
                 memory.offsets[output] = arena.take(output.nbytes + backend.guard)
                 dying[death[output]].append(output)
         for tensor in dying.pop(at, ()):
@@ -105,7 +105,7 @@ def aligned(nbytes: int, alignment: int) -> int:
     return -(-nbytes // alignment) * alignment
 
 
-class _Arena:
+class Arena:
     """Best fit over a sorted list of holes."""
 
     def __init__(self, alignment: int) -> None:
