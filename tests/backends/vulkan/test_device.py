@@ -81,7 +81,8 @@ def test_loops_that_the_driver_cuts_short_are_an_error(vulkan):
     assert compile_on("vulkan", -gg.input("x", 1))(x=[1]) == -1
 
 
-def test_memory_that_is_used_again_starts_as_zeros(vulkan):
+def test_memory_that_is_used_again_starts_as_zeros(claiming):
+    vulkan = claiming()
     first = vulkan.allocate(4096)
     vulkan.write(first, np.full(4096, 7, np.uint8))
     address = first.memory.address

@@ -87,11 +87,13 @@ def test_weights_and_activations_beyond_the_range_of_f16_multiply_rightly(device
     assert np.isinf(result[:, 0]).all()
 
 
-def test_a_prologue_too_long_for_shared_memory_runs_apart(least):
+@pytest.mark.parametrize("device", ["least"], indirect=True)
+def test_a_prologue_too_long_for_shared_memory_runs_apart(device):
     inputs = Inputs()
     (w, ws), (x, xs) = random_weight(inputs.rng, "f32", (3, 5000)), inputs(1, 5000)
-    plan = gg.compile(gg.mul_mat(w, gg.sqr(x)), least, fallback=False)
+    plan = gg.compile(gg.mul_mat(w, gg.sqr(x)), device, fallback=False)
     assert len(plan.steps) == 1
+    assert device.ran == ["prologues", "matvec"]
     assert nmse(inputs.run(plan), np.square(xs) @ ws.T) < 1e-11
 
 
