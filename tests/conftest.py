@@ -1,5 +1,6 @@
 """Fixtures for every test: the backends, and the data that is kept outside the project."""
 
+import logging.handlers
 import os
 from pathlib import Path
 
@@ -18,12 +19,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Vulkan's loader ignores a layer that is not installed.
+os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+os.environ.setdefault(
+    "VK_LAYER_ENABLES", "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require",
         default="",
-        help="fail, and do not skip, without these: 'shared', 'nvrtc' and backend names",
+        help="fail, and do not skip, without these: 'shared', 'nvrtc', 'layers' and backends",
     )
 
 
@@ -33,6 +40,22 @@ def untuned(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGPY_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
         yield
+
+
+@pytest.fixture(scope="session")
+def layer_log():
+    handler = logging.handlers.BufferingHandler(capacity=2**30)
+    logging.getLogger("ggpy.vulkan").addHandler(handler)
+    return handler
+
+
+@pytest.fixture(autouse=True)
+def silent_layers(layer_log):
+    """Any message from Vulkan's validation layers fails the test."""
+    yield
+    messages = [record.getMessage() for record in layer_log.buffer]
+    layer_log.flush()
+    assert not messages
 
 
 @pytest.fixture(scope="session")
