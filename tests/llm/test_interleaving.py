@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from ggpy import discovery, llm
+from ggpy import llm
 from ggpy.llm.copier import Copier
 from ggpy.llm.step import Step
 from tests.formats.pth_writer import write_pth
@@ -133,8 +133,6 @@ def test_every_shared_architecture_is_covered(shared):
 def test_each_sequence_is_as_if_alone_and_reused_plans_equal_fresh_ones(
     tmp_path, path, tuned_backend
 ):
-    if discovery.backend(tuned_backend).priority < 0 and path.stem != "qwen35":
-        pytest.skip("a software GPU compiles slowly, so it runs one model with both kinds of pool")
     model = load(path, tuned_backend)
     reused = Session(model, tmp_path).play()
     assert {step.backend for step in model.plan(sequences=4).steps} == {tuned_backend}
