@@ -14,7 +14,7 @@ from ggpy.codegen.cache import cached
 from ggpy.errors import BackendError
 from ggpy_vulkan.launch import Code
 
-INSTALL = 'pip install "ggpy-runtime[vulkan]"'
+INSTALL = 'in the checkout, pip install ".[vulkan]"'
 SPIRV_VERSION = (1, 5, 0)
 _COMPUTE_STAGE = 6
 _Receiver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)

@@ -5,9 +5,8 @@ import pytest
 from ggpy_tools.conformance import suite
 from tests.devices import BACKENDS
 
-SAMPLES = {"numpy": 8, "vulkan": 6}
-"""These run only a seeded sample of each op's cases, as the tests' names show: one is compared with
-itself, and the other compiles slowly on a software device. `ggpy test-ops` runs all."""
+SAMPLES = {"numpy": 8}
+"""The reference is compared with itself, so a seeded sample of each op's cases will do."""
 
 for name in BACKENDS:
     globals()[f"test_{name}_agrees_with_the_reference"] = suite(name, sample=SAMPLES.get(name))

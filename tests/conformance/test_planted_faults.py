@@ -1,5 +1,7 @@
 """The suite must catch each fault that is planted in an otherwise sound backend."""
 
+import logging
+
 import numpy as np
 import pytest
 
@@ -220,3 +222,11 @@ def test_an_exception_fails_only_its_own_case():
     results = list(map(Tester(backend).test, cases_of(gg.neg)[4:6]))
     assert [result.passed for result in results] == [True, False]
     assert results[1].message.startswith("AttributeError: ")
+
+
+def test_an_error_that_the_backend_only_logs_is_caught():
+    def complain(replay, span, buffers):
+        logging.getLogger("ggpy.planted").error("a barrier is missing")
+        replay()
+
+    assert "a barrier is missing" in said(with_replay(complain), gg.sub, count=3)

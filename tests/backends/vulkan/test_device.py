@@ -26,7 +26,7 @@ def problem_where(prelude="", **environment):
 def test_each_missing_part_says_what_to_install(vulkan, tmp_path):
     (tmp_path / "vulkan.py").write_text("raise OSError('no library')")
     no_loader = f"import sys; sys.path.insert(0, {str(tmp_path)!r})"
-    assert "ggpy-runtime[vulkan]" in problem_where("import sys; sys.modules['vulkan'] = None")
+    assert '".[vulkan]"' in problem_where("import sys; sys.modules['vulkan'] = None")
     assert "libvulkan1" in problem_where(no_loader)
     assert "mesa-vulkan-drivers" in problem_where(VK_DRIVER_FILES=str(tmp_path / "none.json"))
     assert "GGPY_GLSLANG" in problem_where(GGPY_GLSLANG=str(tmp_path / "none.so"))

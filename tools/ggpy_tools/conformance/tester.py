@@ -1,7 +1,9 @@
 """Running a case on a backend, and judging what it did."""
 
+import contextlib
+import logging.handlers
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -55,7 +57,9 @@ class Tester:
         try:
             claim = self._claims(case)
             if claim.supported:
-                return run(case, replace(result, message=claim.reason))
+                with _logged_errors() as errors:
+                    result = run(case, replace(result, message=claim.reason))
+                return _failed(result, errors[0].getMessage()) if errors else result
             if case.pattern and not case.near_miss and self._claims.never_fires(case.pattern):
                 return _failed(result, f"it is declared, but never fires: {claim.reason}")
             return replace(result, supported=False, message=claim.reason)
@@ -107,6 +111,18 @@ class Tester:
             share=self._limits.share(fused),
             runs=fused.runs,
         )
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[logging.LogRecord]]:
+    """What a backend reports without raising, as Vulkan's validation layers do."""
+    handler = logging.handlers.BufferingHandler(capacity=2**30)
+    handler.setLevel(logging.ERROR)
+    logging.getLogger("ggpy").addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.getLogger("ggpy").removeHandler(handler)
 
 
 def _failed(result: Result, message: str) -> Result:
