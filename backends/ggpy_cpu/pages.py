@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ggpy.backend import Buffer
-from ggpy_cpu.vector.code import CACHE_LINE, round_up
+from ggpy.rounding import round_up
+from ggpy_cpu.vector.code import CACHE_LINE
 
 SLAB_BYTES = 32 << 20
 SMALLEST_IN_A_SLAB = 128 << 10

@@ -8,11 +8,11 @@ import numpy as np
 
 from ggpy import Tensor
 from ggpy.backend import Buffer, Buffers, Copy, Task
+from ggpy.rounding import round_up
 from ggpy_cpu.crew import Crew
 from ggpy_cpu.kernels.copy import copy_call
 from ggpy_cpu.launch import Call, Launch, Workspace
 from ggpy_cpu.target import Target
-from ggpy_cpu.vector.code import round_up
 
 SMALLEST_CLAIM = 20_000
 """Less work than this, about two microseconds, is done sooner than shared."""

@@ -3,7 +3,7 @@
 from ggpy import Span
 from ggpy.codegen.arguments import attention_arguments, attention_options, in_runs
 from ggpy.codegen.skeletons import float_literal
-from ggpy.codegen.writer import round_up
+from ggpy.rounding import round_up
 from ggpy_cuda.launch import THREADS, Launches
 from ggpy_cuda.source import filled, named_launch
 

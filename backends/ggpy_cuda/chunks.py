@@ -6,7 +6,7 @@ from ggpy import Span
 from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
 from ggpy.codegen.lower import lower
 from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.codegen.writer import ceil_div, round_up
+from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import Card, Code, Launch, Launches
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch
 

@@ -8,7 +8,8 @@ from ggpy.codegen.program import Dot, Program, RowProgram
 from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.scratch import SCALES, STEP, Planes, with_magnitudes
 from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team, ceil_div, round_up
+from ggpy.codegen.writer import Team
+from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import Card, Code
 from ggpy_cuda.rows import RowBody, row_body
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, weights_type

@@ -4,7 +4,7 @@ from ggpy import Span
 from ggpy.codegen.lower import lower
 from ggpy.codegen.products import FEW_ROWS
 from ggpy.codegen.program import PERIOD, ROWS
-from ggpy.codegen.writer import ceil_div
+from ggpy.rounding import ceil_div
 from ggpy_cuda.gemm import gemm_kernels
 from ggpy_cuda.launch import Card, Launch, Launches
 from ggpy_cuda.matvec import matvec_kernel

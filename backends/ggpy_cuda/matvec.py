@@ -7,7 +7,8 @@ from ggpy.codegen.products import BLOCK_BYTES, Product, block_columns
 from ggpy.codegen.program import Dot, Program, RowProgram
 from ggpy.codegen.quants import FORMATS, GROUP
 from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team, ceil_div, round_up
+from ggpy.codegen.writer import Team
+from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import THREADS, Card, Code
 from ggpy_cuda.rows import MOST_HELD, RUN
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, weights_type

@@ -6,7 +6,8 @@ from ggpy import Span
 from ggpy.codegen.lower import lower
 from ggpy.codegen.products import FLOAT_PIECE, Product
 from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.codegen.writer import Team, ceil_div, round_up
+from ggpy.codegen.writer import Team
+from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import Code, Launches
 from ggpy_cuda.matvec import matvec_type
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch

@@ -2,8 +2,8 @@
 
 from ggpy import Span
 from ggpy.codegen.arguments import wkv4_arguments
-from ggpy.codegen.writer import ceil_div
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
+from ggpy.rounding import ceil_div
 from ggpy_cuda.launch import Launches
 from ggpy_cuda.source import filled, named_launch
 

@@ -3,7 +3,7 @@
 from ggpy import Span
 from ggpy.codegen.arguments import attention_arguments, attention_options, in_runs
 from ggpy.codegen.skeletons import float_literal
-from ggpy.codegen.writer import ceil_div, power_above, round_up
+from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_vulkan.launch import Card, Launch, Launches
 from ggpy_vulkan.source import RUN, Shader, filled
 

@@ -9,7 +9,7 @@ from ggpy import Span
 from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
 from ggpy.codegen.lower import lower
 from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.codegen.writer import ceil_div, round_up
+from ggpy.rounding import ceil_div, round_up
 from ggpy_vulkan.launch import Card, Code, Field, Launch, Launches
 from ggpy_vulkan.source import GlslWriter, Shader, filled, program_launch
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ggpy import BackendError, Tensor
 from ggpy.backend import Buffer, Buffers, Copy, Task
-from ggpy.codegen.writer import ceil_div
 from ggpy.graph import dtypes
+from ggpy.rounding import ceil_div
 from ggpy_vulkan.hazards import Hazards, Range
 from ggpy_vulkan.launch import Argument, Card, Code, Launch, Scale, Scratch
 from ggpy_vulkan.source import Shader, filled

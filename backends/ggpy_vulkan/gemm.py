@@ -8,7 +8,8 @@ from ggpy.codegen.products import Product, in_whole_pieces, products_of
 from ggpy.codegen.program import PERIOD, ROWS, Program, RowProgram
 from ggpy.codegen.scratch import SCALES, STEP, Planes
 from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team, ceil_div
+from ggpy.codegen.writer import Team
+from ggpy.rounding import ceil_div
 from ggpy_vulkan.launch import Card, Code, Field, Launch
 from ggpy_vulkan.prologues import SCRATCH, Prologues, plane_address
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, weights_slots

@@ -12,7 +12,8 @@ from ggpy.codegen.program import ROWS, Program, RowProgram
 from ggpy.codegen.quants import FORMATS, GROUP
 from ggpy.codegen.scratch import Planes
 from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team, ceil_div, round_up
+from ggpy.codegen.writer import Team
+from ggpy.rounding import ceil_div, round_up
 from ggpy_vulkan.launch import Card, Launch
 from ggpy_vulkan.product import Activations, Multiplier, in_memory
 from ggpy_vulkan.prologues import SCRATCH, Prologues, row_address

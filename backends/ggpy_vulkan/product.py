@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ggpy.codegen.products import Product
 from ggpy.codegen.program import Access
-from ggpy.codegen.writer import ceil_div
+from ggpy.rounding import ceil_div
 from ggpy_vulkan.source import RUN, Shader, filled, weights_slots
 
 

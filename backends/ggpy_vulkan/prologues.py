@@ -4,7 +4,7 @@ from ggpy.codegen.lower import Lowered
 from ggpy.codegen.program import ROWS, Program
 from ggpy.codegen.scratch import SCALES, STEP, Planes, with_magnitudes
 from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import round_up
+from ggpy.rounding import round_up
 from ggpy_vulkan.launch import Card, Code, Field, Launch
 from ggpy_vulkan.rows import RowBody, row_body
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, program_launch

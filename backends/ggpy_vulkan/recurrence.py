@@ -6,7 +6,8 @@ from ggpy import BackendError, Span
 from ggpy.codegen.lower import lower
 from ggpy.codegen.products import products_of
 from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.codegen.writer import Team, ceil_div, power_above, power_below, round_up
+from ggpy.codegen.writer import Team
+from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_vulkan.launch import Card, Code, Launch, Launches
 from ggpy_vulkan.product import Multiplier, in_memory
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, program_launch

@@ -9,8 +9,8 @@ from ggpy.codegen.arguments import (
     wkv4_arguments,
 )
 from ggpy.codegen.skeletons import float_literal
-from ggpy.codegen.writer import ceil_div, power_above, power_below
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
+from ggpy.rounding import ceil_div, power_above, power_below
 from ggpy_vulkan.launch import Card, Launch, Launches, Scratch
 from ggpy_vulkan.source import Shader, filled
 

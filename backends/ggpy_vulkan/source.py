@@ -12,7 +12,8 @@ from ggpy.codegen.program import PERIOD, ROWS, Parameter, Program, RowProgram, V
 from ggpy.codegen.quant_source import decoder_source, format_slots
 from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
-from ggpy.codegen.writer import RowWriter, Team, ceil_div
+from ggpy.codegen.writer import RowWriter, Team
+from ggpy.rounding import ceil_div
 from ggpy_vulkan import fields
 from ggpy_vulkan.launch import Argument, Card, Code, Field, Launch, Scale, Scratch
 

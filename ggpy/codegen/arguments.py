@@ -1,7 +1,7 @@
 """The tensors and numbers, by name, of the GPU kernels that are no program."""
 
-from ggpy.codegen.writer import power_above
 from ggpy.graph.tensor import Tensor
+from ggpy.rounding import power_above
 from ggpy.span import Span
 
 Arguments = dict[str, Tensor | int]

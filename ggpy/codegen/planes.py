@@ -9,11 +9,11 @@ import itertools
 import numpy as np
 
 from ggpy.codegen.quants import FORMATS, GROUP
-from ggpy.codegen.writer import round_up
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
+from ggpy.rounding import round_up
 from ggpy.span import Span
 
 

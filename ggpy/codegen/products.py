@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ggpy.codegen.program import Dot, Program, RowProgram
 from ggpy.codegen.quants import FORMATS, GROUP
-from ggpy.codegen.writer import ceil_div, power_above, power_below, round_up
 from ggpy.graph.dtypes import BLOCKS
+from ggpy.rounding import ceil_div, power_above, power_below, round_up
 
 FEW_ROWS = 4
 """Up to this many rows for each matrix, reading it again from the cache beats a tile."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ggpy.codegen.program import Dot, RowProgram, Value
-from ggpy.codegen.writer import round_up
+from ggpy.rounding import round_up
 
 STEP = 64
 """Rows are padded with zeros to a multiple of this."""

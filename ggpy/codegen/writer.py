@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from ggpy.codegen.program import REDUCTIONS, Access, Parameter, RowProgram, Store, Value
+from ggpy.rounding import ceil_div, power_above
 
 TYPES = {"f32": "float", "i32": "int", "bool": "bool", "index": "index"}
 
@@ -34,24 +35,6 @@ EXPRESSIONS = {
         op: f"{op}_f32({{}})" for op in ("abs", "floor", "sqrt", "exp", "log", "tanh", "sin", "cos")
     },
 }
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, step: int) -> int:
-    return ceil_div(a, step) * step
-
-
-def power_above(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def power_below(n: float) -> int:
-    """The greatest power of two that is at most `n`, or 1."""
-    return 1 << max(int(n), 1).bit_length() - 1
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from ggpy.backend import Backend, Buffer, Copy, Run, Task
 from ggpy.graph.leaves import INPUT, Const, State
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Tensor
-from ggpy.schedule.memory import Memory, aligned
+from ggpy.rounding import round_up
+from ggpy.schedule.memory import Memory
 from ggpy.schedule.place import TRANSFER, Placement
 from ggpy.schedule.step import Step
 from ggpy.span import Options, Span
@@ -23,7 +24,7 @@ class InputBlock:
     """A backend's inputs side by side, so that one write brings them all."""
 
     def __init__(self, backend: Backend, tensors: Sequence[Tensor]) -> None:
-        sizes = [aligned(tensor.nbytes, backend.alignment) for tensor in tensors]
+        sizes = [round_up(tensor.nbytes, backend.alignment) for tensor in tensors]
         starts = [0, *itertools.accumulate(sizes)]
         self.backend = backend
         self.buffer = backend.allocate(starts[-1])

@@ -10,6 +10,7 @@ from ggpy.backend import Backend
 from ggpy.graph.leaves import State
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
+from ggpy.rounding import round_up
 from ggpy.schedule.graph import Graph
 from ggpy.schedule.step import Step
 from ggpy.span import Span
@@ -101,10 +102,6 @@ def _lay_out_arenas(
     memory.arena_sizes = {backend: arena.size for backend, arena in arenas.items()}
 
 
-def aligned(nbytes: int, alignment: int) -> int:
-    return -(-nbytes // alignment) * alignment
-
-
 class Arena:
     """Best fit over a sorted list of holes."""
 
@@ -114,7 +111,7 @@ class Arena:
         self.holes: list[tuple[int, int]] = []  # (start, stop)
 
     def take(self, nbytes: int) -> int:
-        nbytes = aligned(nbytes, self.alignment)
+        nbytes = round_up(nbytes, self.alignment)
         fitting = [hole for hole in self.holes if hole[1] - hole[0] >= nbytes]
         if not fitting:
             start = (
@@ -128,7 +125,7 @@ class Arena:
         return start
 
     def give_back(self, start: int, nbytes: int) -> None:
-        stop = start + aligned(nbytes, self.alignment)
+        stop = start + round_up(nbytes, self.alignment)
         at = bisect.bisect(self.holes, (start, stop))
         if at < len(self.holes) and self.holes[at][0] == stop:
             stop = self.holes.pop(at)[1]

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from ggpy import Span
 from ggpy.codegen.program import Recur
 from ggpy.graph.ops.recurrence import rule_of
+from ggpy.rounding import round_up
 from ggpy_cpu.kernels import recurrence
 from ggpy_cpu.kernels.evaluate import Slot
 from ggpy_cpu.kernels.recurrence import Lines
 from ggpy_cpu.launch import Launch
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.code import Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 PROBES = 16

@@ -17,13 +17,14 @@ from ggpy.codegen.program import PERIOD, ROWS, Dot, RowProgram
 from ggpy.codegen.quants import GROUP
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
+from ggpy.rounding import round_up
 from ggpy_cpu.kernels import floats, integers, product, sorting
 from ggpy_cpu.kernels.evaluate import Row, Slot, columns_between, program_fields
 from ggpy_cpu.kernels.rows import work_of
 from ggpy_cpu.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
-from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 BLOCK_ROWS = 256

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from ggpy import Tensor
 from ggpy.codegen.quants import FORMATS, GROUP, Group
 from ggpy.graph.dtypes import QUANTISED
+from ggpy.rounding import round_up
 from ggpy_cpu.launch import Call
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import bytewise
-from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 

@@ -7,8 +7,9 @@ takes all sizes at run time, so there is one for each weight format, and generat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ggpy.rounding import round_up
 from ggpy_cpu.target import Target, Tile
-from ggpy_cpu.vector.code import Code, Index, Pointer, Variable, round_up
+from ggpy_cpu.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 PREFETCH_BYTES = 512

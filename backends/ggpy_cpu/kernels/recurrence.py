@@ -13,13 +13,14 @@ from ggpy.codegen.lower import lower
 from ggpy.codegen.program import PERIOD, ROWS, Recur
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
+from ggpy.rounding import round_up
 from ggpy_cpu.kernels import floats, product
 from ggpy_cpu.kernels.evaluate import Row, Slot, program_fields
 from ggpy_cpu.launch import Call, Launch
 from ggpy_cpu.native import Generator, native
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.code import Code, Pointer, Variable, round_up
+from ggpy_cpu.vector.code import Code, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 BLOCK_TOKENS = 96

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ggpy.rounding import round_up
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import halves
 from ggpy_cpu.vector.values import Number, Value, bits_of, constant, type_of
@@ -14,10 +15,6 @@ Index: TypeAlias = Value | int
 CACHE_LINE = 64
 
 _STORED = {"f32": "float", "f16": "i16", "bf16": "i16"}
-
-
-def round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
 
 
 class Pointer(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi
 
-from ggpy.codegen.writer import power_below
 from ggpy.errors import BackendError
+from ggpy.rounding import power_below
 from ggpy_vulkan.driver.instance import (
     NO_DRIVER,
     VERSION_1_2,

@@ -6,7 +6,7 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi
 
-from ggpy.codegen.writer import round_up
+from ggpy.rounding import round_up
 from ggpy.schedule.memory import Arena
 from ggpy_vulkan.driver.adapter import BUDGET, Adapter, MemoryType
 from ggpy_vulkan.driver.instance import chained

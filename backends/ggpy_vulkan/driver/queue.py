@@ -7,7 +7,7 @@ import numpy as np
 import vulkan as vk
 from vulkan import ffi, lib
 
-from ggpy.codegen.writer import round_up
+from ggpy.rounding import round_up
 from ggpy_vulkan.driver.adapter import Adapter
 from ggpy_vulkan.driver.instance import check
 from ggpy_vulkan.driver.memory import ALIGNMENT, Allocation, Block

@@ -8,7 +8,7 @@ import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Copy, Run, Task
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind
-from ggpy.schedule.memory import aligned
+from ggpy.rounding import round_up
 from ggpy.span import Options
 from ggpy_tools.conformance.standins import Forwarder
 
@@ -23,12 +23,12 @@ class Guarded(Forwarder):
 
     def __init__(self, original: gg.Backend) -> None:
         super().__init__(original)
-        self.guard = aligned(GUARD_BYTES, self.alignment)
+        self.guard = round_up(GUARD_BYTES, self.alignment)
         self.faults: list[str] = []
         self._allocations: list[Buffer] = []
 
     def allocate(self, nbytes: int) -> Buffer:
-        whole = self.original.allocate(aligned(nbytes, self.alignment) + 2 * self.guard)
+        whole = self.original.allocate(round_up(nbytes, self.alignment) + 2 * self.guard)
         self._allocations.append(whole)
         return whole.part(self.guard, nbytes)
 
