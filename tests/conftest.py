@@ -1,13 +1,16 @@
 """Fixtures for every test: the backends, and the data that is kept outside the project."""
 
+import importlib.util
 import logging.handlers
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import ggpy as gg
+from ggpy import cluster
 from tests.devices import BACKENDS
 
 settings.register_profile(
@@ -30,7 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require",
         default="",
-        help="fail, and do not skip, without these: 'shared', 'nvrtc', 'layers' and backends",
+        help="fail, and do not skip, without these: shared, nvrtc, layers, ray and backends",
     )
 
 
@@ -95,3 +98,28 @@ def shared(pytestconfig, lacking):
     if not (folder / "models").is_dir():
         lacking("shared", f"no test data in {folder}; set GGPY_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(lacking, untuned):
+    """The address of a Ray cluster on loopback: two nodes of two CPUs, with this process joined."""
+    if not importlib.util.find_spec("ray"):
+        lacking("ray", "Ray is not installed")
+    # Not under tmp_path, as the paths of its sockets would be too long.
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        patch.setenv("RAY_prestart_worker_first_driver", "0")
+        with cluster.starting_nodes():
+            from ray.cluster_utils import Cluster
+
+            nodes = Cluster(enable_token_auth=False)
+            for _ in range(2):
+                nodes.add_node(num_cpus=2, include_dashboard=False, no_monitor=True)
+        ray = cluster.connect(nodes.address)
+        yield nodes.address
+        ray.shutdown()
+        nodes.shutdown()
