@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from ggpy_vulkan.driver.adapter import Adapter
     from ggpy_vulkan.driver.device import Device
 
+LARGEST_MAPPED = 4096
+"""A buffer this small, such as a step's inputs, lies where the host can write it without a copy."""
+
 
 def adapters() -> "list[Adapter]":
     """The devices that the drivers list, best first."""
@@ -72,8 +75,11 @@ class VulkanBackend(gg.Backend):
         return Device(self.name, self.adapter, self._compiler)
 
     def allocate(self, nbytes: int) -> Buffer:
+        return self._allocate(nbytes, mapped=nbytes <= LARGEST_MAPPED)
+
+    def _allocate(self, nbytes: int, mapped: bool = False) -> Buffer:
         with self.lock:
-            return Buffer(self.device.allocate(nbytes), 0, nbytes)
+            return Buffer(self.device.allocate(nbytes, mapped), 0, nbytes)
 
     def free_memory(self) -> int:
         with self.lock:
@@ -81,7 +87,7 @@ class VulkanBackend(gg.Backend):
 
     def store(self, const: Const) -> Buffer:
         stored = const.data if const.dtype in dtypes.PLAIN else in_planes(const)
-        buffer = self.allocate(stored.nbytes)
+        buffer = self._allocate(stored.nbytes)
         self.write(buffer, stored)
         if self.card.matrices and const.dtype not in ("f16", "i32"):
             buffer.memory.f16_scale = f16_scale(const, stored)
@@ -97,5 +103,5 @@ class VulkanBackend(gg.Backend):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         dispatches = Dispatches(tasks, buffers, self.card)
-        scratch = self.allocate(dispatches.scratch_bytes)
+        scratch = self._allocate(dispatches.scratch_bytes)
         return self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])

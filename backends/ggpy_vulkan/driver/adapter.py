@@ -65,6 +65,7 @@ class Adapter:
     staging_bytes: int
     device_memory: tuple[MemoryType, ...]  # best first
     host_memory: tuple[MemoryType, ...]
+    mapped_memory: tuple[MemoryType, ...]  # the device's own, which the host can write
 
 
 @functools.cache
@@ -107,7 +108,7 @@ def _examined(handle: Any) -> Adapter:
         "64-bit integers in shaders": vk.vkGetPhysicalDeviceFeatures(handle).shaderInt64,
     }
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
-    device_memory, host_memory = _memory_types(memory, kind)
+    device_memory, host_memory, mapped_memory = _memory_types(memory, kind)
     heap_bytes = memory.memoryHeaps[device_memory[0].heap].size
     return Adapter(
         handle=handle,
@@ -124,10 +125,11 @@ def _examined(handle: Any) -> Adapter:
         staging_bytes=STAGING_BYTES,
         device_memory=device_memory,
         host_memory=host_memory,
+        mapped_memory=mapped_memory,
     )
 
 
-def _memory_types(memory: Any, kind: str) -> tuple[tuple[MemoryType, ...], tuple[MemoryType, ...]]:
+def _memory_types(memory: Any, kind: str) -> list[tuple[MemoryType, ...]]:
     listed = [memory.memoryTypes[at] for at in range(memory.memoryTypeCount)]
     flags = {
         MemoryType(at, each.heapIndex, bool(each.propertyFlags & _COHERENT)): each.propertyFlags
@@ -139,7 +141,8 @@ def _memory_types(memory: Any, kind: str) -> tuple[tuple[MemoryType, ...], tuple
     local.sort(key=lambda x: (-memory.memoryHeaps[x.heap].size, ~flags[x] & _LOCAL, flags[x]))
     visible = [x for x in flags if flags[x] & _VISIBLE]
     visible.sort(key=lambda x: (not flags[x] & _CACHED, flags[x] & _LOCAL, not x.coherent))
-    return tuple(local), tuple(visible)
+    mapped = [x for x in visible if flags[x] & _LOCAL and x.coherent]
+    return [tuple(local), tuple(visible), tuple(mapped)]
 
 
 def _card(ask: _Query, software: bool) -> Card:

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,34 +33,53 @@ FAULTS = {
 }
 
 
+class _Guard:
+    """Runs `first`, and turns Vulkan's errors into ours. A generator would cost each token more."""
+
+    def __init__(self, name: str, first: Callable[[], None]) -> None:
+        self._name, self._first = name, first
+
+    def __enter__(self) -> None:
+        try:
+            self._first()
+        except (vk.VkError, vk.VkException) as error:
+            self.__exit__(type(error), error, None)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: object) -> None:
+        if error and isinstance(error, vk.VkError | vk.VkException):
+            fault = FAULTS.get(kind, f"the driver reported {kind.__name__}")
+            raise BackendError(f"{self._name}: {fault}") from None
+
+
 class Device:
     def __init__(self, name: str, adapter: Adapter, compiler: Path) -> None:
         self._name, self._adapter = name, adapter
         self._lock = threading.Lock()
         self._dropped: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        with self._held():
+        self._guard = _Guard(name, self._release_dropped)
+        with self._guard:
             handle, family = opened(adapter)
             self.heap = Heap(handle, adapter)
             self.queue = Queue(handle, family, adapter)
             self._pipelines = Pipelines(handle, adapter, compiler, self._when_dropped)
         atexit.register(self._settle)
 
-    def allocate(self, nbytes: int) -> Allocation:
-        with self._held():
-            memory = self._allocate(nbytes)
+    def allocate(self, nbytes: int, mapped: bool) -> Allocation:
+        with self._lock, self._guard:
+            memory = self._allocate(nbytes, mapped)
             self.queue.zero(memory)
         return memory
 
     def free_bytes(self) -> int:
-        with self._held():
+        with self._lock, self._guard:
             return self.heap.free_bytes()
 
     def write(self, buffer: Buffer, data: np.ndarray) -> None:
-        with self._held():
+        with self._lock, self._guard:
             self.queue.write(buffer.memory, buffer.offset, data)
 
     def read(self, buffer: Buffer) -> np.ndarray:
-        with self._held():
+        with self._lock, self._guard:
             data = self.queue.read(buffer.memory, buffer.offset, buffer.nbytes)
             if self.queue.alarm[0]:
                 self.queue.alarm[0] = 0
@@ -71,7 +90,7 @@ class Device:
         return data
 
     def record(self, dispatches: Sequence[Dispatch], used: Sequence[Buffer]) -> Callable[[], None]:
-        with self._held():
+        with self._lock, self._guard:
             pipelines = self._pipelines.of({dispatch.code for dispatch in dispatches})
             tables = [
                 packed(dispatch.code.tabled, self._values(dispatch)) for dispatch in dispatches
@@ -83,7 +102,7 @@ class Device:
 
             def replay(alive: object = (used, memory, pipelines)) -> None:
                 nonlocal latest
-                with self._held():
+                with self._lock, self._guard:
                     self.queue.wait(latest)  # a command buffer is in the queue only once
                     latest = self.queue.submit(commands)
 
@@ -114,8 +133,8 @@ class Device:
             lib.vkCmdPushConstants(commands, layout, stage, 0, len(pushed), pushed)
             lib.vkCmdDispatch(commands, min(dispatch.blocks - first, most), 1, 1)
 
-    def _allocate(self, nbytes: int) -> Allocation:
-        memory = self.heap.take(nbytes)
+    def _allocate(self, nbytes: int, mapped: bool = False) -> Allocation:
+        memory = self.heap.take(nbytes, mapped)
         if memory is None:
             free, most = self.heap.free_bytes(), self._adapter.most_allocation_bytes
             limit = f"one buffer holds {most:,}" if most < nbytes <= free else f"{free:,} are free"
@@ -124,17 +143,6 @@ class Device:
             )
         self._when_dropped(memory, self.heap.give_back, memory.block, memory.start, memory.nbytes)
         return memory
-
-    @contextlib.contextmanager
-    def _held(self) -> Iterator[None]:
-        """Takes the lock, and turns Vulkan's errors into ours."""
-        try:
-            with self._lock:
-                self._release_dropped()
-                yield
-        except (vk.VkError, vk.VkException) as error:
-            fault = FAULTS.get(type(error), f"the driver reported {type(error).__name__}")
-            raise BackendError(f"{self._name}: {fault}") from None
 
     def _when_dropped(self, owner: object, release: Callable[..., None], *arguments: Any) -> None:
         weakref.finalize(owner, self._drop, release, arguments).atexit = False

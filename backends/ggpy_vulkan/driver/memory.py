@@ -1,18 +1,22 @@
 """Device memory: a few large blocks, from which buffers are cut."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import vulkan as vk
 from vulkan import ffi
 
 from ggpy.rounding import round_up
 from ggpy.schedule.memory import Arena
 from ggpy_vulkan.driver.adapter import BUDGET, Adapter, MemoryType
-from ggpy_vulkan.driver.instance import chained
+from ggpy_vulkan.driver.instance import chained, check
 
 ALIGNMENT = 256
 BLOCK_BYTES = 256 << 20
+WHOLE_SIZE = 2**64 - 1
+MAPPED_BLOCK_BYTES = 1 << 20
 _USAGE = (
     vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
@@ -26,11 +30,16 @@ class Block:
 
     def __init__(self, device: Any, nbytes: int, types: Sequence[MemoryType]) -> None:
         self._device, self.nbytes = device, nbytes
+        self.mapped: np.ndarray | None = None
         self.buffer = vk.vkCreateBuffer(
             device, vk.VkBufferCreateInfo(size=nbytes, usage=_USAGE), None
         )
         needs = vk.vkGetBufferMemoryRequirements(device, self.buffer)
-        self.type = next(each for each in types if needs.memoryTypeBits >> each.index & 1)
+        allowed = [each for each in types if needs.memoryTypeBits >> each.index & 1]
+        if not allowed:
+            vk.vkDestroyBuffer(device, self.buffer, None)
+            raise vk.VkErrorOutOfDeviceMemory
+        self.type = allowed[0]
         flags = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
         request = vk.VkMemoryAllocateInfo(
             allocationSize=needs.size, memoryTypeIndex=self.type.index
@@ -44,6 +53,12 @@ class Block:
         query = vk.VkBufferDeviceAddressInfo(buffer=self.buffer)
         # The binding's wrapper of this call does not return the address.
         self.address: int = vk.lib.vkGetBufferDeviceAddress(device, ffi.addressof(query))
+
+    def map(self) -> np.ndarray:
+        pointer = ffi.new("void**")
+        check(vk.lib.vkMapMemory(self._device, self.memory, 0, WHOLE_SIZE, 0, pointer))
+        self.mapped = np.frombuffer(ffi.buffer(pointer[0], self.nbytes), np.uint8)
+        return self.mapped
 
     def destroy(self) -> None:
         vk.vkDestroyBuffer(self._device, self.buffer, None)
@@ -67,16 +82,26 @@ class Heap:
         self._block_bytes = min(BLOCK_BYTES, round_up(adapter.heap_bytes // 32, ALIGNMENT))
         self._arenas: dict[Block, Arena] = {}
         self.reserved_bytes = self.used_bytes = 0
+        self._mapped: Block | None = None  # just one, as many devices have little such memory
+        if adapter.mapped_memory:
+            with contextlib.suppress(vk.VkErrorMemoryMapFailed):
+                self._mapped = self._new_block(MAPPED_BLOCK_BYTES, adapter.mapped_memory)
+                if self._mapped:
+                    self._mapped.map()
 
-    def take(self, nbytes: int) -> Allocation | None:
-        nbytes = round_up(max(nbytes, 1), ALIGNMENT)
+    def take(self, nbytes: int, mapped: bool = False) -> Allocation | None:
+        """With `mapped`, the range is one that the host can write, while there is room."""
+        nbytes, types = round_up(max(nbytes, 1), ALIGNMENT), self._adapter.device_memory
         roomy = (
-            b for b, arena in self._arenas.items() if any(z - a >= nbytes for a, z in arena.holes)
+            block
+            for block, arena in self._arenas.items()  # the mapped block is the first
+            if mapped or block is not self._mapped
+            if any(stop - start >= nbytes for start, stop in arena.holes)
         )
         block = next(roomy, None)
         if block is None and nbytes <= self._block_bytes // 8:
-            block = self._new_block(self._block_bytes)
-        if (block := block or self._new_block(nbytes)) is None:
+            block = self._new_block(self._block_bytes, types)
+        if (block := block or self._new_block(nbytes, types)) is None:
             return None
         self.used_bytes += nbytes
         return Allocation(block, self._arenas[block].take(nbytes), nbytes)
@@ -104,14 +129,14 @@ class Heap:
         return unreserved + self.reserved_bytes - self.used_bytes
 
     def _empty(self, block: Block) -> bool:
-        return self._arenas[block].holes == [(0, block.nbytes)]
+        return block is not self._mapped and self._arenas[block].holes == [(0, block.nbytes)]
 
-    def _new_block(self, nbytes: int) -> Block | None:
+    def _new_block(self, nbytes: int, types: Sequence[MemoryType]) -> Block | None:
         adapter = self._adapter
         if nbytes > min(adapter.most_allocation_bytes, adapter.heap_bytes - self.reserved_bytes):
             return None
         try:
-            block = Block(self._device, nbytes, adapter.device_memory)
+            block = Block(self._device, nbytes, types)
         except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
             return None
         arena = self._arenas[block] = Arena(ALIGNMENT)

@@ -10,10 +10,11 @@ from vulkan import ffi, lib
 from ggpy.rounding import round_up
 from ggpy_vulkan.driver.adapter import Adapter
 from ggpy_vulkan.driver.instance import check
-from ggpy_vulkan.driver.memory import ALIGNMENT, Allocation, Block
+from ggpy_vulkan.driver.memory import ALIGNMENT, WHOLE_SIZE, Allocation, Block
 
 BATCHES = 4
-WHOLE_SIZE = 2**64 - 1
+WARMED_BYTES = 1 << 20
+"""A result of up to this size has its array touched while the device works, and not after."""
 POLLING_SECONDS = 0.05
 """Sleeping on a fence wakes too late for a decode step, so a short wait polls."""
 WAKING_NANOSECONDS = 100_000_000
@@ -47,6 +48,8 @@ class _Batch:
         self.transfers = transfers
         self.commands = ffi.new("VkCommandBuffer[2]")
         self.request = vk.VkSubmitInfo()
+        self.request.pCommandBuffers = self.commands
+        self.pointer = ffi.addressof(self.request)
         self.fence = ffi.new("VkFence[1]", [vk.vkCreateFence(device, vk.VkFenceCreateInfo(), None)])
 
 
@@ -60,16 +63,14 @@ class Queue:
         request = vk.VkCommandPoolCreateInfo(flags=flags, queueFamilyIndex=family)
         self._pool = vk.vkCreateCommandPool(device, request, None)
         self._batches = [_Batch(device, self.new_commands()) for _ in range(BATCHES)]
-        self._submitted = self._finished = 0
+        self._submitted = self._finished = self._prepared = 0
         self._recording = False
         self._polling = 0 if adapter.kind == "software" else POLLING_SECONDS  # it needs the core
         self._begin = vk.VkCommandBufferBeginInfo()
         self._region = ffi.new("VkBufferCopy*")
 
         self._staging = Block(device, adapter.staging_bytes + ALIGNMENT, adapter.host_memory)
-        pointer = ffi.new("void**")
-        check(lib.vkMapMemory(device, self._staging.memory, 0, WHOLE_SIZE, 0, pointer))
-        self._mapped = np.frombuffer(ffi.buffer(pointer[0], self._staging.nbytes), np.uint8)
+        self._mapped = self._staging.map()
         self._room, self._staged = adapter.staging_bytes, 0
         self._whole = vk.VkMappedMemoryRange(memory=self._staging.memory, size=WHOLE_SIZE)
         self.alarm = self._mapped[self._room : self._room + 1]
@@ -93,6 +94,10 @@ class Queue:
         lib.vkCmdFillBuffer(self._transfers(), memory.block.buffer, memory.start, memory.nbytes, 0)
 
     def write(self, memory: Allocation, offset: int, data: np.ndarray) -> None:
+        idle = not self._recording and self._finished == self._submitted
+        if idle and memory.block.mapped is not None:
+            memory.block.mapped[memory.start + offset :][: data.size] = data
+            return
         for done in range(0, data.size, self._room):
             part = data[done : done + self._room]
             start = self._stage(part.size)
@@ -107,6 +112,9 @@ class Queue:
             start = self._stage(part.size)
             place = memory.start + offset + done
             before_the_host(self._copy(memory.block, place, self._staging, start, part.size))
+            self.submit()
+            if nbytes <= WARMED_BYTES:
+                part.fill(0)
             self.finish()
             part[:] = self._mapped[start : start + part.size]
         return data
@@ -121,10 +129,10 @@ class Queue:
             batch.commands[count], count = commands, count + 1
         if not self._staging.type.coherent:
             check(lib.vkFlushMappedMemoryRanges(self._device, 1, ffi.addressof(self._whole)))
-        batch.request.commandBufferCount, batch.request.pCommandBuffers = count, batch.commands
-        check(lib.vkResetFences(self._device, 1, batch.fence))
-        check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(batch.request), batch.fence[0]))
+        batch.request.commandBufferCount = count
+        check(lib.vkQueueSubmit(self._queue, 1, batch.pointer, batch.fence[0]))
         self._submitted += 1
+        self._next_batch()  # while the device works
         return self._submitted
 
     def wait(self, number: int) -> None:
@@ -145,8 +153,12 @@ class Queue:
         self._staged = 0
 
     def _next_batch(self) -> _Batch:
-        self.wait(self._submitted + 1 - BATCHES)
-        return self._batches[self._submitted % BATCHES]
+        batch = self._batches[self._submitted % BATCHES]
+        if self._prepared < self._submitted:
+            self.wait(self._submitted + 1 - BATCHES)
+            check(lib.vkResetFences(self._device, 1, batch.fence))
+            self._prepared = self._submitted
+        return batch
 
     def _transfers(self) -> Any:
         """Where to record a transfer that follows all earlier work."""

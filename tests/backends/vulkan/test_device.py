@@ -92,6 +92,20 @@ def test_memory_that_is_used_again_starts_as_zeros(claiming):
     assert not vulkan.read(second).any()
 
 
+def test_small_inputs_need_no_transfer_and_never_overtake_queued_work(claiming, monkeypatch):
+    backend, total = claiming(), gg.state(np.zeros(4, np.float32))
+    if not backend.adapter.mapped_memory:
+        pytest.skip("the host cannot write this device's memory")
+    add = gg.compile([], backend, updates={total: total + gg.input("x", 4)})
+    for at in range(50):  # nothing is read, so the device is seldom idle
+        add(x=np.full(4, at))
+    assert (total.read() == sum(range(50))).all()
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.device.queue, "_copy", None)
+        add(x=np.ones(4))
+    assert (total.read() == sum(range(50)) + 1).all()
+
+
 def test_a_thousand_plans_leave_memory_flat(claiming):
     backend, x = claiming(), gg.input("x", 256)
 

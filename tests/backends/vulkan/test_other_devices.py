@@ -24,6 +24,7 @@ def least(vulkan, claiming):
         card=replace(vulkan.card, **masked, **lowered, software=False),
         most_blocks=3,
         staging_bytes=4096,
+        mapped_memory=(),
         host_memory=tuple(replace(x, coherent=False) for x in vulkan.adapter.host_memory),
     )
 
