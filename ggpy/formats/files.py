@@ -1,15 +1,22 @@
 """Bytes, text and JSON from disk, with every failure a `FileError`."""
 
 import codecs
+import contextlib
+import io
 import json
 import mmap
 import stat
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
 from ggpy.errors import FileError
+
+_HEAD = 512  # bytes that tell a text's encoding
+_GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to
+codecs.register_error("ggpy.garbled", lambda error: (_GARBLED, error.end))
 
 
 def map_file(path: Path) -> np.ndarray:
@@ -26,20 +33,44 @@ def map_file(path: Path) -> np.ndarray:
         raise FileError(f"{path}: {error.strerror}") from error
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, with any line ending turned into a newline."""
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, -16 or -32, with any line ending read as a newline. See `is_garbled`."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            head = file.peek(_HEAD)[:_HEAD]
+            encoding = _encoding(head)
+            if "\0" in head.decode(encoding, "ignore"):
+                raise FileError(f"{path}: not UTF-8 text (it holds NUL bytes)")
+            yield io.TextIOWrapper(file, encoding, "ggpy.garbled")
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise FileError(f"{path}: not UTF-8 text (at byte {error.start})") from error
-    if "\0" in text:  # binary, or UTF-16 without its mark
-        raise FileError(f"{path}: not UTF-8 text (it holds NUL bytes)")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_garbled(text: str) -> bool:
+    """Whether `open_text` met bytes here that are no text. They spoil only their own line."""
+    return _GARBLED in text or "\0" in text
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read()
+    if is_garbled(text):
+        line = text.count("\n", 0, text.replace("\0", _GARBLED).index(_GARBLED)) + 1
+        raise FileError(f"{path}: not UTF-8 text (on line {line}); save it as UTF-8")
+    return text
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # UTF-16 without its mark shows by its ASCII characters, whose high bytes are zero.
+    for encoding, high, low in [("utf-16-le", 1, 0), ("utf-16-be", 0, 1)]:
+        if 4 * head[high::2].count(0) > len(head) and 0 not in head[low::2]:
+            return encoding
+    return "utf-8-sig"
 
 
 def read_json(path: Path) -> dict[str, Any]:

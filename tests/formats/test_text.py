@@ -1,0 +1,34 @@
+"""The one reader of text files."""
+
+import pytest
+
+import ggpy as gg
+from ggpy.formats.files import read_text
+
+TEXT = "one\n\nzwei: é, 三 and 🙂\u2028\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [(mark, name) for mark in ("", "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be")]
+    + [("\ufeff", "utf-32-le"), ("\ufeff", "utf-32-be")],
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newline):
+    (tmp_path / "a").write_bytes((mark + TEXT.replace("\n", newline)).encode(encoding))
+    assert read_text(tmp_path / "a") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nb\ncafé\n".encode("cp1252"), "on line 3"),
+        ("a\nb".encode("utf-16")[:-1], "on line 2"),
+        (b"a\n" * 500 + b"\0", "on line 501"),
+        (bytes(range(256)), "NUL bytes"),
+    ],
+)
+def test_what_is_no_text_is_refused_and_never_guessed_at(tmp_path, content, message):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(gg.FileError, match=f"not UTF-8 text .*{message}"):
+        read_text(tmp_path / "a")
