@@ -9,11 +9,17 @@ from ggpy.errors import FileError
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which takes the place of `path` if all goes well."""
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """A temporary name to write to, which takes the place of `path` if all goes well.
+
+    A `durable` file is on the disk before that, so that a power cut cannot leave it empty.
+    """
     temporary = path.with_name(f".{os.urandom(8).hex()}")
     try:
         yield temporary
+        if durable:
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -102,9 +102,11 @@ class Model:
         self._runner.check_room(0, len(ids))
         if max_tokens is not None:
             max_tokens = check_integer("max_tokens", max_tokens, least=0)
-        return self._continue(ids, max_tokens, Sampler(**sampling), self._stop_tokens())
+        return self._continue(ids, max_tokens, Sampler(**sampling), self.stop_tokens)
 
-    def _stop_tokens(self) -> frozenset[int]:
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """The tokens that end a reply."""
         try:
             return self._checkpoint.stop_tokens | self.tokenizer.stop_tokens
         except gg.FileError:  # ids need no tokenizer

@@ -26,7 +26,18 @@ def _dispatch(arguments: list[str] | None) -> None:
     import typer
 
     import ggpy as gg
-    from ggpy_tools import bench, convert, devices, explain, ops, perplexity, run, testops, tune
+    from ggpy_tools import (
+        batch,
+        bench,
+        convert,
+        devices,
+        explain,
+        ops,
+        perplexity,
+        run,
+        testops,
+        tune,
+    )
 
     app = typer.Typer(
         help="Run, time and inspect models, and test ggpy's backends.",
@@ -37,6 +48,7 @@ def _dispatch(arguments: list[str] | None) -> None:
     )
     commands = (
         run.run,
+        batch.batch,
         bench.bench,
         explain.explain,
         perplexity.perplexity,

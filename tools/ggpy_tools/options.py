@@ -30,6 +30,16 @@ ThreadsOption = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU
 ContextOption = Annotated[
     int, Option("-c", "--ctx-size", min=0, help="The longest sequence; 0 is the model's own.")
 ]
+SystemOption = Annotated[str | None, Option("--system-prompt", help="A system message.")]
+RawOption = Annotated[bool, Option("--raw", help="Skip the chat template.")]
+PredictOption = Annotated[
+    int, Option("-n", "--n-predict", min=-1, help="The most tokens to write; -1 is no limit.")
+]
+TemperatureOption = Annotated[float, Option("--temp", help="0 takes the likeliest token.")]
+TopKOption = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
+TopPOption = Annotated[float, Option(help="Keep this much probability.")]
+MinPOption = Annotated[float, Option(help="Drop tokens below this share of the best.")]
+SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
 
 
 def load_model(

@@ -37,11 +37,15 @@ class Tokenizer(abc.ABC):
             raise gg.Error(f"encode: character {error.start} is not valid Unicode") from None
         return self._encode(text, add_special, parse_special)
 
-    def encode_chat(self, messages: Any) -> list[int]:
+    def render_chat(self, messages: Any) -> str:
+        """A conversation as the model reads it, up to the start of the reply."""
         if self.chat_template is None:
             raise gg.Error("chat: this model has no chat template; give it plain text")
+        return self.chat_template.render(messages)
+
+    def encode_chat(self, messages: Any) -> list[int]:
         # The template writes the start token itself.
-        return self.encode(self.chat_template.render(messages), add_special=False)
+        return self.encode(self.render_chat(messages), add_special=False)
 
     def decode(self, tokens: Iterable[int], skip_special: bool = False) -> str:
         return self._decode(check_tokens(tokens, self.vocabulary), skip_special)

@@ -43,12 +43,18 @@ def predict(model: "llm.Model", chunk: np.ndarray, start_token: int | None) -> I
     ids, first = chunk[:-1].tolist(), len(chunk) // 2
     if start_token is not None:
         ids[0] = start_token
+    return predict_after(model, ids, first)
+
+
+def predict_after(model: "llm.Model", ids: list[int], first: int) -> Iterator[np.ndarray]:
+    """The log-probability of every token after each of `ids[first:]`."""
     with model.sequence() as sequence:
-        sequence.feed(ids[:first], logits=False)
+        if first:
+            sequence.feed(ids[:first], logits=False)
         for start in range(first, len(ids), _FEED):
             for logits in sequence.feed(ids[start : start + _FEED], logits="all"):
                 if not np.isfinite(top := logits.max()):
-                    raise gg.Error(f"perplexity: the model's logits hold {top}")
+                    raise gg.Error(f"scoring: the model's logits hold {top}")
                 shifted = logits.astype(np.float64) - top
                 yield shifted - math.log(np.exp(shifted).sum())
 

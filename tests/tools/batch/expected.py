@@ -1,0 +1,38 @@
+"""What the tiny Llama gives for a row, from float64 NumPy."""
+
+import numpy as np
+
+from tests.llm import tiny
+
+START, SPACE, END = 262, 256, 263
+_MODEL = tiny.llama()
+
+
+def numbered(count):
+    """Rows of token ids, of several lengths."""
+    return [{"id": n, "prompt": tiny.TOKENS[n : n + 1 + n % 4]} for n in range(count)]
+
+
+def greedy(ids, count):
+    reply = []
+    while len(reply) < count:
+        token = int(tiny.llama_logits(*_MODEL, ids + reply, neox=True)[-1].argmax())
+        if token == END:
+            break
+        reply.append(token)
+    return reply
+
+
+def generated(rows, count):
+    replies = [greedy(row["prompt"], count) for row in rows]
+    return [
+        {"line": line, "id": row["id"], "output_ids": reply, "tokens": len(reply)}
+        | {"finish": "length" if len(reply) == count else "stop"}
+        for line, (row, reply) in enumerate(zip(rows, replies), 1)
+    ]
+
+
+def logprob(ids, first):
+    logits = tiny.llama_logits(*_MODEL, ids, neox=True)
+    table = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    return sum(table[at - 1, ids[at]] for at in range(first, len(ids)))

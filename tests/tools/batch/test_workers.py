@@ -1,0 +1,72 @@
+"""`ggpy batch` on Ray."""
+
+import os
+import types
+
+import pytest
+
+import ggpy as gg
+from ggpy_tools.batch import workers
+from ggpy_tools.batch.job import Setup
+from tests.tools.batch import expected
+
+
+def test_a_job_survives_a_killed_worker_with_every_row_once(
+    batch, folder, ray_cluster, monkeypatch
+):
+    class Mortal(workers.Worker):
+        """Notes its node. The one that has the first row is killed after its first report."""
+
+        def _reports(self, requests):
+            import ray
+
+            (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+            for report in super()._reports(requests):
+                yield report
+                if requests[0].line == 1 and not (folder / "killed").exists():
+                    (folder / "killed").touch()
+                    os.kill(os.getpid(), 9)
+
+    monkeypatch.setattr(workers, "Worker", Mortal)
+    rows = expected.numbered(12)
+    flags = f"-n 4 --temp 0 -np 2 -o out.jsonl --ray {ray_cluster}"
+    status, (*good, bad), notices = batch(flags, [*rows, {"prompt": [999]}])
+    assert (status, good) == (3, expected.generated(rows, 4))
+    assert "in.jsonl, line 13: tokens: 999 is outside" in notices and bad["line"] == 13
+    assert "workers: 2, each with 2 CPUs" in notices and "a worker was lost" in notices
+    assert (folder / "killed").exists()
+
+
+def test_workers_that_keep_dying_end_the_job_and_its_progress_stays(batch, monkeypatch):
+    node = {"Alive": True, "Resources": {"CPU": 1}}
+    errors = types.SimpleNamespace(RayError=ConnectionError)
+    ray = types.SimpleNamespace(nodes=lambda: [node], exceptions=errors)
+    passes = iter([[(1, {"tokens": 0})], [], [], []])
+    monkeypatch.setattr(workers.cluster, "connect", lambda address: ray)
+    monkeypatch.setattr(workers, "_run_pass", lambda *_: next(passes))
+    status = batch("-n 1 -o out.jsonl --workers 1", expected.numbered(3)).status
+    assert "the workers failed 3 times on 2 rows, from line 2 on" in status
+    assert "going on after 1 of 3 rows" in batch("-n 1 -o out.jsonl").notices
+
+
+CPUS, CARDS = [{"CPU": 8}, {"CPU": 6}, {}], [{"CPU": 8, "GPU": 2}, {"CPU": 4}]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "backend", "threads", "shares"),
+    [
+        (CPUS, None, None, None, (2, 6, 0)),
+        (CPUS, 4, "cpu", None, (4, 3, 0)),
+        (CPUS, None, "cpu", 2, (7, 2, 0)),
+        (CARDS, None, None, None, (2, 4, 1)),
+        (CARDS, None, "cpu", None, (2, 4, 0)),
+    ],
+)
+def test_a_cluster_is_shared_out_evenly(nodes, wanted, backend, threads, shares):
+    assert workers.share_out(nodes, wanted, Setup("", backend, False, threads, 1)) == shares
+
+
+@pytest.mark.parametrize(("wanted", "backend"), [(15, "cpu"), (None, "cuda")])
+def test_workers_that_could_never_start_are_refused_and_not_waited_for(wanted, backend):
+    with pytest.raises(gg.Error, match="the cluster has room for"):
+        workers.share_out(CPUS, wanted, Setup("", backend, False, None, 1))

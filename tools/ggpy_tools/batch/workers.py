@@ -1,0 +1,176 @@
+"""A replica on each of Ray Data's workers. Only this process reads the rows and keeps results."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ggpy as gg
+from ggpy import cluster
+from ggpy_cpu.cores import physical_cores
+from ggpy_tools.batch.job import Job, Setup
+from ggpy_tools.batch.replica import Finished, Replica
+from ggpy_tools.batch.rows import Request
+
+_log = logging.getLogger("ggpy.batch")
+
+_MOST_FAILURES = 3  # passes in a row that finish nothing
+_PASS_BYTES, _PASS_BLOCKS = 1 << 28, 1 << 14  # the most that is handed to Ray at once
+_REFILLS = 16  # of a replica's batch in one block, so that it seldom runs half empty
+_REPORT_SECONDS = 1.0
+
+
+class Shares(NamedTuple):
+    """How many workers there are, and what each has."""
+
+    workers: int
+    cpus: int
+    gpus: int
+
+
+def share_out(nodes: list[dict[str, float]], workers: int | None, setup: Setup) -> Shares:
+    """By default a worker for each GPU, or else for each node. `nodes` are Ray's resources."""
+    has_gpus = any(node.get("GPU") for node in nodes)
+    gpus = int(has_gpus if setup.backend is None else setup.backend.startswith("cuda"))
+
+    def room(cpus: int) -> int:
+        most = (node.get("CPU", 0) // cpus for node in nodes)
+        return int(sum(min(x, node.get("GPU", 0)) if gpus else x for x, node in zip(most, nodes)))
+
+    least = setup.threads or 1
+    if workers is None:
+        by_node = not gpus and not setup.threads
+        workers = sum(node.get("CPU", 0) >= 1 for node in nodes) if by_node else room(least)
+    if not 0 < workers <= room(least):
+        raise gg.Error(
+            f"the cluster has room for {room(least)} workers of {least} CPUs"
+            f"{' and a GPU' * gpus}, and {max(workers, 1)} are needed"
+        )
+    cpus = least
+    while not setup.threads and room(cpus + 1) >= workers:
+        cpus += 1
+    return Shares(workers, cpus, gpus)
+
+
+def run_on_ray(
+    job: Job,
+    setup: Setup,
+    address: str | None,
+    workers: int | None,
+    waiting: Callable[[], Iterator[Request]],
+    count: int,
+) -> Iterator[Finished]:
+    """Hand out the `count` rows that are `waiting`, and again those that a dead worker had."""
+    ray = cluster.connect(cluster.LOCAL if address is None else address)
+    job = dataclasses.replace(job, tokenizer=job.tokenizer and _absolute(job.tokenizer))
+    setup = dataclasses.replace(setup, source=_absolute(setup.source))
+    wanted = share_out(_living_nodes(ray), workers, setup)
+    _log.info("workers: %d, each with %d CPUs and %d GPUs", *wanted)
+    shares, failures = wanted, 0
+    while count:
+        size = min(_REFILLS * setup.parallel, math.ceil(count / shares.workers))
+        blocks, handed = _pack(waiting(), size)
+        before, cause = count, "they ended without a word, as when memory runs out"
+        try:
+            for finished in _run_pass(blocks, shares, job, setup):
+                count -= 1
+                yield finished
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+        failures = 0 if count < before else failures + 1
+        if failures == _MOST_FAILURES:
+            raise gg.Error(
+                f"the workers failed {failures} times on {count} rows, from line "
+                f"{next(waiting()).line} on: {cause}"
+            )
+        if lost := handed - (before - count):
+            _log.warning("a worker was lost: trying %d rows again", lost)
+            same = dataclasses.replace(setup, threads=wanted.cpus)
+            room = share_out(_living_nodes(ray), None, same).workers
+            shares = wanted._replace(workers=min(room, wanted.workers))
+
+
+def _living_nodes(ray: Any) -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _absolute(source: str) -> str:
+    return os.path.abspath(source) if os.path.exists(source) else source
+
+
+def _pack(requests: Iterator[Request], size: int) -> tuple[list[bytes], int]:
+    """The blocks of one pass, and how many rows they hold."""
+    blocks: list[bytes] = []
+    rows = held = 0
+    while held < _PASS_BYTES and len(blocks) < _PASS_BLOCKS:
+        if not (block := list(itertools.islice(requests, size))):
+            break
+        blocks.append(pickle.dumps(block))
+        rows, held = rows + len(block), held + len(blocks[-1])
+    return blocks, rows
+
+
+def _run_pass(blocks: list[bytes], shares: Shares, job: Job, setup: Setup) -> Iterator[Finished]:
+    from ray import data
+
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    rows = data.from_items([{"block": x} for x in blocks], override_num_blocks=len(blocks))
+    context = rows.context
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.target_max_block_size = 1  # so that each report leaves its worker at once
+    context.max_errored_blocks = -1  # the others go on, and the next pass has the lost rows
+    context.max_consecutive_actor_init_deaths = _MOST_FAILURES
+    reports = rows.map_batches(
+        Worker,
+        fn_constructor_args=(job, setup, shares.cpus),
+        batch_size=1,
+        compute=data.ActorPoolStrategy(
+            size=min(shares.workers, len(blocks)), max_tasks_in_flight_per_actor=1
+        ),
+        num_cpus=shares.cpus,
+        num_gpus=shares.gpus,
+    )
+    for batch in reports.iter_batches(batch_size=None, prefetch_batches=0):
+        for report in map(pickle.loads, batch["report"]):
+            if isinstance(report, Exception):
+                raise report
+            yield from report
+
+
+class Worker:
+    def __init__(self, job: Job, setup: Setup, cpus: int) -> None:
+        import ray
+
+        # Ray would run a dead worker's block again without end, and drop as many reports as had
+        # come, though rows finish in no fixed order. Failing here leaves them to the next pass.
+        if ray.get_runtime_context().was_current_actor_reconstructed:
+            raise gg.Error("a worker is replaced, never restarted")
+        threads = setup.threads or min(cpus, physical_cores())
+        self._job, self._setup = job, dataclasses.replace(setup, threads=threads)
+        self._replica: Replica | None = None
+
+    def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        for report in self._reports(pickle.loads(batch["block"][0])):
+            yield {"report": np.array([pickle.dumps(report)], object)}
+
+    def _reports(self, requests: list[Request]) -> Iterator[list[Finished] | Exception]:
+        finished: list[Finished] = []
+        reported = -math.inf
+        try:
+            self._replica = self._replica or Replica(self._job, self._setup)
+            for each in self._replica.run(requests):
+                finished.append(each)
+                if time.monotonic() - reported > _REPORT_SECONDS:
+                    yield finished
+                    finished, reported = [], time.monotonic()
+        except Exception as error:  # it ends the job, as it would in one process
+            yield from (finished, error)
+        else:
+            yield finished
