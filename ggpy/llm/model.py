@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ import ggpy as gg
 from ggpy.formats import Checkpoint
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
+from ggpy.llm.bursts import Bursts
 from ggpy.llm.runner import LARGEST_STEP, Runner, bucket
-from ggpy.llm.sampling import Sampler
+from ggpy.llm.sampling import Sampler, check_best
 from ggpy.llm.sequence import Sequence, restore_into, step_together
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 
@@ -34,6 +36,7 @@ class Model:
         self.context = runner.context
         self._checkpoint = checkpoint
         self._runner = runner
+        self._bursts = Bursts(runner)
         self._tokenizer_source = tokenizer
 
     @functools.cached_property
@@ -116,12 +119,24 @@ class Model:
         self, ids: list[int], max_tokens: int | None, sampler: Sampler, stops: frozenset[int]
     ) -> Iterator[int]:
         with self.sequence() as sequence:
-            for _ in itertools.count() if max_tokens is None else range(max_tokens):
-                if len(sequence) == self.context:
-                    _log.warning("stopped, as the context of %d tokens is full", self.context)
-                    return
-                token = sampler.choose(sequence.feed(ids))
-                if token in stops:
-                    return
+            tokens = self._choices(sequence, ids, sampler, max_tokens)
+            yield from itertools.takewhile(lambda token: token not in stops, tokens)
+
+    def _choices(
+        self, sequence: Sequence, ids: list[int], sampler: Sampler, max_tokens: int | None
+    ) -> Iterator[int]:
+        token, in_bursts = ids[-1], self._bursts.suits(sampler)
+        # The last token is never fed.
+        end = sys.maxsize if max_tokens is None else len(ids) + max_tokens - 1
+        stop = min(end, self.context or end)
+        while max_tokens != 0 and len(sequence) < stop:
+            if in_bursts and len(sequence):
+                chosen = self._bursts.run(sequence, token, sampler, stop - len(sequence))
+                for token, best in chosen:
+                    check_best(best)
+                    yield token
+            else:
+                token = sampler.choose(sequence.feed([token] if len(sequence) else ids))
                 yield token
-                ids = [token]
+        if stop < end:
+            _log.warning("stopped, as the context of %d tokens is full", self.context)

@@ -10,6 +10,7 @@ import ggpy as gg
 from ggpy.llm.copier import Copier
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pool, Pools
+from ggpy.llm.relay import Relay
 from ggpy.llm.step import Logits, Step
 
 _log = logging.getLogger("ggpy.load")
@@ -45,7 +46,8 @@ class Runner:
         self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
         self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
         self.copier = Copier(self.pools, options)
-        self._options = options
+        self.relay = Relay(network.vocabulary)
+        self.options = options
         self._steps: dict[tuple[int, int, Logits], Step] = {}
 
     def take_slot(self) -> int:
@@ -104,7 +106,9 @@ class Runner:
         if key not in self._steps:
             self._reserve_slots(sequences)
             shape = (sequences, tokens)
-            self._steps[key] = Step(self.network, self.pools, shape, logits, self._options)
+            self._steps[key] = Step(
+                self.network, self.pools, self.relay, shape, logits, self.options
+            )
         return self._steps[key]
 
     def run(

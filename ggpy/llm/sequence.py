@@ -188,6 +188,12 @@ def restore_into(sequence: Sequence, saved: saving.Saved) -> None:
         sequence._history = History(saved.history, saved.earliest, snapshots, saved.tokens)
 
 
+def feed_relayed(sequence: Sequence) -> None:
+    """Append the token in the relay, without waiting. The caller holds the lock, and made room."""
+    assert not sequence._takes_snapshots  # a history needs its tokens on the host
+    sequence._advance(sequence._runner.step(1, 1, "relayed"), [0])
+
+
 def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequence, np.ndarray]:
     """Append one token to each sequence. Nothing moves unless all of them can."""
     if not isinstance(tokens, Mapping):

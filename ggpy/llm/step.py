@@ -8,8 +8,10 @@ import ggpy as gg
 from ggpy.llm.batch import Batch
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pools
+from ggpy.llm.relay import Relay
 
-Logits = Literal["last", "all", "none"]
+Logits = Literal["last", "all", "none", "relayed"]
+"""A relayed step takes its token from the relay, and leaves its logits there."""
 
 
 class Step:
@@ -17,17 +19,22 @@ class Step:
         self,
         network: Network,
         pools: Pools,
+        relay: Relay,
         shape: tuple[int, int],
         logits: Logits,
         options: dict[str, Any],
     ) -> None:
         batch = Batch(pools, *shape)
+        if logits == "relayed":
+            batch.tokens = relay.ids
         x = network.embed(batch.tokens)
         for layer in network.layers:
             x = layer(x, batch)
         outputs = (
             [] if logits == "none" else [network.head(x if logits == "all" else batch.last(x))]
         )
+        if logits == "relayed":
+            batch.updates[relay.logits] = outputs.pop()
         self.plan = gg.compile(outputs, updates=batch.updates, **options)
         self.shape = shape
         self._cache_length = pools.length

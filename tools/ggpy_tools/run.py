@@ -58,7 +58,6 @@ def run(
             )
         with progress.doing("preparing the model"):  # now, to keep it out of the speeds
             model.plan(tokens=len(ids))
-            model.plan(tokens=1)
 
         times = [time.perf_counter()]
         for piece in model.tokenizer.stream(_timed(tokens, times), before):
@@ -86,11 +85,11 @@ def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
 
 
 def _speeds(prompt_size: int, times: list[float]) -> str:
-    """The first token comes out of the prompt's step, so decoding is timed from there."""
+    """The first token comes out of the prompt's step, and the second waits for its plan."""
     written = len(times) - 1
     prompt, reply = f"prompt: {prompt_size} tokens", f"generated: {written} tokens"
     if written > 0:
         prompt += f", {prompt_size / (times[1] - times[0]):.1f} t/s"
-    if written > 1:
-        reply += f", {(written - 1) / (times[-1] - times[1]):.1f} t/s"
+    if written > 2:
+        reply += f", {(written - 2) / (times[-1] - times[2]):.1f} t/s"
     return f"{prompt} | {reply}"

@@ -161,7 +161,12 @@ def scale(x: Operand, s: float, b: float = 0.0) -> Tensor:
     return apply(scale, x, s=s, b=b)
 
 
-@elementwise(lambda m, x, low, high: m.clip(x, low, high), flops=2)
+def _clamped_bound(node: Tensor) -> int | None:
+    low, high = node.params["low"], node.params["high"]
+    return math.ceil(high) + 1 if low >= 0 and high <= 2**24 else None
+
+
+@elementwise(lambda m, x, low, high: m.clip(x, low, high), flops=2, bound=_clamped_bound)
 def clamp(x: Operand, low: float, high: float) -> Tensor:
     """`x` held between two numbers. NaN stays NaN."""
     node = apply(clamp, x, low=low, high=high)

@@ -32,7 +32,11 @@ def cont(x: Operand) -> Tensor:
     return Tensor(cont, x.shape, moved_dtype(x), x)
 
 
-@op(Kind.ELEMENTWISE, name="CPY", expression=lambda m, x: x)
+def _bound_of_whole_numbers(node: Tensor) -> int | None:
+    return _bound_of_the_source(node) if node.dtype == "i32" else None  # f16 may round upwards
+
+
+@op(Kind.ELEMENTWISE, name="CPY", expression=lambda m, x: x, bound=_bound_of_whole_numbers)
 def cast(x: Operand, dtype: str) -> Tensor:
     """`x` rounded to f32, f16 or bf16, or truncated to i32 (saturating, and NaN gives 0)."""
     x = as_tensor("cast", x)
