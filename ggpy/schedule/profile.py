@@ -4,12 +4,14 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ggpy.backend import Backend, Copy
 from ggpy.files import write_text
+from ggpy.rounding import ceil_div
 from ggpy.schedule import cost
 from ggpy.schedule.binding import Bound
 from ggpy.schedule.step import Step
@@ -17,14 +19,24 @@ from ggpy.span import Options
 
 Replay = Callable[[], None]
 
+SHORT = 10
+"""A step of less than so many waits for its device drowns in their noise."""
+LAUNCHES = 128
+"""So it is timed with at least this many in one replay."""
+
 
 @dataclass(frozen=True)
 class Profile:
-    """`seconds` has the median time of each of `steps`, and `whole` that of the plan's replay."""
+    """`samples` has the times of each of `steps`, and `whole` the median of the plan's replay."""
 
     steps: Sequence[Step]
-    seconds: Sequence[float]
+    samples: Sequence[Sequence[float]]
     whole: float
+
+    @property
+    def seconds(self) -> list[float]:
+        """The median time of each step."""
+        return [statistics.median(times) for times in self.samples]
 
     def __str__(self) -> str:
         total = sum(self.seconds)
@@ -71,20 +83,20 @@ class _Clock:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._probe = backend.allocate(4)
-        self._overhead = 0.0
+        self.overhead = 0.0
         copy = Copy(self._probe, backend.allocate(4))
         replays = (
             backend.record([copy] * count, lambda x: self._probe, Options()) for count in (1, 9)
         )
         one, nine = (min(self.seconds(replay) for _ in range(20)) for replay in replays)
-        self._overhead = min(max(one - (nine - one) / 8, 0), one)
+        self.overhead = min(max(one - (nine - one) / 8, 0), one)
 
     def seconds(self, *replays: Replay) -> float:
         start = time.perf_counter()
         for replay in replays:
             replay()
         self._backend.read(self._probe)
-        return max(time.perf_counter() - start - self._overhead, 0)
+        return max(time.perf_counter() - start - self.overhead, 0)
 
 
 def profile(bound: Bound, repeats: int) -> Profile:
@@ -98,5 +110,28 @@ def profile(bound: Bound, repeats: int) -> Profile:
     for _ in range(repeats + 1):
         passes.append([clocks[b].seconds(replay) for b, replay in zip(backends, alone)])
         wholes.append(clocks[backends[-1]].seconds(*bound.calls))
-    medians = [statistics.median(times) for times in zip(*passes[1:])]  # the first warms up
-    return Profile(bound.steps, medians, statistics.median(wholes[1:]))
+    samples = [list(times) for times in zip(*passes[1:])]  # the first warms up
+
+    for alike in _alike(bound.steps):
+        clock = clocks[backends[alike[0]]]
+        if statistics.median(samples[alike[0]]) < SHORT * clock.overhead:
+            for replay in alone[: alike[0]]:  # so that the arena holds its inputs
+                replay()
+            # They take turns, as one alone would find its weights in the cache.
+            steps = [bound.steps[at] for at in alike] * ceil_div(LAUNCHES, len(alike))
+            replays = list(bound.record(steps))
+            times = [clock.seconds(*replays) / len(steps) for _ in range(repeats + 1)]
+            for at in alike:
+                samples[at] = times[1:]
+    return Profile(bound.steps, samples, statistics.median(wholes[1:]))
+
+
+def _alike(steps: Sequence[Step]) -> Iterable[list[int]]:
+    """The places of steps that do the same work on different values, as a model's layers do."""
+    groups = defaultdict(list)
+    for at, step in enumerate(steps):
+        operands = tuple((x.shape, x.dtype) for x in (*step.span.inputs, *step.span.outputs))
+        # Computed indices last only until their memory is used again.
+        indexed = any(x.dtype == "i32" and x.inputs for x in step.span.inputs)
+        groups[at if indexed else (step.backend, step.form, *step.ops, operands)].append(at)
+    return groups.values()

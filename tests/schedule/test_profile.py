@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -66,3 +67,29 @@ def test_bad_arguments_are_refused_and_change_no_state(arguments, message):
     with pytest.raises(gg.Error, match=message):
         plan.profile(**arguments)
     assert (total.read() == 5).all()
+
+
+def test_short_steps_stand_out_of_a_noisy_wait_and_layers_take_turns(monkeypatch):
+    now, random, launched = [0.0], np.random.default_rng(0), []
+    monkeypatch.setattr(profile.time, "perf_counter", lambda: now[0])
+
+    def taking(seconds):
+        def launch(span, x):
+            now[0] += seconds
+            launched.append(span)
+            return x
+
+        return lambda span: functools.partial(launch, span)
+
+    class Distant(gg.HostBackend):
+        registry = gg.Registry()
+
+        def read(self, buffer):
+            now[0] += random.uniform(15e-6, 25e-6)
+            return super().read(buffer)
+
+    Distant.registry.runs(gg.neg, kernel=taking(2e-6))
+    Distant.registry.runs(gg.floor, kernel=taking(1e-3))
+    plan = gg.compile(-gg.floor(-gg.input("x", (4,))), Distant("distant"))
+    assert plan.profile().seconds == pytest.approx([2e-6, 1e-3, 2e-6], rel=0.05)
+    assert launched[-4:] == [step.span for step in plan.steps[::2]] * 2
