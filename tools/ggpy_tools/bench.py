@@ -9,12 +9,13 @@ import re
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
 import ggpy as gg
-from ggpy_tools import options
+from ggpy_tools import bench_compare, options
 from ggpy_tools.progress import Progress
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Case(NamedTuple):
 
 
 def bench(
-    source: options.ModelOption,
+    source: Annotated[str | None, Option("-m", "--model", help="The model to time.")] = None,
     prompts: Annotated[
         str, Option("-p", "--n-prompt", help="Prompt sizes, as in 64,512; 0 is none.")
     ] = "512",
@@ -53,6 +54,10 @@ def bench(
     ] = "0",
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
     output: Annotated[Output, Option("-o", "--output", help="The table's format.")] = Output.MD,
+    profile: Annotated[bool, Option("--profile", help="Add each step's time to the JSON.")] = False,
+    compare: Annotated[
+        tuple[Path, Path] | None, Option(help="Time nothing, but compare two runs' JSON files.")
+    ] = None,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = options.Precision.FAST,
@@ -60,6 +65,12 @@ def bench(
     context: options.ContextOption = 0,
 ) -> None:
     """Measure tokens a second, for prompts (pp) and for generation (tg)."""
+    if compare and source is None:
+        return _print_table(bench_compare.compare(*compare))
+    if compare or source is None:
+        raise gg.Error("give either a model with -m, or two files with --compare")
+    if profile and output is not Output.JSON:
+        raise gg.Error("--profile needs -o json")
     batches = _sizes("--sequences", sequences)
     tests = [(size, 0, 1) for size in _sizes("-p", prompts)]
     tests += [(0, size, batch) for size in _sizes("-n", lengths) for batch in batches]
@@ -75,12 +86,13 @@ def bench(
             raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")
         for case in cases:
             with progress.doing(f"warming up {case.name}"):
-                _time(model, case)
+                tokens_a_second(model, case)
                 plan = model.plan(case.n_prompt or 1, case.sequences)
             # No spinner here: its thread would take a core from the model.
-            samples = [_time(model, case) for _ in range(repetitions)]
+            samples = [tokens_a_second(model, case) for _ in range(repetitions)]
             results.append(
                 {
+                    "format": bench_compare.FORMAT,
                     "model_filename": source,
                     "backend": ",".join(sorted({step.backend for step in plan.steps})),
                     "n_threads": threads,
@@ -94,6 +106,9 @@ def bench(
                     "samples_ts": samples,
                 }
             )
+            if profile:
+                plan = model.plan(case.n_prompt or 1, case.sequences)
+                results[-1]["steps"] = bench_compare.step_times(plan, 2 * repetitions)
     {Output.MD: _print_markdown, Output.JSON: _print_json, Output.CSV: _print_csv}[output](results)
 
 
@@ -103,8 +118,8 @@ def _sizes(flag: str, text: str, least: int = 1) -> list[int]:
     return [size for size in map(int, text.split(",")) if size >= least]
 
 
-def _time(model: "llm.Model", case: Case) -> float:
-    """Tokens a second, from new sequences, with the logits on the host after every step."""
+def tokens_a_second(model: "llm.Model", case: Case) -> float:
+    """From new sequences, with the logits on the host after every step."""
     tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
     with contextlib.ExitStack() as stack:
         sequences = [stack.enter_context(model.sequence())]
@@ -142,7 +157,12 @@ def _print_markdown(results: list[dict[str, Any]]) -> None:
         ]
         for result in results
     ]
-    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    _print_table([header, *rows])
+
+
+def _print_table(table: list[list[str]]) -> None:
+    header, *rows = table
+    widths = [max(map(len, column)) for column in zip(*table)]
     for row in (header, ["-" * width for width in widths], *rows):
         print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths)), "|")
 
@@ -152,7 +172,7 @@ def _print_json(results: list[dict[str, Any]]) -> None:
 
 
 def _print_csv(results: list[dict[str, Any]]) -> None:
-    fields = [field for field in results[0] if field != "samples_ts"]
+    fields = [field for field in results[0] if field not in ("format", "samples_ts")]
     writer = csv.DictWriter(sys.stdout, fields, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for result in results:
