@@ -1,0 +1,146 @@
+"""The rows of `compare_gpu.py`: what each is compared with, and the work of its process."""
+
+import gc
+import json
+import math
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import random_gguf
+
+from ggpy import State, discovery, llm
+from ggpy_tools import bench, bench_compare
+
+TESTS = {
+    "tg128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
+    "tg128x32": bench.Case(n_prompt=0, n_gen=128, sequences=32, n_depth=0),
+    "pp512": bench.Case(n_prompt=512, n_gen=0, sequences=1, n_depth=0),
+    "generate128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
+}
+CHECKED_STEPS = 4
+
+
+class Row(NamedTuple):
+    model: str
+    type: str
+    test: str  # one of TESTS, or "start"
+    peer: float | None = None  # llama.cpp's tokens a second on an H100 80GB HBM3
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.type} {self.test}"
+
+
+_OURS_ALONE = [Row("rwkv7-1.5b", "f16", "generate128"), Row("rwkv7-1.5b", "f16", "start")]
+ROWS = {
+    "cuda": [
+        Row("rwkv7-1.5b", "f16", "tg128", 282),
+        Row("rwkv7-1.5b", "q8_0", "tg128", 283),
+        Row("rwkv7-1.5b", "q4_0", "tg128", 289),
+        Row("rwkv7-7.2b", "f16", "tg128", 117),
+        Row("rwkv7-7.2b", "q4_0", "tg128", 162),
+        Row("qwen35-0.8b", "f16", "tg128", 491),
+        Row("rwkv7-1.5b", "f16", "tg128x32", 4648),
+        Row("rwkv7-1.5b", "f16", "pp512", 17925),
+        Row("rwkv7-7.2b", "f16", "pp512", 8213),
+        Row("qwen35-0.8b", "f16", "pp512", 42308),
+        *_OURS_ALONE,
+    ],
+    "vulkan": [
+        Row("rwkv7-1.5b", "f16", "tg128", 192),
+        Row("rwkv7-1.5b", "q8_0", "tg128", 209),
+        Row("rwkv7-1.5b", "q4_0", "tg128", 219),
+        Row("rwkv7-1.5b", "f16", "pp512", 7713),
+        *_OURS_ALONE,
+    ],
+}
+
+
+def limit(row: Row, state_bytes: int, bandwidth: float, flops: float) -> float:
+    """Tokens a second, if a step only read its weights and rewrote its states, or multiplied."""
+    case, types = TESTS[row.test], random_gguf.FILE_TYPES[row.type][1:]
+    tensors = {x.name: x for x in random_gguf.MODELS[row.model].tensors(*types)}
+    embedding = tensors.pop("token_embd.weight")
+    head = tensors.pop("output.weight", embedding)
+    tokens = case.n_prompt or case.sequences
+    moved = head.nbytes + sum(x.nbytes for x in tensors.values()) + 2 * state_bytes * case.sequences
+    products = tokens * sum(math.prod(x.shape) for x in tensors.values() if len(x.shape) == 2)
+    products += case.sequences * math.prod(head.shape)
+    return tokens / max(moved / bandwidth, 2 * products / flops)
+
+
+def some_logits(model: llm.Model, case: bench.Case) -> np.ndarray:
+    """From the plan that the case times."""
+    random = np.random.default_rng(0)
+    sequences = [model.sequence() for _ in range(case.sequences)]
+    if case.n_prompt:
+        return sequences[0].feed(random.integers(model.vocabulary, size=case.n_prompt))
+    steps = random.integers(model.vocabulary, size=(CHECKED_STEPS, case.sequences))
+    return np.array([list(model.step(dict(zip(sequences, ids))).values()) for ids in steps])
+
+
+def speed(model: llm.Model, row: Row) -> float:
+    case = TESTS[row.test]
+    if row.test != "generate128":
+        return bench.tokens_a_second(model, case)
+    tokens = model.generate_tokens([1], case.n_gen + 1, seed=0)
+    next(tokens)
+    start = time.perf_counter()
+    return len(list(tokens)) / (time.perf_counter() - start)
+
+
+def timed(model: llm.Model, row: Row, repetitions: int, profile: bool) -> dict[str, Any]:
+    speed(model, row)  # the card has been idle, and has lowered its clocks
+    samples = [speed(model, row) for _ in range(repetitions)]
+    case = TESTS[row.test]
+    plan = model.plan(case.n_prompt or 1, case.sequences)
+    states = {x for step in plan.steps for x in step.span.inputs if isinstance(x, State)}
+    result = {
+        "median_ts": statistics.median(samples),
+        "samples_ts": samples,
+        "launched_steps": len(plan.steps),
+        "backends": sorted({step.backend for step in plan.steps}),
+        "pool_bytes": sum(x.nbytes for x in states),
+        "state_bytes": model.sequence().state.nbytes,
+    }
+    return result | ({"steps": bench_compare.step_times(plan, 5)} if profile else {})
+
+
+def work(row: Row, path: str, backend: str, repetitions: int, check: bool, profile: bool) -> None:
+    """Print a line of JSON when warm, wait for a line, and then print the measurements."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # a library's own output must not mix with them
+    case, device = TESTS[row.test], discovery.backend(backend)
+    found: dict[str, Any] = {"device": device.description}
+    if check:
+        exact = some_logits(llm.load(path, backend, fuse=False, precision="exact"), case)
+        gc.collect()
+    model = llm.load(path, backend)
+    if check:
+        error = some_logits(model, case).astype(np.float64) - exact
+        found["nmse"] = float(np.square(error).sum() / np.square(exact, dtype=np.float64).sum())
+    speed(model, row)
+    print(json.dumps(found), file=replies)
+
+    if not sys.stdin.readline():
+        return
+    print(json.dumps(timed(model, row, repetitions, profile)), file=replies)
+    # What the driver gets back leaves out its context, and includes its rounding.
+    gc.collect()
+    before = device.free_memory()
+    del model
+    gc.collect()
+    after = device.free_memory()
+    held = None if before is None or after is None else after - before
+    print(json.dumps({"device_bytes": held, "file_bytes": Path(path).stat().st_size}), file=replies)
+    os._exit(0)  # the next row is waiting
+
+
+if __name__ == "__main__":
+    fields, *arguments = json.loads(sys.argv[1])
+    work(Row(*fields), *arguments)
