@@ -1,43 +1,93 @@
-"""The kernel of FLASH_ATTN_EXT."""
+"""The kernel of FLASH_ATTN_EXT: tiles of queries that share their keys, against tiles of keys."""
 
-from ggpy import Span
+from typing import NamedTuple
+
+from ggpy import Span, Tensor
 from ggpy.codegen.arguments import attention_arguments, attention_options, in_runs
 from ggpy.codegen.skeletons import float_literal
-from ggpy.rounding import ceil_div, power_above, round_up
-from ggpy_vulkan.launch import Card, Launch, Launches
+from ggpy.rounding import ceil_div
+from ggpy_vulkan.launch import Argument, Card, Counters, Launch, Launches, Scratch
 from ggpy_vulkan.source import RUN, Shader, filled
+
+FEW_QUERIES = 16
+MOST_SUMS = 64
+"""The floats of its results that a thread keeps in registers."""
+MOST_SHARES = 64
+"""One block adds up the parts, so larger tiles are shared among fewer."""
+
+
+class Tile(NamedTuple):
+    lanes: int
+    own_rows: int
+    tile_keys: int
+
+    def rows(self, card: Card) -> int:
+        return card.threads // self.lanes * self.own_rows
+
+    def shared_floats(self, card: Card) -> int:
+        return (self.rows(card) + self.tile_keys) * (self.lanes + 1) * RUN
+
+
+def _tile(card: Card, few: bool, size: int, value_size: int) -> Tile:
+    """The largest that fits. Few queries get wider teams, which take a key in fewer slices."""
+    if few:
+        tiles = [Tile(32, 1, 64)] * (size > 64) + [Tile(16, 1, 64)]
+    else:
+        tiles = [Tile(16, 4, 64), Tile(16, 2, 64), Tile(16, 1, 64)]
+
+    def fits(tile: Tile) -> bool:
+        folds = 3 * card.threads // card.subgroup + 3 * RUN
+        room = 4 * (tile.shared_floats(card) + folds) <= card.shared_bytes
+        return room and tile.own_rows * value_size <= MOST_SUMS * tile.lanes and not card.software
+
+    return next(filter(fits, tiles), Tile(8, 1, 32))
+
+
+def _readers(name: str, x: Tensor) -> dict[str, str]:
+    aligned = in_runs(x, RUN)
+    return {
+        f"fetch_{name}": f"fetch_{'run' if aligned else 'any'}_{x.dtype}",
+        f"widen_{name}": f"widen_run_{x.dtype if aligned else 'f32'}",
+    }
 
 
 def attention_launches(span: Span) -> Launches:
     node = span.node
     q, k, v = node.inputs[:3]
-    size, value_size = k.shape[-1], v.shape[-1]
+    sequences, tokens, heads, value_size = node.shape
+    _, key_heads, keys, size = k.shape
+    queries = tokens * heads // key_heads
 
     def launches(card: Card) -> list[Launch]:
-        shader, quads = Shader(card), ceil_div(value_size, RUN)
-        lanes = min(power_above(quads), shader.threads)
-        own = ceil_div(quads, lanes)
+        tile = _tile(card, tokens == 1 or queries <= FEW_QUERIES, size, value_size)
+        own_quads = tile.own_rows * (ceil_div(value_size, RUN * tile.lanes) + 1)
+        shader = Shader(card)
+        shader.take(tile.shared_floats(card))
+        shader.headers += [filled("runs.comp"), filled("shares.comp")]
         source = filled(
             "attention.comp",
             size=size,
             value_size=value_size,
-            lanes=lanes,
-            own=own,
-            q_type=q.dtype,
-            k_type=k.dtype,
-            v_type=v.dtype,
-            keys_in_runs=in_runs(k, RUN),
-            values_in_runs=in_runs(v, RUN),
-            together=1 if card.software else 4,
             scale=float_literal(node.params["scale"]),
-            query=shader.take(round_up(size, RUN)),
-            weights=shader.take(shader.threads),
-            sums=shader.take(shader.threads * own * RUN),
-            largest=shader.fold("largest", "score", shader.threads),
-            total=shader.fold("sum", "total", shader.threads),
+            unrolling="dont_unroll" if card.software else "unroll",
+            together=1 if card.software else max(16 // own_quads, 1),
+            block_largest=shader.fold("largest", "ordered", shader.threads),
+            team_largest=shader.fold("largest", "best", tile.lanes),
+            team_total=shader.fold("sum", "total[r]", tile.lanes),
+            **tile._asdict(),
+            **_readers("q", q) | _readers("k", k) | _readers("v", v),
             **attention_options(node, "read_{dtype}({buffer}, {at})"),
         )
-        blocks = node.size // value_size
-        return [shader.launch("attention", source, attention_arguments(node), blocks)]
+        tiles = sequences * key_heads * ceil_div(queries, tile.rows(card))
+        most = min(ceil_div(keys, tile.tile_keys), MOST_SHARES // tile.own_rows**2)
+        shares = max(min(2 * card.processors // tiles, most), 1)
+        shared_tiles = tiles * (shares > 1)
+        arguments: dict[str, Argument] = {
+            **attention_arguments(node),
+            "shares": shares,
+            "scratch": Scratch(shared_tiles * shares * own_quads * shader.threads * 16),
+            "counters": Counters(shared_tiles),
+        }
+        return [shader.launch("attention", source, arguments, tiles * shares)]
 
     return launches

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ggpy import BackendError, Tensor
+from ggpy import Backend, BackendError, Tensor
 from ggpy.backend import Buffer, Buffers, Copy, Task
 from ggpy.graph import dtypes
-from ggpy.rounding import ceil_div
+from ggpy.rounding import ceil_div, round_up
 from ggpy_vulkan.hazards import Hazards, Range
-from ggpy_vulkan.launch import Argument, Card, Code, Launch, Scale, Scratch
+from ggpy_vulkan.launch import Argument, Card, Code, Counters, Launch, Scale, Scratch
 from ggpy_vulkan.source import Shader, filled
 
 
@@ -37,7 +37,10 @@ class Dispatches:
                     f"memory, and this device has {card.shared_bytes:,}; try fuse=False"
                 )
         arguments = [x for launch, _ in self._launches for x in launch.arguments.values()]
-        self.scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
+        words = max((x.words for x in arguments if isinstance(x, Counters)), default=0)
+        self._counter_bytes = round_up(4 * words, Backend.alignment)  # they come first
+        most = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
+        self.scratch_bytes = self._counter_bytes + most
         self.used = [buffers(x.base) for x in arguments if isinstance(x, Tensor)]
         self.used += (x for x in arguments if isinstance(x, Buffer))
 
@@ -55,15 +58,18 @@ class Dispatches:
                 else:
                     buffer, first = self._place(argument, scratch)
                     start = buffer.memory.address + buffer.offset
-                    written = isinstance(argument, Scratch) or any(argument is x for x in outputs)
+                    own = isinstance(argument, Scratch | Counters)
+                    written = own or any(argument is x for x in outputs)
                     (writes if written else reads).append((start, start + buffer.nbytes))
                     values[name] = start + first
             yield Dispatch(launch.code, launch.blocks, values, hazards.must_wait(reads, writes))
 
-    def _place(self, argument: Tensor | Buffer | Scratch, scratch: Buffer) -> tuple[Buffer, int]:
+    def _place(self, argument: Tensor | Buffer | Scratch | Counters, scratch: Buffer) -> tuple[Buffer, int]:
         """An argument's buffer, and where its first element lies in that."""
         if isinstance(argument, Scratch):
-            return scratch.part(0, argument.nbytes), 0
+            return scratch.part(self._counter_bytes, argument.nbytes), 0
+        if isinstance(argument, Counters):
+            return scratch.part(0, 4 * argument.words), 0
         if isinstance(argument, Buffer):
             return argument, 0
         first = dtypes.nbytes((argument.layout.offset,), argument.dtype)

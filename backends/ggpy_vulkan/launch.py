@@ -61,13 +61,19 @@ class Scratch(NamedTuple):
     nbytes: int
 
 
+class Counters(NamedTuple):
+    """Words that are zero when a launch starts, and that it leaves so."""
+
+    words: int
+
+
 class Scale(NamedTuple):
     """The power of two that brings a const's values into the range of f16."""
 
     weights: Tensor
 
 
-Argument = Tensor | Buffer | Scratch | Scale | int
+Argument = Tensor | Buffer | Scratch | Counters | Scale | int
 
 
 class Launch(NamedTuple):

@@ -1,57 +1,169 @@
-// Attention for one head of one token, THREADS keys at a time, with a running softmax.
-// A thread scores one key. Then teams of LANES threads share out the keys to sum their values.
-const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, TEAMS = THREADS / LANES, OWN = $own;
-const int QUERY = $query, WEIGHTS = $weights, SUMS = $sums, TOGETHER = $together;
-const index head = block % heads, token = block / heads % tokens, sequence = block / heads / tokens;
-const index slot = clamp(index($slot), index(0), slots - 1);
-const index seen = min(min(index($length), index($position) + 1), keys);
-const index own_keys = slot * k_stride0 + head / group * k_stride1;
-const index own_values = slot * v_stride0 + head / group * v_stride1;
-const index own_query = sequence * q_stride0 + head * q_stride1 + token * q_stride2;
-for (int i = thread; i < CEIL_DIV(SIZE, 4) * 4; i += THREADS) {
-    share(4 * QUERY + i, i < SIZE ? read_$q_type(q, own_query + i) * $scale : 0.0);
-}
-barrier();
+// Attention for ROWS queries that share a head of keys, KEYS keys at a time, with a running softmax.
+// A team of LANES threads has OWN_ROWS queries. A thread scores OWN_KEYS keys, and sums a quad of
+// each slice of the values. Up to `shares` blocks take turns at the tiles of keys.
+const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, OWN_ROWS = $own_rows, KEYS = $tile_keys;
+const int TEAMS = THREADS / LANES, ROWS = TEAMS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / TEAMS;
+const int QUADS = CEIL_DIV(SIZE, 4), SLICES = CEIL_DIV(QUADS, LANES), VALUE_SLICES = CEIL_DIV(VALUE_SIZE, 4 * LANES);
+// Shared memory has a line for each query, with a slice of it or its weights, and one for each key.
+const int PITCH = LANES + 1, KEY_LINES = ROWS * PITCH;
+const int team = thread / LANES, lane = thread % LANES;
 
-float top = -INFINITY, total = 0;
-vec4 sums[OWN];
-EACH(i, OWN) sums[i] = vec4(0);
-for (index first = 0; first < seen; first += THREADS) {
-    const index key = min(first + thread, seen - 1), start = own_keys + key * k_stride2;
-    float exact = $mask;
-    for (int at = 0; at < SIZE; at += 4) {
-        const vec4 x = $keys_in_runs ? read_quad_$k_type(k, start + at) : read_loose_$k_type(k, start + at, SIZE - at);
-        exact += dot(x, shared_quad(QUERY + at / 4));
-    }
-    if (first + thread >= seen) exact = -INFINITY;
-    const float score = is_nan(exact) ? -INFINITY : exact, new_top = max(top, $largest);
-    const float shift = new_top == -INFINITY ? 0.0 : new_top;
-    const float weight = exp_f32(exact - shift), decay = exp_f32(top - shift);
-    top = new_top;
-    total = total * decay + weight;
-    EACH(i, OWN) sums[i] *= decay;
-    share(4 * WEIGHTS + thread, weight);
-    barrier();
-    // Past the last key, weights are zero. TOGETHER loads are in flight at once.
-    const int count = int(min(seen - first, index(THREADS)));
-    for (int next = thread / LANES; next < count; next += TEAMS * TOGETHER) EACH(j, TOGETHER) {
-        const int other = next + j * TEAMS;
-        const float part = other < count ? shared_float(4 * WEIGHTS + other) : 0.0;
-        const index values = own_values + (first + min(other, count - 1)) * v_stride2;
-        EACH(i, OWN) {
-            const int at = min(i * LANES + thread % LANES, (VALUE_SIZE - 1) / 4) * 4;
-            const vec4 x = $values_in_runs ? read_quad_$v_type(v, values + at) : read_loose_$v_type(v, values + at, VALUE_SIZE - at);
-            if (other < count) sums[i] += part * x;
+const int own_share = block % int(shares), tile = block / int(shares);
+const index queries = tokens * group, row_tiles = CEIL_DIV(queries, ROWS), key_heads = heads / group;
+const index key_head = tile % key_heads, sequence = tile / key_heads / row_tiles;
+// The last tokens see the most keys, so they start first.
+const index first_row = (row_tiles - 1 - tile / key_heads % row_tiles) * ROWS + team;
+#define EACH_ROW EACH(r, OWN_ROWS)
+#define QUERY \
+    const index row = min(first_row + r * TEAMS, queries - 1), token = row / group, head = key_head * group + row % group;
+
+const index slot = clamp(index($slot), index(0), slots - 1);
+const index own_keys = slot * k_stride0 + key_head * k_stride1, own_values = slot * v_stride0 + key_head * v_stride1;
+index own_queries[OWN_ROWS];
+int seen[OWN_ROWS], least_seen = int(keys), most_seen = 0;
+EACH_ROW {
+    QUERY
+    own_queries[r] = sequence * q_stride0 + head * q_stride1 + token * q_stride2;
+    seen[r] = int(max(min(min(index($length), index($position) + 1), keys), index(0)));
+    least_seen = min(least_seen, seen[r]);
+    most_seen = max(most_seen, seen[r]);
+}
+const float ordered = intBitsToFloat(most_seen + 0x800000);  // floats order as their bits do
+const int reach = floatBitsToInt($block_largest) - 0x800000;
+const int sharers = clamp(CEIL_DIV(reach, KEYS), 1, int(shares));
+if (own_share >= sharers) return;
+
+// Each slice is asked for while the one before it is multiplied.
+uvec4 fetched[LOADS], fetched_queries[OWN_ROWS];
+#define COLUMN(slice, size) const int at = min((slice) * LANES + lane, (size - 1) / 4) * 4, left = size - at;
+#define EACH_LINE(first) EACH(i, LOADS) { const index line = min(first + i * TEAMS + team, reach - 1);
+#define FETCH_KEYS(first, slice) { \
+    COLUMN(slice, SIZE) \
+    EACH_ROW fetched_queries[r] = $fetch_q(q, own_queries[r] + at, left); \
+    EACH_LINE(first) fetched[i] = $fetch_k(k, own_keys + line * k_stride2 + at, left); } }
+#define FETCH_VALUES(first, slice) { \
+    COLUMN(slice, VALUE_SIZE) \
+    EACH_LINE(first) fetched[i] = $fetch_v(v, own_values + line * v_stride2 + at, left); } }
+
+float top[OWN_ROWS], total[OWN_ROWS];
+vec4 sums[VALUE_SLICES][OWN_ROWS];
+EACH_ROW {
+    top[r] = -INFINITY;
+    total[r] = 0;
+    EACH(slice, VALUE_SLICES) sums[slice][r] = vec4(0);
+}
+const bool busy = first_row < queries;
+if (reach > 0) FETCH_KEYS(own_share * KEYS, 0)
+for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
+    float scores[OWN_ROWS][OWN_KEYS], decay[OWN_ROWS];
+    EACH_ROW EACH(j, OWN_KEYS) scores[r][j] = 0;
+    [[dont_unroll]] for (int slice = 0; slice < SLICES; ++slice) {
+        barrier();
+        EACH_ROW share(4 * ((r * TEAMS + team) * PITCH + lane), $widen_q(fetched_queries[r]) * $scale);
+        EACH(i, LOADS) share(4 * (KEY_LINES + (i * TEAMS + team) * PITCH + lane), $widen_k(fetched[i]));
+        barrier();
+        if (slice + 1 < SLICES) FETCH_KEYS(first, slice + 1) else FETCH_VALUES(first, 0)
+        if (busy) for (int quad = 0; quad < (QUADS % LANES == 0 ? LANES : min(LANES, QUADS - slice * LANES)); ++quad) {
+            vec4 x[OWN_ROWS];
+            EACH_ROW x[r] = shared_quad((r * TEAMS + team) * PITCH + quad);
+            EACH(j, OWN_KEYS) {
+                const vec4 y = shared_quad(KEY_LINES + (j * LANES + lane) * PITCH + quad);
+                EACH_ROW EACH(i, 4) scores[r][j] = fma(x[r][i], y[i], scores[r][j]);
+            }
         }
     }
+
     barrier();
+    EACH_ROW {
+        QUERY
+        float best = top[r];
+        EACH(j, OWN_KEYS) {
+            const index key = min(first + j * LANES + lane, reach - 1);
+            scores[r][j] = first + j * LANES + lane < seen[r] ? scores[r][j] + $mask : -INFINITY;
+            if (!is_nan(scores[r][j])) best = max(best, scores[r][j]);
+        }
+        best = $team_largest;
+        if (SUBGROUP < LANES) barrier();
+        const float shift = best == -INFINITY ? 0.0 : best;
+        decay[r] = exp_f32(top[r] - shift);
+        top[r] = best;
+        total[r] *= decay[r];
+        EACH(j, OWN_KEYS) {
+            const float weight = exp_f32(scores[r][j] - shift);
+            total[r] += weight;
+            share(4 * (r * TEAMS + team) * PITCH + j * LANES + lane, weight);
+        }
+    }
+
+    // A key that a query does not see may hold anything, and a weight of 0 would not hide a NaN.
+    const int fours = clamp(least_seen - first, 0, KEYS) / 4, count = min(most_seen - first, KEYS);
+    [[$unrolling]] for (int slice = 0; slice < VALUE_SLICES; ++slice) {
+        if (slice > 0) barrier();
+        EACH(i, LOADS) share(4 * (KEY_LINES + (i * TEAMS + team) * PITCH + lane), $widen_v(fetched[i]));
+        barrier();
+        if (slice + 1 < VALUE_SLICES) FETCH_VALUES(first, slice + 1)
+        else if (first + sharers * KEYS < reach) FETCH_KEYS(first + sharers * KEYS, 0)
+        vec4 own[OWN_ROWS];
+        EACH_ROW own[r] = sums[slice][r] * decay[r];
+        if (busy) for (int four = 0; four < fours; ++four) {
+            vec4 weights[OWN_ROWS];
+            EACH_ROW weights[r] = shared_quad((r * TEAMS + team) * PITCH + four);
+            EACH(i, 4) {
+                const vec4 y = shared_quad(KEY_LINES + (4 * four + i) * PITCH + lane);
+                EACH_ROW own[r] += weights[r][i] * y;
+            }
+        }
+        if (busy) for (int key = 4 * fours; key < count; ++key) {
+            const vec4 y = shared_quad(KEY_LINES + key * PITCH + lane);
+            EACH_ROW if (first + key < seen[r]) own[r] += shared_float(4 * (r * TEAMS + team) * PITCH + key) * y;
+        }
+        EACH_ROW sums[slice][r] = own[r];
+    }
+}
+EACH_ROW {
+    total[r] = $team_total;
+    if (SUBGROUP < LANES) barrier();
 }
 
-EACH(i, OWN) quads[SUMS + (thread / LANES * OWN + i) * LANES + thread % LANES] = floatBitsToUint(sums[i]);
-total = $total;
-barrier();
-for (int i = thread; i < VALUE_SIZE; i += THREADS) {
-    float sum = 0;
-    for (int team = 0; team < TEAMS; ++team) sum += shared_float(4 * (SUMS + team * OWN * LANES) + i);
-    write_f32(result, index(block) * VALUE_SIZE + i, total == 0 ? 0.0 : divide(sum, total));
+#define PART(block, slice) part_of(scratch, block, (VALUE_SLICES + 1) * OWN_ROWS, (slice) * OWN_ROWS + r).values
+#define EACH_SLICE [[$unrolling]] for (int slice = 0; slice < VALUE_SLICES; ++slice)
+if (sharers > 1) {
+    if (busy) EACH_ROW {
+        PART(block, VALUE_SLICES) = vec4(top[r], total[r], 0, 0);
+        EACH_SLICE PART(block, slice) = sums[slice][r];
+    }
+    if (!arrives_last(counters + 4 * tile, sharers) || !busy) return;
+    EACH_ROW {
+        top[r] = -INFINITY;
+        total[r] = 0;
+        EACH_SLICE sums[slice][r] = vec4(0);
+    }
+    const int TOGETHER = $together;  // parts in flight at once
+    for (int next = 0; next < sharers; next += TOGETHER) EACH_ROW {
+        vec4 parts[TOGETHER][VALUE_SLICES + 1];
+        EACH(i, TOGETHER) {
+            const int other = block - own_share + min(next + i, sharers - 1);
+            parts[i][VALUE_SLICES] = PART(other, VALUE_SLICES);
+            EACH_SLICE parts[i][slice] = PART(other, slice);
+        }
+        EACH(i, TOGETHER) if (next + i < sharers) {
+            const float best = max(top[r], parts[i][VALUE_SLICES].x), shift = best == -INFINITY ? 0.0 : best;
+            const float ours = exp_f32(top[r] - shift), theirs = exp_f32(parts[i][VALUE_SLICES].x - shift);
+            top[r] = best;
+            total[r] = total[r] * ours + parts[i][VALUE_SLICES].y * theirs;
+            EACH_SLICE sums[slice][r] = sums[slice][r] * ours + parts[i][slice] * theirs;
+        }
+    }
+}
+
+EACH_ROW if (first_row + r * TEAMS < queries) {
+    QUERY
+    const float factor = total[r] == 0 ? 0.0 : divide(1.0, total[r]);
+    EACH_SLICE {
+        const int at = (slice * LANES + lane) * 4;
+        const index place = ((sequence * tokens + token) * heads + head) * VALUE_SIZE + at;
+        const vec4 x = total[r] == 0 ? vec4(0) : sums[slice][r] * factor;
+        if (VALUE_SIZE % 4 == 0 && at < VALUE_SIZE) write_quad_f32(result, place, x);
+        EACH(i, 4) if (VALUE_SIZE % 4 != 0 && at + i < VALUE_SIZE) write_f32(result, place + i, x[i]);
+    }
 }

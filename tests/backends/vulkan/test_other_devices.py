@@ -109,11 +109,22 @@ def test_a_recurrence_steps_its_state(device, tokens, kernel):
     assert device.ran == ["copy", kernel]
 
 
-def test_attention_joins_its_teams_of_keys(device):
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_blocks_share_out_the_keys_that_each_token_sees(device, tokens):
     inputs = Inputs()
-    (q, qs), (k, ks), (v, vs) = inputs(1, 4, 1, 24), inputs(1, 2, 300, 24), inputs(1, 2, 300, 40)
-    plan = gg.compile(gg.flash_attn_ext(q, k, v), device, fallback=False)
-    assert nmse(inputs.run(plan)[0], attend(qs[0], ks[0], vs[0], 0)) < 1e-11
+    q, qs = inputs(1, 4, tokens, 72)
+    ks, vs = (inputs.rng.standard_normal((2, 400, size)).astype(np.float16) for size in (72, 136))
+    positions = gg.input("positions", (1, tokens), "i32")
+    k, v = gg.const(ks[None]), gg.input("v", (1, *vs.shape), "f16")
+    plan = gg.compile(gg.flash_attn_ext(q, k, v, positions=positions), device, fallback=False)
+    for last in (398, 40, 200):
+        places = last - np.arange(tokens)[::-1]
+        expected = attend(qs[0], ks, vs, np.where(np.arange(400) <= places[:, None], 0, -np.inf))
+        spoilt = vs.copy()
+        spoilt[:, last + (tokens == 1) :] = np.nan
+        actual = plan(**inputs.values, v=spoilt[None], positions=places[None])[0]
+        assert np.isnan(actual[-1]).all() == (tokens > 1)
+        assert nmse(actual[: max(tokens - 1, 1)], expected[: max(tokens - 1, 1)]) < 1e-11
     assert device.ran == ["attention"]
 
 
