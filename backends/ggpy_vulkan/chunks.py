@@ -113,6 +113,7 @@ class _Kernels:
         writer = self._writer(self._padded, PASS_ROWS * (self._padded + 2 * self.chunk))
         source = filled(
             "chunk_pass.comp",
+            own_rows=PASS_ROWS,
             ready=writer.compute([chunked.state, chunked.length]),
             state=f"p{chunked.rule.state} + address({writer.name(chunked.state)}) * 4",
             length=writer.name(chunked.length),

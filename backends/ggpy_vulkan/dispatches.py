@@ -39,7 +39,7 @@ class Dispatches:
         arguments = [x for launch, _ in self._launches for x in launch.arguments.values()]
         words = max((x.words for x in arguments if isinstance(x, Counters)), default=0)
         self._counter_bytes = round_up(4 * words, Backend.alignment)  # they come first
-        most = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
+        most = max((x.stop for x in arguments if isinstance(x, Scratch)), default=0)
         self.scratch_bytes = self._counter_bytes + most
         self.used = [buffers(x.base) for x in arguments if isinstance(x, Tensor)]
         self.used += (x for x in arguments if isinstance(x, Buffer))
@@ -64,10 +64,12 @@ class Dispatches:
                     values[name] = start + first
             yield Dispatch(launch.code, launch.blocks, values, hazards.must_wait(reads, writes))
 
-    def _place(self, argument: Tensor | Buffer | Scratch | Counters, scratch: Buffer) -> tuple[Buffer, int]:
+    def _place(
+        self, argument: Tensor | Buffer | Scratch | Counters, scratch: Buffer
+    ) -> tuple[Buffer, int]:
         """An argument's buffer, and where its first element lies in that."""
         if isinstance(argument, Scratch):
-            return scratch.part(self._counter_bytes, argument.nbytes), 0
+            return scratch.part(self._counter_bytes + argument.start, argument.nbytes), 0
         if isinstance(argument, Counters):
             return scratch.part(0, 4 * argument.words), 0
         if isinstance(argument, Buffer):

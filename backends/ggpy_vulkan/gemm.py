@@ -10,7 +10,8 @@ from ggpy.codegen.scratch import SCALES, STEP, Planes
 from ggpy.codegen.skeletons import branches
 from ggpy.codegen.writer import Team
 from ggpy.rounding import ceil_div
-from ggpy_vulkan.launch import Card, Code, Field, Launch
+from ggpy_vulkan.groups import Groups
+from ggpy_vulkan.launch import Argument, Card, Code, Counters, Field, Launch, Scratch
 from ggpy_vulkan.prologues import SCRATCH, Prologues, plane_address
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, weights_slots
 
@@ -21,6 +22,12 @@ LINE_FLOATS = 36
 STAGE_BYTES = BAND * 20 * 4
 WIDE = 4096
 """From this many columns on, the tallest tiles still give every processor work."""
+SHORT = 64
+"""Up to this many rows for each matrix, reading it takes the time, and small tiles do that best."""
+BLOCKS_PER_PROCESSOR = 2
+LEAST_STEPS = 4
+"""In a share of the depth, for each of a thread's rows; fewer would not pay for the joining."""
+MOST_SHARES = 8
 
 
 class Tile(NamedTuple):
@@ -45,17 +52,25 @@ class Tile(NamedTuple):
         return self.across * self.team * RUN * self.own_quads
 
 
-def _tile(program: Program, card: Card, matrices: bool) -> Tile:
+def _most_dots(program: Program) -> int:
+    return max(len(part.find("dot")) for part in program.parts)
+
+
+def _tile(program: Program, card: Card, matrices: bool, short: bool) -> Tile:
     """The largest that fits. With cooperative matrices a group is a subgroup, 32 columns wide."""
-    most_dots = max(len(part.find("dot")) for part in program.parts)
+    most_dots = _most_dots(program)
     if matrices:
         team = card.subgroup // BAND
         tall = most_dots == 1 and sum(part.width for part in program.parts) >= WIDE
-        shapes = [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
+        shapes = [(2, 1)] if short else [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
         tiles = [Tile(team, 2, across, own_rows, 8 // team) for across, own_rows in shapes]
     else:
         large = [Tile(4, 1, 4, 4, 2)] * (most_dots == 1) + [Tile(4, 1, 4, 4, 1)]
-        tiles = [*large, Tile(4, 1, 2, 2, 1), Tile(4, 1, 1, 1, 1)]
+        tiles = [
+            *([Tile(4, 1, 4, 2, 1)] if short else large),
+            Tile(4, 1, 2, 2, 1),
+            Tile(4, 1, 1, 1, 1),
+        ]
         tiles = tiles[-1:] if card.software else tiles
 
     def fits(tile: Tile) -> bool:
@@ -66,29 +81,53 @@ def _tile(program: Program, card: Card, matrices: bool) -> Tile:
     return next(filter(fits, tiles), tiles[-1])
 
 
-def gemm_launches(lowered: Lowered, fast: bool, card: Card) -> list[Launch]:
-    gemm = _generated(lowered.program, fast and card.matrices, card)
+def gemm_launches(lowered: Lowered, groups: Groups | None, fast: bool, card: Card) -> list[Launch]:
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
-    tiles = ceil_div(period, gemm.tile.rows) * gemm.column_tiles * (rows // period)
-    return gemm.prologues.before(gemm.tiles, lowered, tiles)
+    short = (rows // groups.experts if groups else period) <= SHORT
+    gemm = _generated(lowered.program, fast and card.matrices, short, bool(groups), card)
+    tile = gemm.tile
+    row_tiles = groups.tiles(tile.rows) if groups else ceil_div(period, tile.rows)
+    tiles = row_tiles * gemm.column_tiles * (1 if groups else rows // period)
+    most = min(gemm.most_shares, BLOCKS_PER_PROCESSOR * card.processors // tiles)
+    shares = max(most, 1)
+    shared_tiles = tiles * (shares > 1)
+    tile_bytes = 4 * tile.rows * tile.columns * _most_dots(lowered.program)
+    parts = Scratch(shared_tiles * shares * tile_bytes, rows * gemm.planes.row_bytes)
+    more: dict[str, Argument] = {"row_tiles": row_tiles, "shares": shares, "parts": parts}
+    more["counters"] = Counters(shared_tiles)
+    if groups:
+        more |= groups.lists(tile.rows, parts.stop)
+    launches = gemm.prologues.before(gemm.tiles, lowered, tiles * shares, **more)
+    return [groups.launch(card, tile.rows, parts.stop), *launches] if groups else launches
 
 
 class _Gemm:
-    def __init__(self, program: Program, matrices: bool, card: Card) -> None:
+    def __init__(
+        self, program: Program, matrices: bool, short: bool, grouped: bool, card: Card
+    ) -> None:
         self.program, self.card, self.planes = program, card, Planes()
         products = [x for part in program.parts for x in products_of(program, part).values()]
         self.matrices = matrices and any(map(_fits_f16, products))
-        self.tile = _tile(program, card, self.matrices)
+        self.tile = _tile(program, card, self.matrices, short)
+        steps = max(product.dot.depth for product in products) // STEP
+        shares = min(steps // (LEAST_STEPS * self.tile.own_rows), MOST_SHARES)
+        self.most_shares = 1 if card.software else shares
         self.column_tiles = 0
-        self.tiles = self._tiles_kernel()
+        self.tiles = self._tiles_kernel(grouped)
         self.prologues = Prologues(program, self.planes, card)
 
-    def _tiles_kernel(self) -> Code:
+    def _tiles_kernel(self, grouped: bool) -> Code:
         tile, bodies = self.tile, []
         shader = Shader(self.card, tile.threads)
-        shader.fields.append(SCRATCH)
+        shader.fields += [SCRATCH, Field("row_tiles", "int")]
+        shader.fields += [Field("order", "address"), Field("ranges", "address")] * grouped
         shader.take((tile.rows + tile.columns) * LINE_FLOATS)
         shader.headers.append(filled("tile.comp", **tile._asdict()))
+        if self.most_shares > 1:
+            shader.fields += [Field("shares", "int"), Field("parts", "address")]
+            shader.fields.append(Field("counters", "address"))
+            shader.headers.append(filled("shares.comp"))
+            shader.headers.append(filled("tile_shares.comp", most_dots=_most_dots(self.program)))
         if self.matrices:
             shader.matrices = True
             shader.other_shared_bytes = tile.down * tile.across * STAGE_BYTES
@@ -97,8 +136,13 @@ class _Gemm:
             source = self._part(shader, part)
             self.column_tiles += ceil_div(part.width, tile.columns)
             bodies.append((self.column_tiles, source))
-        parts = branches("tile", bodies)
-        source = filled("tiles.comp", column_tiles=self.column_tiles, parts=parts)
+        source = filled(
+            "tiles.comp",
+            column_tiles=self.column_tiles,
+            shares="shares" if self.most_shares > 1 else 1,
+            grouped=int(grouped),
+            parts=branches("tile", bodies),
+        )
         return shader.finish_program("gemm", self.program, source)
 
     def _part(self, shader: Shader, part: RowProgram) -> str:
@@ -120,6 +164,8 @@ class _Gemm:
             first_tile=self.column_tiles,
             starts=starts,
             multiply="\n".join(multiply),
+            shares=int(self.most_shares > 1),
+            each_matmul=" ".join(f"DO(sums{at}, {dot})" for dot, at in enumerate(products)),
             epilogue="\n".join([*results, epilogue.compute(part.stored, epilogue.stores)]),
         )
 
@@ -139,11 +185,16 @@ class _Gemm:
             plane=plane_address(self.planes.start(dot, "f16", 2)),
             scale=scale,
             direct=int(product.dtype == "f16" and in_whole_pieces(dot)),
-            ahead=2 if self.tile.own_rows < 4 and dot.depth > 2 * STEP else 1,
+            ahead=self._ahead(product, slots),
             **slots,
         )
         scales = plane_address(self.planes.start(dot, SCALES, 4))
         return source, f" * (read_f32({scales}, row) * inverse_power({scale}))"
+
+    def _ahead(self, product: Product, slots: dict[str, object]) -> int:
+        """The steps whose loads are in flight. Fewer sums leave registers for more of them."""
+        most = 2 if slots["raw"] == "Raw_f32" else 4
+        return min(4 // self.tile.own_rows, most) if product.dot.depth > 2 * STEP else 1
 
 
 _generated = functools.lru_cache(1024)(_Gemm)

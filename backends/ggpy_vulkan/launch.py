@@ -59,6 +59,11 @@ class Scratch(NamedTuple):
     """Memory that lasts for one span. All of a span's launches get the same."""
 
     nbytes: int
+    start: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.nbytes
 
 
 class Counters(NamedTuple):

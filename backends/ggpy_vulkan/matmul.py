@@ -3,13 +3,16 @@
 from ggpy import Span
 from ggpy.codegen.lower import lower
 from ggpy.codegen.products import FEW_ROWS
-from ggpy.codegen.program import PERIOD
+from ggpy.codegen.program import PERIOD, ROWS
 from ggpy_vulkan.gemm import gemm_launches
+from ggpy_vulkan.groups import Groups
 from ggpy_vulkan.launch import Launches
 from ggpy_vulkan.matvec import matvec_launches
 
 
 def matmul_launches(span: Span) -> Launches:
     lowered, fast = lower(span), span.options.precision == "fast"
-    launches = matvec_launches if lowered.sizes[PERIOD] <= FEW_ROWS else gemm_launches
-    return lambda card: launches(lowered, fast, card)
+    groups = Groups.of(span) if lowered.sizes[ROWS] > FEW_ROWS else None
+    if groups or lowered.sizes[PERIOD] > FEW_ROWS:
+        return lambda card: gemm_launches(lowered, groups, fast, card)
+    return lambda card: matvec_launches(lowered, fast, card)

@@ -5,7 +5,7 @@ from ggpy.codegen.program import ROWS, Program
 from ggpy.codegen.scratch import SCALES, STEP, Planes, with_magnitudes
 from ggpy.codegen.skeletons import branches
 from ggpy.rounding import round_up
-from ggpy_vulkan.launch import Card, Code, Field, Launch
+from ggpy_vulkan.launch import Argument, Card, Code, Field, Launch
 from ggpy_vulkan.rows import RowBody, row_body
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, program_launch
 
@@ -36,13 +36,15 @@ class Prologues:
         self._shader.fields.append(SCRATCH)
         self._code = self._shader.finish_program("prologues", program, source)
 
-    def before(self, code: Code, lowered: Lowered, blocks: int) -> list[Launch]:
+    def before(self, code: Code, lowered: Lowered, blocks: int, **more: Argument) -> list[Launch]:
         """This kernel's launch, if it has work, and then that of the other."""
         rows = lowered.sizes[ROWS]
         scratch = rows * self._planes.row_bytes
         own = max((body.blocks(rows) for body in self._bodies), default=0) * len(self._bodies)
         launches = ((self._code, own), (code, blocks))
-        return [program_launch(x, lowered, count, scratch) for x, count in launches if count]
+        return [
+            program_launch(x, lowered, count, scratch, **more) for x, count in launches if count
+        ]
 
     def _body(self, which: int) -> RowBody:
         planes = self._planes.of_prologue(which)

@@ -107,9 +107,11 @@ class Shader:
         return Launch(self.finish(name, body, large), blocks, arguments)
 
 
-def program_launch(code: Code, lowered: Lowered, blocks: int, scratch: int = 0) -> Launch:
+def program_launch(
+    code: Code, lowered: Lowered, blocks: int, scratch: int = 0, **more: Argument
+) -> Launch:
     arguments: dict[str, Argument] = {f"s{at}": size for at, size in enumerate(lowered.sizes)}
-    arguments["scratch"] = Scratch(scratch)
+    arguments |= {"scratch": Scratch(scratch), **more}
     for at, tensor in enumerate(lowered.tensors):
         arguments |= {f"p{at}": tensor, f"p{at}_scale": Scale(tensor)}
         if tensor.dtype in FORMATS:

@@ -1,7 +1,7 @@
-// The state's pass through the chunks. Its rows do not meet, so a block takes 16 of them, and each
+// The state's pass through the chunks. Its rows do not meet, so a block takes ROWS of them, and each
 // thread holds one key's. To read the state, a thread takes one probe over PROBES of the keys.
 // Each part of the next record is asked for as soon as its registers are free.
-const int ROWS = 16, QUADS = ROWS / 4, SHARES = CEIL_DIV(SIZE, ROWS), SPLITS = PADDED / PROBES;
+const int ROWS = $own_rows, QUADS = ROWS / 4, SHARES = CEIL_DIV(SIZE, ROWS), SPLITS = PADDED / PROBES;
 const int WRITTEN = QUADS * PADDED, RECALLED = WRITTEN + CHUNK * QUADS;  // in shared memory, after the state
 const int VALUE_LOADS = CEIL_DIV(CHUNK * QUADS, THREADS);
 const index head = block / SHARES, row = head / HEADS * period * HEADS + head % HEADS;

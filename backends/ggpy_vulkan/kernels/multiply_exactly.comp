@@ -1,11 +1,11 @@
 // In f32 throughout, 32 values of each line at a time.
 vec4 $sums[OWN_ROWS][OWN_QUADS];
 EACH(r, OWN_ROWS) EACH(c, OWN_QUADS) $sums[r][c] = vec4(0);
-for (int k = 0; k < $depth; k += 32) {
-    const int PIECES = 32 / $piece, QUADS = $piece / 4;
+for (int now = FIRST_OF(CEIL_DIV($depth, 32), own_share); now < STOP_OF(CEIL_DIV($depth, 32), own_share); ++now) {
+    const int k = 32 * now, PIECES = 32 / $piece, QUADS = $piece / 4;
     EACH(i, ROWS * 8 / THREADS) {
         const int line = (i * THREADS + thread) / 8;
-        const address x = $plane + address(min(first_row + line, last_row)) * (CEIL_DIV($depth, 64) * 64 * 4);
+        const address x = $plane + address(ROW_AT(line)) * (CEIL_DIV($depth, 64) * 64 * 4);
         quads[line * PITCH + thread % 8] = floatBitsToUint(read_quad_f32(x, k + thread % 8 * 4));
     }
     EACH(i, CEIL_DIV(COLUMNS * PIECES, THREADS)) {

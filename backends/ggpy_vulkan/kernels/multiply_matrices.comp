@@ -3,15 +3,17 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
 {
     const int STEPS = CEIL_DIV($depth, 64), AHEAD = $ahead, PIECES = 64 / $piece, EIGHTHS = $piece / 8;
     const int X_LOADS = ROWS * 8 / THREADS, W_LOADS = CEIL_DIV(COLUMNS * PIECES, THREADS);
-    const int own = thread % PIECES * $piece;
+    const int own = thread % PIECES * $piece, start = FIRST_OF(STEPS, own_share), stop = STOP_OF(STEPS, own_share);
+    index lines[X_LOADS];
+    EACH(i, X_LOADS) lines[i] = ROW_AT((i * THREADS + thread) / 8);
     Sums totals[OWN_ROWS][2];
     EACH(r, OWN_ROWS) EACH(n, 2) totals[r][n] = NO_SUMS;
     uvec4 x[AHEAD][X_LOADS];
     $raw w[AHEAD][W_LOADS];
 
-    for (int first_step = -AHEAD; first_step < STEPS; first_step += AHEAD) EACH(slot, AHEAD) {
+    for (int first_step = start - AHEAD; first_step < stop; first_step += AHEAD) EACH(slot, AHEAD) {
         const int now = first_step + slot, next = now + AHEAD;
-        const bool multiplies = now >= 0 && now < STEPS;
+        const bool multiplies = now >= start && now < stop;
         if (multiplies) {
             barrier();
             EACH(i, X_LOADS) quads[(i * THREADS + thread) / 8 * PITCH + thread % 8] = x[slot][i];
@@ -35,10 +37,9 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
             }
             barrier();
         }
-        if (next < STEPS) {
+        if (next < stop) {
             EACH(i, X_LOADS) {
-                const index line = min(first_row + (i * THREADS + thread) / 8, last_row);
-                x[slot][i] = Quad($plane + address(line) * (STEPS * 128) + address(next * 128 + thread % 8 * 16)).bits;
+                x[slot][i] = Quad($plane + address(lines[i]) * (STEPS * 128) + address(next * 128 + thread % 8 * 16)).bits;
             }
             const int k = min(next * 64 + own, ($depth - 1) / $piece * $piece);
             EACH(i, W_LOADS) {

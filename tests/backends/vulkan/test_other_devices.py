@@ -38,16 +38,19 @@ def large(vulkan, claiming):
 
 @pytest.fixture(params=["least", "large"])
 def device(request, vulkan, monkeypatch):
-    """The backend, with the names of the shaders that it has been given in `ran`."""
+    """The backend, with the names of the shaders that it has been given in `ran`, and in
+    `shares` among how many blocks the last one shares out a sum."""
     from ggpy_vulkan.driver import pipelines
 
     backend, spirv = request.getfixturevalue(request.param), pipelines.spirv
     emulates = backend.card.subgroup > vulkan.card.subgroup
     monkeypatch.setattr(backend, "ran", [], raising=False)
+    monkeypatch.setattr(backend, "shares", None, raising=False)
     record = backend.device.record
 
     def noting(dispatches, used):
         backend.ran += [dispatch.code.name for dispatch in dispatches]
+        backend.shares = dispatches[-1].values.get("shares") if dispatches else None
         return record(dispatches, used)
 
     monkeypatch.setattr(backend.device, "record", noting)
@@ -75,6 +78,29 @@ def test_a_matmul_fuses_with_its_neighbours(device, dtype, depth, rows, kernels)
     limit = {"f16": 1e-6, "q4_k": 1e-4}[dtype] if rounds else 1e-12
     assert nmse(inputs.run(plan), graphs.rms_norm(xs, 1e-5) @ ws.T + ys) < limit
     assert device.ran == kernels
+
+
+def test_blocks_share_out_the_depth_of_a_few_tiles(device):
+    inputs = Inputs()
+    (gate, gates), (up, ups) = (random_weight(inputs.rng, x, (70, 1632)) for x in ("q8_0", "f16"))
+    x, xs = inputs(9, 1632)
+    plan = gg.compile(gg.mul_mat(gate, x) * gg.mul_mat(up, x), device, fallback=False)
+    first = inputs.run(plan)
+    assert nmse(first, (xs @ gates.T) * (xs @ ups.T)) < (1e-6 if device.card.matrices else 1e-12)
+    assert (device.ran, device.shares > 2) == (["prologues", "gemm"], True)
+    assert (inputs.run(plan) == first).all()
+
+
+def test_rows_are_grouped_by_their_experts(device):
+    inputs = Inputs()
+    (w, ws), (x, xs) = random_weight(inputs.rng, "q4_0", (5, 24, 64)), inputs(40, 1, 64)
+    ids = gg.input("ids", (40, 3), "i32")
+    plan = gg.compile(gg.relu(gg.mul_mat_id(w, x, ids[:, 1:])), device, fallback=False)
+    for odds in ([0.1, 0, 0.6, 0.05, 0.25], [0, 0, 0, 0, 1]):
+        chosen = inputs.rng.choice(5, (40, 3), p=odds)
+        expected = np.maximum(np.einsum("tcok,tk->tco", ws[chosen[:, 1:]], xs[:, 0]), 0)
+        assert nmse(plan(**inputs.values, ids=chosen), expected) < 1e-6
+    assert device.ran == ["groups", "prologues", "gemm"]
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
@@ -125,7 +151,7 @@ def test_blocks_share_out_the_keys_that_each_token_sees(device, tokens):
         actual = plan(**inputs.values, v=spoilt[None], positions=places[None])[0]
         assert np.isnan(actual[-1]).all() == (tokens > 1)
         assert nmse(actual[: max(tokens - 1, 1)], expected[: max(tokens - 1, 1)]) < 1e-11
-    assert device.ran == ["attention"]
+    assert (device.ran, device.shares > 1) == (["attention"], True)
 
 
 def test_a_head_that_needs_too_many_threads_is_refused(least):
