@@ -13,6 +13,7 @@ from ggpy.fusion.registry import Registry
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.graph.tensor import Tensor
+from ggpy.rounding import round_up
 from ggpy.span import Options, Span
 
 
@@ -79,6 +80,8 @@ class Backend(abc.ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.lock = threading.RLock()
+        self.claim_scratch: Callable[[int], None] = lambda nbytes: None
+        """`record` calls this before it allocates memory of its own, which a budget may refuse."""
 
     def __repr__(self) -> str:
         return f"<backend {self.name}>"
@@ -122,6 +125,10 @@ class Backend(abc.ABC):
     def free_memory(self) -> int | None:
         """The bytes that can still be allocated, if known."""
         return None
+
+    def footprint(self, nbytes: int) -> int:
+        """What an allocation of this size takes from the device."""
+        return round_up(nbytes, self.alignment)
 
     def adopt(self, buffer: Buffer, tensor: Tensor, value: Any) -> bool:
         """Fill an input from a DLPack array of its shape, if that is on this device already."""

@@ -91,6 +91,16 @@ def best_backend() -> Backend:
     raise BackendError("no backend is usable; `ggpy devices` says why")
 
 
+def listed(names: Any) -> list[Backend]:
+    """The backends of a name, of a list of names, or of None for the best one."""
+    if names is None:
+        return [best_backend()]
+    names = names if isinstance(names, list | tuple) else [names]
+    if not names:
+        raise BackendError("compile: the list of backends is empty")
+    return list(dict.fromkeys(map(backend, names)))
+
+
 def backend_classes() -> dict[str, type[Backend]]:
     """Every installed backend that can be loaded, best first, whether or not its device is here."""
     classes = {}

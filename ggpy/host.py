@@ -1,5 +1,6 @@
 """A base for backends whose memory is NumPy's."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -42,6 +43,14 @@ class HostBackend(Backend):
         except (MemoryError, ValueError):
             raise BackendError(f"{self.name}: out of memory for {nbytes:,} bytes") from None
         return Buffer(memory, -memory.ctypes.data % self.alignment, nbytes)
+
+    def free_memory(self) -> int | None:
+        """Known on Linux, where it includes what the page cache would give up."""
+        with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
+            for line in lines:
+                if line.startswith("MemAvailable:"):
+                    return int(line.split()[1]) << 10
+        return None
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
         host_bytes(buffer)[:] = values.reshape(-1).view(np.uint8)

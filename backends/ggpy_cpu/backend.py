@@ -110,7 +110,11 @@ class CpuBackend(gg.HostBackend):
         steps = [step_of(task, buffers, self.target) for task in tasks]
         # Threads beyond the processors could only take turns.
         threads = min(options.threads or self.threads, cores.logical_cores())
-        return Recording(steps, buffers, self.allocate, self._crew, threads)
+        return Recording(steps, buffers, self._scratch, self._crew, threads)
+
+    def _scratch(self, nbytes: int) -> Buffer:
+        self.claim_scratch(nbytes)
+        return self.allocate(nbytes)
 
 
 def _pause_for_forks(backend: CpuBackend) -> None:

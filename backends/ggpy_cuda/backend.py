@@ -11,6 +11,7 @@ from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
 from ggpy.codegen.planes import in_planes, plane_blocks
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
+from ggpy.rounding import round_up
 from ggpy.span import Options
 from ggpy_cuda import driver
 from ggpy_cuda.compiler import compile_all, nvrtc
@@ -111,6 +112,10 @@ class CudaBackend(gg.Backend):
         with self.lock, self._current:
             return self._runtime.memGetInfo()[0]
 
+    def footprint(self, nbytes: int) -> int:
+        # The driver hands out pages of 2 MiB, and only small allocations share one.
+        return round_up(nbytes, 2 << 20 if nbytes > 1 << 20 else 512)
+
     def store(self, const: Const) -> Buffer:
         if const.dtype in dtypes.PLAIN:
             return super().store(const)
@@ -172,9 +177,9 @@ class CudaBackend(gg.Backend):
         ]
         launches = [x for x in work if isinstance(x, Launch)]
         arguments = [x for launch in launches for x in launch.arguments]
-        scratch = self.allocate(
-            max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
-        )
+        scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
+        self.claim_scratch(scratch_bytes)
+        scratch = self.allocate(scratch_bytes)
         held = {x: buffers(x.base) for x in arguments if isinstance(x, gg.Tensor)}
 
         def words(argument: gg.Tensor | Scratch | int) -> tuple[int, ...]:

@@ -103,5 +103,6 @@ class VulkanBackend(gg.Backend):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         dispatches = Dispatches(tasks, buffers, self.card)
+        self.claim_scratch(dispatches.scratch_bytes)
         scratch = self._allocate(dispatches.scratch_bytes)
         return self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])

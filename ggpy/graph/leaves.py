@@ -29,6 +29,9 @@ class Const(Tensor):
         self.name = name
         self._buffers: dict[Backend, Buffer] = {}
 
+    def has_buffer(self, backend: "Backend") -> bool:
+        return backend in self._buffers
+
     def buffer(self, backend: "Backend") -> "Buffer":
         """Its one buffer on a device, made on first use."""
         if backend not in self._buffers:
@@ -66,6 +69,9 @@ class State(Tensor):
         if backend not in self._buffers:
             self._buffers[backend] = backend.allocate(self.nbytes)
         return self._buffers[backend]
+
+    def has_buffer(self, backend: "Backend") -> bool:
+        return backend in self._buffers
 
     def move_to(self, backend: "Backend") -> None:
         values = self._host if self.holder is None else self.read()

@@ -7,6 +7,7 @@ from typing import Any
 import ggpy as gg
 from ggpy import formats
 from ggpy.llm.arguments import check_integer
+from ggpy.llm.fitting import check_pins
 from ggpy.llm.loader import Loader
 from ggpy.llm.model import Model
 from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv4, rwkv5, rwkv6, rwkv7
@@ -45,18 +46,21 @@ def load(
     backend: str | list[str] | None = None,
     *,
     context: int | None = None,
+    sequences: int = 1,
     tokenizer: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Model:
     """Load a model from a file, a folder or a Hugging Face name.
 
-    `context` caps a sequence's length. `tokenizer` names a tokenizer's file, its folder or its
-    Hugging Face model, to use in place of the model's own. The rest goes to `gg.compile`.
+    `context` caps a sequence's length. Where memory is short, room is kept for `sequences` of that
+    length. `tokenizer` names a tokenizer's file, its folder or its Hugging Face model, to use in
+    place of the model's own. The rest goes to `gg.compile`.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise gg.FileError(f"load: expected a path or a Hugging Face name, got {source!r}")
     if context is not None:
         context = check_integer("context", context, least=1)
+    sequences = check_integer("sequences", sequences, least=1)
     options["backend"] = backend
     gg.compile([], **options)  # a wrong option should fail now, not after a download
 
@@ -64,4 +68,6 @@ def load(
     loader = Loader(checkpoint, exact=options.get("precision") == "exact")
     network = build(loader)
     loader.finish()
-    return Model(checkpoint, Runner(network, loader.pools, context, options), tokenizer)
+    check_pins(options.get("pin") or (), network, loader.pools)
+    runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
+    return Model(checkpoint, runner, tokenizer)

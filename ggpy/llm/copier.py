@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 import ggpy as gg
-from ggpy import discovery
 from ggpy.llm.pools import Pool, Pools
 
 # How many rows of a cache one run moves: a rollback clears few, and a fork copies many.
@@ -16,13 +15,10 @@ _FEW_ROWS, _MANY_ROWS = 64, 512
 class Copier:
     """Clearing overwrites, and never multiplies by zero, as the old values may be NaN."""
 
-    def __init__(self, live: Pools, options: dict[str, Any]) -> None:
+    def __init__(self, live: Pools, homes: dict[Pool, gg.Backend], options: dict[str, Any]) -> None:
         self._live = live
-        self._threads = options.get("threads")
-        named = options["backend"]
-        first = named[0] if isinstance(named, list | tuple) else named
-        # Where the pools go until a step has placed them.
-        self._default = discovery.best_backend() if first is None else discovery.backend(first)
+        self._homes = homes  # until a step has placed the pools
+        self._options: dict[str, Any] = {name: options.get(name) for name in ("threads", "budgets")}
         self._plans: dict[tuple[object, ...], list[gg.Plan]] = {}
 
     def forget(self, pools: Pools) -> None:
@@ -82,7 +78,7 @@ class Copier:
         self, source: Pools, target: Pools, pools: list[Pool], count: int
     ) -> list[gg.Plan]:
         """A plan for each device that holds some of the pools, as a model may be split."""
-        homes = [self._live.states[pool].holder or self._default for pool in pools]
+        homes = [self._live.states[pool].holder or self._homes[pool] for pool in pools]
         key = (source, target, count, *pools[:1], *homes)
         if key not in self._plans:
             self._plans[key] = self._compile(source, target, dict(zip(pools, homes)), count)
@@ -101,7 +97,4 @@ class Copier:
             rows = gg.get_rows(source.states[pool].reshape(-1, pool.size), sources)
             table = gg.set_rows(state.reshape(-1, pool.size), gg.where(kept, rows, 0.0), targets)
             updates[home][state] = table.reshape(state.shape)
-        return [
-            gg.compile([], home, updates=own, threads=self._threads)
-            for home, own in updates.items()
-        ]
+        return [gg.compile([], home, updates=own, **self._options) for home, own in updates.items()]

@@ -20,6 +20,7 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
         self.settings = checkpoint.settings
         self.pools: list[Pool] = []
+        self.consts: list[gg.Tensor] = []
         self._checkpoint = checkpoint
         self._exact = exact
         self._unused = dict(checkpoint.tensors)
@@ -30,7 +31,10 @@ class Loader:
 
     def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
         """A weight for `mul_mat` or `get_rows`, in its stored type. `None` accepts any size."""
-        stored = self._take_matrix(name, shape)
+        self.consts.append(self._matrix(name, self._take_matrix(name, shape)))
+        return self.consts[-1]
+
+    def _matrix(self, name: str, stored: StoredTensor) -> gg.Tensor:
         if stored.dtype in encodings.FLOATS:
             return gg.const(encodings.float_view(stored), name=name)
         if stored.dtype in gg.dtypes() and stored.dtype != "i32":
@@ -39,7 +43,8 @@ class Loader:
 
     def vector(self, name: str, *shape: int) -> gg.Tensor:
         """A weight for elementwise ops, as F32. Files differ in how they fold these."""
-        return gg.const(self.array(name, *shape), name=name)
+        self.consts.append(gg.const(self.array(name, *shape), name=name))
+        return self.consts[-1]
 
     def array(self, name: str, *shape: int) -> np.ndarray:
         """The values of a `vector`, to rearrange before they become a const."""

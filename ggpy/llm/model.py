@@ -15,7 +15,8 @@ from ggpy.formats import Checkpoint
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.bursts import Bursts
-from ggpy.llm.runner import LARGEST_STEP, Runner, bucket
+from ggpy.llm.pools import bucket
+from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import Sampler, check_best
 from ggpy.llm.sequence import Sequence, restore_into, step_together
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
@@ -76,7 +77,7 @@ class Model:
         with self._runner.lock:
             size = self._runner.split(0, tokens)[-1]
             return self._runner.step(
-                bucket(min(sequences, LARGEST_STEP)), bucket(size), "last"
+                bucket(min(sequences, self._runner.largest_step)), bucket(size), "last"
             ).plan
 
     def generate(

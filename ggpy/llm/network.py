@@ -16,3 +16,10 @@ class Network:
     layers: Sequence[Callable[[Tensor, Batch], Tensor]]
     head: Callable[[Tensor], Tensor]  # sees only the rows whose logits are wanted
     context: int | None = None  # the longest sequence it was trained on, if that is a limit
+
+    def outputs(self, batch: Batch, logits: str) -> list[Tensor]:
+        """The graph of a step, with the logits of "all" its tokens, of the "last", or "none"."""
+        x = self.embed(batch.tokens)
+        for layer in self.layers:
+            x = layer(x, batch)
+        return [] if logits == "none" else [self.head(x if logits == "all" else batch.last(x))]

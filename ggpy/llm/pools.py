@@ -7,6 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 
 import ggpy as gg
+from ggpy.budget import Budget
+
+LARGEST_STEP = 512
+
+
+def bucket(size: int) -> int:
+    """The next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+def slots_for(sequences: int) -> int:
+    """With enough free to pad any batch of them, so that no step has to grow the pools."""
+    most = bucket(sequences)
+    return most + max(min(most, LARGEST_STEP) // 2 - 1, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +59,7 @@ class Pools:
         free = (slot for slot in itertools.count() if slot not in self.taken)
         return list(itertools.islice(free, count))
 
-    def grow(self, slots: int, length: int) -> None:
+    def grow(self, slots: int, length: int, budget: Budget) -> None:
         """Move to larger states. If memory runs out on the way, the old ones stay in use."""
         states = dict(self.states)
         for pool, old in self.states.items():
@@ -54,6 +68,7 @@ class Pools:
                 continue
             states[pool] = new = gg.state(zeros, name=pool.name)
             if old.holder is not None:
+                budget.charge(old.holder, {new: new.nbytes})
                 new.buffer(old.holder)  # so that a lack of memory shows now
                 new.move_to(old.holder)
             for slot in list(self.taken):

@@ -7,22 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
+from ggpy.budget import Budget, NoRoomError
 from ggpy.llm.copier import Copier
+from ggpy.llm.fitting import USUAL_LENGTH, Wish, fit
 from ggpy.llm.network import Network
-from ggpy.llm.pools import Pool, Pools
+from ggpy.llm.pools import Pool, Pools, bucket, slots_for
 from ggpy.llm.relay import Relay
 from ggpy.llm.step import Logits, Step
 
 _log = logging.getLogger("ggpy.load")
 
-LARGEST_STEP = 512
 _MOST_PADDING = 64  # past this, two steps cost less than one padded step
 _FIRST_CACHE_LENGTH = 512
-
-
-def bucket(size: int) -> int:
-    """The next power of two."""
-    return 1 << (size - 1).bit_length()
 
 
 class Piece(NamedTuple):
@@ -36,7 +32,13 @@ class Runner:
     """Callers hold `lock`, as all of a model's sequences share its pools and plans."""
 
     def __init__(
-        self, network: Network, pools: list[Pool], context: int | None, options: dict[str, Any]
+        self,
+        network: Network,
+        pools: list[Pool],
+        weights: list[gg.Tensor],
+        context: int | None,
+        sequences: int,
+        options: dict[str, Any],
     ) -> None:
         if context and network.context and context > network.context:
             _log.warning("the model was trained on %d tokens, not %d", network.context, context)
@@ -45,10 +47,15 @@ class Runner:
         self.lock = threading.RLock()
         self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
         self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
-        self.copier = Copier(self.pools, options)
         self.relay = Relay(network.vocabulary)
-        self.options = options
         self._steps: dict[tuple[int, int, Logits], Step] = {}
+        self._budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
+        self._budget.make_room = self._steps.clear
+        self._budget.advice = "; load the model with the sequences= and context= that it will have"
+        self.options: dict[str, Any] = options | {"budgets": self._budget}
+        wish = Wish(sequences, context or self._within_context(USUAL_LENGTH))
+        homes, self.largest_step = fit(self._budget, network, self.pools, weights, wish)
+        self.copier = Copier(self.pools, homes, self.options)
 
     def take_slot(self) -> int:
         (slot,) = self.pools.free_slots(1)
@@ -62,7 +69,7 @@ class Runner:
         (slot,) = self.shelf.free_slots(1)
         if slot == self.shelf.slots:
             self.copier.forget(self.shelf)
-            self.shelf.grow(2 * slot, 0)
+            self.shelf.grow(2 * slot, 0, self._budget)
         self.shelf.taken.add(slot)
         return slot
 
@@ -82,7 +89,7 @@ class Runner:
         self.check_room(start, count)
         sizes, end = [], start
         while count:
-            width = min(bucket(count), LARGEST_STEP)
+            width = min(bucket(count), self.largest_step)
             # Padding is written to the caches too, so it must fit in the context.
             overflows = self._within_context(start + width) < start + width
             if width - count > _MOST_PADDING or (width > count and overflows):
@@ -98,8 +105,18 @@ class Runner:
         for size in self.split(start, len(tokens)):
             done += size
             wanted = "none" if logits == "last" and done < len(tokens) else logits
-            pieces.append(Piece(self.step(1, bucket(size), wanted), tokens[done - size : done]))
-        return pieces
+            try:
+                pieces.append(Piece(self.step(1, bucket(size), wanted), tokens[done - size : done]))
+            except NoRoomError:
+                if size == 1:
+                    raise
+                break
+        else:
+            return pieces
+        self.largest_step = bucket(size) // 2
+        _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
+        pieces.clear()
+        return self.pieces(start, tokens, logits)
 
     def step(self, sequences: int, tokens: int, logits: Logits) -> Step:
         key = (sequences, tokens, logits)
@@ -126,16 +143,14 @@ class Runner:
         return step.run(slots, starts, tokens)
 
     def _reserve_slots(self, sequences: int) -> None:
-        """Also keep enough free to pad any batch of them, so that no step has to grow the pools."""
-        most = bucket(sequences)
-        slots = most + max(min(most, LARGEST_STEP) // 2 - 1, 0)
+        slots = slots_for(sequences)
         if slots > self.pools.slots:
             self._grow(slots, self.pools.length)
 
     def _grow(self, slots: int, length: int) -> None:
         self._steps.clear()  # they hold the old states
         self.copier.forget(self.pools)
-        self.pools.grow(slots, length)
+        self.pools.grow(slots, length, self._budget)
         if self.pools.taken:
             self.copier.prepare()
 

@@ -11,7 +11,8 @@ import ggpy as gg
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.history import History, Snapshot
-from ggpy.llm.runner import LARGEST_STEP, Piece, Runner, bucket
+from ggpy.llm.pools import bucket
+from ggpy.llm.runner import Piece, Runner
 from ggpy.llm.step import Step
 
 
@@ -210,7 +211,8 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         longest = max(starts, default=0)
         runner.check_room(longest, 1)
         runner.reserve_length(longest + 1)
-        groups = [slice(at, at + LARGEST_STEP) for at in range(0, len(ids), LARGEST_STEP)]
+        most = runner.largest_step
+        groups = [slice(at, at + most) for at in range(0, len(ids), most)]
         steps = [runner.step(bucket(len(ids[group])), 1, "last") for group in groups]
         for sequence in sequences:
             if sequence._takes_snapshots:

@@ -27,12 +27,7 @@ class Step:
         batch = Batch(pools, *shape)
         if logits == "relayed":
             batch.tokens = relay.ids
-        x = network.embed(batch.tokens)
-        for layer in network.layers:
-            x = layer(x, batch)
-        outputs = (
-            [] if logits == "none" else [network.head(x if logits == "all" else batch.last(x))]
-        )
+        outputs = network.outputs(batch, logits)
         if logits == "relayed":
             batch.updates[relay.logits] = outputs.pop()
         self.plan = gg.compile(outputs, updates=batch.updates, **options)

@@ -1,15 +1,19 @@
 """Giving the memory plan real buffers, and the steps to their backends to record."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from ggpy.backend import Backend, Buffer, Copy, Run, Task
+from ggpy.budget import Budget
 from ggpy.graph.leaves import INPUT, Const, State
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Tensor
+from ggpy.layers import is_loaded
 from ggpy.rounding import round_up
 from ggpy.schedule.memory import Memory
 from ggpy.schedule.place import TRANSFER, Placement
@@ -23,10 +27,13 @@ STORE = structural("CPY", Kind.OTHER)
 class InputBlock:
     """A backend's inputs side by side, so that one write brings them all."""
 
-    def __init__(self, backend: Backend, tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, backend: Backend, tensors: Sequence[Tensor], claim: Callable[[int], None]
+    ) -> None:
         sizes = [round_up(tensor.nbytes, backend.alignment) for tensor in tensors]
         starts = [0, *itertools.accumulate(sizes)]
         self.backend = backend
+        claim(starts[-1])
         self.buffer = backend.allocate(starts[-1])
         self.staging = np.zeros(starts[-1], np.uint8)
         self.starts = dict(zip(tensors, starts))
@@ -35,23 +42,73 @@ class InputBlock:
         return self.buffer.part(self.starts[tensor], tensor.nbytes)
 
 
+@dataclass(eq=False)
+class Claim:
+    """Memory that a plan has to itself. Its budget counts it for as long as this lives."""
+
+    nbytes: int
+
+
+@dataclass
+class Usage:
+    """What a plan has on one backend."""
+
+    stored: dict[Tensor, None] = field(default_factory=dict)  # consts and states, in order of use
+    claims: list[Claim] = field(default_factory=list)  # its arena, inputs and scratch memory
+    budget: int | None = None
+
+
 class Bound:
     """A plan's buffers and recordings."""
 
     def __init__(
-        self, steps: Sequence[Step], placement: Placement, memory: Memory, options: Options
+        self,
+        steps: Sequence[Step],
+        placement: Placement,
+        memory: Memory,
+        options: Options,
+        budget: Budget,
     ) -> None:
         self._places = placement.places
         self._memory = memory
         self._options = options
         self.steps = [*steps, *self._stores(placement)]
+        self.usage: dict[Backend, Usage] = defaultdict(Usage)
+        self._charge(budget)
         self._arenas = {b: b.allocate(size) for b, size in memory.arena_sizes.items()}
         wanted: dict[Backend, dict[Tensor, None]] = {}
         for step in self.steps:
             inputs = (tensor for tensor in step.span.inputs if tensor.op is INPUT)
             wanted.setdefault(self.backend_of(step), {}).update(dict.fromkeys(inputs))
-        self.blocks = {b: InputBlock(b, list(tensors)) for b, tensors in wanted.items() if tensors}
-        self.calls = list(self.record(self.steps))
+        self.blocks = {
+            backend: InputBlock(backend, list(tensors), partial(self._claim, budget, backend))
+            for backend, tensors in wanted.items()
+            if tensors
+        }
+        self.calls = list(self.record(self.steps, budget))
+
+    def _charge(self, budget: Budget) -> None:
+        """All at once, so that a plan that cannot fit is refused before anything is loaded."""
+        for step in self.steps:
+            if step.span.node.op is not TRANSFER:
+                stored = (x for x in step.span.inputs if isinstance(x, Const) and x.literal is None)
+                self.usage[self.backend_of(step)].stored.update(dict.fromkeys(stored))
+        for x, backend in self._places.items():
+            if isinstance(x, State):
+                self.usage[backend].stored[x] = None
+        for backend, size in self._memory.arena_sizes.items():
+            self.usage[backend].claims.append(Claim(size))
+        for backend, usage in self.usage.items():
+            usage.budget = budget.limits.get(backend)
+            owners: list[Tensor | Claim] = [*usage.stored, *usage.claims]
+            loaded = [x for x in usage.stored if is_loaded(x, backend)]
+            budget.charge(backend, {x: x.nbytes for x in owners}, loaded)
+
+    def _claim(self, budget: Budget, backend: Backend, nbytes: int) -> None:
+        if nbytes:
+            claim = Claim(nbytes)
+            budget.charge(backend, {claim: nbytes})
+            self.usage[backend].claims.append(claim)
 
     def _stores(self, placement: Placement) -> Iterator[Step]:
         for state, value in placement.graph.updates.items():
@@ -74,7 +131,9 @@ class Bound:
             return self.blocks[backend].part(home)
         return self._arenas[backend].part(self._memory.offsets[home], tensor.nbytes)
 
-    def record(self, steps: Sequence[Step]) -> Iterator[Callable[[], None]]:
+    def record(
+        self, steps: Sequence[Step], budget: Budget | None = None
+    ) -> Iterator[Callable[[], None]]:
         def segment(step: Step) -> Backend | Step:
             return step if step.span.node.op is TRANSFER else self.backend_of(step)
 
@@ -84,7 +143,13 @@ class Bound:
             else:
                 with key.lock:
                     tasks = [task for step in group for task in self._tasks(key, step)]
-                    yield key.record(tasks, partial(self.buffer, key), self._options)
+                    usual = key.claim_scratch
+                    key.claim_scratch = partial(self._claim, budget, key) if budget else usual
+                    try:
+                        replay = key.record(tasks, partial(self.buffer, key), self._options)
+                    finally:
+                        key.claim_scratch = usual
+                yield replay
 
     def _transfer(self, node: Tensor) -> Callable[[], None]:
         sender, receiver = self._places[node.inputs[0]], self._places[node]

@@ -87,7 +87,8 @@ class _Chooser:
         if span.node.op is TRANSFER:
             rates = self.placement.forms.rates(self.placement.places[span.node])
             step = self._step(None, span, None, cost.seconds(span, None, rates))
-            step.note = f"from {self.placement.places[span.inputs[0]].name}"
+            sender = self.placement.places[span.inputs[0]]
+            step.note = f"{span.node.nbytes:,} bytes from {sender.name}"
         else:
             way = self.placement.choices[span.node].way
             step = self._step(None, span, way.kernel, way.seconds)

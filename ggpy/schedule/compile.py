@@ -5,7 +5,8 @@ from typing import Any
 
 from ggpy import discovery
 from ggpy.backend import Backend
-from ggpy.errors import BackendError, Error, ShapeError
+from ggpy.budget import Budget
+from ggpy.errors import Error, ShapeError
 from ggpy.fusion.pattern import Pattern
 from ggpy.graph.leaves import INPUT, State, as_tensor
 from ggpy.graph.op import Kind
@@ -35,7 +36,7 @@ def compile(
     *,
     patterns: Iterable[Pattern] = (),
     threads: int | None = None,
-    budgets: Mapping[str, int] | None = None,
+    budgets: Mapping[str, int] | Budget | None = None,
     pin: Mapping[str, str] | None = None,
     form: str | None = None,
 ) -> Plan:
@@ -44,26 +45,29 @@ def compile(
     `backend` is a name, a list of names, or None for the best one present. `fuse` is True, False,
     or the names of the patterns allowed; `patterns` offers the caller's own. With `fallback`, an
     op that the backend cannot run goes to the CPU. `precision` is "fast", where a matmul may round
-    its activations, or "exact". Weights fill the listed backends in turn, each up to its bytes in
-    `budgets`; `pin` puts those whose names match a glob on a given backend. `form` runs each
-    recurrence "recurrent", "chunked" or "decomposed" where it can, in place of the cheapest way.
+    its activations, or "exact". Whole layers fill the listed backends in turn, each up to its free
+    memory and its bytes in `budgets`; `pin` puts tensors whose names match a glob on a given
+    backend. `form` runs each recurrence "recurrent", "chunked" or "decomposed" where it can, in
+    place of the cheapest way.
     """
-    devices = _devices(backend, fallback, budgets or {}, pin or {})
-    options = _options(precision, threads, _form(form, devices.backends))
+    budget = budgets if isinstance(budgets, Budget) else Budget(backend, budgets, pin)
+    # The plans that share a budget may each keep to some of its backends.
+    backends = discovery.listed(backend) if budget is budgets else budget.backends
+    options = _options(precision, threads, _form(form, backends))
     graph = _graph(outputs, updates or {})
     inputs = {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
     graph = simplify(with_limits(graph))
     inputs |= {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
 
-    placement = place(graph, devices, options)
+    placement = place(graph, Devices(backends, fallback, budget), options)
     nodes = running_order(placement.graph)
     for node in nodes:
         if node.kind is Kind.NEW_STATE:
             placement.places[node] = placement.places[node.inputs[1]]
-    used = dict.fromkeys([*devices.backends, *placement.places.values()])
+    used = dict.fromkeys([*backends, *placement.places.values()])
     steps = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
     memory = plan_memory(steps, placement.graph, placement.places)
-    bound = Bound(steps, placement, memory, options)
+    bound = Bound(steps, placement, memory, options, budget)
     return Plan(bound, placement, inputs, single=isinstance(outputs, Tensor))
 
 
@@ -80,23 +84,6 @@ def _form(form: Any, backends: Sequence[Backend]) -> str | None:
     if form is not None and (not isinstance(form, str) or form not in known):
         raise Error(f"compile: form must be None or one of {', '.join(known)}; got {form!r}")
     return form
-
-
-def _devices(
-    names: Any, fallback: bool, budgets: Mapping[str, int], pin: Mapping[str, str]
-) -> Devices:
-    if names is None:
-        backends = [discovery.best_backend()]
-    else:
-        listed = names if isinstance(names, list | tuple) else [names]
-        backends = list(dict.fromkeys(map(discovery.backend, listed)))
-    if not backends:
-        raise BackendError("compile: the list of backends is empty")
-    if not all(isinstance(size, int | float) and size >= 0 for size in budgets.values()):
-        raise Error(f"compile: budgets are bytes by backend name; got {budgets!r}")
-    limits = {discovery.backend(name): int(size) for name, size in budgets.items()}
-    pins = {glob: discovery.backend(name) for glob, name in pin.items()}
-    return Devices(backends, fallback, limits, pins)
 
 
 def _graph(outputs: Any, updates: Mapping[Any, Operand]) -> Graph:

@@ -1,14 +1,19 @@
 """A plan's decisions, as text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from ggpy.backend import Backend
+from ggpy.graph.leaves import State
+from ggpy.layers import layer_name
+from ggpy.schedule.binding import Usage
+from ggpy.schedule.place import TRANSFER
 from ggpy.schedule.step import Step
 
 OPS_COLUMN = 48
 
 
-def explain(steps: Sequence[Step]) -> str:
+def explain(steps: Sequence[Step], usage: Mapping[Backend, Usage]) -> str:
     backend_width = max((len(step.backend) for step in steps), default=0)
     pattern_width = max((len(step.pattern or "-") for step in steps), default=0)
     lines = []
@@ -24,9 +29,44 @@ def explain(steps: Sequence[Step]) -> str:
             times = f" {count} times" if count > 1 else ""
             ops = " ".join(refusal.ops) if len(refusal.ops) <= 8 else f"{len(refusal.ops)} ops"
             lines.append(f"        refused {refusal.pattern} ({ops}){times}: {refusal.reason}")
+    lines += (_placement(*each, steps) for each in usage.items())
     fused, unfused = (sum(x) for x in zip((0, 0), *((s.seconds, s.unfused_seconds) for s in steps)))
     lines.append(
         f"{sum(len(step.ops) for step in steps)} ops in {len(steps)} steps, "
         f"estimated at {fused * 1e6:.1f} us (unfused {unfused * 1e6:.1f})"
     )
     return "\n".join(lines)
+
+
+def _placement(backend: Backend, usage: Usage, steps: Sequence[Step]) -> str:
+    states = sum(x.nbytes for x in usage.stored if isinstance(x, State))
+    weights = [x for x in usage.stored if not isinstance(x, State)]
+    line = (
+        f"{backend.name} holds {sum(x.nbytes for x in weights):,} bytes of weights, {states:,} of "
+        f"states and {sum(claim.nbytes for claim in usage.claims):,} to work in"
+    )
+    if usage.budget is not None:
+        line += f", within a budget of {usage.budget:,}"
+    copies = [
+        x.span.node for x in steps if x.span.node.op is TRANSFER and x.backend == backend.name
+    ]
+    if copies:
+        line += f"; copies to it: {len(copies)}, of {sum(x.nbytes for x in copies):,} bytes"
+    names = dict.fromkeys(filter(None, map(layer_name, weights)))
+    return f"{line}; layers: {_in_runs(names)}" if names else line
+
+
+def _in_runs(names: Iterable[str]) -> str:
+    """As in `token_embd.weight, blk.0-14`."""
+    numbers: dict[str, set[int]] = {}
+    for name in names:
+        stem, _, number = name.rpartition(".")
+        if stem and number.isdecimal():
+            numbers.setdefault(stem, set()).add(int(number))
+        else:
+            numbers.setdefault(name, set())
+    runs = []
+    for stem, found in numbers.items():
+        firsts, lasts = (sorted(x for x in found if x + side not in found) for side in (-1, 1))
+        runs += [f"{stem}.{a}" + f"-{z}" * (a < z) for a, z in zip(firsts, lasts)] or [stem]
+    return ", ".join(runs)

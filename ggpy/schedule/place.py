@@ -1,10 +1,11 @@
 """Pass 2: a backend for every node, and a kernel there or a decomposition."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from ggpy.backend import Backend
+from ggpy.budget import Budget
 from ggpy.discovery import host_backends
 from ggpy.errors import BackendError
 from ggpy.graph.leaves import Const, State
@@ -12,12 +13,14 @@ from ggpy.graph.op import Decomposition, Kind, structural
 from ggpy.graph.ops.recurrence import new_state
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import rebuilt, topological
+from ggpy.layers import Layers, levels, margin, stored_inputs
 from ggpy.schedule.forms import DECOMPOSED, Choice, Forms
 from ggpy.schedule.graph import Graph
 from ggpy.span import Options, Span
 
 TRANSFER = structural("CPY", Kind.OTHER)
 """A copy of a value from another backend."""
+_ARENA_AND_SCRATCH = 2  # times the bytes of the values that live at once
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,7 @@ class Devices:
 
     backends: Sequence[Backend]
     fallback: bool
-    budgets: Mapping[Backend, int]
-    pins: Mapping[str, Backend]
+    budget: Budget
 
 
 @dataclass
@@ -40,10 +42,44 @@ class Placement:
 
 
 def place(graph: Graph, devices: Devices, options: Options) -> Placement:
-    placer = _Placer(devices, options)
-    graph = graph.rewritten(placer.place)
-    placer.keep_copies_few(topological(graph.roots))
+    placer, order = _Placer(devices, options), topological(graph.roots)
+    preferred, first = _preferences(order, devices), devices.backends[0]
+    placed: dict[Tensor, Tensor] = {}
+    for x in order:
+        node = rebuilt(x, [placed[source] for source in x.inputs])
+        placed[x] = placer.place(node, preferred.get(x, first))
+    graph = graph.with_roots(placed.__getitem__)
+    if len(set(placer.places.values())) > 1:
+        placer.keep_copies_few(topological(graph.roots))
     return placer.with_transfers(graph)
+
+
+def _preferences(order: Sequence[Tensor], devices: Devices) -> dict[Tensor, Backend]:
+    """A node runs beside its largest pinned tensor or state, or else where its layer lives."""
+    budget = devices.budget
+    if devices.backends != budget.backends or (len(budget.backends) == 1 and not budget.pins):
+        return {}
+    nodes = [x for x in order if x.kind not in (Kind.LEAF, Kind.VIEW)]
+    homes = budget.homes
+    if homes is None:
+        layers = Layers(nodes)
+        working = _ARENA_AND_SCRATCH * layers.working_bytes
+        homes, _ = layers.split(budget, lambda room: working + margin(room))
+    homes = {x: home for x, home in homes.items() if isinstance(x, Const)}
+    used = [x for x in budget.backends if x in homes.values()] or budget.backends
+    level = levels(nodes, {x: used.index(home) for x, home in homes.items()})
+    found: dict[Tensor, Backend] = {}
+    for node in nodes:
+        stored = sorted(stored_inputs(node), key=lambda x: -x.nbytes)
+        sources = {found[x.base] for x in node.inputs if x.base in found}
+        if pinned := next(filter(None, map(budget.pinned, stored)), None):
+            found[node] = pinned
+        elif not stored and len(sources) == 1:
+            found[node] = sources.pop()
+        else:
+            state = next((x for x in stored if isinstance(x, State)), None)
+            found[node] = used[level[state or node]]
+    return found
 
 
 def unit_of(node: Tensor) -> tuple[Tensor, ...]:
@@ -58,12 +94,9 @@ class _Placer:
         self.notes: dict[Tensor, str] = {}
         self.forms = Forms()
         self.choices: dict[Tensor, Choice] = {}
-        self.stored: dict[Tensor, Backend] = {}
-        self.used = dict.fromkeys(devices.backends, 0)
-        self.current = 0
         self.decomposed_states: dict[Tensor, Tensor] = {}
 
-    def place(self, node: Tensor) -> Tensor:
+    def place(self, node: Tensor, preferred: Backend) -> Tensor:
         if node.kind in (Kind.LEAF, Kind.VIEW):
             return node
         if node.kind is Kind.NEW_STATE:
@@ -71,7 +104,7 @@ class _Placer:
                 return self.decomposed_states[node.inputs[1]]
             self.places[node] = self.places[node.inputs[1]]
             return node
-        return self._settle(node, self._preferred(node))
+        return self._settle(node, preferred)
 
     def _settle(self, node: Tensor, preferred: Backend) -> Tensor:
         reasons: list[str] = []
@@ -120,7 +153,7 @@ class _Placer:
         for piece in topological(roots, stop=done):
             part = rebuilt(piece, [done[source] for source in piece.inputs])
             if part.kind is Kind.NEW_STATE:
-                part = self.place(part)
+                part = self.place(part, backend)
             elif part.kind not in (Kind.LEAF, Kind.VIEW):
                 placed = self._placed(part, backend)
                 if isinstance(placed, str):
@@ -135,50 +168,29 @@ class _Placer:
             self.choices[out.base] = Choice(last.way._replace(form=DECOMPOSED), reason)
         return out
 
-    def _preferred(self, node: Tensor) -> Backend:
-        """Weights fill the listed backends in turn, and a node runs beside its weights."""
-        stored = [x.base for x in node.inputs if isinstance(x.base, Const | State)]
-        stored = sorted((x for x in stored if x.literal is None), key=lambda x: -x.nbytes)
-        for tensor in stored:
-            if tensor not in self.stored:
-                self.stored[tensor] = self._pinned(tensor) or self._room_for(tensor)
-        pinned = next(filter(None, map(self._pinned, stored)), None)
-        return pinned or (self.stored[stored[0]] if stored else self.devices.backends[self.current])
-
-    def _pinned(self, tensor: Tensor) -> Backend | None:
-        pins = self.devices.pins.items()
-        return next((b for glob, b in pins if tensor.name and fnmatchcase(tensor.name, glob)), None)
-
-    def _room_for(self, tensor: Tensor) -> Backend:
-        for at, backend in enumerate(self.devices.backends[self.current :], self.current):
-            budget = self.devices.budgets.get(backend)
-            if budget is None or self.used[backend] + tensor.nbytes <= budget:
-                self.used[backend] += tensor.nbytes
-                self.current = at
-                return backend
-        budgets = ", ".join(f"{b.name} {size:,}" for b, size in self.devices.budgets.items())
-        raise BackendError(
-            f"the weights do not fit their budgets ({budgets} bytes): after "
-            f"{sum(self.used.values()):,} bytes, {tensor!r} needs {tensor.nbytes:,} more"
-        )
-
     def keep_copies_few(self, order: list[Tensor]) -> None:
-        """Move a cheap node that stands between nodes of one other backend over to it."""
-        around: dict[Tensor, list[Backend | None]] = {}
-        for node in filter(self.places.__contains__, order):
+        """Move a cheap node over to the backend of all its readers, if that saves a copy."""
+        places, readers = self.places, defaultdict(list)
+        for node in filter(places.__contains__, order):
             for source in node.inputs:
-                if source.base.literal is None:
-                    around.setdefault(node, []).append(self.places.get(source.base))
-                    around.setdefault(source.base, []).append(self.places[node])
-        for node, backends in around.items():
-            other = backends[0]
-            between = len(backends) > len(node.inputs) and len(set(backends)) == 1
-            movable = node.kind is Kind.ELEMENTWISE and other and other is not self.places[node]
-            if between and movable and other:
+                readers[source.base].append(node)
+        for node in reversed(order):
+            others = {places[reader] for reader in readers[node]} - {places.get(node)}
+            if node.kind not in (Kind.ELEMENTWISE, Kind.ROW) or len(others) != 1:
+                continue
+            here, other = places[node], others.pop()
+            sources = {x.base for x in node.inputs if x.base in places}
+            if not sources or stored_inputs(node) or here in map(places.get, readers[node]):
+                continue
+            saved = 1
+            for x in sources:
+                reached = {places[x], *(places[r] for r in readers[x] if r is not node)}
+                saved += (here not in reached) - (other not in reached)
+            if saved > 0:
                 choices = self.forms.choices(Span.unfused([node], self.options), other)
                 if not isinstance(choices, str):
-                    self.places[node], self.choices[node] = other, choices[0]
-                    self.notes[node] = "moved here to save two copies"
+                    places[node], self.choices[node] = other, choices[0]
+                    self.notes[node] = "moved here to save a copy"
 
     def with_transfers(self, graph: Graph) -> Placement:
         """Add a copy wherever a node reads a value or a state that lives on another backend."""

@@ -80,8 +80,8 @@ class Plan:
         return outputs[0] if self._single else tuple(outputs)
 
     def explain(self) -> str:
-        """A line for each step, with its estimated time, and the reason for each refused match."""
-        return explain(self.steps)
+        """Each step with its estimated time, each refused match, and what each device holds."""
+        return explain(self.steps, self._bound.usage)
 
     def to_dot(self) -> str:
         """The graph for Graphviz: a coloured box for each step, with repeated layers folded."""

@@ -105,7 +105,7 @@ def test_bursts_stop_at_an_end_token_a_growing_cache_and_the_context(
     assert "context of 20 tokens is full" in caplog.text
     for count in (0, 1, 2):
         assert list(model.generate_tokens(PROMPT, count, temperature=0)) == greedy[:count]
-    monkeypatch.setattr(model, "_stop_tokens", lambda: {greedy[5]})
+    monkeypatch.setattr(model, "stop_tokens", {greedy[5]})
     stopped = list(model.generate_tokens(PROMPT, temperature=0))
     assert stopped == greedy[: greedy.index(greedy[5])] != []
     assert not model._runner.pools.taken

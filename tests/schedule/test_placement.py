@@ -52,32 +52,102 @@ def test_a_state_is_updated_from_another_backend():
     assert [plan()[0] for _ in range(3)] == [2, 8, 128]
 
 
+WIDTH = 128
+LAYER_BYTES = 2 * WIDTH * WIDTH * 4
+
+
 def layers(count):
-    weights = np.random.default_rng(0).standard_normal((count, 16, 16), np.float32)
-    x, expected = gg.input("x", 16), np.ones(16)
-    for at, w in enumerate(weights):
-        x, expected = gg.tanh(gg.mul_mat(gg.const(w, name=f"layer.{at}"), x)), np.tanh(w @ expected)
+    """Each has two matrices, a norm that has no weight, and a residual."""
+    weights = np.random.default_rng(0).standard_normal((count, 2, WIDTH, WIDTH), np.float32) / 12
+    x, expected = gg.input("x", WIDTH), np.ones(WIDTH)
+    for at, (up, down) in enumerate(weights):
+        hidden = gg.tanh(gg.mul_mat(gg.const(up, name=f"layer.{at}.up"), gg.norm(x, 0.1)))
+        x = gg.mul_mat(gg.const(down, name=f"layer.{at}.down"), hidden) + x
+        expected = expected + down @ np.tanh(up @ graphs.norm(expected, 0.1))
     return x, expected
 
 
 def matmul_places(plan):
-    return [step.backend for step in plan.steps if "MUL_MAT" in step.ops]
+    return [step.backend for step in plan.steps for op in step.ops if op == "MUL_MAT"]
 
 
-def test_weights_fill_each_backend_up_to_its_budget(tuned_backend):
-    y, expected = layers(3)
-    plan = gg.compile(y, [tuned_backend, "numpy"], budgets={tuned_backend: 2048}, precision="exact")
-    assert matmul_places(plan) == [tuned_backend, tuned_backend, "numpy"]
-    assert nmse(plan(x=np.ones(16)), expected) < 1e-11
-    with pytest.raises(gg.BackendError, match=r"'layer.2' .* needs 1,024 more"):
-        gg.compile(y, tuned_backend, budgets={tuned_backend: 2048})
+class Card(NumpyBackend):
+    """A device with so many bytes, which notes the weights that it is given."""
+
+    host = False
+
+    def __init__(self, name, free):
+        super().__init__(name)
+        self.free, self.loaded = int(free), []
+
+    def free_memory(self):
+        return self.free
+
+    def store(self, const):
+        self.free -= const.nbytes
+        self.loaded.append(const.name)
+        return super().store(const)
+
+
+def test_whole_layers_fill_each_backend_up_to_its_budget_with_one_copy(tuned_backend):
+    y, expected = layers(5)
+    budgets = {tuned_backend: 4.4 * LAYER_BYTES}  # less a margin, it has room for seven matrices
+    plan = gg.compile(y, [tuned_backend, "numpy"], budgets=budgets, precision="exact")
+    assert matmul_places(plan) == 6 * [tuned_backend] + 4 * ["numpy"]
+    assert nmse(plan(x=np.ones(WIDTH)), expected) < 1e-11
+    first, second = plan.explain().splitlines()[-3:-1]
+    assert first.startswith(f"{tuned_backend} holds 393,216 bytes of weights, 0 of states and ")
+    assert first.endswith("within a budget of 576,716; layers: layer.0-2")
+    assert second.endswith("copies to it: 1, of 512 bytes; layers: layer.3-4")
+    assert f"512 bytes from {tuned_backend}" in plan.explain()
+
+
+def test_layers_fill_the_free_memory_of_each_device_and_stay_there_for_the_next_plan():
+    y, expected = layers(4)
+    cards = [Card("full", 0), Card("a", 1.5 * LAYER_BYTES), Card("b", 2.5 * LAYER_BYTES)]
+    for _ in range(2):
+        plan = gg.compile(y, [*cards, "numpy"])
+        assert matmul_places(plan) == 2 * ["a"] + 4 * ["b"] + 2 * ["numpy"]
+        assert nmse(plan(x=np.ones(WIDTH)), expected) < 1e-11
+    assert [len(card.loaded) for card in cards] == [0, 2, 4]
+
+
+def test_a_graph_that_cannot_fit_is_refused_before_any_device_is_loaded():
+    y, _ = layers(3)
+    cards = [Card("a", 1.5 * LAYER_BYTES), Card("b", 200_000)]
+    with pytest.raises(gg.BackendError, match=r"b: .* 26\d,\d+ bytes are needed, and 200,000 are"):
+        gg.compile(y, cards)
+    assert not any(card.loaded for card in cards)
+
+
+def test_a_budget_counts_the_arena_too():
+    y = gg.sum_rows(gg.repeat(gg.input("x", 1024), (64, 1024)))
+    with pytest.raises(gg.BackendError, match="65,536 are free in its budget of 65,536"):
+        gg.compile(y, "numpy", fuse=False, budgets={"numpy": 65536})
+
+
+def test_a_state_lives_with_the_layer_that_uses_it():
+    (y, expected), memory = layers(2), gg.state(np.ones(WIDTH))
+    cards = [Card("a", 1.5 * LAYER_BYTES), Card("b", 10 * LAYER_BYTES)]
+    plan = gg.compile(-memory + y, cards, updates={memory: memory + y})
+    assert nmse(plan(x=np.ones(WIDTH)), expected - 1) < 1e-11
+    assert memory.holder is cards[1] and not memory.has_buffer(cards[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"budgets": 5}, {"budgets": {"cpu": -1}}, {"budgets": {"cpu": np.inf}}, {"pin": "a"}],
+)
+def test_a_malformed_budget_or_pin_is_an_error(options):
+    with pytest.raises(gg.Error, match=next(iter(options))):
+        gg.compile([], "numpy", **options)
 
 
 def test_a_pinned_weight_takes_its_matmul_along(tuned_backend):
     y, expected = layers(3)
-    plan = gg.compile(y, tuned_backend, pin={"*.1": "numpy"}, precision="exact")
-    assert matmul_places(plan) == [tuned_backend, "numpy", tuned_backend]
-    assert nmse(plan(x=np.ones(16)), expected) < 1e-11
+    plan = gg.compile(y, tuned_backend, pin={"*.1.up": "numpy"}, precision="exact")
+    assert matmul_places(plan) == 2 * [tuned_backend] + ["numpy"] + 3 * [tuned_backend]
+    assert nmse(plan(x=np.ones(WIDTH)), expected) < 1e-11
 
 
 def test_the_arena_reuses_the_memory_of_dead_values(monkeypatch):
