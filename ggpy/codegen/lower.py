@@ -65,14 +65,18 @@ def lowers_to(form: Form, max_buffers: int = 64) -> Callable[[Span], str | None]
     def condition(span: Span) -> str | None:
         if form_of(span) is not form:
             return f"it is not a {form.value}"
+        if _buffers(span) > max_buffers:
+            return f"it has more than {max_buffers} buffers"
         recipe = _recipe(span)
-        if isinstance(recipe, str):
-            return recipe
-        return (
-            f"it has more than {max_buffers} buffers" if len(recipe.picks) > max_buffers else None
-        )
+        return recipe if isinstance(recipe, str) else None
 
     return condition
+
+
+def _buffers(span: Span) -> int:
+    """How many its program takes at most. What an output overwrites is read from that output."""
+    read = {x.base for node in span.nodes for x in node.inputs[node.op.overwrites :]}
+    return len(span.outputs) + sum(x in read and x.literal is None for x in span.inputs)
 
 
 def form_of(span: Span) -> Form:

@@ -127,6 +127,11 @@ class RowProgram:
     stores: tuple[Store, ...]
     results: tuple[int, ...] = ()  # the f32 values that a prologue hands to its matmuls
 
+    @cached_property
+    def key(self) -> str:
+        """A digest that is the same in every process."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
     def find(self, *ops: str) -> list[int]:
         return [at for at, value in enumerate(self.values) if value.op in ops]
 

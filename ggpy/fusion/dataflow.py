@@ -82,10 +82,15 @@ class Dataflow:
         return [unit for unit in self._slots if unit]
 
     def near(self, node: Tensor) -> list[Tensor]:
-        """The unclaimed nodes within the window of one."""
-        at = self.unit[node].position
+        """The unclaimed nodes of a node's kind within its window: earlier ones first, by distance.
+
+        Seeds are tried from last to first, so regions that cannot take them all hardly overlap.
+        """
+        at, kind = self.unit[node].position, node.kind
         units = self._slots[max(at - WINDOW, 0) : at + WINDOW + 1]
-        return [u.nodes[0] for u in units if u and u.nodes[0] not in self.claimed]
+        alike = [unit.nodes[0] for unit in units if unit and unit.nodes[0].kind is kind]
+        away = {x: self.number[x] - self.number[node] for x in alike if x not in self.claimed}
+        return sorted(away, key=lambda x: (away[x] >= 0, abs(away[x])))
 
     def ordered(self, nodes: Iterable[Tensor]) -> tuple[Tensor, ...]:
         return tuple(sorted(nodes, key=self.number.__getitem__))
@@ -94,7 +99,7 @@ class Dataflow:
         """Whether anything but these nodes needs the node's value."""
         if node in self.kept or node.op.overwrites:
             return True
-        return any(user not in nodes for user in self.users[node])
+        return not all(map(nodes.__contains__, self.users[node]))
 
     def claim(self, nodes: Collection[Tensor]) -> str | None:
         """Make the nodes one unit, or say why they cannot be."""
@@ -107,8 +112,7 @@ class Dataflow:
             return "its nodes lie too far apart"
         before = set().union(*(unit.before for unit in members)) - members
         after = set().union(*(unit.after for unit in members)) - members
-        later: set[Unit] = set()
-        reach(later, after, "after", low, high)
+        later = _following(after, high)
         if not later.isdisjoint(members):
             return "another step would have to run in the middle of it"
         merged = Unit(list(self.ordered(nodes)), low)
@@ -137,11 +141,13 @@ class Dataflow:
                 unit.position = position
 
 
-def reach(found: set[Unit], start: Iterable[Unit], side: str, low: int, high: int) -> None:
-    """Add to `found` what lies on one side ("before" or "after") of `start`, within a range."""
+def _following(start: Iterable[Unit], high: int) -> set[Unit]:
+    """These units and all that depend on them, up to a position."""
+    found: set[Unit] = set()
     stack = list(start)
     while stack:
         unit = stack.pop()
-        if unit not in found and low <= unit.position <= high:
+        if unit not in found and unit.position <= high:
             found.add(unit)
-            stack.extend(getattr(unit, side))
+            stack.extend(unit.after)
+    return found

@@ -1,12 +1,37 @@
 """Open-ended patterns: a region that grows from a seed, and never closes a cycle."""
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from ggpy.fusion.dataflow import WINDOW, Dataflow, Unit, reach
+from ggpy.fusion.dataflow import WINDOW, Dataflow, Unit
 from ggpy.fusion.pattern import Match, Pattern
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
+
+
+class _Cone:
+    """The units on one side of a region. They are traced only as far as a question reaches."""
+
+    def __init__(self, later: bool) -> None:
+        self._later = later
+        self._found: set[Unit] = set()
+        self._untraced: list[tuple[int, Unit]] = []  # nearest first; no two share a position
+
+    def widen(self, unit: Unit) -> None:
+        for other in (unit.after if self._later else unit.before) - self._found:
+            self._found.add(other)
+            heapq.heappush(self._untraced, (self._distance(other), other))
+
+    def _distance(self, unit: Unit) -> int:
+        return unit.position if self._later else -unit.position
+
+    def meets(self, units: set[Unit]) -> bool:
+        if units and self._untraced:
+            farthest = max(map(self._distance, units))
+            while self._untraced and self._untraced[0][0] < farthest:
+                self.widen(heapq.heappop(self._untraced)[1])
+        return not self._found.isdisjoint(units)
 
 
 class Region:
@@ -20,8 +45,7 @@ class Region:
         position = flow.unit[seed].position
         self._range = (position - WINDOW, position + WINDOW)
         self._units: set[Unit] = set()
-        self._earlier: set[Unit] = set()
-        self._later: set[Unit] = set()
+        self._earlier, self._later = _Cone(later=False), _Cone(later=True)
         self._take(flow.unit[seed])
 
     def __contains__(self, node: Tensor) -> bool:
@@ -30,8 +54,8 @@ class Region:
     def _take(self, unit: Unit) -> None:
         self._units.add(unit)
         self.nodes.update(dict.fromkeys(unit.nodes))
-        reach(self._earlier, unit.before, "before", *self._range)
-        reach(self._later, unit.after, "after", *self._range)
+        self._earlier.widen(unit)
+        self._later.widen(unit)
 
     def add(self, node: Tensor) -> bool:
         """Take the node if it is free, near, and no other step would have to come between."""
@@ -43,7 +67,9 @@ class Region:
             return False
         if node in flow.apart and not flow.apart[node].isdisjoint(self.nodes):
             return False
-        if (unit.before - self._units) & self._later or (unit.after - self._units) & self._earlier:
+        if self._later.meets(unit.before - self._units):
+            return False
+        if self._earlier.meets(unit.after - self._units):
             return False
         self._take(unit)
         return True

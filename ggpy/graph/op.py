@@ -92,6 +92,8 @@ class Op(Generic[Arguments, Result]):
         functools.update_wrapper(self, build)
         self.build = build
         self.kind = kind
+        self.overwrites = kind in (Kind.SCATTER, Kind.NEW_STATE)
+        """Whether kernels change their result in place, finding the first input's values in it."""
         self.name = name or build.__name__.upper()
         self.expression = expression
         self.commutative = commutative
@@ -107,11 +109,6 @@ class Op(Generic[Arguments, Result]):
 
     def __repr__(self) -> str:
         return self.name
-
-    @property
-    def overwrites(self) -> bool:
-        """Whether kernels change their result in place, finding the first input's values in it."""
-        return self.kind in (Kind.SCATTER, Kind.NEW_STATE)
 
     def decomposition(self, function: Decomposition) -> Decomposition:
         """Declare the same result in simpler ops. A recurrence returns (out, new_state)."""

@@ -19,13 +19,14 @@ Operand: TypeAlias = Union["Tensor", float, np.ndarray]
 class Tensor:
     """A value with a `shape` and a `dtype`: `op` applied to `inputs` with `params`."""
 
-    __slots__ = ("__weakref__", "dtype", "inputs", "name", "op", "params", "shape", "size")
+    __slots__ = ("__weakref__", "dtype", "inputs", "kind", "name", "op", "params", "shape", "size")
     __array_ufunc__ = None  # so that `array * tensor` comes to __rmul__
 
     def __init__(
         self, op: AnyOp, shape: Shape, dtype: str, *inputs: "Tensor", **params: Any
     ) -> None:
         self.op = op
+        self.kind = op.kind
         self.shape = shape
         self.dtype = dtype
         self.inputs = inputs
@@ -43,11 +44,8 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return dtypes.nbytes(self.shape, self.dtype)
-
-    @property
-    def kind(self) -> Kind:
-        return self.op.kind
+        values, nbytes = dtypes.BLOCKS[self.dtype]
+        return self.size // values * nbytes
 
     @property
     def operands(self) -> dict[str, "Tensor"]:

@@ -10,15 +10,19 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
     """Every tensor that the roots depend on, inputs first, short of those in `stop`."""
     order: list[Tensor] = []
     seen: set[Tensor] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        tensor, finished = stack.pop()
-        if finished:
-            order.append(tensor)
-        elif tensor not in seen and tensor not in stop:
-            seen.add(tensor)
-            stack.append((tensor, True))
-            stack.extend((source, False) for source in reversed(tensor.inputs))
+    path: list[Tensor] = []
+    unvisited = [iter(roots)]  # the roots, and then the inputs of each tensor on the path
+    while unvisited:
+        for tensor in unvisited[-1]:
+            if tensor not in seen and tensor not in stop:
+                seen.add(tensor)
+                path.append(tensor)
+                unvisited.append(iter(tensor.inputs))
+                break
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

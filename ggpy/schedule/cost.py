@@ -1,5 +1,6 @@
 """What a span is expected to take: a launch, and then its bytes or its flops."""
 
+import math
 from collections import defaultdict
 
 from ggpy.backend import Rates
@@ -7,6 +8,8 @@ from ggpy.fusion.registry import Kernel
 from ggpy.graph.op import Kind, Work
 from ggpy.graph.tensor import Tensor
 from ggpy.span import Span, extent
+
+_POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
 
 
 def seconds(span: Span, kernel: Kernel | None, rates: Rates) -> float:
@@ -25,20 +28,21 @@ def of_work(work: Work, rates: Rates) -> float:
 
 def traffic(span: Span) -> float:
     """The bytes that the span reads and writes, each counted once."""
-    read: dict[Tensor, int] = defaultdict(int)
+    read: dict[Tensor, float] = defaultdict(int)
     for node in span.nodes:
+        most = _most_read(node)
         for x in node.inputs[node.op.overwrites :]:
-            read[x.base] += min(x.size, _most_read(node, x))
+            read[x.base] += min(x.size, most)
     moved = [(x, min(read[x], x.size)) for x in span.inputs if x.size and x.literal is None]
     moved += [(x, extent(x) if x.kind is Kind.SCATTER else x.size) for x in span.outputs]
     return sum(count * x.nbytes / x.size for x, count in moved)
 
 
-def _most_read(node: Tensor, x: Tensor) -> int:
+def _most_read(node: Tensor) -> float:
     """A gather reads just the rows that it picks, and a matmul just the chosen experts."""
     if node.kind is Kind.MATMUL:
         return node.size * node.inputs[0].shape[-1]
-    return node.size if node.kind is Kind.GATHER else x.size
+    return node.size if node.kind is Kind.GATHER else math.inf
 
 
 def flops(span: Span) -> tuple[float, float]:
@@ -46,14 +50,16 @@ def flops(span: Span) -> tuple[float, float]:
     computed: dict[Tensor, int] = defaultdict(int)
     plain = matmul = 0.0
     for node in reversed(span.nodes):
-        count = extent(node)
-        if node.kind in (Kind.ELEMENTWISE, Kind.GATHER) and node.shape[-1:] != (1,):
+        count, kind = extent(node), node.kind
+        if kind in _POINTWISE and node.shape[-1:] != (1,):
             count = max(count, computed[node])
-        if node.kind in (Kind.ELEMENTWISE, Kind.GATHER, Kind.ROW):
+        if kind in _POINTWISE or kind is Kind.ROW:
             for x in node.inputs:
                 computed[x.base] = max(computed[x.base], count)
-        if node.kind is not Kind.NEW_STATE:
+        if kind is not Kind.NEW_STATE:
             work = node.op.flops(node) if callable(node.op.flops) else node.op.flops * count
-            matmul += work * (node.kind is Kind.MATMUL)
-            plain += work * (node.kind is not Kind.MATMUL)
+            if kind is Kind.MATMUL:
+                matmul += work
+            else:
+                plain += work
     return plain, matmul

@@ -46,12 +46,10 @@ class Forms:
 
     def choices(self, span: Span, backend: Backend) -> list[Choice] | str:
         """The ways to run an unfused span, best first, or the reason why there is none."""
-        if len(backend.registry.ops.get(span.node.op, ())) < 2 and not span.node.op.alternative:
-            return self._ranked(span, backend)  # which is quicker than finding a signature
         key = (backend, span.signature)
-        if key not in self._choices:
-            self._choices[key] = self._ranked(span, backend)
-        return self._choices[key]
+        if (choices := self._choices.get(key)) is None:
+            choices = self._choices[key] = self._ranked(span, backend)
+        return choices
 
     def _ranked(self, span: Span, backend: Backend) -> list[Choice] | str:
         ways, refusals = estimates(span, backend, self.rates(backend))

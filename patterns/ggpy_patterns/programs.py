@@ -21,6 +21,8 @@ POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
 
 SMALL_MATMUL_DEPTH = 512
 """The longest weight row that a recurrence program multiplies by itself."""
+MOST_MATMULS = 16
+"""More in one launch would gain little, and leave the span no room for the ops around them."""
 
 
 class Domain:
@@ -65,7 +67,7 @@ def row_program(region: Region) -> Iterator[Match]:
     if region.seed.kind is Kind.SCATTER:
         # Nothing waits for a state's new rows, so neighbouring stores can share a launch.
         for node in flow.near(region.seed):
-            if node.kind is Kind.SCATTER and fits(node) and not flow.users[node]:
+            if fits(node) and not flow.users[node]:
                 region.add(node)
     elif _only_stored(flow, region.seed):
         # The same goes for rows on their way there, such as a convolution's shifted inputs.
@@ -93,9 +95,8 @@ def matmul_program(region: Region) -> Iterator[Match]:
     flow, seed = region.flow, region.seed
     matmuls = [seed]
     if seed.inputs[0].ndim == 2 or seed.op is mul_mat_id:
-        matmuls += [
-            node for node in flow.near(seed) if _alike(flow, seed, node) and region.add(node)
-        ]
+        alike = [node for node in flow.near(seed) if _alike(flow, seed, node)]
+        matmuls += flow.ordered(filter(region.add, alike[: MOST_MATMULS - 1]))
 
     def follows(node: Tensor) -> bool:
         if node.kind not in (Kind.ELEMENTWISE, Kind.SCATTER):
@@ -125,10 +126,11 @@ def _grow_prologue(region: Region, matmul: Tensor) -> None:
 
 def _alike(flow: Dataflow, seed: Tensor, node: Tensor) -> bool:
     """Whether a node can be launched beside a matmul. Equal depths make them independent."""
-    if node.op is not seed.op or node.inputs[0].ndim != seed.inputs[0].ndim:
+    if flow.depth[node] != flow.depth[seed] or node.op is not seed.op:
         return False
-    same_rows = node.size // node.shape[-1] == seed.size // seed.shape[-1]
-    return same_rows and flow.depth[node] == flow.depth[seed]
+    if node.inputs[0].ndim != seed.inputs[0].ndim:
+        return False
+    return node.size // node.shape[-1] == seed.size // seed.shape[-1]
 
 
 def _ends_a_matmul(flow: Dataflow, node: Tensor) -> bool:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.fusion import region
+from ggpy.fusion.region import Region
 from tests.graphs import Inputs, compile_on, patterns_of
 from tests.measures import nmse
 
@@ -89,6 +91,17 @@ def test_unfused_is_a_step_for_each_op_and_views_run_nothing(backend):
     assert [(s.pattern, s.ops) for s in plan.steps] == [
         (None, [op]) for op in ("ADD", "SILU", "MUL")
     ]
+
+
+def test_a_very_wide_graph_grows_few_regions(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(region, "Region", lambda *given: seeds.append(given) or Region(*given))
+    total = x = gg.exp(X)
+    for factor in range(150):
+        total = total + gg.relu(gg.mul_mat(gg.const(np.eye(3) * factor), x))
+    plan = gg.compile(total, "cpu")
+    assert 0 < len(seeds) < 450
+    assert nmse(plan(x=np.zeros((2, 3))), np.full((2, 3), 1 + sum(range(150)))) < 1e-12
 
 
 def test_a_very_deep_graph_compiles(backend):

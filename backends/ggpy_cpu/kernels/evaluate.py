@@ -59,6 +59,10 @@ class Slot(NamedTuple):
     dtypes: dict[int, str]  # of the buffers that it touches
     large: bool
 
+    def __repr__(self) -> str:
+        """Every launch looks its kernel up by this, so it is kept short."""
+        return repr((self.program.key, self.dtypes, self.large))
+
     @staticmethod
     def of(whole: Program, part: RowProgram) -> "Slot":
         accesses = [store.access for store in part.stores]
