@@ -119,7 +119,7 @@ class Backend(abc.ABC):
         """A const's one buffer here. It may be repacked, in a way that all kernels read."""
         buffer = self.allocate(const.nbytes)
         if const.nbytes:
-            self.write(buffer, const.data)
+            self.write(buffer, const.bytes)
         return buffer
 
     def free_memory(self) -> int | None:

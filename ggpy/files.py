@@ -1,4 +1,4 @@
-"""Writing a file whole, or not at all."""
+"""Where ggpy caches files, and writing a file whole or not at all."""
 
 import contextlib
 import os
@@ -6,6 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ggpy.errors import FileError
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("GGPY_CACHE_DIR"):
+        return Path(folder)
+    import platformdirs
+
+    return platformdirs.user_cache_path("ggpy")
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ class HostBackend(Backend):
         return host_bytes(buffer).copy()
 
     def store(self, const: Const) -> Buffer:
-        return Buffer(const.data.reshape(-1).view(np.uint8), 0, const.nbytes)
+        return Buffer(const.bytes, 0, const.nbytes)
 
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options

@@ -16,6 +16,7 @@ from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.attention import EXTENDED
 from ggpy.graph.ops.recurrence import RULES
+from ggpy.mapped import release_pages
 from ggpy.span import Options
 from ggpy_cpu import cores
 from ggpy_cpu.crew import Crew
@@ -31,7 +32,7 @@ from ggpy_cpu.kernels import (
     wkv4,
 )
 from ggpy_cpu.launch import Launch, Launcher
-from ggpy_cpu.pages import Slabs, release_pages
+from ggpy_cpu.pages import Slabs
 from ggpy_cpu.recording import Recording, Step, address, step_of
 from ggpy_cpu.target import Target, choose_target
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
@@ -93,15 +94,14 @@ class CpuBackend(gg.HostBackend):
         return Crew(self.target)
 
     def store(self, const: Const) -> Buffer:
-        original = super().store(const)
         if const.dtype not in QUANTISED or not const.size:
-            return original
+            return super().store(const)
         buffer = self._slabs.take(packed.packed_bytes(const, self.target))
-        call = packed.repack_call(const, self.target, address(original), address(buffer))
-        steps = [Step(Launch([[call]]))]
-        with self.lock:
-            Recording(steps, lambda _: buffer, self.allocate, self._crew, self.threads)()
-        release_pages(original.memory)
+        for rows_read, call in packed.repack_calls(const, self.target, address(buffer)):
+            steps = [Step(Launch([[call]]))]
+            with self.lock:
+                Recording(steps, lambda _: buffer, self.allocate, self._crew, self.threads)()
+            release_pages(rows_read)
         return buffer
 
     def record(

@@ -1,7 +1,5 @@
-"""The pages under repacked weights, and under the files that they came from."""
+"""The pages under repacked weights."""
 
-import contextlib
-import mmap
 import threading
 import weakref
 from collections.abc import Callable
@@ -38,17 +36,3 @@ class Slabs:
                 self._memory, self._stop = weakref.ref(memory), self._start + SLAB_BYTES
             start, self._start = self._start, self._start + round_up(nbytes, CACHE_LINE)
         return Buffer(memory, start, nbytes)
-
-
-def release_pages(array: np.ndarray) -> None:
-    """Stop holding a mapped file's pages in memory. They come back if they are read again."""
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    mapping = owner.obj if isinstance(owner, memoryview) else owner
-    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        whole = np.frombuffer(mapping, np.uint8)
-        if not whole.flags.writeable:  # a private copy would lose its changes
-            start, excess = divmod(array.ctypes.data - whole.ctypes.data, mmap.PAGESIZE)
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_DONTNEED, start * mmap.PAGESIZE, excess + array.nbytes)

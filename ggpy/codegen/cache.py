@@ -2,24 +2,14 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable
-from pathlib import Path
 
-from ggpy.files import write_atomically
+from ggpy.files import cache_folder, write_atomically
 
 FORMAT = "kernels-1"
 """Each file is the SHA-256 digest of its code, and then the code."""
 
 _log = logging.getLogger("ggpy.compile")
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("GGPY_CACHE_DIR"):
-        return Path(folder)
-    import platformdirs
-
-    return platformdirs.user_cache_path("ggpy")
 
 
 def cached(backend: str, name: str, key: str, build: Callable[[], bytes]) -> bytes:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggpy.formats.checkpoint import StoredTensor, tensor_error
+from ggpy.mapped import release_pages
 
 
 class Encoding(NamedTuple):
@@ -80,7 +81,15 @@ def float_view(tensor: StoredTensor) -> np.ndarray:
     return np.require(tensor.data.view(dtype).reshape(tensor.shape), requirements="A")
 
 
+def bits_view(tensor: StoredTensor) -> np.ndarray:
+    """A tensor of one of `FLOATS` as unsigned integers, which spares bf16 its slow import."""
+    kind = f"uint{tensor.dtype[-2:]}"
+    return np.require(tensor.data.view(kind).reshape(tensor.shape), requirements="A")
+
+
 def to_f32(tensor: StoredTensor) -> np.ndarray:
+    if tensor.dtype == "bf16":
+        return np.left_shift(bits_view(tensor), 16, dtype=np.uint32).view(np.float32)
     if tensor.dtype in FLOATS:
         return float_view(tensor).astype(np.float32, copy=False)
     return _convert(tensor, lambda values: values).reshape(tensor.shape)
@@ -107,6 +116,7 @@ def _convert(tensor: StoredTensor, encode: Callable[[np.ndarray], np.ndarray]) -
 
     def convert_chunk(start: int) -> None:
         result[start : start + step] = encode(gguf.dequantize(rows[start : start + step], kind))
+        release_pages(rows[start : start + step])
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         list(threads.map(convert_chunk, range(0, len(rows), step)))

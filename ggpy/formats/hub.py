@@ -1,5 +1,7 @@
 """Models by their Hugging Face names. One that is in the cache never touches the network."""
 
+import contextlib
+import hashlib
 import logging
 import os
 import re
@@ -7,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ggpy.errors import FileError
+from ggpy.files import cache_folder
 from ggpy.formats import safetensors
 
 _log = logging.getLogger("ggpy.download")
@@ -55,6 +58,35 @@ def _holds_weights(folder: Path) -> bool:
 
 def _fetch(name: str, what: str, patterns: list[str], is_whole: Callable[[Path], bool]) -> Path:
     """The cache's folder for `name`, after a download if the files are not all there."""
+    with contextlib.suppress(OSError, ValueError):
+        folder = _main_snapshot(name)
+        if _stamp(folder, patterns).exists() and is_whole(folder):
+            return folder
+    folder = _ask_the_library(name, what, patterns, is_whole)
+    with contextlib.suppress(OSError):
+        stamp = _stamp(folder, patterns)
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        stamp.touch()
+    return folder
+
+
+def _main_snapshot(name: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    return repository / "snapshots" / (repository / "refs" / "main").read_text()
+
+
+def _stamp(folder: Path, patterns: list[str]) -> Path:
+    """It exists if the library, which is slow to import, has passed the folder with these files."""
+    files = sorted(path.name for path in folder.glob("*") if path.exists())
+    digest = hashlib.sha256(ascii((str(folder), patterns, files)).encode()).hexdigest()
+    return cache_folder() / "hub-1" / digest[:32]
+
+
+def _ask_the_library(
+    name: str, what: str, patterns: list[str], is_whole: Callable[[Path], bool]
+) -> Path:
     from huggingface_hub import snapshot_download
 
     try:

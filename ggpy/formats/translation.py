@@ -9,6 +9,7 @@ import numpy as np
 
 from ggpy.formats import encodings
 from ggpy.formats.checkpoint import Settings, StoredTensor, tensor_error
+from ggpy.mapped import release_pages
 
 
 class Stack(StoredTensor):
@@ -26,7 +27,7 @@ class Stack(StoredTensor):
 
     @property
     def data(self) -> np.ndarray:
-        return _frozen(np.concatenate([part.data for part in self.parts]))
+        return _copy_of(np.concatenate([part.data for part in self.parts]), *self.parts)
 
 
 class Selection(StoredTensor):
@@ -43,8 +44,8 @@ class Selection(StoredTensor):
 
     @property
     def data(self) -> np.ndarray:
-        values = encodings.float_view(self.source).take(self.order, self.axis)
-        return _frozen(values.reshape(-1).view(np.uint8))
+        values = encodings.bits_view(self.source).take(self.order, self.axis)
+        return _copy_of(values, self.source)
 
 
 class Translation:
@@ -72,7 +73,7 @@ class Translation:
     def put(self, name: str, source: StoredTensor, values: np.ndarray) -> None:
         """Store values made from `source`: of its type, or F32."""
         dtype = "f32" if values.dtype == np.float32 else source.dtype
-        data = _frozen(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+        data = _copy_of(np.ascontiguousarray(values), source)
         self.tensors[name] = StoredTensor(source.path, source.name, dtype, values.shape, data)
 
     def linear(self, name: str, source: str) -> None:
@@ -114,7 +115,12 @@ class Translation:
         return self.tensors
 
 
-def _frozen(data: np.ndarray) -> np.ndarray:
+def _copy_of(values: np.ndarray, *sources: StoredTensor) -> np.ndarray:
+    """The bytes of values that take the place of these tensors in memory."""
+    for source in sources:
+        if not isinstance(source, Stack | Selection):
+            release_pages(source.data)
+    data = values.reshape(-1).view(np.uint8)
     data.flags.writeable = False  # lets `gg.const` keep it without a copy
     return data
 

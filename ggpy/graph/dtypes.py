@@ -56,7 +56,7 @@ def nbytes(shape: tuple[int, ...], dtype: str) -> int:
 @functools.cache
 def numpy_type(dtype: str) -> np.dtype:
     if dtype == "bf16":
-        import ml_dtypes
+        import ml_dtypes  # which takes most of a second, so loading a model avoids it
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(_NUMPY_NAMES[dtype])

@@ -9,6 +9,7 @@ from ggpy.graph import dtypes
 from ggpy.graph.layout import Layout, Shape, as_shape
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Operand, Tensor
+from ggpy.mapped import release_pages
 
 if TYPE_CHECKING:
     from ggpy.backend import Backend, Buffer
@@ -19,24 +20,36 @@ STATE = structural("STATE", Kind.LEAF)
 
 
 class Const(Tensor):
-    """Fixed values. `data` is a contiguous array of them, or of GGUF blocks if quantised."""
+    """Fixed values."""
 
-    __slots__ = ("_buffers", "data")
+    __slots__ = ("_buffers", "_data")
 
     def __init__(self, data: np.ndarray, shape: Shape, dtype: str, name: str | None = None) -> None:
         super().__init__(CONST, shape, dtype)
-        self.data = data
+        self._data = data
         self.name = name
         self._buffers: dict[Backend, Buffer] = {}
 
     def has_buffer(self, backend: "Backend") -> bool:
         return backend in self._buffers
 
+    @property
+    def data(self) -> np.ndarray:
+        """A contiguous array of the values, or of GGUF blocks if they are quantised."""
+        return self._data.view(dtypes.numpy_type("bf16")) if self.dtype == "bf16" else self._data
+
+    @property
+    def bytes(self) -> np.ndarray:
+        """The same memory, flat. Unlike `data`, it needs no import for bf16."""
+        return self._data.reshape(-1).view(np.uint8)
+
     def buffer(self, backend: "Backend") -> "Buffer":
         """Its one buffer on a device, made on first use."""
         if backend not in self._buffers:
             with backend.lock:
-                self._buffers[backend] = backend.store(self)
+                memory, _, _ = self._buffers[backend] = backend.store(self)
+            if not isinstance(memory, np.ndarray) or not np.may_share_memory(memory, self._data):
+                release_pages(self._data)
         return self._buffers[backend]
 
 
@@ -50,7 +63,7 @@ class Literal(Const):
 
     @property
     def literal(self) -> float:
-        return self.data.item()
+        return self._data.item()
 
 
 class State(Tensor):
@@ -174,8 +187,10 @@ def const(
             raise ShapeError(f"{who}: bytes of {dtype} need shape=, the shape of their values")
         return Const(_blocks(who, array, sizes, dtype), sizes, dtype, name)
     if array.dtype == np.uint8 and array.size != Layout.dense(sizes).size:
-        array = _checked_bytes(who, array, sizes, dtype).view(dtypes.numpy_type(dtype))
-    data = dtypes.convert(who, _reshaped(who, array, sizes), dtype)
+        kind = np.uint16 if dtype == "bf16" else dtypes.numpy_type(dtype)  # see `Const.bytes`
+        data = _checked_bytes(who, array, sizes, dtype).view(kind).reshape(sizes)
+    else:
+        data = dtypes.convert(who, _reshaped(who, array, sizes), dtype)
     if np.may_share_memory(data, array) and array.flags.writeable:
         data = data.copy()
     return Const(np.require(data, requirements=("C", "A")), sizes, dtype, name)

@@ -35,8 +35,8 @@ class Loader:
         return self.consts[-1]
 
     def _matrix(self, name: str, stored: StoredTensor) -> gg.Tensor:
-        if stored.dtype in encodings.FLOATS:
-            return gg.const(encodings.float_view(stored), name=name)
+        if stored.dtype == "f64":
+            return gg.const(encodings.to_f32(stored), name=name)
         if stored.dtype in gg.dtypes() and stored.dtype != "i32":
             return gg.const(stored.data, dtype=stored.dtype, shape=stored.shape, name=name)
         return self._convert(name, stored)

@@ -22,9 +22,11 @@ def hub(tmp_path, monkeypatch):
     (remote / "training_state.bin").write_text("large")
     repository = tmp_path / "cache" / "models--owner--toy"
     hub = SimpleNamespace(snapshot=repository / "snapshots" / COMMIT, requests=0, is_online=True)
+    hub.look_ups = 0
     look_up = huggingface_hub.snapshot_download
 
     def snapshot_download(name, allow_patterns, local_files_only=False):
+        hub.look_ups += 1
         if not local_files_only:
             hub.requests += 1
             if not hub.is_online:
@@ -38,6 +40,8 @@ def hub(tmp_path, monkeypatch):
         return look_up(name, cache_dir=repository.parent, local_files_only=True)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setenv("GGPY_CACHE_DIR", str(tmp_path / "ggpy"))
     monkeypatch.chdir(tmp_path)
     return hub
 
@@ -48,6 +52,17 @@ def test_a_cached_model_needs_no_network(hub):
     hub.is_online, hub.requests = False, 0
     assert set(formats.read("owner/toy").tensors) == {"a", "b"}
     assert hub.requests == 0
+
+
+def test_the_library_is_asked_again_only_when_the_cached_files_change(hub):
+    for _ in range(2):
+        formats.read("owner/toy")
+    hub.look_ups = 0
+    assert set(formats.read("owner/toy").tensors) == {"a", "b"}
+    assert hub.look_ups == 0
+    (hub.snapshot / "tokenizer_config.json").write_text("{}")
+    formats.read("owner/toy")
+    assert hub.look_ups > 0
 
 
 def test_an_interrupted_download_is_finished(hub):

@@ -8,9 +8,12 @@ panel.
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ggpy import Tensor
 from ggpy.codegen.quants import FORMATS, GROUP, Group
 from ggpy.graph.dtypes import QUANTISED
+from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
 from ggpy_cpu.launch import Call
 from ggpy_cpu.native import native
@@ -19,17 +22,28 @@ from ggpy_cpu.vector import bytewise
 from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
+BAND_BYTES = 16 << 20
+"""So much is repacked at a time, which is all of a mapped file that need be in memory."""
+
 
 def packed_bytes(const: Tensor, target: Target) -> int:
     rows = const.size // const.shape[-1]
     return const.nbytes // rows * round_up(rows, target.lanes)
 
 
-def repack_call(const: Tensor, target: Target, source: int, destination: int) -> Call:
-    rows, blocks = const.size // const.shape[-1], const.shape[-1] // QUANTISED[const.dtype].values
-    fields = {"source": source, "destination": destination, "rows": rows, "blocks": blocks}
-    panels = -(-rows // target.lanes)
-    return Call(native(target, _repack, const.dtype), fields, panels, const.nbytes)
+def repack_calls(
+    const: Const, target: Target, destination: int
+) -> Iterator[tuple[np.ndarray, Call]]:
+    """Bands of whole panels, each with the call that repacks it."""
+    blocks = const.shape[-1] // QUANTISED[const.dtype].values
+    rows = const.bytes.reshape(-1, blocks * QUANTISED[const.dtype].nbytes)
+    height = round_up(-(-BAND_BYTES // rows.shape[1]), target.lanes)
+    for first in range(0, len(rows), height):
+        band, place = rows[first : first + height], destination + first * rows.shape[1]
+        fields = {"source": band.ctypes.data, "destination": place}
+        fields |= {"rows": len(band), "blocks": blocks}
+        panels = -(-len(band) // target.lanes)
+        yield band, Call(native(target, _repack, const.dtype), fields, panels, band.nbytes)
 
 
 def _fields(dtype: str) -> Iterator[tuple[str, int, int]]:

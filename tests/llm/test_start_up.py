@@ -1,0 +1,46 @@
+"""What loading a model leaves alone: slow imports, and a second copy of the weights."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy.formats.files import map_file
+from ggpy_cpu.kernels import packed
+from tests.llm import tiny
+from tests.measures import nmse
+
+
+def test_a_bf16_model_runs_without_importing_ml_dtypes(tmp_path):
+    settings, weights = tiny.llama(tied=True)
+    stored = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in weights.items()}
+    folder = tiny.write_llama_folder(tmp_path, settings, stored)
+    script = (
+        "import sys; from ggpy import llm; llm.load(sys.argv[1], 'cpu').logits([1]);"
+        "assert 'ml_dtypes' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, str(folder)], check=True)
+
+
+def resident_bytes(path: Path) -> int:
+    mappings = Path("/proc/self/smaps").read_text()
+    return 1024 * int(re.search(rf"{re.escape(str(path))}\n.*?Rss: +(\d+)", mappings, re.S)[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's account of the pages")
+def test_repacked_weights_leave_their_file_out_of_memory(tmp_path, monkeypatch, tuned_backend):
+    monkeypatch.setattr(packed, "BAND_BYTES", 100_000)
+    random = np.random.default_rng(0)
+    values, x = random.normal(size=(4099, 256)), random.normal(size=(1, 256))
+    path = tmp_path / "weights"
+    gg.const(values, dtype="q8_0").data.tofile(path)
+    weight = gg.const(map_file(path), dtype="q8_0", shape=values.shape)
+    assert weight.data.any(axis=1).all() and resident_bytes(path) >= weight.nbytes
+    plan = gg.compile(gg.mul_mat(weight, gg.input("x", x.shape)), tuned_backend)
+    assert nmse(plan(x=x), x @ values.T) < 1e-3
+    assert resident_bytes(path) < weight.nbytes // 10
