@@ -9,13 +9,15 @@ from ggpy import Span
 from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
 from ggpy.codegen.lower import lower
 from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.rounding import ceil_div, round_up
+from ggpy.rounding import ceil_div, power_below, round_up
 from ggpy_vulkan.launch import Card, Code, Field, Launch, Launches
 from ggpy_vulkan.source import GlslWriter, Shader, filled, program_launch
 
 CHUNKS = (16, 8, 4)
 """The longest that fits the shared memory is taken."""
 PASS_ROWS = 16
+"""The rows of a state that a block takes through the chunks."""
+PASS_THREADS = 256
 
 
 def recurrent_seconds(span: Span) -> float:
@@ -110,10 +112,12 @@ class _Kernels:
 
     def _state_pass(self) -> Code:
         chunked = self._chunked
-        writer = self._writer(self._padded, PASS_ROWS * (self._padded + 2 * self.chunk))
+        most = self._padded if self._card.software else min(PASS_THREADS, self._card.most_threads)
+        teams = min(power_below(max(most // self._padded, 1)), PASS_ROWS // RUN)
+        writer = self._writer(teams * self._padded, PASS_ROWS * (self._padded + 2 * self.chunk))
         source = filled(
             "chunk_pass.comp",
-            own_rows=PASS_ROWS,
+            own_rows=PASS_ROWS // teams,
             ready=writer.compute([chunked.state, chunked.length]),
             state=f"p{chunked.rule.state} + address({writer.name(chunked.state)}) * 4",
             length=writer.name(chunked.length),

@@ -1,28 +1,29 @@
-// The state's pass through the chunks. Its rows do not meet, so a block takes ROWS of them, and each
-// thread holds one key's. To read the state, a thread takes one probe over PROBES of the keys.
+// The state's pass through the chunks. Its rows do not meet, so each of a block's teams takes ROWS of
+// them, and each lane holds one key's. To read the state, a lane takes one probe over PROBES of the keys.
 // Each part of the next record is asked for as soon as its registers are free.
-const int ROWS = $own_rows, QUADS = ROWS / 4, SHARES = CEIL_DIV(SIZE, ROWS), SPLITS = PADDED / PROBES;
-const int WRITTEN = QUADS * PADDED, RECALLED = WRITTEN + CHUNK * QUADS;  // in shared memory, after the state
-const int VALUE_LOADS = CEIL_DIV(CHUNK * QUADS, THREADS);
+const int TEAMS = THREADS / PADDED, ROWS = $own_rows, QUADS = ROWS / 4, SHARES = CEIL_DIV(SIZE, TEAMS * ROWS), SPLITS = PADDED / PROBES;
+const int team = thread / PADDED, lane = thread % PADDED;
+const int STATE = team * QUADS * (PADDED + 2 * CHUNK), WRITTEN = STATE + QUADS * PADDED, RECALLED = WRITTEN + CHUNK * QUADS;
+const int VALUE_LOADS = CEIL_DIV(CHUNK * QUADS, PADDED);
 const index head = block / SHARES, row = head / HEADS * period * HEADS + head % HEADS;
-const int first_value = block % SHARES * ROWS, probe = thread % PROBES, split = thread / PROBES;
+const int first_value = (block % SHARES * TEAMS + team) * ROWS, probe = lane % PROBES, split = lane / PROBES;
 $ready
 const int chunks = int(CEIL_DIV($length, CHUNK));
 if (chunks == 0) return;
 const address memory = $state;
 address record = scratch + address(head * CEIL_DIV(period, CHUNK)) * RECORD_BYTES;
 
-#define EACH_CELL EACH(q, QUADS) EACH(i, 4) if (SIZE == PADDED || max(thread, first_value + 4 * q + i) < SIZE)
-#define CELL (KEY_MAJOR ? thread * SIZE + first_value + 4 * q + i : (first_value + 4 * q + i) * SIZE + thread)
+#define EACH_CELL EACH(q, QUADS) EACH(i, 4) if (SIZE == PADDED || max(lane, first_value + 4 * q + i) < SIZE)
+#define CELL (KEY_MAJOR ? lane * SIZE + first_value + 4 * q + i : (first_value + 4 * q + i) * SIZE + lane)
 #define VALUE_PLACE(quad) (VALUES + (quad) / QUADS * PADDED + first_value + (quad) % QUADS * 4)
 #define FETCH_PROBES(from) \
-    EACH(j, PROBES / 4) probes[j] = read_quad_f32(from, 4 * (j * PADDED + thread)); \
-    EACH(j, VALUE_LOADS) values[j] = read_quad_again(from, VALUE_PLACE(min(j * THREADS + thread, CHUNK * QUADS - 1)));
+    EACH(j, PROBES / 4) probes[j] = read_quad_f32(from, 4 * (j * PADDED + lane)); \
+    EACH(j, VALUE_LOADS) values[j] = read_quad_again(from, VALUE_PLACE(min(j * PADDED + lane, CHUNK * QUADS - 1)));
 #define FETCH_MIXES(from) EACH(j, CHUNK / 4) mixes[j] = read_quad_f32(from, mix_place(probe, 4 * j));
 #define FETCH_KEYS(from) \
-    decay = read_f32(from, DECAY + thread); \
-    EACH(j, CHUNK / 4) keys[j] = read_quad_f32(from, KEYS + key_place(thread, 4 * j)); \
-    EACH(j, CHUNK / 4) if (REWRITES) rewrite_keys[j] = read_quad_f32(from, REWRITE_KEYS + key_place(thread, 4 * j));
+    decay = read_f32(from, DECAY + lane); \
+    EACH(j, CHUNK / 4) keys[j] = read_quad_f32(from, KEYS + key_place(lane, 4 * j)); \
+    EACH(j, CHUNK / 4) if (REWRITES) rewrite_keys[j] = read_quad_f32(from, REWRITE_KEYS + key_place(lane, 4 * j));
 
 vec4 state[QUADS], probes[PROBES / 4], values[VALUE_LOADS], mixes[CHUNK / 4], keys[CHUNK / 4], rewrite_keys[CHUNK / 4];
 float decay;
@@ -32,23 +33,23 @@ EACH_CELL state[q][i] = read_again(memory, CELL);
 
 for (int chunk = 0; chunk < chunks; ++chunk, record += RECORD_BYTES) {
     const address next = record + (chunk + 1 < chunks ? RECORD_BYTES : 0);
-    EACH(q, QUADS) share(4 * (q * PADDED + thread), state[q]);
-    EACH(j, VALUE_LOADS) if (j * THREADS + thread < CHUNK * QUADS) share(4 * (WRITTEN + j * THREADS + thread), values[j]);
+    EACH(q, QUADS) share(4 * (STATE + q * PADDED + lane), state[q]);
+    EACH(j, VALUE_LOADS) if (j * PADDED + lane < CHUNK * QUADS) share(4 * (WRITTEN + j * PADDED + lane), values[j]);
     barrier();
 
     vec4 partial[QUADS];
     EACH(q, QUADS) partial[q] = vec4(0);
-    STEPS(key, PROBES) EACH(q, QUADS) partial[q] += probes[key / 4][key % 4] * shared_quad(q * PADDED + split * PROBES + key);
+    STEPS(key, PROBES) EACH(q, QUADS) partial[q] += probes[key / 4][key % 4] * shared_quad(STATE + q * PADDED + split * PROBES + key);
     FETCH_PROBES(next)
     barrier();
-    EACH(q, QUADS) share(4 * (q * PADDED + thread), partial[q]);
+    EACH(q, QUADS) share(4 * (STATE + q * PADDED + lane), partial[q]);
     barrier();
 
     EACH(trip, CEIL_DIV(QUADS, SPLITS)) {
         const int q = trip * SPLITS + split;
         if (q >= QUADS) break;
         vec4 found = vec4(0);
-        STEPS(other, SPLITS) found += shared_quad(q * PADDED + other * PROBES + probe);
+        STEPS(other, SPLITS) found += shared_quad(STATE + q * PADDED + other * PROBES + probe);
         STEPS(token, CHUNK) found += mixes[token / 4][token % 4] * shared_quad(WRITTEN + token * QUADS + q);
         if (probe < CHUNK) write_quad_f32(record, VALUE_PLACE(probe * QUADS + q), found);
         else share(4 * (RECALLED + (probe - CHUNK) * QUADS + q), found);
