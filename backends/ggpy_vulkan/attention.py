@@ -12,6 +12,8 @@ from ggpy_vulkan.source import RUN, Shader, filled
 FEW_QUERIES = 16
 MOST_SUMS = 64
 """The floats of its results that a thread keeps in registers."""
+HALF_PITCH = 36
+"""The words in a line of 64 values of f16, with its gap."""
 MOST_SHARES = 64
 """One block adds up the parts, so larger tiles are shared among fewer."""
 
@@ -20,20 +22,23 @@ class Tile(NamedTuple):
     lanes: int
     own_rows: int
     tile_keys: int
+    matrices: bool = False
 
     def rows(self, card: Card) -> int:
         return card.threads // self.lanes * self.own_rows
 
     def shared_floats(self, card: Card) -> int:
-        return (self.rows(card) + self.tile_keys) * (self.lanes + 1) * RUN
+        rows = self.rows(card)
+        lines, pitch = rows + self.tile_keys, (self.lanes + 1) * RUN
+        return lines * HALF_PITCH + rows * pitch if self.matrices else lines * pitch
 
 
-def _tile(card: Card, few: bool, size: int, value_size: int) -> Tile:
+def _tile(card: Card, few: bool, matrices: bool, size: int, value_size: int) -> Tile:
     """The largest that fits. Few queries get wider teams, which take a key in fewer slices."""
     if few:
         tiles = [Tile(32, 1, 64)] * (size > 64) + [Tile(16, 1, 64)]
     else:
-        tiles = [Tile(16, 4, 64), Tile(16, 2, 64), Tile(16, 1, 64)]
+        tiles = [Tile(16, 4, 64, matrices), Tile(16, 2, 64, matrices), Tile(16, 1, 64)]
 
     def fits(tile: Tile) -> bool:
         folds = 3 * card.threads // card.subgroup + 3 * RUN
@@ -57,25 +62,33 @@ def attention_launches(span: Span) -> Launches:
     sequences, tokens, heads, value_size = node.shape
     _, key_heads, keys, size = k.shape
     queries = tokens * heads // key_heads
+    few = tokens == 1 or queries <= FEW_QUERIES
+    halves = all(x.dtype == "f16" and in_runs(x, RUN) for x in (k, v))
+    rounds = halves and span.options.precision == "fast"
 
     def launches(card: Card) -> list[Launch]:
-        tile = _tile(card, tokens == 1 or queries <= FEW_QUERIES, size, value_size)
+        tile = _tile(card, few, rounds and card.matrices, size, value_size)
         own_quads = tile.own_rows * (ceil_div(value_size, RUN * tile.lanes) + 1)
         shader = Shader(card)
         shader.take(tile.shared_floats(card))
-        shader.headers += [filled("runs.comp"), filled("shares.comp")]
+        if tile.matrices:
+            shader.use_matrices()
+        slots: dict[str, object] = {**tile._asdict(), "matrices": int(tile.matrices)}
+        slots |= _readers("q", q) | _readers("k", k) | _readers("v", v)
+        scale = float_literal(node.params["scale"])
+        shader.headers += [
+            filled("shares.comp"),
+            filled("attention_tile.comp", size=size, value_size=value_size, scale=scale, **slots),
+            filled("attend_matrices.comp" if tile.matrices else "attend_exactly.comp"),
+        ]
         source = filled(
             "attention.comp",
-            size=size,
-            value_size=value_size,
-            scale=float_literal(node.params["scale"]),
             unrolling="dont_unroll" if card.software else "unroll",
             together=1 if card.software else max(16 // own_quads, 1),
             block_largest=shader.fold("largest", "ordered", shader.threads),
             team_largest=shader.fold("largest", "best", tile.lanes),
             team_total=shader.fold("sum", "total[r]", tile.lanes),
-            **tile._asdict(),
-            **_readers("q", q) | _readers("k", k) | _readers("v", v),
+            **slots,
             **attention_options(node, "read_{dtype}({buffer}, {at})"),
         )
         tiles = sequences * key_heads * ceil_div(queries, tile.rows(card))

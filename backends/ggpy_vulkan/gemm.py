@@ -19,7 +19,6 @@ BAND = 16
 """The rows of a cooperative matrix."""
 LINE_FLOATS = 36
 """The shared memory that a row of a tile takes, with a gap so that rows start in other banks."""
-STAGE_BYTES = BAND * 20 * 4
 WIDE = 4096
 """From this many columns on, the tallest tiles still give every processor work."""
 SHORT = 64
@@ -74,8 +73,7 @@ def _tile(program: Program, card: Card, matrices: bool, short: bool) -> Tile:
         tiles = tiles[-1:] if card.software else tiles
 
     def fits(tile: Tile) -> bool:
-        stages = matrices * tile.down * tile.across * STAGE_BYTES
-        nbytes = (tile.rows + tile.columns) * LINE_FLOATS * 4 + stages
+        nbytes = (tile.rows + tile.columns) * LINE_FLOATS * 4
         return tile.threads <= card.most_threads and nbytes <= card.shared_bytes
 
     return next(filter(fits, tiles), tiles[-1])
@@ -129,9 +127,7 @@ class _Gemm:
             shader.headers.append(filled("shares.comp"))
             shader.headers.append(filled("tile_shares.comp", most_dots=_most_dots(self.program)))
         if self.matrices:
-            shader.matrices = True
-            shader.other_shared_bytes = tile.down * tile.across * STAGE_BYTES
-            shader.headers.append(filled("matrices.comp"))
+            shader.use_matrices()
         for part in self.program.parts:
             source = self._part(shader, part)
             self.column_tiles += ceil_div(part.width, tile.columns)

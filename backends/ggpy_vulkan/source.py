@@ -31,8 +31,7 @@ class Shader:
         self.threads = threads or card.threads
         self.headers: list[str] = []
         self.fields: list[Field] = []
-        self.matrices = False
-        self.other_shared_bytes = 0
+        self._matrices = False
         self._taken = self._most = 0
 
     def take(self, floats: int) -> int:
@@ -41,6 +40,10 @@ class Shader:
         self._taken += ceil_div(floats, RUN)
         self._most = max(self._most, self._taken)
         return start
+
+    def use_matrices(self) -> None:
+        self._matrices = True
+        self.headers.append(filled("matrices.comp"))
 
     def next_branch(self) -> None:
         """What follows runs in other blocks, and so may take the same memory again."""
@@ -67,7 +70,7 @@ class Shader:
             short_stores=int(card.short_stores),
             byte_dots=int(card.byte_dots),
             keeps_nan=int(card.keeps_nan),
-            matrices=int(self.matrices),
+            matrices=int(self._matrices),
         )
         libraries = ("memory.comp", "subgroups.comp", "functions.comp", "weights.comp")
         source = [
@@ -77,8 +80,7 @@ class Shader:
             fields.declarations(pushed, tabled),
             filled("main.comp", body=body, limits_loops=int(card.limits_loops)),
         ]
-        shared_bytes = 16 * self._most + self.other_shared_bytes
-        return Code(name, "\n".join(source), pushed, tabled, shared_bytes)
+        return Code(name, "\n".join(source), pushed, tabled, 16 * self._most)
 
     def finish_program(self, name: str, program: Program, body: str) -> Code:
         """A kernel that takes a program's sizes `s0...` and buffers `p0...`."""

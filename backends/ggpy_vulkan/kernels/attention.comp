@@ -1,31 +1,24 @@
 // Attention for ROWS queries that share a head of keys, KEYS keys at a time, with a running softmax.
 // A team of LANES threads has OWN_ROWS queries. A thread scores OWN_KEYS keys, and sums a quad of
 // each slice of the values. Up to `shares` blocks take turns at the tiles of keys.
-const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, OWN_ROWS = $own_rows, KEYS = $tile_keys;
-const int TEAMS = THREADS / LANES, ROWS = TEAMS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / TEAMS;
-const int QUADS = CEIL_DIV(SIZE, 4), SLICES = CEIL_DIV(QUADS, LANES), VALUE_SLICES = CEIL_DIV(VALUE_SIZE, 4 * LANES);
-// Shared memory has a line for each query, with a slice of it or its weights, and one for each key.
-const int PITCH = LANES + 1, KEY_LINES = ROWS * PITCH;
-const int team = thread / LANES, lane = thread % LANES;
-
+team = thread / LANES;
+lane = thread % LANES;
 const int own_share = block % int(shares), tile = block / int(shares);
 const index queries = tokens * group, row_tiles = CEIL_DIV(queries, ROWS), key_heads = heads / group;
 const index key_head = tile % key_heads, sequence = tile / key_heads / row_tiles;
 // The last tokens see the most keys, so they start first.
 const index first_row = (row_tiles - 1 - tile / key_heads % row_tiles) * ROWS + team;
-#define EACH_ROW EACH(r, OWN_ROWS)
 #define QUERY \
     const index row = min(first_row + r * TEAMS, queries - 1), token = row / group, head = key_head * group + row % group;
 
 const index slot = clamp(index($slot), index(0), slots - 1);
 const index own_keys = slot * k_stride0 + key_head * k_stride1, own_values = slot * v_stride0 + key_head * v_stride1;
 index own_queries[OWN_ROWS];
-int seen[OWN_ROWS], least_seen = int(keys), most_seen = 0;
+int seen[OWN_ROWS], most_seen = 0;
 EACH_ROW {
     QUERY
     own_queries[r] = sequence * q_stride0 + head * q_stride1 + token * q_stride2;
     seen[r] = int(max(min(min(index($length), index($position) + 1), keys), index(0)));
-    least_seen = min(least_seen, seen[r]);
     most_seen = max(most_seen, seen[r]);
 }
 const float ordered = intBitsToFloat(most_seen + 0x800000);  // floats order as their bits do
@@ -52,35 +45,41 @@ EACH_ROW {
     total[r] = 0;
     EACH(slice, VALUE_SLICES) sums[slice][r] = vec4(0);
 }
-const bool busy = first_row < queries;
+const bool busy = bool(MATRICES) || first_row < queries;
+#if MATRICES
+// Each query is scaled by a power of two, so that f16 holds it.
+EACH_ROW {
+    float best = 0;
+    for (int slice = 0; slice < SLICES; ++slice) {
+        COLUMN(slice, SIZE)
+        const vec4 x = abs(widen_query($fetch_q(q, own_queries[r] + at, left)));
+        EACH(i, 4) if (x[i] > best) best = x[i];
+    }
+    query_scales[r] = f16_scale($team_largest);
+}
+#endif
 if (reach > 0) FETCH_KEYS(own_share * KEYS, 0)
 for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
-    float scores[OWN_ROWS][OWN_KEYS], decay[OWN_ROWS];
-    EACH_ROW EACH(j, OWN_KEYS) scores[r][j] = 0;
+    Scores scores[SCORES];
+    EACH(i, SCORES) scores[i] = NO_SCORES;
     [[dont_unroll]] for (int slice = 0; slice < SLICES; ++slice) {
         barrier();
-        EACH_ROW share(4 * ((r * TEAMS + team) * PITCH + lane), $widen_q(fetched_queries[r]) * $scale);
-        EACH(i, LOADS) share(4 * (KEY_LINES + (i * TEAMS + team) * PITCH + lane), $widen_k(fetched[i]));
+        share_keys(slice, fetched_queries, fetched);
         barrier();
         if (slice + 1 < SLICES) FETCH_KEYS(first, slice + 1) else FETCH_VALUES(first, 0)
-        if (busy) for (int quad = 0; quad < (QUADS % LANES == 0 ? LANES : min(LANES, QUADS - slice * LANES)); ++quad) {
-            vec4 x[OWN_ROWS];
-            EACH_ROW x[r] = shared_quad((r * TEAMS + team) * PITCH + quad);
-            EACH(j, OWN_KEYS) {
-                const vec4 y = shared_quad(KEY_LINES + (j * LANES + lane) * PITCH + quad);
-                EACH_ROW EACH(i, 4) scores[r][j] = fma(x[r][i], y[i], scores[r][j]);
-            }
-        }
+        if (busy) score(slice, scores);
     }
 
-    barrier();
+    float decay[OWN_ROWS];
+    vec4 weights[OWN_ROWS];
+    own_scores(scores, weights);
     EACH_ROW {
         QUERY
         float best = top[r];
         EACH(j, OWN_KEYS) {
-            const index key = min(first + j * LANES + lane, reach - 1);
-            scores[r][j] = first + j * LANES + lane < seen[r] ? scores[r][j] + $mask : -INFINITY;
-            if (!is_nan(scores[r][j])) best = max(best, scores[r][j]);
+            const index key = min(first + own_key(j), reach - 1);
+            weights[r][j] = first + own_key(j) < seen[r] ? weights[r][j] + $mask : -INFINITY;
+            if (!is_nan(weights[r][j])) best = max(best, weights[r][j]);
         }
         best = $team_largest;
         if (SUBGROUP < LANES) barrier();
@@ -88,35 +87,22 @@ for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
         decay[r] = exp_f32(top[r] - shift);
         top[r] = best;
         total[r] *= decay[r];
-        EACH(j, OWN_KEYS) {
-            const float weight = exp_f32(scores[r][j] - shift);
-            total[r] += weight;
-            share(4 * (r * TEAMS + team) * PITCH + j * LANES + lane, weight);
-        }
+        EACH(j, OWN_KEYS) weights[r][j] = exp_f32(weights[r][j] - shift);
+        EACH(j, OWN_KEYS) total[r] += weights[r][j];
+        share_weights(r, weights[r]);
     }
 
-    // A key that a query does not see may hold anything, and a weight of 0 would not hide a NaN.
-    const int fours = clamp(least_seen - first, 0, KEYS) / 4, count = min(most_seen - first, KEYS);
+    int own_seen[OWN_ROWS];
+    EACH_ROW own_seen[r] = clamp(seen[r] - first, 0, KEYS);
     [[$unrolling]] for (int slice = 0; slice < VALUE_SLICES; ++slice) {
         if (slice > 0) barrier();
-        EACH(i, LOADS) share(4 * (KEY_LINES + (i * TEAMS + team) * PITCH + lane), $widen_v(fetched[i]));
+        share_values(fetched);
         barrier();
         if (slice + 1 < VALUE_SLICES) FETCH_VALUES(first, slice + 1)
         else if (first + sharers * KEYS < reach) FETCH_KEYS(first + sharers * KEYS, 0)
         vec4 own[OWN_ROWS];
         EACH_ROW own[r] = sums[slice][r] * decay[r];
-        if (busy) for (int four = 0; four < fours; ++four) {
-            vec4 weights[OWN_ROWS];
-            EACH_ROW weights[r] = shared_quad((r * TEAMS + team) * PITCH + four);
-            EACH(i, 4) {
-                const vec4 y = shared_quad(KEY_LINES + (4 * four + i) * PITCH + lane);
-                EACH_ROW own[r] += weights[r][i] * y;
-            }
-        }
-        if (busy) for (int key = 4 * fours; key < count; ++key) {
-            const vec4 y = shared_quad(KEY_LINES + key * PITCH + lane);
-            EACH_ROW if (first + key < seen[r]) own[r] += shared_float(4 * (r * TEAMS + team) * PITCH + key) * y;
-        }
+        if (busy) add_values(own, own_seen);
         EACH_ROW sums[slice][r] = own[r];
     }
 }

@@ -1,14 +1,11 @@
-// Cooperative matrices of 16 x 16. A line of shared memory holds 64 values of f16.
-#define Activations coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA>
-#define Weights coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseB>
+// Cooperative matrices of 16 x 16, which come from shared memory and go back there: which thread
+// holds which value is the device's secret. A line of operands is 64 values of f16, and a gap.
+#define Left coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA>
+#define Right coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>
 
-// Which thread holds which sum is the device's secret, so they pass through here.
-const int STAGE_PITCH = 20;
-shared float stage[DOWN * ACROSS * 16 * STAGE_PITCH];
-
 #define NO_SUMS Sums(0.0)
-#define LOAD_ACTIVATIONS(matrix, quad) coopMatLoad(matrix, quads, quad, PITCH, gl_CooperativeMatrixLayoutRowMajor)
-#define LOAD_WEIGHTS(matrix, quad) coopMatLoad(matrix, quads, quad, PITCH, gl_CooperativeMatrixLayoutColumnMajor)
+#define LOAD_ROWS(matrix, quad) coopMatLoad(matrix, quads, quad, 9, gl_CooperativeMatrixLayoutRowMajor)
+#define LOAD_COLUMNS(matrix, quad) coopMatLoad(matrix, quads, quad, 9, gl_CooperativeMatrixLayoutColumnMajor)
 #define MULTIPLY_ADD coopMatMulAdd
-#define STAGE(matrix, at) coopMatStore(matrix, stage, at, STAGE_PITCH, gl_CooperativeMatrixLayoutRowMajor)
+#define STORE_ROWS(matrix, quad, pitch) coopMatStore(matrix, quads, quad, pitch, gl_CooperativeMatrixLayoutRowMajor)

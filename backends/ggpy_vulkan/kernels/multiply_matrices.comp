@@ -48,22 +48,23 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
             }
         }
         if (multiplies) EACH(sixteen, 4) {
-            Weights right[2];
-            EACH(n, 2) LOAD_WEIGHTS(right[n], (ROWS + group_column() + 16 * n) * PITCH + 2 * sixteen);
+            Right right[2];
+            EACH(n, 2) LOAD_COLUMNS(right[n], (ROWS + group_column() + 16 * n) * PITCH + 2 * sixteen);
             EACH(r, OWN_ROWS) {
-                Activations left;
-                LOAD_ACTIVATIONS(left, (group_row() + 16 * r) * PITCH + 2 * sixteen);
+                Left left;
+                LOAD_ROWS(left, (group_row() + 16 * r) * PITCH + 2 * sixteen);
                 EACH(n, 2) totals[r][n] = MULTIPLY_ADD(left, right[n], totals[r][n]);
             }
         }
     }
 
-    const int own_stage = thread / SUBGROUP * 16 * STAGE_PITCH;
-    const int own_line = own_stage + thread / TEAM % 16 * STAGE_PITCH + thread % TEAM * 4;
-    EACH(r, OWN_ROWS) EACH(n, 2) {
-        STAGE(totals[r][n], own_stage);
+    // Each subgroup passes a band of its sums at a time through 16 lines of shared memory.
+    const int band = thread / SUBGROUP * 16 * PITCH;
+    EACH(r, OWN_ROWS) {
         barrier();
-        EACH(c, OWN_QUADS / 2) EACH(i, 4) $sums[r][n * OWN_QUADS / 2 + c][i] = stage[own_line + c * TEAM * 4 + i];
+        EACH(n, 2) STORE_ROWS(totals[r][n], band + 4 * n, PITCH);
         barrier();
+        EACH(c, OWN_QUADS) $sums[r][c] = shared_quad(band + thread / TEAM % 16 * PITCH + c * TEAM + thread % TEAM);
     }
+    barrier();
 }

@@ -32,37 +32,37 @@ float emulated_shuffle(float x, int distance) {
 """
 
 MATRICES = """
-const int STAGE_PITCH = 20, HELD = 256 / SUBGROUP;
-shared float stage[DOWN * ACROSS * 16 * STAGE_PITCH];
+const int HELD = 256 / SUBGROUP;
 struct Sums { float held[HELD]; };  // element `lane + SUBGROUP * i`
 Sums no_sums() { Sums sums; EACH(i, HELD) sums.held[i] = 0; return sums; }
-float f16_at(int quad, int line, int k) {
-    return unpackHalf2x16(quads[quad + line * PITCH + k / 8][k / 2 % 4])[k % 2];
+float f16_at(ivec2 matrix, int row, int column) {  // its first quad, and whether it is transposed
+    const int line = matrix.y == 0 ? row : column, k = row + column - line;
+    return unpackHalf2x16(quads[matrix.x + line * 9 + k / 8][k / 2 % 4])[k % 2];
 }
-Sums multiply_add(int left, int right, Sums sums) {
+Sums multiply_add(ivec2 left, ivec2 right, Sums sums) {
     [[dont_unroll]] for (int i = 0; i < HELD; ++i) {
         const int at = thread % SUBGROUP + SUBGROUP * i;
         float sum = 0;
         [[dont_unroll]] for (int k = 0; k < 16; ++k) {
-            sum += f16_at(left, at / 16, k) * f16_at(right, at % 16, k);
+            sum += f16_at(left, at / 16, k) * f16_at(right, k, at % 16);
         }
         EACH(j, HELD) sums.held[j] += i == j ? sum : 0;
     }
     return sums;
 }
-void store_sums(Sums sums, int start) {
+void store_rows(Sums sums, int quad, int pitch) {
     EACH(i, HELD) {
         const int at = thread % SUBGROUP + SUBGROUP * i;
-        stage[start + at / 16 * STAGE_PITCH + at % 16] = sums.held[i];
+        share(4 * (quad + at / 16 * pitch) + at % 16, sums.held[i]);
     }
 }
-#define Activations int
-#define Weights int
+#define Left ivec2
+#define Right ivec2
 #define NO_SUMS no_sums()
-#define LOAD_ACTIVATIONS(matrix, quad) matrix = quad
-#define LOAD_WEIGHTS(matrix, quad) matrix = quad
+#define LOAD_ROWS(matrix, quad) matrix = ivec2(quad, 0)
+#define LOAD_COLUMNS(matrix, quad) matrix = ivec2(quad, 1)
 #define MULTIPLY_ADD multiply_add
-#define STAGE store_sums
+#define STORE_ROWS store_rows
 """
 
 

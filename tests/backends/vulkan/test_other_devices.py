@@ -142,7 +142,7 @@ def test_blocks_share_out_the_keys_that_each_token_sees(device, tokens):
     ks, vs = (inputs.rng.standard_normal((2, 400, size)).astype(np.float16) for size in (72, 136))
     positions = gg.input("positions", (1, tokens), "i32")
     k, v = gg.const(ks[None]), gg.input("v", (1, *vs.shape), "f16")
-    plan = gg.compile(gg.flash_attn_ext(q, k, v, positions=positions), device, fallback=False)
+    plan = gg.compile(gg.flash_attn_ext(q, k, v, positions=positions), device, precision="exact")
     for last in (398, 40, 200):
         places = last - np.arange(tokens)[::-1]
         expected = attend(qs[0], ks, vs, np.where(np.arange(400) <= places[:, None], 0, -np.inf))
@@ -152,6 +152,23 @@ def test_blocks_share_out_the_keys_that_each_token_sees(device, tokens):
         assert np.isnan(actual[-1]).all() == (tokens > 1)
         assert nmse(actual[: max(tokens - 1, 1)], expected[: max(tokens - 1, 1)]) < 1e-11
     assert (device.ran, device.shares > 1) == (["attention"], True)
+
+
+@pytest.mark.parametrize("device", ["large"], indirect=True)
+def test_a_prompt_attends_on_matrices_and_reads_no_key_past_its_last(device):
+    if not device.card.matrices:
+        pytest.skip("this device has no cooperative matrices")
+    inputs = Inputs()
+    q, qs = inputs(1, 2, 21, 72, scale=1e3)
+    cache = inputs.rng.standard_normal((2, 1, 160, 72)) * np.reshape([1e-3, 1], (2, 1, 1, 1))
+    ks, vs = cache.astype(np.float16)
+    ks[:, 150:] = vs[:, 150:] = np.nan
+    places = 129 + np.arange(21)
+    out = gg.flash_attn_ext(q, gg.const(ks[None]), gg.const(vs[None]), positions=places[None])
+    causal = np.where(np.arange(150) <= places[:, None], 0, -np.inf)
+    expected = attend(qs[0], ks[:, :150], vs[:, :150], causal)
+    assert 1e-9 < nmse(inputs.run(gg.compile(out, device))[0], expected) < 1e-6  # it rounds
+    assert device.ran == ["attention"]
 
 
 def test_a_head_that_needs_too_many_threads_is_refused(least):

@@ -77,6 +77,16 @@ def test_a_models_shaders_serve_every_prompt_length(shared, compiler, name, kern
     assert set(backend.binaries) == before
 
 
+@pytest.mark.parametrize("card", [HOPPER, RADEON], ids=["hopper", "radeon"])
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_attention_rounds_only_when_fast(card, precision, compiler):
+    backend, cache = DryRun(card, compiler), gg.input("cache", (1, 2, 512, 256), "f16")
+    out = gg.flash_attn_ext(gg.input("q", (1, 8, 64, 256)), cache, cache)
+    gg.compile(out, backend, fallback=False, precision=precision)
+    (binary,) = backend.binaries.values()
+    assert (b"SPV_KHR_cooperative_matrix" in binary) == (precision == "fast")
+
+
 def test_offsets_past_two_billion_are_64_bits_wide(compiler):
     backend, rows = DryRun(HOPPER, compiler), 2**20 + 8
     w, x = gg.input("w", (rows, 2048), "f16"), gg.input("x", (rows, 2048))

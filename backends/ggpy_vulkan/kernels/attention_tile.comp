@@ -1,3 +1,11 @@
+// A tile of attention, whose rows are taken in slices of LANES quads.
+const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, OWN_ROWS = $own_rows, KEYS = $tile_keys;
+const int TEAMS = THREADS / LANES, ROWS = TEAMS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / TEAMS;
+const int QUADS = CEIL_DIV(SIZE, 4), SLICES = CEIL_DIV(QUADS, LANES), VALUE_SLICES = CEIL_DIV(VALUE_SIZE, 4 * LANES);
+#define MATRICES $matrices
+#define EACH_ROW EACH(r, OWN_ROWS)
+int team, lane;
+
 // Four values, fetched as they lie and widened later, so that nothing waits for the load.
 uvec4 fetch_run_f32(address p, index at, int left) { return Quad(p + address(at) * 4).bits; }
 uvec4 fetch_run_f16(address p, index at, int left) { return Pair(p + address(at) * 2).bits.xyxy; }
@@ -10,3 +18,7 @@ uvec4 fetch_run_f16(address p, index at, int left) { return Pair(p + address(at)
 #define fetch_any_f32(p, at, left) floatBitsToUint(read_loose_f32(p, at, left))
 #define fetch_any_f16(p, at, left) floatBitsToUint(read_loose_f16(p, at, left))
 #define fetch_any_bf16(p, at, left) floatBitsToUint(read_loose_bf16(p, at, left))
+
+vec4 widen_query(uvec4 bits) { return $widen_q(bits) * $scale; }
+#define widen_key $widen_k
+#define widen_value $widen_v

@@ -1,0 +1,60 @@
+// Attention's two products on cooperative matrices, for 64 keys of f16 and slices of 64 values.
+// Shared memory has a line for each query or its weights, one for each key or its value, and then
+// one of f32 for each row of a product. A subgroup computes ACROSS matrices of that, side by side.
+const int PITCH = 9, KEY_LINES = ROWS * PITCH, RESULTS = KEY_LINES + KEYS * PITCH, RESULT_PITCH = 17;
+const int ACROSS = ROWS / 16 * 4 * SUBGROUP / THREADS;
+const float WEIGHT_SCALE = 16384;  // keeps small weights out of f16's subnormals
+
+int own_key(int j) { return 4 * lane + j; }
+int group_row() { return thread / SUBGROUP * ACROSS / 4 * 16; }
+int group_column(int n) { return (thread / SUBGROUP * ACROSS % 4 + n) * 16; }
+
+void share_halves(int line, uvec2 halves) { EACH(i, 2) quads[line * PITCH + lane / 2][lane % 2 * 2 + i] = halves[i]; }
+uvec2 narrowed(vec4 x) { return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw)); }
+
+#define MULTIPLY(totals, LOAD_RIGHT) \
+    EACH(sixteen, 4) { \
+        Left left; \
+        LOAD_ROWS(left, group_row() * PITCH + 2 * sixteen); \
+        EACH(n, ACROSS) { \
+            Right right; \
+            LOAD_RIGHT; \
+            totals[n] = MULTIPLY_ADD(left, right, totals[n]); \
+        } \
+    }
+#define HAND_OVER(totals) \
+    EACH(n, ACROSS) STORE_ROWS(totals[n], RESULTS + group_row() * RESULT_PITCH + group_column(n) / 4, RESULT_PITCH); \
+    barrier();
+vec4 own_results(int r) { return shared_quad(RESULTS + (r * TEAMS + team) * RESULT_PITCH + lane); }
+
+#define Scores Sums
+#define NO_SCORES NO_SUMS
+const int SCORES = ACROSS;
+float query_scales[OWN_ROWS];
+
+void share_keys(int slice, uvec4 queries[OWN_ROWS], uvec4 keys[LOADS]) {
+    const bool inside = QUADS % LANES == 0 || slice * LANES + lane < QUADS;
+    EACH_ROW share_halves(r * TEAMS + team, inside ? narrowed(widen_query(queries[r]) * query_scales[r]) : uvec2(0));
+    EACH(i, LOADS) share_halves(ROWS + i * TEAMS + team, inside ? keys[i].xy : uvec2(0));
+}
+
+void score(int slice, inout Scores scores[SCORES]) {
+    MULTIPLY(scores, LOAD_COLUMNS(right, KEY_LINES + group_column(n) * PITCH + 2 * sixteen))
+}
+
+void own_scores(Scores scores[SCORES], out vec4 own[OWN_ROWS]) {
+    HAND_OVER(scores)
+    EACH_ROW own[r] = own_results(r) * inverse_power(query_scales[r]);
+}
+
+void share_weights(int r, vec4 weights) { share_halves(r * TEAMS + team, narrowed(weights * WEIGHT_SCALE)); }
+
+void share_values(uvec4 values[LOADS]) { EACH(i, LOADS) share_halves(ROWS + i * TEAMS + team, values[i].xy); }
+
+void add_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {
+    Sums totals[ACROSS];
+    EACH(n, ACROSS) totals[n] = NO_SUMS;
+    MULTIPLY(totals, LOAD_ROWS(right, KEY_LINES + 16 * sixteen * PITCH + group_column(n) / 8))
+    HAND_OVER(totals)
+    EACH_ROW if (seen[r] > 0) sums[r] += own_results(r) * (1 / WEIGHT_SCALE);
+}
