@@ -35,6 +35,8 @@ class Tile(NamedTuple):
 
 def _tile(card: Card, few: bool, matrices: bool, size: int, value_size: int) -> Tile:
     """The largest that fits. Few queries get wider teams, which take a key in fewer slices."""
+    if card.software:
+        return Tile(8, 1, 16)
     if few:
         tiles = [Tile(32, 1, 64)] * (size > 64) + [Tile(16, 1, 64)]
     else:
@@ -43,7 +45,7 @@ def _tile(card: Card, few: bool, matrices: bool, size: int, value_size: int) -> 
     def fits(tile: Tile) -> bool:
         folds = 3 * card.threads // card.subgroup + 3 * RUN
         room = 4 * (tile.shared_floats(card) + folds) <= card.shared_bytes
-        return room and tile.own_rows * value_size <= MOST_SUMS * tile.lanes and not card.software
+        return room and tile.own_rows * value_size <= MOST_SUMS * tile.lanes
 
     return next(filter(fits, tiles), Tile(8, 1, 32))
 
@@ -84,7 +86,8 @@ def attention_launches(span: Span) -> Launches:
         source = filled(
             "attention.comp",
             unrolling="dont_unroll" if card.software else "unroll",
-            together=1 if card.software else max(16 // own_quads, 1),
+            joins=not card.software,
+            together=max(16 // own_quads, 1),
             block_largest=shader.fold("largest", "ordered", shader.threads),
             team_largest=shader.fold("largest", "best", tile.lanes),
             team_total=shader.fold("sum", "total[r]", tile.lanes),
@@ -93,7 +96,7 @@ def attention_launches(span: Span) -> Launches:
         )
         tiles = sequences * key_heads * ceil_div(queries, tile.rows(card))
         most = min(ceil_div(keys, tile.tile_keys), MOST_SHARES // tile.own_rows**2)
-        shares = max(min(2 * card.processors // tiles, most), 1)
+        shares = 1 if card.software else max(min(2 * card.processors // tiles, most), 1)
         shared_tiles = tiles * (shares > 1)
         arguments: dict[str, Argument] = {
             **attention_arguments(node),

@@ -113,7 +113,7 @@ EACH_ROW {
 
 #define PART(block, slice) part_of(scratch, block, (VALUE_SLICES + 1) * OWN_ROWS, (slice) * OWN_ROWS + r).values
 #define EACH_SLICE [[$unrolling]] for (int slice = 0; slice < VALUE_SLICES; ++slice)
-if (sharers > 1) {
+if ($joins && sharers > 1) {
     if (busy) EACH_ROW {
         PART(block, VALUE_SLICES) = vec4(top[r], total[r], 0, 0);
         EACH_SLICE PART(block, slice) = sums[slice][r];
