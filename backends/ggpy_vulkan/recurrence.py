@@ -9,7 +9,7 @@ from ggpy.codegen.program import PERIOD, ROWS, Program
 from ggpy.codegen.writer import Team
 from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_vulkan.launch import Card, Code, Launch, Launches
-from ggpy_vulkan.product import Multiplier, in_memory
+from ggpy_vulkan.product import Activations, Multiplier, in_memory
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, program_launch
 
 MOST_TOKENS = 16
@@ -66,7 +66,9 @@ def _generated(program: Program, single_token: bool, card: Card) -> Code:
     token = head if single_token else GlslWriter(shader, program, part, team)
 
     products, multipliers, multiply = products_of(program, part), {}, []
-    starts = [head.compute([arg for at in products for arg in part.values[at].args])]
+    starts = [head.first_loads([state, length, *(part.stored + vectors) * single_token])]
+    starts.append(head.compute([arg for at in products for arg in part.values[at].args]))
+    fetches, stages = [], []
     for at, product in products.items():
         weights, vector = map(head.name, part.values[at].args)
         held = HELD_BYTES * product.row_bytes / sum(x.row_bytes for x in products.values())
@@ -74,15 +76,24 @@ def _generated(program: Program, single_token: bool, card: Card) -> Code:
             shader, product, f"m{at}", weights, width=part.width, lanes=lanes, columns=1, held=held
         )
         assert product.dot.vector
-        starts.append(multiplier.start())
-        multiply.append(multiplier.multiply(in_memory(product, product.dot.vector, vector)))
-    starts.append(head.compute([state, length]))
+        fetches.append(multiplier.start())
+        activations = in_memory(product, product.dot.vector, vector)
+        quads = product.pieces * product.piece // RUN
+        if quads <= shader.threads and not card.software:  # one trip to memory for the whole block
+            start = shader.take(quads * RUN)
+            own = f"const int k = 0, j = min(thread, {quads - 1});"
+            starts.append(f"vec4 x{at}; {{ {own} x{at} = {activations.expression}; }}")
+            stages.append(f"if (thread < {quads}) share(4 * ({start} + thread), x{at});")
+            activations = Activations(f"shared_quad({start} + k / 4 + j)")
+        multiply.append(multiplier.multiply(activations))
+    starts += [*fetches, head.compute([state, length])]
 
     def shares() -> str:
         share = "if (live && k < PADDED) share(own + {} * PADDED + k, run);"
         return "\n".join(token.each_run(at, share.format(n)) for n, at in enumerate(vectors))
 
-    before = [token.ready(part.stored + vectors), *multiply, "barrier();" * bool(products)]
+    before = [token.ready(part.stored + vectors), *stages, "barrier();" * bool(stages)]
+    before += [*multiply, "barrier();" * bool(products)]
     before += (token.supply(at, x.result(token.safe_column)) for at, x in multipliers.items())
     before.append(token.compute(vectors, shares))
     out = f"shared_float(own + OUT * PADDED + int({token.safe_column}))"

@@ -129,6 +129,10 @@ def test_a_recurrence_steps_its_state(device, tokens, kernel):
     inputs = Inputs()
     tensors, values = zip(*(inputs(1, tokens, 2, 16, scale=0.3) for _ in range(6)))
     state, start = inputs(1, 2, 16, 16)
+    if tokens == 1:  # then a small matmul joins it
+        (w, ws), (x, xs) = random_weight(inputs.rng, "f16", (32, 21)), inputs(1, 21)
+        tensors = (tensors[0] + gg.mul_mat(w, x).reshape(1, 1, 2, 16), *tensors[1:])
+        values = (values[0] + (xs @ ws.T).reshape(1, 1, 2, 16), *values[1:])
     plan = gg.compile(gg.rwkv_wkv7(*tensors, state), device, fallback=False)
     for actual, wanted in zip(inputs.run(plan), graphs.wkv7(*(x[0] for x in values), start[0])):
         assert nmse(actual[0], wanted) < 1e-12
