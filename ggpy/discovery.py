@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ggpy.backend import Backend
 from ggpy.errors import BackendError
+
+_opening = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,13 @@ def backend_class(family: str) -> type[Backend]:
         raise BackendError(f"{family}: cannot be loaded: {error!r}") from error
 
 
-@functools.cache
 def _opened(family: str, index: int) -> Backend:
+    with _opening:  # two threads must not each open the device
+        return _open(family, index)
+
+
+@functools.cache
+def _open(family: str, index: int) -> Backend:
     return backend_class(family).open(family, index)
 
 

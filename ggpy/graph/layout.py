@@ -11,6 +11,9 @@ from ggpy.errors import ShapeError
 
 Shape = tuple[int, ...]
 
+MOST_AXES = 32  # as many as NumPy broadcasts
+MOST_VALUES = 2**40
+
 
 class Layout(NamedTuple):
     """Element `i` of a view is element `offset + sum(i * strides)` of its flat base."""
@@ -130,7 +133,14 @@ def as_shape(who: str, shape: Any, smallest: int = 0) -> Shape:
         raise ShapeError(f"{who}: a shape is a tuple of integers; got {shape!r}") from None
     if any(size < smallest for size in sizes):
         raise ShapeError(f"{who}: sizes cannot be negative; got {sizes}")
+    if len(sizes) > MOST_AXES or math.prod(filter(None, sizes)) > MOST_VALUES:
+        raise too_large(who, sizes)
     return sizes
+
+
+def too_large(who: str, shape: Shape) -> ShapeError:
+    limits = f"{MOST_AXES} axes and {MOST_VALUES:,} values"
+    return ShapeError(f"{who}: a tensor has at most {limits}; got the shape {shape}")
 
 
 def as_axis(who: str, axis: Any, shape: Shape) -> int:

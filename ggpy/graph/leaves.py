@@ -1,5 +1,8 @@
 """The tensors that nothing computes: inputs, consts and states."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,29 +72,44 @@ class Literal(Const):
 class State(Tensor):
     """Values that stay on the device between calls, and that `updates=` changes."""
 
-    __slots__ = ("_buffers", "_host", "holder")
+    __slots__ = ("_buffers", "_host", "_lock", "holder")
 
     def __init__(self, values: np.ndarray | None, shape: Shape, dtype: str) -> None:
         super().__init__(STATE, shape, dtype)
         self._host = values  # until a device holds them; None stands for zeros
         self._buffers: dict[Backend, Buffer] = {}
+        self._lock = threading.RLock()
         self.holder: Backend | None = None
 
     def buffer(self, backend: "Backend") -> "Buffer":
         """Its one buffer on a device. Only the holder's has the current values."""
         if backend not in self._buffers:
-            self._buffers[backend] = backend.allocate(self.nbytes)
+            self._buffers.setdefault(backend, backend.allocate(self.nbytes))  # threads may race
         return self._buffers[backend]
 
     def has_buffer(self, backend: "Backend") -> bool:
         return backend in self._buffers
 
     def move_to(self, backend: "Backend") -> None:
-        values = self._host if self.holder is None else self.read()
-        if values is not None:
-            with backend.lock:
-                backend.write(self.buffer(backend), values)
-        self._host, self.holder = None, backend
+        with self._still(backend):
+            if self.holder is not backend:
+                values = self._host if self.holder is None else self.read()
+                if values is not None:
+                    backend.write(self.buffer(backend), values)
+                self._host, self.holder = None, backend
+
+    @contextlib.contextmanager
+    def _still(self, target: "Backend | None" = None) -> Iterator[None]:
+        """No other thread moves or changes it meanwhile. Locks are taken in a plan's order."""
+        while True:
+            holder = self.holder
+            with contextlib.ExitStack() as locks:
+                for backend in sorted(filter(None, (holder, target)), key=lambda x: x.name):
+                    locks.enter_context(backend.lock)
+                locks.enter_context(self._lock)
+                if self.holder is holder:
+                    yield
+                    return
 
     def read(self, index: Any = ...) -> np.ndarray:
         """A copy of `state[index]`. Only the part that a basic index spans is fetched."""
@@ -99,13 +117,18 @@ class State(Tensor):
         if layout is None:
             return self._indexed(self.read(), index)
         low, high = layout.bounds
-        part = layout._replace(offset=layout.offset - low).of(self._fetch(low, high))
+        with self._still():
+            part = layout._replace(offset=layout.offset - low).of(self._fetch(low, high))
         return part if layout.contiguous else part.copy()
 
     def write(self, value: Any, index: Any = ...) -> None:
         """Set `state[index]` to `value`, which is broadcast to fit."""
         who = f"state {self.name!r}" if self.name else "state"
         value = dtypes.convert(who, dtypes.as_numbers(who, value), self.dtype)
+        with self._still():
+            self._write(who, value, index)
+
+    def _write(self, who: str, value: np.ndarray, index: Any) -> None:
         layout = self._layout_of(index)
         if layout is None:
             values = self.read()
@@ -137,8 +160,7 @@ class State(Tensor):
                 return np.zeros(high - low, kind)
             return self._host.reshape(-1)[low:high].copy()
         part = self.buffer(self.holder).part(low * kind.itemsize, (high - low) * kind.itemsize)
-        with self.holder.lock:
-            return self.holder.read(part).view(kind)
+        return self.holder.read(part).view(kind)
 
     def _put(self, low: int, values: np.ndarray) -> None:
         if self.holder is None:
@@ -147,8 +169,7 @@ class State(Tensor):
             self._host.reshape(-1)[low : low + values.size] = values.reshape(-1)
         elif values.size:
             part = self.buffer(self.holder).part(low * values.itemsize, values.nbytes)
-            with self.holder.lock:
-                self.holder.write(part, values)
+            self.holder.write(part, values)
 
 
 def _fitted(who: str, value: np.ndarray, shape: Shape) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import dtypes
-from ggpy.graph.layout import Layout, Shape, as_axis, as_shape
+from ggpy.graph.layout import MOST_AXES, MOST_VALUES, Layout, Shape, as_axis, as_shape, too_large
 from ggpy.graph.op import OPS, AnyOp, Kind, structural
 
 VIEW = structural("VIEW", Kind.VIEW)
@@ -33,6 +33,8 @@ class Tensor:
         self.params = params
         self.size = math.prod(shape)
         self.name: str | None = None
+        if self.size > MOST_VALUES or len(shape) > MOST_AXES:
+            raise too_large(op.name.lower(), shape)
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""

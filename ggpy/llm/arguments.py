@@ -1,5 +1,6 @@
 """Checks of the numbers and token ids that callers pass."""
 
+import itertools
 import operator
 import reprlib
 from collections.abc import Iterable
@@ -7,22 +8,28 @@ from typing import Any
 
 import ggpy as gg
 
+MOST_TOKENS = 2**24  # in one call
 
-def check_integer(name: str, value: Any, least: int) -> int:
+
+def check_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise gg.Error(f"{name}: expected an integer of {least} or more, got {value!r}")
+    if most is not None and value > most:
+        raise gg.Error(f"{name}: expected at most {most:,}, got {value!r}")
     return operator.index(value)
 
 
 def check_tokens(tokens: Iterable[int], vocabulary: int) -> list[int]:
     """The ids as a list, which may be empty."""
     try:
-        ids = list(map(operator.index, tokens))
+        ids = list(map(operator.index, itertools.islice(tokens, MOST_TOKENS + 1)))
     except TypeError:
         hint = "; model.tokenizer.encode turns text into ids" if isinstance(tokens, str) else ""
         raise gg.Error(
             f"tokens: expected a flat list of integers, got {reprlib.repr(tokens)}{hint}"
         ) from None
+    if len(ids) > MOST_TOKENS:
+        raise gg.Error(f"tokens: one call takes at most {MOST_TOKENS:,}; feed them in parts")
     for token in ids:
         if not 0 <= token < vocabulary:
             raise gg.Error(f"tokens: {token} is outside the vocabulary, 0 to {vocabulary - 1}")

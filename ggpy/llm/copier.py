@@ -48,12 +48,16 @@ class Copier:
         self.copy_recurrent(self._live, slot, self._live, slot, keep=False)
         self._truncate(slot, 0, _MANY_ROWS)
 
+    def prepare_rewind(self, shelf: Pools, snapshot: int | None) -> None:
+        live = self._live
+        self._plans_for(live, live, live.caches, min(_FEW_ROWS, live.length))
+        if snapshot is not None:
+            self._plans_for(shelf, live, shelf.recurrent, 1)
+
     def rewind(self, slot: int, length: int, shelf: Pools, snapshot: int | None) -> None:
         """Keep `length` rows of the caches, and take the recurrent states from a snapshot."""
-        live = self._live
-        self._plans_for(live, live, live.caches, min(_FEW_ROWS, live.length))  # before any change
         if snapshot is not None:
-            self.copy_recurrent(shelf, snapshot, live, slot)
+            self.copy_recurrent(shelf, snapshot, self._live, slot)
         self._truncate(slot, length, _FEW_ROWS)
 
     def _truncate(self, slot: int, length: int, at_once: int) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import ggpy as gg
 from ggpy.formats import Checkpoint
 from ggpy.llm import saving
-from ggpy.llm.arguments import check_integer, check_tokens
+from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_tokens
 from ggpy.llm.bursts import Bursts
 from ggpy.llm.pools import bucket
 from ggpy.llm.runner import Runner
@@ -72,7 +72,7 @@ class Model:
 
     def plan(self, tokens: int = 1, sequences: int = 1) -> gg.Plan:
         """The plan behind such a step; for a feed of several steps, behind its last."""
-        tokens = check_integer("tokens", tokens, least=1)
+        tokens = check_integer("tokens", tokens, least=1, most=MOST_TOKENS)
         sequences = check_integer("sequences", sequences, least=1)
         with self._runner.lock:
             size = self._runner.split(0, tokens)[-1]

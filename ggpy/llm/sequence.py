@@ -8,6 +8,7 @@ from typing import Literal, Self, overload
 import numpy as np
 
 import ggpy as gg
+from ggpy.interrupts import Uninterrupted
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.history import History, Snapshot
@@ -25,6 +26,7 @@ class Sequence:
         self._runner = runner
         self._identity = identity
         self._length = 0
+        self._is_torn = False
         self._history = History(history)
         self._takes_snapshots = history > 0 and bool(runner.pools.recurrent)
         with runner.lock:
@@ -69,8 +71,9 @@ class Sequence:
             raise gg.ShapeError(f"state: expected an array of numbers: {error}") from None
         with self._runner.lock:
             self._check_open()
-            self._runner.pools.write_recurrent(self._slot, flat)
-            self._history = History(self._history.limit, floor=self._length)
+            with Uninterrupted():
+                self._runner.pools.write_recurrent(self._slot, flat)
+                self._history = History(self._history.limit, floor=self._length)
 
     @overload
     def feed(self, tokens: Iterable[int], logits: Literal[True, "all"] = True) -> np.ndarray: ...
@@ -124,11 +127,13 @@ class Sequence:
             start = target - len(again)
             pieces = runner.pieces(start, again, "none")
             snapshot = history.snapshots[-1].slot if history.snapshots else None
-            runner.copier.rewind(self._slot, start, runner.shelf, snapshot)
-            for step, tokens in pieces:
-                runner.run(step, [self._slot], [start], tokens)
-                start += len(tokens)
-            self._length, self._history = target, history
+            runner.copier.prepare_rewind(runner.shelf, snapshot)
+            with _Moving([self]):
+                runner.copier.rewind(self._slot, start, runner.shelf, snapshot)
+                for step, tokens in pieces:
+                    runner.run(step, [self._slot], [start], tokens)
+                    start += len(tokens)
+                self._length, self._history = target, history
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sequence and its history to a file, for `Model.restore`."""
@@ -164,15 +169,31 @@ class Sequence:
     def _advance(self, step: Step, tokens: list[int]) -> np.ndarray | None:
         if self._takes_snapshots:
             self._history.before_step(self._runner, self._slot, self._length)
-        result = self._runner.run(step, [self._slot], [self._length], tokens)
-        self._length += len(tokens)
-        if self._takes_snapshots:
-            self._history.tokens += tokens
+        with _Moving([self]):
+            result = self._runner.run(step, [self._slot], [self._length], tokens)
+            self._length += len(tokens)
+            if self._takes_snapshots:
+                self._history.tokens += tokens
         return None if result is None else result[0]
 
     def _check_open(self) -> None:
         if not self._release.alive:
             raise gg.Error("the sequence is closed")
+        if self._is_torn:
+            raise gg.Error("the sequence's state is lost, as one of its steps ended half way")
+
+
+class _Moving(Uninterrupted):
+    """In this block the sequences' states and lengths change together, or the states are lost."""
+
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self._sequences = sequences
+
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] is not None:
+            for sequence in self._sequences:
+                sequence._is_torn = True
+        super().__exit__(*exception)
 
 
 def restore_into(sequence: Sequence, saved: saving.Saved) -> None:
@@ -218,11 +239,12 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
             if sequence._takes_snapshots:
                 sequence._history.before_step(runner, sequence._slot, sequence._length)
         for step, group in zip(steps, groups):
-            logits = runner.run(step, slots[group], starts[group], ids[group])
-            assert logits is not None
-            for sequence, token, row in zip(sequences[group], ids[group], logits):
-                sequence._length += 1
-                if sequence._takes_snapshots:
-                    sequence._history.tokens.append(token)
-                result[sequence] = row  # a view: the logits are copied once, from the device
+            with _Moving(sequences[group]):
+                logits = runner.run(step, slots[group], starts[group], ids[group])
+                assert logits is not None
+                for sequence, token, row in zip(sequences[group], ids[group], logits):
+                    sequence._length += 1
+                    if sequence._takes_snapshots:
+                        sequence._history.tokens.append(token)
+                    result[sequence] = row  # a view: the logits are copied once, from the device
     return result

@@ -12,6 +12,7 @@ from ggpy.graph import dtypes
 from ggpy.graph.leaves import INPUT, Const, State
 from ggpy.graph.op import Limit
 from ggpy.graph.tensor import Tensor
+from ggpy.interrupts import Uninterrupted
 from ggpy.schedule import limits
 from ggpy.schedule.binding import Bound
 from ggpy.schedule.dot import to_dot
@@ -62,9 +63,12 @@ class Plan:
         Inputs are checked first, so a call that they fail changes no state.
         """
         values = self._inputs.accept({} if inputs is None else inputs)
-        self._gather_states()  # before locking, as it may wait for another backend
-        for lock in self._locks:
-            lock.acquire()
+        with Uninterrupted():
+            outputs = self._replay(values, device)
+        return outputs[0] if self._single else tuple(outputs)
+
+    def _replay(self, values: dict[str, Any], device: bool) -> list[Any]:
+        self._lock()
         try:
             for limit, read in self._early:
                 limits.check(limit, read(values, False))
@@ -73,11 +77,9 @@ class Plan:
                 call()
             for limit, read in self._late:
                 limits.check(limit, read(values, False))
-            outputs = [read(values, device) for read in self._outputs]
+            return [read(values, device) for read in self._outputs]
         finally:
-            for lock in self._locks:
-                lock.release()
-        return outputs[0] if self._single else tuple(outputs)
+            self._unlock()
 
     def explain(self) -> str:
         """Each step with its estimated time, each refused match, and what each device holds."""
@@ -102,9 +104,8 @@ class Plan:
         if not isinstance(repeats, int) or repeats < 1:
             raise Error(f"profile: repeats must be an integer of at least 1; got {repeats!r}")
         with contextlib.ExitStack() as undo:
-            self._gather_states()
-            for lock in self._locks:
-                undo.enter_context(lock)
+            self._lock()
+            undo.callback(self._unlock)
             for state in self._graph.updates:
                 undo.callback(state.write, state.read())
             if inputs is not None:
@@ -114,10 +115,23 @@ class Plan:
             measured.save(path)
         return measured
 
-    def _gather_states(self) -> None:
-        for state, backend in self._states:
-            if state.holder is not backend:
+    def _lock(self) -> None:
+        """Take the backends' locks with every state at home, from where none can then be moved."""
+        while True:
+            for lock in self._locks:
+                lock.acquire()
+            for state, backend in self._states:
+                if state.holder is not backend:
+                    break
+            else:
+                return
+            self._unlock()  # a move waits for the state's holder
+            for state, backend in self._states:
                 state.move_to(backend)
+
+    def _unlock(self) -> None:
+        for lock in self._locks:
+            lock.release()
 
     def _reader(self, tensor: Tensor) -> Reader:
         """The function that gives a tensor's values, from the call's inputs and `device`."""

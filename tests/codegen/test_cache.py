@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +33,31 @@ def test_a_damaged_file_is_built_again(folder):
 def test_a_folder_that_cannot_be_made_costs_only_time(folder):
     folder.write_text("a file is in the way")
     assert cached("test", "k", "key", lambda: b"code") == b"code"
+
+
+SOFT_MAX = """
+import sys, numpy as np, ggpy as gg
+if sys.argv[2:]:
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # each write fails half way
+plan = gg.compile(gg.soft_max(gg.input("x", (2,))), sys.argv[1], fallback=False)
+assert np.allclose(plan(x=np.log([1, 3])), [0.25, 0.75])
+"""
+
+
+def test_processes_may_fill_one_cache_at_once(folder, need):
+    command = [sys.executable, "-c", SOFT_MAX, need("cpu")]
+    assert [each.wait() for each in [subprocess.Popen(command) for _ in range(3)]] == [0, 0, 0]
+    files = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+    subprocess.run(command, check=True)
+    assert files and not any(path.name.startswith(".") for path in files)
+    assert all(path.stat().st_mtime_ns == time for path, time in files.items())  # none was damaged
+
+
+def test_a_full_disk_costs_only_time_and_leaves_no_part_of_a_file(folder, need):
+    pytest.importorskip("resource")
+    subprocess.run([sys.executable, "-B", "-c", SOFT_MAX, need("cpu"), "full"], check=True)
+    assert folder.is_dir() and not any(path.is_file() for path in folder.rglob("*"))
 
 
 def test_a_program_does_not_depend_on_how_many_tokens_or_slots_there_are():

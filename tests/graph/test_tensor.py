@@ -100,3 +100,18 @@ def test_chains_of_views_follow_numpy(backend):
         assert np.array_equal(gg.compile(-view, backend, fallback=False)(x=start), -values)
 
     check()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: gg.input("y", (0, 2**70)),
+        lambda x: gg.repeat(x, (2**41,)),
+        lambda x: gg.pad(x, [(0, 2**50)]),
+        lambda x: gg.arange(1e15),
+        lambda x: x[(None,) * 32],
+    ],
+)
+def test_a_tensor_past_the_limits_is_refused_where_it_is_written(build):
+    with pytest.raises(gg.ShapeError, match="at most 32 axes and 1,099,511,627,776 values"):
+        build(gg.input("x", (4,)))

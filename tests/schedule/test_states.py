@@ -1,3 +1,7 @@
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -82,3 +86,29 @@ def test_a_computed_id_out_of_range_is_an_error(backend):
     assert plan(ids=[0]).tolist() == [[1, 0, 0]]
     with pytest.raises(gg.ShapeError, match="get_rows: ids must be from 0 to 2; got 2000000"):
         plan(ids=[2000])
+
+
+def test_threads_that_pull_a_state_between_backends_lose_no_update(tuned_backend):
+    count = gg.state(np.ones(4))
+    plans = [compile_on(name, [], updates={count: count + 1}) for name in ("numpy", tuned_backend)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda turn: plans[turn % 2](), range(600)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert count.read().tolist() == [601] * 4
+
+
+def test_ctrl_c_waits_until_all_updates_have_landed():
+    first, second = gg.state(np.zeros(2)), gg.state(np.zeros(3))
+    plan = compile_on("numpy", [], updates={first: first + 1, second: second + 1})
+    plan._bound.calls.insert(0, lambda: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            plan()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert first.read().all() and second.read().all()

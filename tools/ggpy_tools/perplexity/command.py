@@ -150,4 +150,5 @@ def _encode(model: "llm.Model", file: Path | None, text: str, context: int) -> l
             f"{file}: the text has {len(tokens)} tokens, and two chunks need {2 * context}; "
             "give a longer text or a smaller -c"
         )
-    return check_tokens(tokens, model.vocabulary)
+    check_tokens(set(tokens), model.vocabulary)
+    return tokens

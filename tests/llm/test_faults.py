@@ -1,0 +1,164 @@
+"""After Ctrl-C or a lack of memory, at any point of a call, a sequence is what its length says."""
+
+import contextlib
+import gc
+import itertools
+import signal
+import sys
+import tracemalloc
+
+import pytest
+
+import ggpy as gg
+from ggpy import discovery, llm
+from ggpy.llm import arguments, runner
+from tests.llm import tiny
+from tests.llm.tiny import TOKENS
+from tests.measures import nmse
+
+
+@pytest.fixture(params=["rwkv7", "llama"])
+def written(request, tmp_path):
+    return tiny.write(tmp_path, request.param)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts its background jobs with it ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+def load(path, backend):
+    return llm.load(path, backend, precision="exact", fallback=False)
+
+
+def begun(model):
+    """Two sequences of four and two of the tokens."""
+    first, second = model.sequence(history=4), model.sequence()
+    first.feed(TOKENS[:4])
+    second.feed(TOKENS[:2])
+    return first, second
+
+
+def assert_whole(sequences, logits):
+    for sequence in sequences:
+        length = len(sequence)
+        assert nmse(sequence.feed([TOKENS[length]]), logits[length]) < 1e-8
+
+
+CALLS = {
+    "decode": (lambda model, a, b: a.feed(TOKENS[4:5]), {4, 5}),
+    "feed": (lambda model, a, b: a.feed(TOKENS[4:12]), {4, 8, 12}),
+    "step": (lambda model, a, b: model.step({a: TOKENS[4], b: TOKENS[2]}), {4, 5}),
+    "rollback": (lambda model, a, b: a.rollback(2), {4, 2}),
+    "fork": (lambda model, a, b: a.fork(), {4}),
+}
+
+
+@contextlib.contextmanager
+def pressing(moment):
+    """Sends Ctrl-C at one of the calls and returns, which is where Python acts on a signal."""
+    events = itertools.count()
+    sys.setprofile(lambda *_: next(events) == moment and signal.raise_signal(signal.SIGINT))
+    try:
+        yield events
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
+@pytest.mark.parametrize("name", CALLS)
+def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
+    written, need, monkeypatch, name
+):
+    (path, true_logits), (call, ends) = written, CALLS[name]
+    monkeypatch.setattr(runner.Runner, "split", split_in_fours(runner.Runner.split))
+    model, logits, lengths = load(path, need("cpu")), true_logits(TOKENS[:16]), set()
+    for _ in range(3):  # until its pools have grown, and every plan is built
+        sequences = begun(model)
+        with pressing(-1) as events:
+            call(model, *sequences)
+    count = next(events)
+    for moment in range(0, count, 1 + count // 100):
+        sequences = begun(model)
+        with contextlib.suppress(KeyboardInterrupt), pressing(moment):
+            call(model, *sequences)
+        lengths.add(len(sequences[0]))
+        assert_whole(sequences, logits)
+    assert lengths == ends
+
+
+def split_in_fours(split):
+    return lambda self, start, count: [4, 4] if count == 8 else split(self, start, count)
+
+
+def test_a_second_ctrl_c_does_not_wait_and_the_torn_sequence_says_so(written, monkeypatch):
+    path, true_logits = written
+    torn, other = begun(load(path, "numpy"))
+
+    def press_twice(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("it went on")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(discovery.backend("numpy"), "fetch", press_twice)
+        torn.feed([1])
+    with pytest.raises(gg.Error, match="state is lost"):
+        torn.feed([1])
+    assert_whole([other], true_logits(TOKENS[:8]))
+
+
+@pytest.mark.parametrize("name", ["feed", "step", "rollback", "fork"])
+def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, name):
+    (path, true_logits), (call, _) = written, CALLS[name]
+    device, logits = discovery.backend("numpy"), true_logits(TOKENS[:16])
+    monkeypatch.setattr(runner, "_FIRST_CACHE_LENGTH", 4)  # so that the caches must grow
+    allocate = device.allocate
+    for allowed in itertools.count():
+        model = load(path, "numpy")
+        sequences, made = begun(model), itertools.count()
+
+        def scarce(nbytes, made=made, allowed=allowed):
+            return allocate(nbytes if next(made) < allowed else 2**62)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "allocate", scarce)
+            try:
+                call(model, *sequences)
+                break
+            except gg.BackendError as error:
+                assert "out of memory" in str(error)
+        assert list(map(len, sequences)) == [4, 2]
+        sequences[0].rollback(1)
+        assert_whole(sequences, logits)
+    assert allowed or (name, path.stem) == ("rollback", "llama")  # which only clears rows
+
+
+def test_an_endless_or_absurd_count_of_tokens_is_refused(tmp_path, monkeypatch):
+    model = load(tiny.write(tmp_path, "rwkv7")[0], "numpy")
+    with pytest.raises(gg.Error, match="tokens: expected at most 16,777,216"):
+        model.plan(tokens=10**12)
+    monkeypatch.setattr(arguments, "MOST_TOKENS", 100)
+    with pytest.raises(gg.Error, match="one call takes at most 100"):
+        model.sequence().feed(itertools.repeat(1))
+
+
+def test_sequences_that_come_and_go_leave_nothing_behind(written, need):
+    model = load(written[0], need("cpu"))
+
+    def held_after(rounds):
+        for _ in range(rounds):
+            for call, _ in CALLS.values():
+                call(model, *begun(model))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(3)
+    tracemalloc.start()
+    try:
+        assert -held_after(5) + held_after(50) < 4000  # 8 bytes a sequence would show
+    finally:
+        tracemalloc.stop()
