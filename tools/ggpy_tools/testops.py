@@ -47,6 +47,9 @@ def test_ops(
     params: Annotated[
         str | None, Option("-p", "--params", help="A regex that a case's parameters must hold.")
     ] = None,
+    graphs: Annotated[
+        int, Option(min=0, max=10**5, help="Run so many random graphs, in place of the cases.")
+    ] = 0,
     output: Annotated[Output, Option(help="The format of the results.")] = Output.CONSOLE,
     seed: Annotated[int, Option(min=0, help="The seed of every case's values.")] = 0,
     jobs: JobsOption = 1,
@@ -60,7 +63,10 @@ def test_ops(
     from ggpy_tools.conformance.workers import Settings
 
     names = [backend] if backend else [x for x in gg.backends() if x != "numpy"] or ["numpy"]
-    chosen = {name: chosen_cases([name], mode, ops, params, not no_fuse) for name in names}
+    if drawn := _random_cases(graphs, ops, params):
+        chosen = dict.fromkeys(names, drawn)
+    else:
+        chosen = {name: chosen_cases([name], mode, ops, params, not no_fuse) for name in names}
     if list_ops:
         return _count(chosen[names[0]])
     described = {name: _description(name, mode) for name in names}
@@ -127,6 +133,16 @@ def chosen_cases(
     if not cases:
         raise gg.Error("the options leave no case; `ggpy test-ops support` lists all")
     return cases
+
+
+def _random_cases(count: int, ops: str | None, params: str | None) -> list["Case"]:
+    """The first so many, or the one that `ops` names, as a failure's command does."""
+    from ggpy_tools.conformance.random_graphs import random_case
+
+    if count and (ops or params):
+        raise gg.Error("--graphs takes neither --ops nor --params")
+    named = re.fullmatch(r"RANDOM\(number=([0-9]{1,9})\)", ops or "")
+    return [random_case(number) for number in ([int(named[1])] if named else range(count))]
 
 
 def _split(items: str) -> list[str]:

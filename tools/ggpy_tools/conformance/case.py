@@ -59,6 +59,11 @@ class Case:
         return self.precision == "fast"
 
     @property
+    def tolerance(self) -> float | None:
+        """A limit of its own, which each element must meet."""
+        return None
+
+    @property
     def pattern(self) -> Pattern | None:
         return self.subject if isinstance(self.subject, Pattern) else None
 

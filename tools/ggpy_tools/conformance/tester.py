@@ -83,7 +83,7 @@ class Tester:
         if case.pattern and fired(plan, case.pattern) == case.near_miss:
             fault = "it fired on a near miss" if case.near_miss else "it did not match"
             return _failed(result, fault)
-        limit, largest = limit_for(graph.results, case.fast), 0.0
+        limit, largest = case.tolerance or limit_for(graph.results, case.fast), 0.0
         for call in range(1, CALLS + 1):
             differences = _called(case, graph, plan, rng)
             what, (nmse, worst) = max(differences.items(), key=lambda item: item[1].nmse)
@@ -140,7 +140,7 @@ def _called(
     names = [f"output {at} " if len(outputs) > 1 else "output " for at in range(len(outputs))]
     actual = dict(zip(names, outputs))
     actual |= {f"state {state.name!r} ": state.read() for state in graph.updates}
-    each = any(x.values.uneven for x in case.operands.values())
+    each = bool(case.tolerance) or any(x.values.uneven for x in case.operands.values())
     return {
         what: difference(values, wanted, each)
         for (what, values), wanted in zip(actual.items(), expected, strict=True)

@@ -14,6 +14,7 @@ from ggpy import discovery
 from ggpy.errors import BackendError, Error
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
+from ggpy_tools.conformance.random_graphs import RANDOM, random_case
 from ggpy_tools.conformance.result import Result
 from ggpy_tools.conformance.tester import Tester
 
@@ -142,4 +143,8 @@ def _serve(pipe: Connection, settings: Settings) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             name, params = pipe.recv()
-            pipe.send(run(next(case for case in listed(named[name]) if case.params == params)))
+            if name == RANDOM.name:
+                case = random_case(int(params.removeprefix("number=")))
+            else:
+                case = next(case for case in listed(named[name]) if case.params == params)
+            pipe.send(run(case))
