@@ -1,6 +1,5 @@
 """What every format is read into: settings and tensors, asked for by their GGUF names."""
 
-import math
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -56,8 +55,8 @@ class Settings:
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, float, default)
         # Null means "derive it" for a size, but a constant has nothing to be derived from.
-        if not 0 < value < math.inf or self.values.get(self.prefix + key, value) is None:
-            raise self.error(key, "expected a positive number")
+        if not 1e-30 <= value <= 1e30 or self.values.get(self.prefix + key, value) is None:
+            raise self.error(key, "expected a positive number, from 1e-30 to 1e30")
         return value
 
     def of_layer(self, key: str, index: int) -> int:

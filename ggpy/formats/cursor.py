@@ -7,6 +7,10 @@ from typing import Any
 from ggpy.errors import FileError
 from ggpy.formats.files import map_file
 
+LONGEST_TEXT = 1 << 26
+LONGEST_NAME = 1 << 16
+"""Of a setting, a tensor or a token. A large file has room for any size that damage may give."""
+
 
 class Cursor:
     def __init__(self, path: Path) -> None:
@@ -28,6 +32,13 @@ class Cursor:
                 f"at byte {self.position}, and {self.remaining} are left"
             )
 
+    def at_most(self, count: int, most: int, unit: str) -> None:
+        if count > most:
+            raise FileError(
+                f"{self.path}: damaged, or too large: {self.reading} has {count:,} {unit}, "
+                f"and ggpy reads up to {most:,}"
+            )
+
     def take(self, size: int) -> memoryview:
         self.expect(size)
         self.position += size
@@ -41,7 +52,9 @@ class Cursor:
     def number(self, code: str) -> Any:
         return self.numbers(code, 1)[0]
 
-    def text(self, size: int) -> str:
+    def text(self, size: int, most: int = LONGEST_NAME) -> str:
+        self.expect(size)
+        self.at_most(size, most, "bytes")
         # Vocabularies may hold bytes that are not UTF-8; this keeps them recoverable.
         return str(self.take(size), "utf-8", "surrogateescape")
 
@@ -54,6 +67,8 @@ class Cursor:
                 break
             start = end + 8
             end = start + read_size(data, end)[0]
+            if end - start > LONGEST_NAME:
+                self.at_most(end - start, LONGEST_NAME, "bytes in one string")
             if end - 8 <= last:
                 texts.append(str(data[start:end], "utf-8", "surrogateescape"))
         self.take(end - self.position + 8 * (count - len(texts)))

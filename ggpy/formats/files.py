@@ -28,9 +28,18 @@ def map_file(path: Path) -> np.ndarray:
         if status.st_size == 0:
             raise FileError(f"{path}: the file is empty")
         with path.open("rb") as file:
+            _check_downloaded(path, file.read(_HEAD).decode("utf-8-sig", "ignore"))
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from error
+
+
+def _check_downloaded(path: Path, head: str) -> None:
+    """Name what a failed download leaves in a file's place."""
+    if head.startswith("version https://git-lfs"):
+        raise FileError(f"{path}: a Git LFS pointer, and not the file itself; run `git lfs pull`")
+    if head.lstrip().lower().startswith(("<!doctype html", "<html", "<?xml")):
+        raise FileError(f"{path}: a web page, and not the file itself; download the raw file")
 
 
 @contextlib.contextmanager
@@ -74,6 +83,7 @@ def _encoding(head: bytes) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    map_file(path)  # for its checks
     try:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:

@@ -14,11 +14,15 @@ from ggpy.formats.checkpoint import (
     cut_tensor,
     tensor_error,
 )
-from ggpy.formats.cursor import Cursor
+from ggpy.formats.cursor import LONGEST_TEXT, Cursor
 from ggpy.formats.encodings import measure
+from ggpy.rounding import round_up
 
 MAGIC = b"GGUF"
 
+_ALIGNMENT = 32
+_MOST_ENTRIES = 1 << 16  # of settings, and of tensors
+_MOST_VALUES = 1 << 21  # in an array
 _STRING, _ARRAY = 8, 9
 # Value type -> `struct` code.
 _NUMBERS = {
@@ -46,11 +50,25 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
+class _Header(NamedTuple):
+    cursor: Cursor  # at its end
+    metadata: Settings
+    entries: list[_Entry]  # by their offsets
+
+    def is_padded_to(self, alignment: int) -> bool:
+        end = max((entry.offset + entry.size for entry in self.entries), default=0)
+        padded = round_up(self.cursor.position, alignment) + round_up(end, alignment)
+        aligned = not any(entry.offset % alignment for entry in self.entries)
+        return aligned and padded == len(self.cursor.file)
+
+
 def read(path: Path) -> Checkpoint:
     """Read a file, or all the shards of which it is one."""
-    metadata, tensors = _read_file(path)
-    if metadata.get("split.count", int, 0) > 1:
-        metadata, tensors = _read_shards(path, metadata.size("split.count"))
+    header = _read_header(path)
+    if header.metadata.get("split.count", int, 0) > 1:
+        metadata, tensors = _read_shards(path, header.metadata.size("split.count"))
+    else:
+        metadata, tensors = header.metadata, _tensors(header, _ALIGNMENT)
     architecture = metadata.get("general.architecture", str)
     return Checkpoint(
         path,
@@ -71,18 +89,21 @@ def _read_shards(path: Path, count: int) -> tuple[Settings, dict[str, StoredTens
     headers = []
     tensors: dict[str, StoredTensor] = {}
     for index in range(count):
-        header, shard = _read_file(path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf"))
-        if header.get("split.no", int) != index:
-            raise header.error("split.no", f"its name says {index}")
-        headers.append(header)
-        for tensor in shard.values():
+        shard = _read_header(path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf"))
+        if shard.metadata.get("split.no", int) != index:
+            raise shard.metadata.error("split.no", f"its name says {index}")
+        headers.append(shard.metadata)
+        # The `gguf` package pads every shard to an alignment that it states only in the first.
+        first = headers[0].size("general.alignment", _ALIGNMENT)
+        alignment = first if shard.is_padded_to(first) else _ALIGNMENT
+        for tensor in _tensors(shard, alignment).values():
             add_tensor(tensors, tensor)
     if headers[0].get("split.tensors.count", int) != len(tensors):
         raise headers[0].error("split.tensors.count", f"the shards hold {len(tensors)}")
     return headers[0], tensors
 
 
-def _read_file(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
+def _read_header(path: Path) -> _Header:
     cursor = Cursor(path)
     if cursor.take(4) != MAGIC:
         raise FileError(f"{path}: not a GGUF file")
@@ -92,13 +113,18 @@ def _read_file(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
     tensor_count, key_count = cursor.numbers("Q", 2)
     cursor.reading = f"a header of {key_count} settings and {tensor_count} tensors"
     cursor.expect(8 * (tensor_count + key_count))
+    cursor.at_most(max(tensor_count, key_count), _MOST_ENTRIES, "of one kind")
 
     metadata = _read_metadata(cursor, key_count)
-    entries = sorted(_read_entry(cursor) for _ in range(tensor_count))
-    alignment = metadata.size("general.alignment", 32)
+    return _Header(cursor, metadata, sorted(_read_entry(cursor) for _ in range(tensor_count)))
+
+
+def _tensors(header: _Header, default_alignment: int) -> dict[str, StoredTensor]:
+    (cursor, metadata, entries), path = header, header.cursor.path
+    alignment = metadata.size("general.alignment", default_alignment)
     if alignment.bit_count() != 1:
         raise metadata.error("general.alignment", "expected a power of two")
-    data_start = cursor.position + -cursor.position % alignment
+    data_start = round_up(cursor.position, alignment)
 
     tensors: dict[str, StoredTensor] = {}
     for offset, size, name, dtype, shape in entries:
@@ -109,7 +135,7 @@ def _read_file(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
     for before, after in itertools.pairwise(entries):
         if before.offset + before.size > after.offset:
             raise tensor_error(path, after.name, f"overlaps {before.name!r}")
-    return metadata, tensors
+    return tensors
 
 
 def _read_metadata(cursor: Cursor, count: int) -> Settings:
@@ -123,12 +149,15 @@ def _read_metadata(cursor: Cursor, count: int) -> Settings:
         kind = cursor.number("I")
         if kind == _ARRAY:
             values[key] = _read_values(cursor, cursor.number("I"), cursor.number("Q"))
+        elif kind == _STRING:
+            values[key] = cursor.text(cursor.number("Q"), LONGEST_TEXT)
         else:
             (values[key],) = _read_values(cursor, kind, 1)
     return Settings(cursor.path, values)
 
 
 def _read_values(cursor: Cursor, kind: int, count: int) -> list[Any]:
+    cursor.at_most(count, _MOST_VALUES, "values")
     if kind in _NUMBERS:
         return list(cursor.numbers(_NUMBERS[kind], count))
     if kind == _STRING:

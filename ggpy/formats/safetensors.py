@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats.checkpoint import Settings, StoredTensor, add_tensor, cut_tensor
-from ggpy.formats.cursor import Cursor
+from ggpy.formats.cursor import LONGEST_TEXT, Cursor
 from ggpy.formats.files import read_json
 
 SINGLE = "model.safetensors"
@@ -44,7 +44,7 @@ def _read_file(path: Path) -> list[StoredTensor]:
             pass
     except (safetensors.SafetensorError, OSError) as error:
         raise FileError(f"{path}: truncated or damaged: {error}") from error
-    header = json.loads(cursor.text(cursor.number("Q")))
+    header = json.loads(cursor.text(cursor.number("Q"), LONGEST_TEXT))
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from ggpy.formats.files import read_json, read_text
 from ggpy.formats.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary
 
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_MOST_TOKENS = 2_000_000
+_LARGE_NUMBER = re.compile(r":\s*(?:\d{7}|[\d.]+[eE])")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a pair
 _SPACE_RULE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREFIX_RULE = {"type": "Prepend", "prepend": SPACE}
 
@@ -37,6 +41,8 @@ def read_config(folder: Path) -> Config:
         if key.endswith("_token")
     }
     special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
+    if _SURROGATE.search("".join(special_tokens.values())):
+        raise FileError(f"{path}: a special token is not valid Unicode")
     if (own_file := folder / "chat_template.jinja").exists():
         return Config(values, special_tokens, read_text(own_file), own_file)
     template = values.get("chat_template")
@@ -45,7 +51,25 @@ def read_config(folder: Path) -> Config:
             template = entry.get("template")
     if not isinstance(template, str | None):
         raise FileError(f"{path}: chat_template is not text, and names no default")
+    if _SURROGATE.search(template or ""):
+        raise FileError(f"{path}: chat_template is not valid Unicode")
     return Config(values, special_tokens, template, path)
+
+
+def checked_text(path: Path) -> str:
+    """For the `tokenizers` library, which allocates by the largest id, and aborts if it cannot."""
+    text = read_text(path)
+    if _LARGE_NUMBER.search(text):  # parsing every file twice would delay the first token
+        try:
+            description = json.loads(text)
+            vocabulary = description["model"]["vocab"]
+            ids = [added["id"] for added in description.get("added_tokens") or []]
+            largest = max([0, *ids, *(vocabulary.values() if isinstance(vocabulary, dict) else ())])
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+        if largest >= _MOST_TOKENS:
+            raise FileError(f"{path}: it has the token id {largest}; ids end at {_MOST_TOKENS:,}")
+    return text
 
 
 def read(path: Path) -> Vocabulary:

@@ -3,19 +3,17 @@
 The pickle is given none of the functions that it names, only stand-ins that note their arguments.
 """
 
-import collections
-import io
 import math
-import pickle
-import pickletools
 import struct
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggpy.errors import FileError
+from ggpy.formats import pickles
 from ggpy.formats.checkpoint import StoredTensor, tensor_error
 from ggpy.formats.files import map_file
 
@@ -27,6 +25,9 @@ _STORAGES = {
     "torch.BFloat16Storage": "bf16",
     "torch.DoubleStorage": "f64",
 }
+_LONGEST_PICKLE = 1 << 20  # room for 8,000 tensors
+_MOST_AXES = 8
+_MOST_SHARING = 4
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the name and the extra field
 
 
@@ -39,29 +40,20 @@ class _View(NamedTuple):
     strides: Any
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, path: Path, data: bytes) -> None:
-        super().__init__(io.BytesIO(data))
-        self._path = path
-
-    def find_class(self, module: str, name: str) -> Any:
-        match named := f"{module}.{name}":
-            case "collections.OrderedDict":
-                return collections.OrderedDict
-            case "torch._utils._rebuild_tensor_v2":
-                return lambda *arguments: _View(*arguments[:4])
-            case "torch._utils._rebuild_parameter":
-                return lambda tensor, *options: tensor
-        if named in _STORAGES:
-            return _STORAGES[named]
-        raise FileError(
-            f"{self._path}: it names {named[:200]!r}; ggpy reads only a dictionary of "
-            "floating-point tensors, and runs no code from a file"
-        )
-
-    def persistent_load(self, storage: Any) -> tuple[Any, Any]:
-        _, dtype, key, *_ = storage
-        return dtype, key
+def _stand_in(path: Path, name: str) -> Any:
+    match name:
+        case "collections.OrderedDict":
+            return dict
+        case "torch._utils._rebuild_tensor_v2":
+            return lambda *arguments: _View(*arguments[:4])
+        case "torch._utils._rebuild_parameter":
+            return lambda tensor, *options: tensor
+    if name in _STORAGES:
+        return _STORAGES[name]
+    raise FileError(
+        f"{path}: it names {name[:200]!r}; ggpy reads only a dictionary of "
+        "floating-point tensors, and runs no code from a file"
+    )
 
 
 def read(path: Path) -> dict[str, StoredTensor]:
@@ -69,20 +61,20 @@ def read(path: Path) -> dict[str, StoredTensor]:
     try:
         records = _records(path)
         pickled = records["data.pkl"].tobytes()
-        for opcode, argument, _ in pickletools.genops(pickled):
-            # The unpickler would allocate a table as long as this index.
-            if opcode.name.endswith("PUT") and int(argument or 0) > len(pickled):
-                raise ValueError("an index in its pickle is out of range")
-        views = _Unpickler(path, pickled).load()
+        views = pickles.load(pickled, partial(_stand_in, path), lambda storage: storage[1:3])
     except FileError:
         raise
-    except Exception as error:  # `pickle` may raise anything on bad data
+    except Exception as error:  # `zipfile` may raise anything on bad data
         raise FileError(f"{path}: truncated, damaged or not a PyTorch file: {error!r}") from error
     if "byteorder" in records and records["byteorder"].tobytes() != b"little":
         raise FileError(f"{path}: not little-endian")
-    if not isinstance(views, dict) or not all(isinstance(name, str) for name in views):
+    if not isinstance(views, dict):
         raise FileError(f"{path}: expected a dictionary of tensors by name")
-    return {name: _tensor(path, name, view, records) for name, view in dict.items(views)}
+    arrays = {name: _array(path, name, view, records) for name, view in views.items()}
+    # Tied weights share a storage, but many copies of one would fill the memory.
+    if sum(array.nbytes for _, array in arrays.values()) > _MOST_SHARING * path.stat().st_size:
+        raise FileError(f"{path}: its tensors overlap, and are far larger than the file")
+    return {name: _tensor(path, name, *typed) for name, typed in arrays.items()}
 
 
 def _records(path: Path) -> dict[str, np.ndarray]:
@@ -97,11 +89,15 @@ def _records(path: Path) -> dict[str, np.ndarray]:
             start = member.header_offset + _LOCAL_HEADER.size + sum(sizes)
             records[name] = file[start : start + member.file_size]
             if name == "data.pkl":
+                if max(member.file_size, member.compress_size) > _LONGEST_PICKLE:
+                    raise FileError(f"{path}: its pickle is over {_LONGEST_PICKLE:,} bytes long")
                 archive.read(member)  # verifies its checksum
     return records
 
 
-def _tensor(path: Path, name: str, view: Any, records: dict[str, np.ndarray]) -> StoredTensor:
+def _array(
+    path: Path, name: str, view: Any, records: dict[str, np.ndarray]
+) -> tuple[str, np.ndarray]:
     if not isinstance(view, _View):
         raise FileError(f"{path}: {name[:200]!r} is not a tensor, but a {type(view).__name__}")
     try:
@@ -109,6 +105,8 @@ def _tensor(path: Path, name: str, view: Any, records: dict[str, np.ndarray]) ->
         if dtype not in _STORAGES.values():
             raise TypeError("its storage has no type")
         storage, size = records["data/" + key], int(dtype[-2:]) // 8
+        if max(len(view.shape), len(view.strides)) > _MOST_AXES:
+            raise ValueError(f"it has more than {_MOST_AXES} axes")
         strides = [size * int(stride) for stride in view.strides]
         # NumPy checks that the view lies within the storage.
         array: np.ndarray = np.ndarray(
@@ -118,5 +116,9 @@ def _tensor(path: Path, name: str, view: Any, records: dict[str, np.ndarray]) ->
         raise tensor_error(path, name, f"does not fit its storage: {error!r}") from error
     if not 0 < math.prod(array.shape) * size <= len(storage):
         raise tensor_error(path, name, f"has the impossible shape {array.shape}")
+    return dtype, array
+
+
+def _tensor(path: Path, name: str, dtype: str, array: np.ndarray) -> StoredTensor:
     values = np.ascontiguousarray(array)
     return StoredTensor(path, name, dtype, values.shape, values.reshape(-1).view(np.uint8))

@@ -41,7 +41,7 @@ def test_a_function_that_the_file_names_is_refused_and_not_called(tmp_path):
         (view("0", STORAGE, 0, (2**20, 2**20), (0, 0)), "'w' has the impossible shape"),
         (view("0", np.arange(3), 0, (3,), (1,)), "torch.LongStorage"),
         (plain("cuda fp16"), "'w' is not a tensor"),
-        (b"Nr\xff\xff\xff\x7f", "index in its pickle"),
+        (b"Nr\xff\xff\xff\x7f", "is not a tensor"),
         (view("0", STORAGE, 0, (2, 3), (3, 1)), "not RWKV"),
     ],
     ids=range(9),

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ggpy.formats.files import read_text
-from ggpy.formats.tokenizer_json import read_config
+from ggpy.errors import FileError
+from ggpy.formats.tokenizer_json import checked_text, read_config
 from ggpy.llm.chat import ChatTemplate
 from ggpy.llm.tokenizer.base import Tokenizer
 from ggpy.llm.tokenizer.library import Compiled
@@ -11,7 +11,7 @@ from ggpy.llm.tokenizer.library import Compiled
 
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
-        self._compiled = Compiled(path, read_text(path))
+        self._compiled = Compiled(path, checked_text(path))
         self._tokenizer = self._compiled.tokenizer
         self.vocabulary = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         config = read_config(path.parent)
@@ -21,7 +21,10 @@ class JsonTokenizer(Tokenizer):
             )
         stop = self._tokenizer.token_to_id(config.special_tokens.get("eos_token", ""))
         self.stop_tokens = frozenset() if stop is None else frozenset([stop])
-        first = self.encode("a")[:1]
+        sample = self.encode("a")
+        if max(sample, default=0) >= self.vocabulary:
+            raise FileError(f"{path}: it gives the token {max(sample)}, not in its vocabulary")
+        first = sample[:1]
         if first and first != self.encode("a", add_special=False)[:1]:
             (self.start_token,) = first
 
