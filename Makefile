@@ -6,11 +6,12 @@ EXTRAS ?= dev
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 PYTEST_FLAGS ?=
+FUZZ_FLAGS ?=
 
 BIN := $(VENV)/bin
 comma := ,
 
-.PHONY: run test test-peers lint
+.PHONY: run test test-peers fuzz lint
 
 run: $(VENV)/installed
 	@$(BIN)/ggpy run -b cpu -m "$(MODEL)" -p "$(PROMPT)"
@@ -20,6 +21,9 @@ test: $(VENV)/installed-$(subst $(comma),-,$(EXTRAS))
 
 test-peers: $(VENV)/installed-dev-peers
 	$(BIN)/pytest -m peer $(PYTEST_FLAGS)
+
+fuzz: $(VENV)/installed-dev-fuzz
+	$(BIN)/python -m tests.fuzz $(FUZZ_FLAGS)
 
 lint: $(VENV)/installed-$(subst $(comma),-,$(EXTRAS))
 	$(BIN)/ruff check

@@ -31,6 +31,18 @@ def test_a_fused_output_does_not_overwrite_a_live_input(backend):
     assert nmse(inputs.run(plan), graphs.rms_norm(xs * 2, 1e-6) * ws + xs * 2) < 1e-12
 
 
+def test_two_outputs_of_one_span_are_right_run_after_run(backend):
+    inputs = Inputs()
+    (a, first), (b, second), (w, ws) = inputs(3, 4096), inputs(3, 4096), inputs(4096)
+    total = a + b
+    plan = compile_on(backend, [total, gg.rms_norm(total, 1e-6) * w])
+    assert patterns_of(plan) == ([None, "norm_mul"] if backend == "numpy" else ["row_program"])
+    for _ in range(3):
+        added, normed = inputs.run(plan)
+        assert nmse(added, first + second) < 1e-14
+        assert nmse(normed, graphs.rms_norm(first + second, 1e-6) * ws) < 1e-12
+
+
 def test_rows_of_two_widths_run_as_two_steps(tuned_backend):
     inputs = Inputs()
     x, xs = inputs(4, 128)

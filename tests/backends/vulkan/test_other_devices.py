@@ -37,13 +37,19 @@ def large(vulkan, claiming):
 
 
 @pytest.fixture(params=["least", "large"])
-def device(request, vulkan, monkeypatch):
+def device(request, vulkan, claiming, monkeypatch):
     """The backend, with the names of the shaders that it has been given in `ran`, and in
     `shares` among how many blocks the last one shares out a sum."""
     from ggpy_vulkan.driver import pipelines
 
-    backend, spirv = request.getfixturevalue(request.param), pipelines.spirv
-    emulates = backend.card.subgroup > vulkan.card.subgroup
+    if isinstance(request.param, int):  # a size of subgroup
+        if vulkan.adapter.kind != "software":
+            pytest.skip("a real device runs only its own size of subgroup")
+        card = replace(vulkan.card, subgroup=request.param, matrices=False, software=False)
+        backend = claiming(card=card)
+    else:
+        backend = request.getfixturevalue(request.param)
+    spirv, emulates = pipelines.spirv, backend.card.subgroup not in (1, vulkan.card.subgroup)
     monkeypatch.setattr(backend, "ran", [], raising=False)
     monkeypatch.setattr(backend, "shares", None, raising=False)
     record = backend.device.record
@@ -173,6 +179,17 @@ def test_a_prompt_attends_on_matrices_and_reads_no_key_past_its_last(device):
     expected = attend(qs[0], ks[:, :150], vs[:, :150], causal)
     assert 1e-9 < nmse(inputs.run(gg.compile(out, device))[0], expected) < 1e-6  # it rounds
     assert device.ran == ["attention"]
+
+
+@pytest.mark.parametrize("device", [8, 16, 32, 64], indirect=True)
+def test_reductions_are_right_for_any_size_of_subgroup(device):
+    inputs = Inputs()
+    (w, ws), (x, xs) = random_weight(inputs.rng, "f32", (75, 1000)), inputs(1, 1000)
+    outputs = [gg.mul_mat(w, x), gg.rms_norm(x, 1e-5)]
+    product, normed = inputs.run(gg.compile(outputs, device, fuse=False, fallback=False))
+    assert nmse(product, xs @ ws.T) < 1e-11
+    assert nmse(normed, graphs.rms_norm(xs, 1e-5)) < 1e-12
+    assert sorted(device.ran) == ["matvec", "row_program"]
 
 
 def test_a_head_that_needs_too_many_threads_is_refused(least):
