@@ -41,11 +41,14 @@ class ChatTemplate:
                 f"got {reprlib.repr(messages)}"
             )
         try:
-            return self._template.render(
+            text = self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, **self.special_tokens
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise gg.Error(f"{self.path}: the chat template failed: {error}") from error
+        if not text:
+            raise gg.Error(f"{self.path}: the chat template gave no text")
+        return text
 
     @functools.cached_property
     def _template(self) -> "jinja2.Template":

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from ggpy_tools.matrix.table import Cell, Column, column_of
 Row = dict[str, str]
 
 _CASE_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
-_TRUTHS = {"1": True, "true": True, "0": False, "false": False}
+_TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def merged(columns: Sequence[Column], more: Sequence[Column], source: Path) -> list[Column]:
@@ -48,7 +49,7 @@ def read_columns(path: Path) -> list[Column]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, Row]]:
-    text = read_text(path).lstrip()
+    text = re.sub(r"\Asep=.\n", "", read_text(path).lstrip())  # a hint for Excel
     delimiter = max(",;\t", key=text.partition("\n")[0].count)  # as a spreadsheet may save it
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
