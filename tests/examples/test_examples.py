@@ -2,14 +2,8 @@
 
 import json
 import os
-import subprocess
-import sys
-import sysconfig
-import zipfile
 
 import numpy as np
-import pytest
-from hatchling.builders.wheel import WheelBuilder
 
 from tests.llm import tiny
 from tests.measures import nmse
@@ -39,33 +33,6 @@ for backend, own in [("cpu", True), ("numpy", False)]:
     expected = x + np.sin(x * alpha) ** 2 / (alpha + 0.25)
     assert np.allclose(plan(x=np.vstack([alpha, x])), expected, atol=1e-5)
 """
-
-
-@pytest.fixture(scope="module")
-def examples(pytestconfig):
-    return pytestconfig.rootpath / "examples"
-
-
-@pytest.fixture(scope="module")
-def python(tmp_path_factory, examples):
-    """Runs a Python that has the two wheels and their dependencies."""
-    site = tmp_path_factory.mktemp("site")
-    for project in (examples.parent, examples / "backend"):
-        for wheel in WheelBuilder(str(project)).build(directory=str(site), versions=["standard"]):
-            with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(site)
-    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-
-    def run(*arguments, folder=site):
-        # -S leaves out the editable install.
-        command = [sys.executable, "-S", "-B", *map(str, arguments)]
-        environment = {**os.environ, "PYTHONPATH": path}
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    run.site = site
-    return run
 
 
 def own_tests(python, file, *flags):

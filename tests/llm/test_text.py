@@ -77,6 +77,7 @@ def test_the_default_among_named_templates_is_used(tmp_path):
         ("{{ messages.__class__.__name__ }}", HELLO, "unsafe"),
         ("{{ messages.pop() }}", HELLO, "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", HELLO, "roles must alternate"),
+        ("{# nothing #}", HELLO, "the chat template gave no text"),
         ("{% for %}", HELLO, "tokenizer_config.json: the chat template failed"),
         (tiny.TEMPLATE, [{"text": "hi"}], "expected a list of"),
         ("vicuna-orca", HELLO, "'vicuna-orca' is a name"),

@@ -64,6 +64,7 @@ def test_ggmls_file_and_another_machines_are_merged_in(ggpy, tmp_path):
         GGML.replace("\n", "\r\n").encode("utf-8-sig"),
         GGML.replace('","', '"\t"').encode("utf-16"),
         GGML.replace('","', '";"').replace('"1"', "TRUE").replace('"0"', "FALSE").encode(),
+        ("sep=,\n" + GGML.replace('"1"', '"1.0"')).encode(),
         f"\n{GGML}\n,,,,,,\n{GGML}".encode(),
     ],
 )

@@ -123,7 +123,7 @@ def import_arrow(path: Path) -> ModuleType:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise gg.FileError(f"{path}: Parquet needs pyarrow; `pip install pyarrow`") from None
+        raise gg.FileError(f'{path}: Parquet needs pyarrow: pip install ".[parquet]"') from None
     return pyarrow
 
 
