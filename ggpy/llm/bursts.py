@@ -2,12 +2,12 @@
 
 import math
 import time
-from typing import Any
 
 import numpy as np
 
 import ggpy as gg
-from ggpy import Tensor, discovery
+from ggpy import Tensor
+from ggpy.budget import Budget
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import Sampler
 from ggpy.llm.sequence import Sequence, feed_relayed
@@ -32,7 +32,9 @@ class Bursts:
     def suits(self, sampler: Sampler) -> bool:
         vocabulary = self._runner.network.vocabulary
         few = sampler.most_candidates(vocabulary) <= MOST_CANDIDATES
-        return few and vocabulary <= _MOST_IDS and _on_one_accelerator(self._runner.options)
+        return (
+            few and vocabulary <= _MOST_IDS and _on_one_accelerator(self._runner.options["budgets"])
+        )
 
     def _prepare(self, sampler: Sampler) -> gg.Plan:
         """Build both plans of a token, and return the one that chooses it."""
@@ -68,13 +70,10 @@ class Bursts:
         return [(int(token), best) for token, best in chosen]
 
 
-def _on_one_accelerator(options: dict[str, Any]) -> bool:
+def _on_one_accelerator(budget: Budget) -> bool:
     """Otherwise the host takes part in every step anyway."""
-    named = options["backend"]
-    names = named if isinstance(named, list | tuple) else [named]
-    if len(names) > 1:
-        return False
-    return not (discovery.best_backend() if named is None else discovery.backend(names[0])).host
+    used = {budget.backends[0], *budget.pins.values(), *(budget.homes or {}).values()}
+    return len(used) == 1 and not used.pop().host
 
 
 def inputs(plan: gg.Plan, sampler: Sampler) -> dict[str, np.ndarray]:

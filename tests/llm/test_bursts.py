@@ -59,7 +59,7 @@ def lengths(monkeypatch):
         seen.append(len(chosen))
         return chosen
 
-    monkeypatch.setattr(bursts, "_on_one_accelerator", lambda options: True)
+    monkeypatch.setattr(bursts, "_on_one_accelerator", lambda budget: True)
     monkeypatch.setattr(bursts, "BURST_SECONDS", 1e6)
     monkeypatch.setattr(bursts.Bursts, "run", watched)
     return seen
@@ -129,4 +129,15 @@ def test_only_one_accelerator_and_few_candidates_get_bursts(tmp_path, backend):
     on_a_gpu = backend in ("cuda", "vulkan")
     assert suits(Sampler()) == suits(Sampler(temperature=0, top_k=0)) == on_a_gpu
     assert not suits(Sampler(top_k=0))
-    assert not llm.load(path, [backend, "numpy"])._bursts.suits(Sampler())
+    assert llm.load(path, [backend, "numpy"])._bursts.suits(Sampler()) == on_a_gpu
+    split = llm.load(path, [backend, "numpy"], pin={"blk.1.*": "numpy"})
+    assert not split._bursts.suits(Sampler())
+
+
+def test_a_gpu_that_has_a_budget_decodes_in_bursts(tmp_path, need):
+    path, true_logits = tiny.write(tmp_path, "llama")
+    options = {"budgets": {"vulkan": 50 << 20}, "precision": "exact"}
+    model = llm.load(path, [need("vulkan"), "numpy"], **options)
+    assert list(model.generate_tokens(PROMPT, 4, seed=1)) == expected(true_logits, 4, seed=1)
+    (plan,) = model._bursts._plans.values()
+    assert {step.backend for step in plan.steps} == {"vulkan"}
