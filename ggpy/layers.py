@@ -6,7 +6,7 @@ weight is a layer by itself. A node belongs to the latest layer that it depends 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from ggpy.backend import Backend
 from ggpy.budget import Budget
@@ -33,8 +33,8 @@ def stored_inputs(node: Tensor) -> list[Tensor]:
     return [x for x in bases if isinstance(x, Const | State) and x.literal is None]
 
 
-def computed(roots: Iterable[Tensor]) -> list[Tensor]:
-    return [x for x in topological(roots) if x.kind not in (Kind.LEAF, Kind.VIEW)]
+def computed(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor]:
+    return [x for x in topological(roots, stop) if x.kind not in (Kind.LEAF, Kind.VIEW)]
 
 
 def levels(nodes: Sequence[Tensor], of_weights: Mapping[Tensor, int]) -> dict[Tensor, int]:

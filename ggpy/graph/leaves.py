@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,13 +25,27 @@ STATE = structural("STATE", Kind.LEAF)
 class Const(Tensor):
     """Fixed values."""
 
-    __slots__ = ("_buffers", "_data")
+    __slots__ = ("_buffers", "_read", "_values")
 
-    def __init__(self, data: np.ndarray, shape: Shape, dtype: str, name: str | None = None) -> None:
+    def __init__(
+        self,
+        data: np.ndarray | Callable[[], np.ndarray],
+        shape: Shape,
+        dtype: str,
+        name: str | None = None,
+    ) -> None:
         super().__init__(CONST, shape, dtype)
-        self._data = data
+        self._read: Callable[[], np.ndarray] | None = data if callable(data) else None
+        self._values: np.ndarray | None = None if callable(data) else data
         self.name = name
         self._buffers: dict[Backend, Buffer] = {}
+
+    @property
+    def _data(self) -> np.ndarray:
+        if (values := self._values) is None:
+            assert self._read
+            values = self._values = self._read()
+        return values
 
     def has_buffer(self, backend: "Backend") -> bool:
         return backend in self._buffers
@@ -51,8 +65,11 @@ class Const(Tensor):
         if backend not in self._buffers:
             with backend.lock:
                 memory, _, _ = self._buffers[backend] = backend.store(self)
-            if not isinstance(memory, np.ndarray) or not np.may_share_memory(memory, self._data):
-                release_pages(self._data)
+            values = self._values
+            kept = isinstance(memory, np.ndarray) and np.may_share_memory(memory, values)
+            if values is not None and not kept:
+                release_pages(values)
+                self._values = None if self._read else values
         return self._buffers[backend]
 
 
@@ -196,8 +213,20 @@ def const(
 
     Numbers are converted or quantised to `dtype`, and copied unless the array is read-only.
     Bytes that are already quantised come as uint8 with their `shape`, and are never copied.
+    A function that returns the values comes with `dtype` and `shape`, and is called only when a
+    device needs them.
     """
     who = f"const {name!r}" if name else "const"
+    if callable(values):
+        if dtype is None or shape is None:
+            raise ShapeError(f"{who}: a function needs the dtype= and shape= of its values")
+        dtype, shape = dtypes.check_dtype(who, dtype), as_shape(who, shape)
+        _check_rows(who, shape, dtype)
+        return Const(lambda: _made(who, values(), dtype, shape, name)._data, shape, dtype, name)
+    return _made(who, values, dtype, shape, name)
+
+
+def _made(who: str, values: Any, dtype: str | None, shape: Any, name: str | None) -> Const:
     if isinstance(values, bytes | bytearray | memoryview):
         values = np.frombuffer(values, np.uint8)
     array = dtypes.as_numbers(who, values)
@@ -230,10 +259,14 @@ def _checked_bytes(who: str, array: np.ndarray, shape: Shape, dtype: str) -> np.
     return np.ascontiguousarray(array).reshape(-1)
 
 
-def _blocks(who: str, array: np.ndarray, shape: Shape, dtype: str) -> np.ndarray:
+def _check_rows(who: str, shape: Shape, dtype: str) -> None:
     block = dtypes.BLOCKS[dtype].values
-    if not shape or shape[-1] % block:
+    if block > 1 and (not shape or shape[-1] % block):
         raise ShapeError(f"{who}: rows of {dtype} hold a multiple of {block} values; got {shape}")
+
+
+def _blocks(who: str, array: np.ndarray, shape: Shape, dtype: str) -> np.ndarray:
+    _check_rows(who, shape, dtype)
     if array.dtype != np.uint8:
         values = _reshaped(who, array, shape)
         if not np.isfinite(values).all():

@@ -47,6 +47,8 @@ def load(
     *,
     context: int | None = None,
     sequences: int = 1,
+    stages: int | None = None,
+    cluster: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Model:
@@ -54,7 +56,8 @@ def load(
 
     `context` caps a sequence's length. Where memory is short, room is kept for `sequences` of that
     length. `tokenizer` names a tokenizer's file, its folder or its Hugging Face model, to use in
-    place of the model's own. The rest goes to `gg.compile`.
+    place of the model's own. With `stages`, the layers are shared out among so many workers of a
+    Ray `cluster`, named as "host:port", or else started here. The rest goes to `gg.compile`.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise gg.FileError(f"load: expected a path or a Hugging Face name, got {source!r}")
@@ -62,12 +65,40 @@ def load(
         context = check_integer("context", context, least=1)
     sequences = check_integer("sequences", sequences, least=1)
     options["backend"] = backend
-    gg.compile([], **options)  # a wrong option should fail now, not after a download
+    if stages is None:
+        if cluster is not None:
+            raise gg.Error("load: a cluster needs stages=, the number of workers to use there")
+        gg.compile([], **options)  # a wrong option should fail now, not after a download
+    else:
+        stages = check_integer("stages", stages, least=1)
+        _check_remote_options(options)
 
     checkpoint, build = open_checkpoint(source)
     loader = Loader(checkpoint, exact=options.get("precision") == "exact")
     network = build(loader)
     loader.finish()
     check_pins(options.get("pin") or (), network, loader.pools)
-    runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
+    if stages is None:
+        runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
+    else:
+        from ggpy.cluster import LOCAL
+        from ggpy.llm.stages.driver import StagedRunner
+        from ggpy.llm.stages.stage import Recipe, fingerprint
+
+        path = os.path.expanduser(source)
+        path = os.path.abspath(path) if os.path.exists(path) else path
+        identity = (checkpoint.architecture, build, fingerprint(checkpoint))
+        recipe = Recipe(path, *identity, context, sequences, options)
+        address = LOCAL if cluster is None else cluster
+        runner = StagedRunner(network, loader.pools, recipe, stages, address)
     return Model(checkpoint, runner, tokenizer)
+
+
+def _check_remote_options(options: dict[str, Any]) -> None:
+    """The workers check the devices, which this machine may lack."""
+    named = options["backend"]
+    names = [] if named is None else named if isinstance(named, list | tuple) else [named]
+    if not all(isinstance(name, str) for name in names):
+        raise gg.BackendError(f"load: stages take their backends by name; got {named!r}")
+    devices: dict[str, Any] = {"backend": "numpy", "budgets": None, "pin": None, "form": None}
+    gg.compile([], **(options | devices))

@@ -7,7 +7,6 @@ import numpy as np
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.budget import Budget
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import Sampler
 from ggpy.llm.sequence import Sequence, feed_relayed
@@ -32,9 +31,7 @@ class Bursts:
     def suits(self, sampler: Sampler) -> bool:
         vocabulary = self._runner.network.vocabulary
         few = sampler.most_candidates(vocabulary) <= MOST_CANDIDATES
-        return (
-            few and vocabulary <= _MOST_IDS and _on_one_accelerator(self._runner.options["budgets"])
-        )
+        return few and vocabulary <= _MOST_IDS and self._runner.on_one_accelerator
 
     def _prepare(self, sampler: Sampler) -> gg.Plan:
         """Build both plans of a token, and return the one that chooses it."""
@@ -68,12 +65,6 @@ class Bursts:
             fitting = BURST_SECONDS * count / max(time.perf_counter() - start, 1e-9)
             self._length = max(min(int(fitting), LONGEST_BURST), 1)
         return [(int(token), best) for token, best in chosen]
-
-
-def _on_one_accelerator(budget: Budget) -> bool:
-    """Otherwise the host takes part in every step anyway."""
-    used = {budget.backends[0], *budget.pins.values(), *(budget.homes or {}).values()}
-    return len(used) == 1 and not used.pop().host
 
 
 def inputs(plan: gg.Plan, sampler: Sampler) -> dict[str, np.ndarray]:

@@ -31,21 +31,24 @@ class Copier:
         self._plans_for(live, live, live.recurrent, 1)
         self._plans_for(live, live, live.caches, min(_MANY_ROWS, live.length))
 
-    def copy_recurrent(
+    def _copy_recurrent(
         self, source: Pools, slot: int, target: Pools, to: int, keep: bool = True
     ) -> None:
         for plan in self._plans_for(source, target, source.recurrent, 1):
             plan(sources=[slot], targets=[to], kept=[[int(keep)]])
 
+    def shelve(self, slot: int, shelf: Pools, to: int) -> None:
+        self._copy_recurrent(self._live, slot, shelf, to)
+
     def fork(self, slot: int, to: int, length: int) -> None:
         """`to` must be clear."""
-        self.copy_recurrent(self._live, slot, self._live, to)
+        self._copy_recurrent(self._live, slot, self._live, to)
         if self._live.caches:
             self._live.written[to] = length
             self._copy_caches(slot, to, range(length), length, _MANY_ROWS)
 
     def clear(self, slot: int) -> None:
-        self.copy_recurrent(self._live, slot, self._live, slot, keep=False)
+        self._copy_recurrent(self._live, slot, self._live, slot, keep=False)
         self._truncate(slot, 0, _MANY_ROWS)
 
     def prepare_rewind(self, shelf: Pools, snapshot: int | None) -> None:
@@ -57,7 +60,7 @@ class Copier:
     def rewind(self, slot: int, length: int, shelf: Pools, snapshot: int | None) -> None:
         """Keep `length` rows of the caches, and take the recurrent states from a snapshot."""
         if snapshot is not None:
-            self.copy_recurrent(shelf, snapshot, self._live, slot)
+            self._copy_recurrent(shelf, snapshot, self._live, slot)
         self._truncate(slot, length, _FEW_ROWS)
 
     def _truncate(self, slot: int, length: int, at_once: int) -> None:

@@ -49,7 +49,7 @@ class History:
         if len(snapshots) == _MOST_SNAPSHOTS:
             del snapshots[2]  # the second must stay, to take over from the first in time
         snapshot = Snapshot(runner, length)
-        runner.copier.copy_recurrent(runner.pools, slot, runner.shelf, snapshot.slot)
+        runner.copier.shelve(slot, runner.shelf, snapshot.slot)
         snapshots.append(snapshot)
 
     def cut(self, length: int, target: int) -> "History":

@@ -1,5 +1,6 @@
 """What an architecture's `build` is given: the file's settings and weights, and new pools."""
 
+import dataclasses
 import logging
 import math
 import re
@@ -35,11 +36,12 @@ class Loader:
         return self.consts[-1]
 
     def _matrix(self, name: str, stored: StoredTensor) -> gg.Tensor:
-        if stored.dtype == "f64":
-            return gg.const(encodings.to_f32(stored), name=name)
+        """It is read only when a device takes it, as reading may mean joining or converting."""
         if stored.dtype in gg.dtypes() and stored.dtype != "i32":
-            return gg.const(stored.data, dtype=stored.dtype, shape=stored.shape, name=name)
-        return self._convert(name, stored)
+            return gg.const(lambda: stored.data, stored.dtype, stored.shape, name)
+        target = "f32" if stored.dtype == "f64" else self._converted_type(stored)
+        convert = encodings.to_f32 if target == "f32" else encodings.to_q8_0
+        return gg.const(lambda: convert(stored), target, stored.shape, name)
 
     def vector(self, name: str, *shape: int) -> gg.Tensor:
         """A weight for elementwise ops, as F32. Files differ in how they fold these."""
@@ -98,14 +100,15 @@ class Loader:
             raise _shape_error(stored, shape)
         return stored
 
-    def _convert(self, name: str, stored: StoredTensor) -> gg.Tensor:
+    def _converted_type(self, stored: StoredTensor) -> str:
         target = "f32" if self._exact or stored.shape[-1] % 32 else "q8_0"
         if stored.dtype not in self._converted_types:
+            row = stored.data[: len(stored.data) // math.prod(stored.shape[:-1])]
+            # So that a type without a decoder is refused now.
+            encodings.to_f32(dataclasses.replace(stored, shape=stored.shape[-1:], data=row))
             self._converted_types.add(stored.dtype)
             _log.warning("no kernels for %s weights: converting them to %s", stored.dtype, target)
-        if target == "f32":
-            return gg.const(encodings.to_f32(stored), name=name)
-        return gg.const(encodings.to_q8_0(stored), dtype=target, shape=stored.shape, name=name)
+        return target
 
 
 def _shape_error(stored: StoredTensor, shape: tuple[int | None, ...]) -> gg.FileError:

@@ -22,4 +22,7 @@ class Network:
         x = self.embed(batch.tokens)
         for layer in self.layers:
             x = layer(x, batch)
+        return self.ending(x, batch, logits)
+
+    def ending(self, x: Tensor, batch: Batch, logits: str) -> list[Tensor]:
         return [] if logits == "none" else [self.head(x if logits == "all" else batch.last(x))]

@@ -43,14 +43,14 @@ class Pool:
 
 
 class Pools:
-    def __init__(self, pools: list[Pool], length: int) -> None:
-        self.slots = 1
+    def __init__(self, pools: list[Pool], length: int, slots: int = 1) -> None:
+        self.slots = slots
         self.length = length
-        self.states = {pool: gg.state(pool.zeros(1, length), name=pool.name) for pool in pools}
+        self.states = {pool: gg.state(pool.zeros(slots, length), name=pool.name) for pool in pools}
         self.recurrent = [pool for pool in pools if not pool.per_token]
         self.caches = [pool for pool in pools if pool.per_token]
         self.recurrent_size = sum(pool.size for pool in self.recurrent)
-        self.written = [0]  # for each slot, the row of its caches from which they are all zero
+        self.written = [0] * slots  # for each slot, the row from which its caches are all zero
         # Finalizers discard from this at any moment, as the collector may call them.
         self.taken: set[int] = set()
 

@@ -40,15 +40,8 @@ class Runner:
         sequences: int,
         options: dict[str, Any],
     ) -> None:
-        if context and network.context and context > network.context:
-            _log.warning("the model was trained on %d tokens, not %d", network.context, context)
-        self.network = network
-        self.context = context or network.context
-        self.lock = threading.RLock()
-        self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
-        self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
+        self._set_up(network, pools, context)
         self.relay = Relay(network.vocabulary)
-        self._steps: dict[tuple[int, int, Logits], Step] = {}
         self._budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
         self._budget.make_room = self._steps.clear
         self._budget.advice = "; load the model with the sequences= and context= that it will have"
@@ -56,6 +49,23 @@ class Runner:
         wish = Wish(sequences, context or self._within_context(USUAL_LENGTH))
         homes, self.largest_step = fit(self._budget, network, self.pools, weights, wish)
         self.copier = Copier(self.pools, homes, self.options)
+
+    def _set_up(self, network: Network, pools: list[Pool], context: int | None) -> None:
+        if context and network.context and context > network.context:
+            _log.warning("the model was trained on %d tokens, not %d", network.context, context)
+        self.network = network
+        self.context = context or network.context
+        self.lock = threading.RLock()
+        self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
+        self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
+        self._steps: dict[tuple[int, int, Logits], Step] = {}
+
+    @property
+    def on_one_accelerator(self) -> bool:
+        """Otherwise the host takes part in every step."""
+        budget = self._budget
+        used = {budget.backends[0], *budget.pins.values(), *(budget.homes or {}).values()}
+        return len(used) == 1 and not used.pop().host
 
     def take_slot(self) -> int:
         (slot,) = self.pools.free_slots(1)
@@ -68,8 +78,7 @@ class Runner:
     def take_shelf_slot(self) -> int:
         (slot,) = self.shelf.free_slots(1)
         if slot == self.shelf.slots:
-            self.copier.forget(self.shelf)
-            self.shelf.grow(2 * slot, 0, self._budget)
+            self.grow(self.shelf, 2 * slot, 0)
         self.shelf.taken.add(slot)
         return slot
 
@@ -82,7 +91,7 @@ class Runner:
 
     def reserve_length(self, length: int) -> None:
         if length > self.pools.length and self.pools.caches:
-            self._grow(self.pools.slots, self._within_context(bucket(length)))
+            self.grow(self.pools, self.pools.slots, self._within_context(bucket(length)))
 
     def split(self, start: int, count: int) -> list[int]:
         """How many tokens each step of a feed takes. The caches grow once, for all of them."""
@@ -122,16 +131,11 @@ class Runner:
         key = (sequences, tokens, logits)
         if key not in self._steps:
             self._reserve_slots(sequences)
-            shape = (sequences, tokens)
-            self._steps[key] = Step(
-                self.network, self.pools, self.relay, shape, logits, self.options
-            )
+            self._steps[key] = self._new_step((sequences, tokens), logits)
         return self._steps[key]
 
-    def run(
-        self, step: Step, slots: list[int], starts: list[int], tokens: list[int]
-    ) -> np.ndarray | None:
-        """As `Step.run`, with a batch padded by free slots. The result includes the padding."""
+    def run(self, step: Step, slots: list[int], starts: list[int], tokens: list[int]) -> Any:
+        """As `Step.run`, with a batch padded by free slots. The result is for `wait`."""
         sequences, width = step.shape
         if spare := sequences - len(slots):
             slots, starts = slots + self.pools.free_slots(spare), starts + [0] * spare
@@ -142,17 +146,25 @@ class Runner:
                     written[slot] = start + width
         return step.run(slots, starts, tokens)
 
+    def wait(self, result: Any) -> np.ndarray | None:
+        """The logits of a run, with their padding. This alone is called without the lock."""
+        return result[0] if result else None
+
+    def grow(self, pools: Pools, slots: int, length: int) -> None:
+        if pools is self.pools:
+            self._steps.clear()  # they hold the old states
+        self.copier.forget(pools)
+        pools.grow(slots, length, self._budget)
+        if self.pools.taken:
+            self.copier.prepare()
+
     def _reserve_slots(self, sequences: int) -> None:
         slots = slots_for(sequences)
         if slots > self.pools.slots:
-            self._grow(slots, self.pools.length)
+            self.grow(self.pools, slots, self.pools.length)
 
-    def _grow(self, slots: int, length: int) -> None:
-        self._steps.clear()  # they hold the old states
-        self.copier.forget(self.pools)
-        self.pools.grow(slots, length, self._budget)
-        if self.pools.taken:
-            self.copier.prepare()
+    def _new_step(self, shape: tuple[int, int], logits: Logits) -> Step:
+        return Step(self.network, self.pools, self.relay, shape, logits, self.options)
 
     def _within_context(self, length: int) -> int:
         return length if self.context is None else min(length, self.context)

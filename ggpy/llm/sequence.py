@@ -1,9 +1,10 @@
 """One stream of tokens through a model."""
 
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.history import History, Snapshot
 from ggpy.llm.pools import bucket
-from ggpy.llm.runner import Piece, Runner
-from ggpy.llm.step import Step
+from ggpy.llm.runner import Runner
+from ggpy.llm.step import Logits, Step
 
 
 class Sequence:
@@ -89,15 +90,18 @@ class Sequence:
             raise gg.Error("feed: expected at least one token, got none")
         with runner.lock:
             self._check_open()
-            if logits == "all":
-                return self._feed_for_all_logits(runner.pieces(self._length, ids, "all"), len(ids))
-            if len(ids) == 1:  # decoding, where every microsecond shows
+            wanted: Logits = "all" if logits == "all" else "last" if logits else "none"
+            if len(ids) == 1 and wanted != "all":  # decoding, where every microsecond shows
                 runner.check_room(self._length, 1)
                 runner.reserve_length(self._length + 1)
-                return self._advance(runner.step(1, 1, "last" if logits else "none"), ids)
-            for piece in runner.pieces(self._length, ids, "last" if logits else "none"):
-                result = self._advance(*piece)
-            return result
+                results = [self._advance(runner.step(1, 1, wanted), ids)]
+            else:
+                pieces = runner.pieces(self._length, ids, wanted)
+                results = [self._advance(*piece) for piece in pieces]
+        if wanted == "all" and pieces[0].step.shape[1] != len(ids):
+            return self._joined(results, [len(piece.tokens) for piece in pieces])
+        padded = runner.wait(results[-1])
+        return None if padded is None else padded[0]
 
     def fork(self) -> "Sequence":
         """An independent copy, with the same history."""
@@ -155,18 +159,16 @@ class Sequence:
             )
         saving.write(path, self._identity(), saved)
 
-    def _feed_for_all_logits(self, pieces: list[Piece], count: int) -> np.ndarray:
-        if pieces[0].step.shape[1] == count:
-            return self._advance(*pieces[0])  # type: ignore[return-value]
-        result, done = np.empty((count, self._runner.network.vocabulary), np.float32), 0
-        for step, tokens in pieces:
-            padded = self._advance(step, tokens)
+    def _joined(self, results: list[Any], sizes: list[int]) -> np.ndarray:
+        """Each result is dropped as it is copied, so that the logits are never held twice."""
+        joined = np.empty((sum(sizes), self._runner.network.vocabulary), np.float32)
+        for size, end in zip(sizes, itertools.accumulate(sizes)):
+            padded = self._runner.wait(results.pop(0))
             assert padded is not None
-            result[done : done + len(tokens)] = padded[: len(tokens)]
-            done += len(tokens)
-        return result
+            joined[end - size : end] = padded[0, :size]
+        return joined
 
-    def _advance(self, step: Step, tokens: list[int]) -> np.ndarray | None:
+    def _advance(self, step: Step, tokens: list[int]) -> Any:
         if self._takes_snapshots:
             self._history.before_step(self._runner, self._slot, self._length)
         with _Moving([self]):
@@ -174,7 +176,7 @@ class Sequence:
             self._length += len(tokens)
             if self._takes_snapshots:
                 self._history.tokens += tokens
-        return None if result is None else result[0]
+        return result
 
     def _check_open(self) -> None:
         if not self._release.alive:
@@ -222,7 +224,6 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         raise gg.Error(f"step: expected {{sequence: token}}, got a {type(tokens).__name__}")
     sequences = list(tokens)
     ids = check_tokens(list(tokens.values()), runner.network.vocabulary)
-    result: dict[Sequence, np.ndarray] = {}
     with runner.lock:
         for sequence in sequences:
             if not isinstance(sequence, Sequence) or sequence._runner is not runner:
@@ -238,13 +239,17 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         for sequence in sequences:
             if sequence._takes_snapshots:
                 sequence._history.before_step(runner, sequence._slot, sequence._length)
+        results = []
         for step, group in zip(steps, groups):
             with _Moving(sequences[group]):
-                logits = runner.run(step, slots[group], starts[group], ids[group])
-                assert logits is not None
-                for sequence, token, row in zip(sequences[group], ids[group], logits):
+                results.append(runner.run(step, slots[group], starts[group], ids[group]))
+                for sequence, token in zip(sequences[group], ids[group]):
                     sequence._length += 1
                     if sequence._takes_snapshots:
                         sequence._history.tokens.append(token)
-                    result[sequence] = row  # a view: the logits are copied once, from the device
-    return result
+    rows: dict[Sequence, np.ndarray] = {}
+    for result, group in zip(results, groups):
+        logits = runner.wait(result)
+        assert logits is not None
+        rows.update(zip(sequences[group], logits))  # views: they are copied once, from the device
+    return rows

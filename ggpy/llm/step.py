@@ -1,5 +1,6 @@
 """A network compiled for one size of step, and the filling of its inputs."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ from ggpy.llm.relay import Relay
 
 Logits = Literal["last", "all", "none", "relayed"]
 """A relayed step takes its token from the relay, and leaves its logits there."""
+HANDED = "handed."
+"""Starts the names of the inputs that come from an earlier stage."""
 
 
 class Step:
@@ -35,10 +38,19 @@ class Step:
         self._cache_length = pools.length
         self._offsets = np.arange(shape[1], dtype=np.int32)
         # Made once and only for the inputs in use, as this is on the path of every token.
-        self._inputs = {name: np.zeros(x.shape, np.int32) for name, x in self.plan.inputs.items()}
+        self._inputs = {
+            name: np.zeros(x.shape, np.int32)
+            for name, x in self.plan.inputs.items()
+            if not name.startswith(HANDED)
+        }
         self._flat = [(name, array.reshape(-1)) for name, array in self._inputs.items()]
 
-    def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> np.ndarray | None:
+    def hand(self, arrays: Sequence[np.ndarray]) -> None:
+        """Give the next run the outputs of the stage before."""
+        named = ((f"{HANDED}{at}", array) for at, array in enumerate(arrays))
+        self._inputs.update((name, array) for name, array in named if name in self.plan.inputs)
+
+    def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> tuple[np.ndarray, ...]:
         """`tokens` are those of one sequence, or one for each; padding follows them."""
         for name, array in self._flat:
             match name:
@@ -57,8 +69,7 @@ class Step:
                     array[0] = len(tokens) - 1
                 case _:
                     raise gg.Error(f"the model has an input {name!r}, which is none of `Batch`'s")
-        outputs = self.plan.run(self._inputs)
-        return outputs[0] if outputs else None
+        return self.plan.run(self._inputs)
 
     def _counted_from(self, starts: list[int]) -> list[int] | np.ndarray:
         return starts if len(self._offsets) == 1 else self._offsets + starts[0]

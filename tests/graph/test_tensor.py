@@ -115,3 +115,16 @@ def test_chains_of_views_follow_numpy(backend):
 def test_a_tensor_past_the_limits_is_refused_where_it_is_written(build):
     with pytest.raises(gg.ShapeError, match="at most 32 axes and 1,099,511,627,776 values"):
         build(gg.input("x", (4,)))
+
+
+def test_a_const_from_a_function_is_read_only_when_a_device_takes_it():
+    calls = []
+    w = gg.const(lambda: calls.append(1) or np.arange(6), "f32", (2, 3))
+    y = gg.mul_mat(w, gg.input("x", 3))
+    assert not calls
+    assert [gg.compile(y, "numpy")(x=np.ones(3)).tolist() for _ in range(2)] == 2 * [[3, 12]]
+    assert calls == [1]
+    with pytest.raises(gg.ShapeError, match="dtype= and shape="):
+        gg.const(lambda: np.ones(3))
+    with pytest.raises(gg.ShapeError, match="do not fill"):
+        gg.compile(-gg.const(lambda: np.ones(3), "f32", 4), "numpy")

@@ -59,7 +59,7 @@ def lengths(monkeypatch):
         seen.append(len(chosen))
         return chosen
 
-    monkeypatch.setattr(bursts, "_on_one_accelerator", lambda budget: True)
+    monkeypatch.setattr(bursts.Runner, "on_one_accelerator", True)
     monkeypatch.setattr(bursts, "BURST_SECONDS", 1e6)
     monkeypatch.setattr(bursts.Bursts, "run", watched)
     return seen
