@@ -39,6 +39,22 @@ def reply(folder, prompt, **sampling):
     return "".join(llm.load(folder, "numpy").generate(prompt, max_tokens=12, **sampling)) + "\n"
 
 
+def test_flags_list_backends_and_give_budgets_and_pins(folder, capsys):
+    flags = ["-b", "numpy,cpu", "--budget", "numpy=0.375M", "--pin", "blk.0.ffn_up*=cpu", "-c8"]
+    with pytest.raises(SystemExit):
+        cli.main(["explain", "-m", str(folder), *flags])
+    first, second = capsys.readouterr().out.splitlines()[-3:-1]
+    assert first.startswith("numpy holds") and "within a budget of 393,216" in first
+    assert second.startswith("cpu holds") and second.endswith("layers: blk.0, output.weight")
+
+
+@pytest.mark.parametrize("flag", ["--budget=7G", "--budget=cpu=7X", "--pin=cpu", "--ray=local"])
+def test_a_malformed_split_is_wrong_usage(folder, capsys, flag):
+    with pytest.raises(SystemExit) as end:
+        cli.main(["explain", "-m", str(folder), flag])
+    assert end.value.code == 2 and flag.partition("=")[0] in capsys.readouterr().err
+
+
 def test_run_uses_the_chat_template_unless_raw(ggpy, folder):
     flags = ["run", "-m", folder, "-p", "a b", "-n", 12, "--temp", 0]
     user, system = {"role": "user", "content": "a b"}, {"role": "system", "content": "b"}

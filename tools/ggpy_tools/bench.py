@@ -62,6 +62,10 @@ def bench(
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = options.Precision.FAST,
     threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
     context: options.ContextOption = 0,
 ) -> None:
     """Measure tokens a second, for prompts (pp) and for generation (tg)."""
@@ -78,9 +82,21 @@ def bench(
     if not cases:
         raise gg.Error("nothing to time: give -p, or -n and --sequences, a size above 0")
     results = []
+    if profile and stages:
+        raise gg.Error("--profile times one plan, and --stages makes several")
+    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = options.load_model(source, backend, no_fuse, precision, threads, context)
+            model = options.load_model(
+                source,
+                backend,
+                no_fuse,
+                precision,
+                threads,
+                context,
+                sequences=max(batches, default=1),
+                **split,
+            )
         longest = max(case.n_depth + case.n_prompt + case.n_gen for case in cases)
         if model.context is not None and longest > model.context:
             raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")

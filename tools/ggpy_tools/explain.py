@@ -22,6 +22,10 @@ def explain(
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = options.Precision.FAST,
     threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
     context: options.ContextOption = 0,
     html: Annotated[
         bool, Option("--html", help="Draw it as a page, in FILE or on stdout.")
@@ -31,9 +35,14 @@ def explain(
     """Show what a step runs, what was fused, and why the rest was not."""
     if file and not html:
         raise BadParameter(f"only --html takes a file; got {file}")
+    if html and stages:
+        raise BadParameter("--html draws one plan, and --stages makes several")
+    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = options.load_model(source, backend, no_fuse, precision, threads, context)
+            model = options.load_model(
+                source, backend, no_fuse, precision, threads, context, sequences=sequences, **split
+            )
         with progress.doing("planning"):
             plan = model.plan(tokens, sequences)
     if not html:

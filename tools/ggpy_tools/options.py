@@ -1,9 +1,10 @@
 """The options that the commands share, and the model that they describe."""
 
 import enum
-from typing import TYPE_CHECKING, Annotated
+import re
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -22,13 +23,28 @@ TokenizerOption = Annotated[
     Option(help="A tokenizer.json, RWKV vocabulary or GGUF file, a folder or a Hugging Face name."),
 ]
 BackendOption = Annotated[
-    str | None, Option("-b", "--backend", help="One of `ggpy devices`. By default, the best.")
+    str | None,
+    Option(
+        "-b",
+        "--backend",
+        help="One of `ggpy devices`, or several, as in cuda,cpu. By default, the best.",
+    ),
 ]
 NoFuseOption = Annotated[bool, Option("--no-fuse", help="Run one step for each op.")]
 PrecisionOption = Annotated[Precision, Option(help="exact rounds nothing below F32.")]
 ThreadsOption = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
 ContextOption = Annotated[
     int, Option("-c", "--ctx-size", min=0, help="The longest sequence; 0 is the model's own.")
+]
+BudgetOption = Annotated[
+    list[str] | None, Option("--budget", help="The most to take of a backend, as in cuda=7.5G.")
+]
+PinOption = Annotated[
+    list[str] | None, Option("--pin", help="Tensors for a backend, as in '*_exps.*=cpu'.")
+]
+StagesOption = Annotated[int | None, Option(min=1, help="Split the model among Ray workers.")]
+RayOption = Annotated[
+    str | None, Option("--ray", help="A Ray cluster's host:port, or 'local' to start one.")
 ]
 SystemOption = Annotated[str | None, Option("--system-prompt", help="A system message.")]
 RawOption = Annotated[bool, Option("--raw", help="Skip the chat template.")]
@@ -42,6 +58,27 @@ MinPOption = Annotated[float, Option(help="Drop tokens below this share of the b
 SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
 
 
+def splitting(
+    budgets: list[str] | None, pins: list[str] | None, stages: int | None, address: str | None
+) -> dict[str, Any]:
+    """These flags as arguments of `llm.load`."""
+    if address is not None and stages is None:
+        raise BadParameter("--ray needs --stages")
+    sizes: dict[str, int] = {}
+    pinned: dict[str, str] = {}
+    for text in budgets or ():
+        found = re.fullmatch(r"([^=]+)=(\d{1,15}(?:\.\d+)?)(?:([KMGT])(?:i?B)?)?", text, re.I)
+        if not found:
+            raise BadParameter(f"--budget: expected BACKEND=SIZE, as in cuda=7.5G; got {text!r}")
+        sizes[found[1]] = int(float(found[2]) * 1024 ** " KMGT".index((found[3] or " ").upper()))
+    for text in pins or ():
+        glob, _, backend = text.rpartition("=")
+        if not glob or not backend:
+            raise BadParameter(f"--pin: expected GLOB=BACKEND, as in '*_exps.*=cpu'; got {text!r}")
+        pinned.setdefault(glob, backend)
+    return {"budgets": sizes, "pin": pinned, "stages": stages, "cluster": address}
+
+
 def load_model(
     source: str,
     backend: str | None,
@@ -50,15 +87,17 @@ def load_model(
     threads: int | None,
     context: int,
     tokenizer: str | None = None,
+    **more: Any,
 ) -> "llm.Model":
     from ggpy import llm
 
     return llm.load(
         source,
-        backend,
+        backend.split(",") if backend and "," in backend else backend,
         context=context or None,
         tokenizer=tokenizer,
         fuse=not no_fuse,
         precision=precision.value,
         threads=threads,
+        **more,
     )

@@ -30,14 +30,19 @@ def run(
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = options.Precision.FAST,
     threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
     context: options.ContextOption = 0,
 ) -> None:
     """Stream text, through the model's chat template if it has one."""
     text = _read_prompt(prompt, file)
+    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
             model = options.load_model(
-                source, backend, no_fuse, precision, threads, context, tokenizer
+                source, backend, no_fuse, precision, threads, context, tokenizer, **split
             )
             if model.tokenizer.chat_template is not None and not raw:
                 messages = [] if system is None else [{"role": "system", "content": system}]

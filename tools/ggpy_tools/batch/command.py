@@ -38,9 +38,7 @@ def batch(
     workers: Annotated[
         int | None, Option(min=1, help="Replicas, on Ray. By default one a GPU, or one a node.")
     ] = None,
-    address: Annotated[
-        str | None, Option("--ray", help="A Ray cluster's host:port, or 'local' to start one.")
-    ] = None,
+    address: options.RayOption = None,
     system: options.SystemOption = None,
     raw: options.RawOption = False,
     predict: options.PredictOption = 512,

@@ -62,6 +62,7 @@ class Setup:
             self.threads,
             job.context,
             job.tokenizer,
+            sequences=self.parallel,
         )
         if job.system is not None and (job.raw or model.tokenizer.chat_template is None):
             raise gg.Error("--system-prompt needs a chat template, and none is in use")

@@ -57,6 +57,10 @@ def perplexity(
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = options.Precision.FAST,
     threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
 ) -> None:
     """Score a text as llama-perplexity does, and measure the KL divergence from a base."""
     from ggpy_tools.perplexity import logits_file
@@ -72,10 +76,11 @@ def perplexity(
     text = "" if saved else _read_text(file)
     context = saved.chunks.shape[1] if saved else context
 
+    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress, contextlib.ExitStack() as stack:
         with progress.doing(f"loading {source}"):
             model = options.load_model(
-                source, backend, no_fuse, precision, threads, context, tokenizer
+                source, backend, no_fuse, precision, threads, context, tokenizer, **split
             )
             start_token = model.tokenizer.start_token
             tokens = saved.chunks.ravel().tolist() if saved else _encode(model, file, text, context)
