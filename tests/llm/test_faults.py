@@ -80,6 +80,7 @@ def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
         sequences = begun(model)
         with pressing(-1) as events:
             call(model, *sequences)
+        assert_whole(sequences, logits)  # which takes snapshots too
     count = next(events)
     for moment in range(0, count, 1 + count // 100):
         sequences = begun(model)
