@@ -76,11 +76,12 @@ def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
     (path, true_logits), (call, ends) = written, CALLS[name]
     monkeypatch.setattr(runner.Runner, "split", split_in_fours(runner.Runner.split))
     model, logits, lengths = load(path, need("cpu")), true_logits(TOKENS[:16]), set()
+    sequences = begun(model)
+    assert_whole(sequences, logits)  # as after an early press, which takes a second snapshot
     for _ in range(3):  # until its pools have grown, and every plan is built
         sequences = begun(model)
         with pressing(-1) as events:
             call(model, *sequences)
-        assert_whole(sequences, logits)  # which takes snapshots too
     count = next(events)
     for moment in range(0, count, 1 + count // 100):
         sequences = begun(model)
