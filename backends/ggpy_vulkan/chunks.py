@@ -15,7 +15,7 @@ from ggpy_vulkan.source import GlslWriter, Shader, filled, program_launch
 
 CHUNKS = (16, 8, 4)
 """The longest that fits the shared memory is taken."""
-PASS_ROWS = 16
+PASS_ROWS = 8
 """The rows of a state that a block takes through the chunks."""
 PASS_THREADS = 256
 

@@ -20,10 +20,11 @@ BAND = 16
 LINE_FLOATS = 36
 """The shared memory that a row of a tile takes, with a gap so that rows start in other banks."""
 WIDE = 4096
-"""From this many columns on, the tallest tiles still give every processor work."""
+"""From this many columns on, or this depth, the tallest tiles still give every processor work."""
 SHORT = 64
 """Up to this many rows for each matrix, reading it takes the time, and small tiles do that best."""
-BLOCKS_PER_PROCESSOR = 2
+PROCESSOR_THREADS = 256
+"""What one processor runs of this kernel at once; more shares than fit would only queue."""
 LEAST_STEPS = 4
 """In a share of the depth, for each of a thread's rows; fewer would not pay for the joining."""
 MOST_SHARES = 8
@@ -60,7 +61,8 @@ def _tile(program: Program, card: Card, matrices: bool, short: bool) -> Tile:
     most_dots = _most_dots(program)
     if matrices:
         team = card.subgroup // BAND
-        tall = most_dots == 1 and sum(part.width for part in program.parts) >= WIDE
+        depth = min(prologue.width for prologue in program.prologues)
+        tall = most_dots == 1 and max(sum(part.width for part in program.parts), depth) >= WIDE
         shapes = [(2, 1)] if short else [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
         tiles = [Tile(team, 2, across, own_rows, 8 // team) for across, own_rows in shapes]
     else:
@@ -86,7 +88,7 @@ def gemm_launches(lowered: Lowered, groups: Groups | None, fast: bool, card: Car
     tile = gemm.tile
     row_tiles = groups.tiles(tile.rows) if groups else ceil_div(period, tile.rows)
     tiles = row_tiles * gemm.column_tiles * (1 if groups else rows // period)
-    most = min(gemm.most_shares, BLOCKS_PER_PROCESSOR * card.processors // tiles)
+    most = min(gemm.most_shares, PROCESSOR_THREADS * card.processors // (tiles * tile.threads))
     shares = max(most, 1)
     shared_tiles = tiles * (shares > 1)
     tile_bytes = 4 * tile.rows * tile.columns * _most_dots(lowered.program)

@@ -38,32 +38,35 @@ for (int key = thread; key < PADDED; key += THREADS) {
     write_f32(record, DECAY + key, decay);
 }
 
-// Carry the probes back. Threads that sum together must take the same steps.
-const int last = SUBGROUP < LANES ? CHUNK - 1 : own_token | SUBGROUP / LANES - 1;
-for (int earlier = CHUNK - 1; earlier >= 0; --earlier) {
+// Carry the probes back. Threads that sum together must take the same steps. Each of a token's
+// threads keeps the mixes of one probe with four earlier tokens.
+const int last = SUBGROUP < LANES ? CHUNK - 1 : min(own_token | SUBGROUP / LANES - 1, CHUNK - 1);
+const int own_kind = first / 16, own_four = first % 16;
+vec4 mixes = vec4(0);
+[[dont_unroll]] for (int earlier = last; earlier >= 0; --earlier) {
     const int theirs = (earlier * PADDED + first) / 4;
     const bvec2 passes = bvec2(earlier + int(LAGGED) <= own_token, earlier < own_token);
     vec2 by_k = vec2(0), by_b = vec2(0);
-    if (earlier <= last) {
-        EACH(run, RUNS) EACH(kind, 1 + int(DELTA)) {
-            by_k[kind] += dot(probes[kind][run], shared_quad(K / 4 + theirs + 8 * run));
-            if (REWRITES) by_b[kind] += dot(probes[kind][run], shared_quad(B / 4 + theirs + 8 * run));
-        }
-        $sums
-        if (SUBGROUP < LANES) barrier();
-        EACH(run, RUNS) {
-            const vec4 decay = ONE_DECAY ? vec4(shared_float(earlier)) : shared_quad(W / 4 + theirs + 8 * run);
-            const vec4 their_a = DELTA ? shared_quad(A / 4 + theirs + 8 * run) : vec4(0);
-            EACH(kind, 1 + int(DELTA)) if (passes[kind]) {
-                probes[kind][run] *= decay;
-                if (DELTA) probes[kind][run] += their_a * (REWRITES ? by_b[kind] : by_k[kind]);
-            }
+    EACH(run, RUNS) EACH(kind, 1 + int(DELTA)) {
+        by_k[kind] += dot(probes[kind][run], shared_quad(K / 4 + theirs + 8 * run));
+        if (REWRITES) by_b[kind] += dot(probes[kind][run], shared_quad(B / 4 + theirs + 8 * run));
+    }
+    $sums
+    if (SUBGROUP < LANES) barrier();
+    EACH(run, RUNS) {
+        const vec4 decay = ONE_DECAY ? vec4(shared_float(earlier)) : shared_quad(W / 4 + theirs + 8 * run);
+        const vec4 their_a = DELTA ? shared_quad(A / 4 + theirs + 8 * run) : vec4(0);
+        EACH(kind, 1 + int(DELTA)) {
+            vec4 carried = probes[kind][run] * decay;
+            if (DELTA) carried += their_a * (REWRITES ? by_b[kind] : by_k[kind]);
+            probes[kind][run] = mix(probes[kind][run], carried, bvec4(passes[kind]));
         }
     }
     // With the same keys, a token's value and what it recalls are written as one.
-    const vec2 mixes = mix(vec2(0, float(!REWRITES && earlier == own_token)), by_k, passes);
-    if (present && first < 8) write_f32(record, mix_place(first / 4 * CHUNK + own_token, earlier), first == 0 ? mixes.x : mixes.y);
+    const vec2 both = mix(vec2(0, float(!REWRITES && earlier == own_token)), by_k, passes);
+    mixes = mix(mixes, vec4(own_kind == 0 ? both.x : both.y, mixes.xyz), bvec4((earlier & ~3) == own_four));
 }
+if (present && own_four < CHUNK) write_quad_f32(record, mix_place(own_kind * CHUNK + own_token, own_four), mixes);
 EACH(run, RUNS) EACH(kind, 2) {
     if (present) write_quad_f32(record, probe_place(kind * CHUNK + own_token, run * 32 + first), probes[kind][run]);
 }

@@ -23,6 +23,7 @@ HOPPER = Card(
 SHUFFLES = """
 shared float offered[THREADS];
 float emulated_shuffle(float x, int distance) {
+    if (distance < REAL_SUBGROUP) return subgroupShuffleXor(x, distance);
     offered[thread] = x;
     barrier();
     x = offered[thread ^ distance];
@@ -66,11 +67,11 @@ void store_rows(Sums sums, int quad, int pitch) {
 """
 
 
-def emulated(code):
+def emulated(code, real_subgroup):
     swaps = {
         "gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID": "gl_LocalInvocationIndex",
         "subgroupShuffleXor": "emulated_shuffle",
-        "int thread;": f"int thread;{SHUFFLES}",
+        "int thread;": f"int thread; const int REAL_SUBGROUP = {real_subgroup};{SHUFFLES}",
     }
     assert all(real in code.source for real in swaps)
     swaps[kernel_file("ggpy_vulkan", "matrices.comp")] = MATRICES

@@ -61,7 +61,8 @@ def device(request, vulkan, claiming, monkeypatch):
 
     monkeypatch.setattr(backend.device, "record", noting)
     if emulates:
-        monkeypatch.setattr(pipelines, "spirv", lambda code, tool: spirv(emulated(code), tool))
+        real = vulkan.card.subgroup
+        monkeypatch.setattr(pipelines, "spirv", lambda x, tool: spirv(emulated(x, real), tool))
     return backend
 
 
