@@ -29,7 +29,7 @@ def _by_panels(code: Code, product: Product, pack: Pack, adds: bool = False) -> 
             for offset in code.loop(0, columns, lanes):
                 pack(column + offset, first, count, product.panel.at(offset))
             for inputs, totals in product.tiles(tile, column, fresh):
-                for k in code.loop(0, count):
+                for k in code.unrolled(count, 4):
                     place = product.panel.at(k * width)
                     weights = [place.at(v * lanes).load(lanes) for v in range(tile.vectors)]
                     for x, row in zip(inputs, totals):

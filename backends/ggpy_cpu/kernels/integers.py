@@ -1,13 +1,13 @@
 """The matmul routine for quantised weights and inputs that are rounded to 8 bits.
 
-A group of 32 inputs becomes a record of 16 words: the bytes, their scale, their sums, and what
-the weights' zero takes away from a product. Those last two are given for the whole group, and
-then for each half.
+A group of 32 inputs becomes a record: their scale, their sums, what the weights' zero takes away
+from a product, and the bytes. The sums and offsets are given for the whole group, and then for
+each half.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggpy.codegen.quants import FORMATS, GROUP, Group
 from ggpy.graph.dtypes import QUANTISED
@@ -21,22 +21,38 @@ from ggpy_cpu.vector.code import CACHE_LINE, Code, Pointer, Variable
 from ggpy_cpu.vector.functions import nearest_integer
 from ggpy_cpu.vector.values import Value
 
-RECORD = 16
-_WORDS = GROUP // 4
-_SCALE, _SUMS, _OFFSETS = 8, 9, 12
+_SCALE, _SUMS, _OFFSETS, _QUANTS = 0, 1, 4, 8  # where they start in a record, in words
 
 FEW_ROWS = 3
 """Up to here, decoding the weights again for each row costs less than setting them aside."""
 STREAMS = 4
 
 
-def zero_of(dtype: str, target: Target) -> int:
-    """The zero of the weights as they are multiplied."""
-    form = FORMATS[dtype]
-    return form.zero - bytewise.zero_shift(target, form.levels)
+class Rounding(NamedTuple):
+    """The records that some weights want. Formats that agree on it share their inputs."""
+
+    zero: int  # of the weights as they are multiplied
+    widened: bool  # whether the bytes go as 16 bits
+
+    @staticmethod
+    def of(dtype: str, target: Target) -> "Rounding":
+        form = FORMATS[dtype]
+        zero = form.zero - bytewise.zero_shift(target, form.levels)
+        return Rounding(zero, bytewise.widens(target, form.levels))
+
+    @property
+    def words(self) -> int:
+        """How many a group's quants take."""
+        return GROUP // (2 if self.widened else 4)
+
+    @property
+    def record(self) -> int:
+        return _QUANTS + self.words
 
 
-def round_inputs(code: Code, source: Pointer, records: Pointer, depth: int, zero: int) -> None:
+def round_inputs(
+    code: Code, source: Pointer, records: Pointer, depth: int, rounding: Rounding
+) -> None:
     """A NaN or an infinity goes into its group's scale, and so reaches the results."""
     for group in code.loop(0, depth // GROUP):
         starts = range(0, GROUP, code.lanes)
@@ -46,15 +62,19 @@ def round_inputs(code: Code, source: Pointer, records: Pointer, depth: int, zero
         divisor = (scale > 0.0).select(scale, 1.0)
         rounded = [(x / divisor).at_most(LARGEST_INPUT).at_least(-LARGEST_INPUT) for x in values]
         quants = [nearest_integer(x) for x in rounded]
-        record = records.at(group * RECORD)
+        record = records.at(group * rounding.record)
         for start, vector in zip(starts, quants):
-            record.cast("i8").at(start).store(vector.to("i8"))
+            if rounding.widened:  # in the order of `bytewise.widened`
+                order = [at + lane for at in range(0, code.lanes, 4) for lane in (0, 2, 1, 3)]
+                vector = vector.shuffle(order)
+            element = "i16" if rounding.widened else "i8"
+            record.at(_QUANTS).cast(element).at(start).store(vector.to(element))
         record.at(_SCALE).store(scale)
         middle = len(quants) // 2
         halves = shuffles.sums([sum(q[1:], q[0]) for q in (quants[:middle], quants[middle:])])
         for at, total in enumerate([halves[0] + halves[1], halves[0], halves[1]]):
             record.at(_SUMS + at).store(total.to("float"))
-            record.at(_OFFSETS + at).store(total * -zero)
+            record.at(_OFFSETS + at).store(total * -rounding.zero)
 
 
 def _multiply(
@@ -66,17 +86,17 @@ def _multiply(
     """Add one group's products to the totals, which have a row for each record."""
     code = records[0].address.code
     lanes, levels, parts = code.lanes, FORMATS[dtype].levels, len(groups[0].scales)
-    words = [record.cast("i32") for record in records]
+    words, rounding = [record.cast("i32") for record in records], Rounding.of(dtype, code.target)
     for part in range(parts):
         slot = part + parts - 1
-        starts = [x.at(_OFFSETS + slot) if zero_of(dtype, code.target) else None for x in words]
+        starts = [x.at(_OFFSETS + slot) if rounding.zero else None for x in words]
         sums = [[ByteSum(code, start, levels) for _ in groups] for start in starts]
-        for word in range(part * _WORDS // parts, (part + 1) * _WORDS // parts):
-            weights = [[x.words[at] for at in range(word, len(x.words), _WORDS)] for x in groups]
+        for word in range(part * rounding.words // parts, (part + 1) * rounding.words // parts):
+            weights = [group.words[word] for group in groups]
             for record, row in zip(words, sums):
-                inputs = record.at(word).load().spread(lanes)
-                for digits, byte_sum in zip(weights, row):
-                    byte_sum.add(digits, inputs)
+                inputs = record.at(_QUANTS + word).load().spread(lanes)
+                for vector, byte_sum in zip(weights, row):
+                    byte_sum.add(vector, inputs)
         for record, row, row_totals in zip(records, sums, totals):
             for group, byte_sum, total in zip(groups, row, row_totals):
                 whole, scale = byte_sum.total().to("float"), record.at(_SCALE).load()
@@ -86,10 +106,9 @@ def _multiply(
                 total.value = new
 
 
-def _in_digits(group: Group, dtype: str) -> Group:
-    """With all the words' first digits, and then all their second, if they have two."""
-    split = [bytewise.digits(word, FORMATS[dtype].levels) for word in group.words]
-    return group._replace(words=[word for digit in zip(*split) for word in digit])
+def _in_factors(group: Group, dtype: str) -> Group:
+    levels = FORMATS[dtype].levels
+    return group._replace(words=[x for word in group.words for x in bytewise.factors(word, levels)])
 
 
 def integer_product(code: Code, dtype: str) -> None:
@@ -102,13 +121,13 @@ def integer_product(code: Code, dtype: str) -> None:
 
 
 def _matvec(code: Code, dtype: str, product: Product, first_panel: Value) -> None:
-    form, lanes = FORMATS[dtype], code.lanes
+    form, lanes, record = FORMATS[dtype], code.lanes, Rounding.of(dtype, code.target).record
     panels = (product.columns + (lanes - 1)) // lanes
     apart = (panels + (STREAMS - 1)) // STREAMS
     for lowest in code.loop(0, apart):
         for row in code.loop(0, product.rows):
             for block in code.loop(0, product.depth // QUANTISED[dtype].values):
-                records = product.x.at(row * product.x_pitch + block * (form.groups * RECORD))
+                records = product.x.at(row * product.x_pitch + block * (form.groups * record))
                 for number in code.loop(lowest, panels, apart):
                     panel = Panel(product.weights, dtype, product.depth, first_panel + number)
                     panel.seek(block)
@@ -120,20 +139,19 @@ def _matvec(code: Code, dtype: str, product: Product, first_panel: Value) -> Non
 
 def _multiply_block(dtype: str, panel: Panel, records: Pointer, total: Variable) -> None:
     form, ahead = FORMATS[dtype], max(PREFETCH_BYTES, panel.block_bytes)
+    record = Rounding.of(dtype, records.address.code.target).record
     lines = range(ahead, ahead + panel.block_bytes, CACHE_LINE)
     for at in range(form.groups):
         for line in lines[len(lines) * at // form.groups : len(lines) * (at + 1) // form.groups]:
             panel.block.at(line).prefetch()
-        group = _in_digits(form.decode(panel, at), dtype)
-        _multiply(dtype, [group], [records.at(at * RECORD)], [[total]])
+        group = _in_factors(form.decode(panel, at), dtype)
+        _multiply(dtype, [group], [records.at(at * record)], [[total]])
 
 
 def _by_panels(code: Code, dtype: str, product: Product, first_panel: Value) -> None:
     """Weights are decoded to bytes a panel at a time, and stay in the first cache for all rows."""
-    tile, lanes = code.target.integer_tile, code.lanes
-    digits = bytewise.digit_count(code.target, FORMATS[dtype].levels)
-    tile = tile._replace(vectors=tile.vectors // digits)
-    staged = digits * _WORDS + 4  # the vectors that a group may take, with its scales and biases
+    tile, lanes, rounding = code.target.integer_tile, code.lanes, Rounding.of(dtype, code.target)
+    staged = rounding.words + 4  # the vectors that a group may take, with its scales and biases
     pitch = tile.vectors * staged * lanes
     for first, count in code.blocks(product.depth // GROUP, min(24, PANEL_FLOATS // pitch)):
         for column, columns in code.blocks(product.columns, tile.vectors * lanes):
@@ -141,7 +159,7 @@ def _by_panels(code: Code, dtype: str, product: Product, first_panel: Value) -> 
                 number = first_panel + (column + offset) // lanes
                 panel = Panel(product.weights, dtype, product.depth, number)
                 for at in code.loop(0, count):
-                    group = _in_digits(panel.group(first + at), dtype)
+                    group = _in_factors(panel.group(first + at), dtype)
                     panel.prefetch(first + at, panels_ahead=tile.vectors)
                     place = product.panel.at(at * pitch + offset * staged)
                     for slot, vector in enumerate(x for field in group for x in field):
@@ -150,7 +168,8 @@ def _by_panels(code: Code, dtype: str, product: Product, first_panel: Value) -> 
                 for at in code.loop(0, count):
                     places = (at * pitch + v * staged * lanes for v in range(tile.vectors))
                     groups = [_staged(product.panel.at(place), group) for place in places]
-                    _multiply(dtype, groups, [x.at((first + at) * RECORD) for x in inputs], totals)
+                    records = [x.at((first + at) * rounding.record) for x in inputs]
+                    _multiply(dtype, groups, records, totals)
 
 
 class _Stored(Sequence[Value]):

@@ -39,17 +39,17 @@ SORTED_BANDS = 16
 
 
 class Operand(NamedTuple):
-    """A prologue's result in the workspace: as f32, or rounded for weights with this zero."""
+    """A prologue's result in the workspace: as f32, or rounded to records."""
 
     prologue: int
     result: int
     depth: int
-    zero: int | None
+    rounding: integers.Rounding | None
 
     @property
     def pitch(self) -> int:
         """In words. An odd number of cache lines spreads the rows over the cache's sets."""
-        words = self.depth if self.zero is None else self.depth // GROUP * integers.RECORD
+        words = self.depth // GROUP * self.rounding.record if self.rounding else self.depth
         line = CACHE_LINE // 4
         return words if words < line else round_up(words, line) | line
 
@@ -111,12 +111,12 @@ class _Calls:
         return sorting.sort_call(self._target, ids, ids.size, ids.size, False, fields)
 
     def _dot_fields(self, at: int, dot: Dot) -> Fields:
-        dtype, zero = self._program.parameters[dot.weights.buffer].dtype, None
+        dtype, rounding = self._program.parameters[dot.weights.buffer].dtype, None
         routine = floats.decoding_product if dtype in QUANTISED else floats.plain_product
         if dtype in QUANTISED and self._rounds:
-            routine, zero = integers.integer_product, integers.zero_of(dtype, self._target)
+            routine, rounding = integers.integer_product, integers.Rounding.of(dtype, self._target)
         assert dot.operand
-        operand = Operand(*dot.operand, dot.depth, zero)
+        operand = Operand(*dot.operand, dot.depth, rounding)
         if operand not in self._places:
             self._places[operand] = self._reserve(4 * self._rows * operand.pitch)
         return {
@@ -157,14 +157,15 @@ def _prologue(code: Code, slot: Slot, operands: list[Operand]) -> None:
         places = {
             x: code.buffer(f"x{at}", "f32").at(row * x.pitch) for at, x in enumerate(operands)
         }
-        unrounded = {results[x.result]: place for x, place in places.items() if x.zero is None}
+        unrounded = {results[x.result]: place for x, place in places.items() if not x.rounding}
         for result in results:
             if result not in unrounded:
                 unrounded[result] = code.scratch(slot.program.width)
         Row(code, slot, row).write(unrounded, stores=True)
         for x, place in places.items():
-            if x.zero is not None:
-                integers.round_inputs(code, unrounded[results[x.result]], place, x.depth, x.zero)
+            if x.rounding:
+                source = unrounded[results[x.result]]
+                integers.round_inputs(code, source, place, x.depth, x.rounding)
 
 
 def _part(code: Code, slot: Slot, in_order: bool) -> None:

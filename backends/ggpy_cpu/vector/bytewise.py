@@ -10,22 +10,27 @@ from ggpy_cpu.vector.values import Value
 LARGEST_INPUT = 127
 
 
+def widens(target: Target, levels: int) -> bool:
+    """A pair of whole bytes' products would saturate `pmaddubsw`, so those go as 16 bits."""
+    return levels > 128 and target.bytes is Bytes.PAIRS
+
+
 def zero_shift(target: Target, levels: int) -> int:
-    """What `digits` takes from each weight, where the instruction wants signed bytes."""
-    return 128 if levels > 128 and target.bytes is Bytes.SDOT else 0
+    """What `factors` takes from each weight, where the instruction wants them signed."""
+    return 128 if levels > 128 and target.bytes in (Bytes.SDOT, Bytes.PAIRS) else 0
 
 
-def digit_count(target: Target, levels: int) -> int:
-    """A pair of whole bytes' products would saturate 16 bits, so those go as two nibbles."""
-    return 2 if levels > 128 and target.bytes is Bytes.PAIRS else 1
+def widened(word: Value) -> list[Value]:
+    """Signed bytes in 16 bits: the first and third of each lane, and then the other two."""
+    halves = word.view("i16")
+    return [x.signed_shift(8).view("i32") for x in (halves << 8, halves)]
 
 
-def digits(word: Value, levels: int) -> list[Value]:
-    """Unsigned weights below `levels`, in the form that `ByteSum` takes."""
+def factors(word: Value, levels: int) -> list[Value]:
+    """Unsigned weights below `levels`, as the one or two words that `ByteSum` takes."""
     target = word.code.target
-    if digit_count(target, levels) == 2:
-        return [word & 15 * EACH_BYTE, (word >> 4) & 15 * EACH_BYTE]
-    return [word ^ zero_shift(target, levels) * EACH_BYTE]
+    word ^= zero_shift(target, levels) * EACH_BYTE
+    return widened(word) if widens(target, levels) else [word]
 
 
 class ByteSum:
@@ -34,11 +39,10 @@ class ByteSum:
     def __init__(self, code: Code, start: Pointer | None, levels: int) -> None:
         self._code = code
         self._start = start
+        self._levels = levels
         self._total: Value | None = None
-        self._pairs: list[Value] = []  # sums in 16 bits, one for each digit
+        self._pairs: Value | None = None  # sums in 16 bits
         self._count = 0
-        largest = 15 if digit_count(code.target, levels) == 2 else levels - 1
-        self._room = 32767 // (2 * largest * LARGEST_INPUT)
 
     def _so_far(self) -> Value:
         """The start is loaded late, as it takes a register."""
@@ -47,12 +51,14 @@ class ByteSum:
         first = self._code.constant(0, "i32") if self._start is None else self._start.load()
         return first.spread(self._code.lanes)
 
-    def add(self, digits: Sequence[Value], inputs: Value) -> None:
+    def add(self, weights: Value, inputs: Value) -> None:
         code, kind = self._code, self._code.target.bytes
+        if kind is Bytes.PAIRS and not widens(code.target, self._levels):
+            return self._add_pairs(weights, inputs)
+        total = self._so_far()
         if kind is Bytes.PAIRS:
-            return self._add_pairs(digits, inputs)
-        (weights,), total = digits, self._so_far()
-        if kind is Bytes.VNNI:
+            total = _in_order(total + _pair_sums(weights.view("i16"), inputs.view("i16")))
+        elif kind is Bytes.VNNI:
             # LLVM upgrades this older signature, in which the bytes come as words.
             name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
             total = _in_order(code.call(name, [total, weights, inputs], total))
@@ -66,25 +72,23 @@ class ByteSum:
                 total += (both << 16).signed_shift(16) + both.signed_shift(16)
         self._total = total
 
-    def _add_pairs(self, digits: Sequence[Value], inputs: Value) -> None:
-        earlier, self._pairs = self._pairs, []
-        for at, digit in enumerate(digits):
-            operands = [digit.view("i8"), inputs.view("i8")]
-            pairs = self._code.call("llvm.x86.avx2.pmadd.ub.sw", operands, inputs.view("i16"))
-            self._pairs.append(_in_order(earlier[at] + pairs if earlier else pairs))
+    def _add_pairs(self, weights: Value, inputs: Value) -> None:
+        operands = [weights.view("i8"), inputs.view("i8")]
+        pairs = self._code.call("llvm.x86.avx2.pmadd.ub.sw", operands, inputs.view("i16"))
+        self._pairs = _in_order(pairs if self._pairs is None else self._pairs + pairs)
         self._count += 1
-        if self._count % self._room == 0:
-            self._widen()
-
-    def _widen(self) -> None:
-        for at, pairs in enumerate(self._pairs):
-            total, operands = self._so_far(), [pairs, pairs.like(16**at)]
-            self._total = total + self._code.call("llvm.x86.avx2.pmadd.wd", operands, total)
-        self._pairs = []
+        if self._count % (32767 // (2 * (self._levels - 1) * LARGEST_INPUT)) == 0:
+            self.total()
 
     def total(self) -> Value:
-        self._widen()
+        if self._pairs is not None:
+            self._total = self._so_far() + _pair_sums(self._pairs, self._pairs.like(1))
+            self._pairs = None
         return self._so_far()
+
+
+def _pair_sums(a: Value, b: Value) -> Value:
+    return a.code.call("llvm.x86.avx2.pmadd.wd", [a, b], a.view("i32"))
 
 
 def _in_order(x: Value) -> Value:

@@ -218,6 +218,13 @@ class Code:
             yield current
             counter.value = current + step
 
+    def unrolled(self, count: Index, together: int) -> Iterator[Value]:
+        """A loop from 0 that takes so many steps at a time, and then the rest one by one."""
+        whole = count - count % together
+        for first in self.loop(0, whole, together):
+            yield from (first + at for at in range(together))
+        yield from self.loop(whole, count)
+
     def blocks(self, count: Index, size: Index) -> Iterator[tuple[Value, Value]]:
         """The start and length of each block, of which the last may be short."""
         for start in self.loop(0, count, size):

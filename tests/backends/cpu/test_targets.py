@@ -18,7 +18,7 @@ from tests.measures import nmse
     [
         ("avx512", "vpdpbusd", "vpshufb", "%zmm"),
         ("avxvnni", "vpdpbusd", "vpshufb", "vfmadd"),
-        ("avx2", "vpmaddubsw", "vpshufb", "vfmadd"),
+        ("avx2", "vpmaddwd", "vpshufb", "vfmadd"),
         ("neon", "sdot", "tbl", "fmla"),
     ],
 )
