@@ -14,7 +14,7 @@ from ggpy_cpu.launch import Fields
 from ggpy_cpu.native import native
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import functions, halves, shuffles
-from ggpy_cpu.vector.code import Code, Pointer, Variable
+from ggpy_cpu.vector.code import CACHE_LINE, Code, Pointer, Variable
 from ggpy_cpu.vector.values import Value
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -47,6 +47,8 @@ _REDUCTIONS: dict[str, tuple[float, shuffles.Combine]] = {
 _SLOW = {"exp", "log", "tanh", "sin", "cos", "div", "sqrt"}
 
 LONGEST_KEPT = 65536
+FETCHED_LINES = 16
+"""Past so many cache lines, the processor sees a stream and fetches the rest itself."""
 
 Columns = Callable[[], Iterator[tuple[Value, int]]]
 """Emits a loop, and yields the first column and the lane count of the vectors in it."""
@@ -131,6 +133,19 @@ class Row:
                 if not store.per_row:
                     value = values[store.value].spread(lanes)
                     self._store(store, values[store.offset], column, value)
+
+    def prefetch(self) -> None:
+        """Start to fetch what the row reads and writes, at those places that are quickly found."""
+        program, values = self._program, self._program.values
+        loads = [(values[at].data, values[at].args[0]) for at in program.find("load")]
+        for access, offset in loads + [(x.access, x.offset) for x in program.stores]:
+            sources = [values[at] for at in program.needed([offset])]
+            if any(x.wide for x in sources) or not any(x.op == "row" for x in sources):
+                continue
+            if access.stride == 1 and self._slot.dtypes[access.buffer] not in QUANTISED:
+                start = self._slot.buffer(self._code, access.buffer).at(self.index(offset))
+                for column in range(0, program.width, CACHE_LINE // start.itemsize)[:FETCHED_LINES]:
+                    start.at(column).prefetch(near=False)
 
     def _all_columns(self) -> Iterator[tuple[Value, int]]:
         return self._code.pieces(self._program.width, self._code.lanes)

@@ -76,6 +76,8 @@ def skeleton(code: Code, slot: Slot, advance: Callable[..., None]) -> None:
             block.lines = _inner_matmuls(code, slot, block.first_row, count, rule.heads)
             inputs = {at: Lines.fresh(code, size) for at in vectors}
             for token in code.loop(0, count):
+                # A head's rows are short and far apart, so the processor does not see them coming.
+                block.row((token + 2).at_most(count - 1)).prefetch()
                 places = {at: lines.at(token) for at, lines in inputs.items()}
                 block.row(token).write(places, stores=False)
             outputs = Lines.fresh(code, size)
