@@ -23,6 +23,7 @@ SMALL_MATMUL_DEPTH = 512
 """The longest weight row that a recurrence program multiplies by itself."""
 MOST_MATMULS = 16
 """More in one launch would gain little, and leave the span no room for the ops around them."""
+MOST_BYTES_WAITING = 1 << 20
 
 
 class Domain:
@@ -67,12 +68,13 @@ def row_program(region: Region) -> Iterator[Match]:
     if region.seed.kind is Kind.SCATTER:
         # Nothing waits for a state's new rows, so neighbouring stores can share a launch.
         for node in flow.near(region.seed):
-            if fits(node) and not flow.users[node]:
+            if fits(node) and not flow.users[node] and _can_wait(flow, node):
                 region.add(node)
     elif _only_stored(flow, region.seed):
         # The same goes for rows on their way there, such as a convolution's shifted inputs.
         for node in flow.near(region.seed):
-            if node.op is region.seed.op and fits(node) and _only_stored(flow, node):
+            alike = node.op is region.seed.op and fits(node)
+            if alike and _only_stored(flow, node) and _can_wait(flow, node):
                 region.add(node)
     region.grow(region.nodes, domain.neighbours, fits)
     yield region.snapshot()
@@ -80,9 +82,23 @@ def row_program(region: Region) -> Iterator[Match]:
     yield region.snapshot()
 
 
+def _can_wait(flow: Dataflow, node: Tensor) -> bool:
+    """Running later keeps alive what the values are moved from, which a launch is not worth."""
+    sources = flow.producers[node]
+    for _ in range(4):
+        if sum(x.nbytes for x in sources) > MOST_BYTES_WAITING:
+            return False
+        sources = [x for source in sources if _moves(source) for x in flow.producers[source]]
+    return True
+
+
+def _moves(node: Tensor) -> bool:
+    return node.kind is Kind.GATHER or node.op is cont
+
+
 def _only_stored(flow: Dataflow, node: Tensor) -> bool:
     """Whether a node moves values that nothing needs but a store, which nothing waits for."""
-    while node.kind is Kind.GATHER or node.op is cont:
+    while _moves(node):
         if len(flow.users[node]) != 1:
             return False
         (node,) = flow.users[node]

@@ -104,6 +104,18 @@ def test_a_very_wide_graph_grows_few_regions(monkeypatch):
     assert nmse(plan(x=np.zeros((2, 3))), np.full((2, 3), 1 + sum(range(150)))) < 1e-12
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(4, 1), (8192, 6)])
+def test_stores_share_a_launch_unless_that_keeps_large_values_alive(rows, launches):
+    x, ids = gg.input("x", (rows, 64)), gg.input("ids", (1,), "i32")
+    updates = {}
+    for _ in range(6):
+        x = gg.mul_mat(gg.const(np.eye(64)), x)
+        state = gg.state(np.zeros((2, 64)))
+        updates[state] = gg.set_rows(state, gg.get_rows(x, ids), ids)
+    plan = gg.compile(x, "cpu", updates=updates)
+    assert sum("SET_ROWS" in step.ops for step in plan.steps) == launches
+
+
 def test_a_very_deep_graph_compiles(backend):
     y = X
     for _ in range(5000):
