@@ -39,7 +39,9 @@ def connect(address: str = LOCAL, **local: Any) -> Any:
             if host in _LOOPBACK:
                 _keep_to_loopback()
             ray.init(address, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
+    except Error:
+        raise
+    except Exception as error:  # Ray raises plain ones too, as when a node is slow to start
         raise Error(f"ray: cannot use the cluster {address!r}: {error}") from error
     return ray
 

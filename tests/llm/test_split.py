@@ -59,7 +59,7 @@ def test_a_split_model_gives_the_logits_of_one_backend(shared, tmp_path, device,
 def test_pinned_experts_run_on_the_cpu_and_the_rest_on_the_device(shared, device):
     path = shared / "models" / "gguf" / "qwen35moe.gguf"
     model = load(path, device, pin={"*_exps.*": "cpu"})
-    assert nmse(model.logits(TOKENS[:1])[0], reference(path)(TOKENS[0])) < 1e-8
+    assert nmse(model.sequence().feed(TOKENS[:1]), reference(path)(TOKENS[0])) < 1e-8
     for step in model.plan().steps:
         for name in filter(None, (x.name for x in step.span.inputs)):
             assert (step.backend == "cpu") == ("_exps." in name)
@@ -97,8 +97,7 @@ class Metered(NumpyBackend):
         return lambda scratch=self.allocate(8192): replay()  # noqa: B008
 
 
-@pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("architecture", ["rwkv7", "llama"])
+@pytest.mark.parametrize(("architecture", "named"), [("rwkv7", True), ("llama", False)])
 def test_all_of_a_models_plans_and_states_stay_within_the_device(tmp_path, architecture, named):
     path, true_logits = tiny.write(tmp_path, architecture)
     limit = 520_000

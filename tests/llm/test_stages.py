@@ -23,7 +23,8 @@ from tests.measures import nmse
 
 
 def load(path, cluster, backend="numpy"):
-    return llm.load(path, backend, precision="exact", stages=2, cluster=cluster)
+    fuse = backend != "numpy"  # where it only takes time
+    return llm.load(path, backend, precision="exact", fuse=fuse, stages=2, cluster=cluster)
 
 
 def in_workers(model, function):
@@ -47,7 +48,7 @@ def test_stages_on_two_nodes_give_the_logits_of_one_process(shared, ray_cluster)
 
 def test_sequences_do_all_that_they_do_in_one_process(shared, ray_cluster, tmp_path):
     path = shared / "models" / "gguf" / "qwen35.gguf"  # it has both states and caches
-    model, whole = load(path, ray_cluster), llm.load(path, "numpy", precision="exact")
+    model, whole = load(path, ray_cluster), llm.load(path, "numpy", precision="exact", fuse=False)
     staged, alone = (Session(each, tmp_path).play() for each in (model, whole))
     assert max(nmse(a, b) for (_, a), (_, b) in zip(staged, alone, strict=True)) < 1e-8
     text = TOKENS * 2  # in two steps
@@ -102,7 +103,7 @@ def test_workers_hold_their_halves_overlap_and_do_not_hang_when_one_dies(ray_clu
 
 def stages_here(path, runs):
     checkpoint, build = open_checkpoint(path)
-    options = {"backend": "numpy", "precision": "exact"}
+    options = {"backend": "numpy", "precision": "exact", "fuse": False}
     recipe = Recipe(path, checkpoint.architecture, build, fingerprint(checkpoint), None, 1, options)
     stages = [Stage() for _ in runs]
     for stage, layers in zip(stages, runs):
