@@ -8,11 +8,12 @@ the tokens a second of as many threads as there are stages, each decoding a sequ
 """
 
 import argparse
+import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ggpy import llm
+from ggpy import cluster, llm
 
 
 def median_ms(model: llm.Model, tokens: int, repeats: int) -> float:
@@ -47,8 +48,11 @@ def main() -> None:
     parser.add_argument("-t", "--threads", type=int)
     parser.add_argument("-n", type=int, default=200, help="tokens to decode")
     args = parser.parse_args()
+    counts = [*map(int, args.stages.split(","))]
+    if not args.ray:  # so that more stages than cores can be timed, one sequence at a time
+        cluster.connect(num_cpus=max(*counts, os.cpu_count() or 1))
     print("| Stages | A token, ms | 64 tokens, ms | Overlapped, t/s |\n|---|--:|--:|--:|")
-    for stages in [None, *map(int, args.stages.split(","))]:
+    for stages in [None, *counts]:
         where = {"stages": stages, "cluster": stages and args.ray}
         model = llm.load(args.model, args.backend, threads=args.threads, **where)
         token, step = median_ms(model, 1, args.n), median_ms(model, 64, max(args.n // 10, 3))

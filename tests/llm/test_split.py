@@ -92,9 +92,9 @@ class Metered(NumpyBackend):
     store = gg.Backend.store
 
     def record(self, tasks, buffers, options):
-        self.claim_scratch(8192)
+        self.claim_scratch(24576)
         replay = super().record(tasks, buffers, options)
-        return lambda scratch=self.allocate(8192): replay()  # noqa: B008
+        return lambda scratch=self.allocate(24576): replay()  # noqa: B008
 
 
 @pytest.mark.parametrize(("architecture", "named"), [("rwkv7", True), ("llama", False)])
