@@ -76,6 +76,9 @@ class Backend(abc.ABC):
     guard = 0
     """Bytes left unused after each tensor of an arena, where a stray write can be seen."""
     max_span_nodes = 96
+    tile_shapes: Sequence[str] = ()
+    """The shapes of its matmul tiles, if it chooses among several. `compile(form=)` forces one, and
+    `ggpy tune` measures each."""
 
     def __init__(self, name: str) -> None:
         self.name = name

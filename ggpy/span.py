@@ -80,7 +80,10 @@ class Span:
         def reference(x: Tensor) -> Hashable:
             return number[x] if x.base is x else (number[x.base], x.layout)
 
-        inputs = [(x.shape, x.dtype, x.op.name == "CONST", repr(x.literal)) for x in self.inputs]
+        inputs = [
+            (x.shape, x.dtype, x.op.name == "CONST", x.kind is Kind.LEAF, repr(x.literal))
+            for x in self.inputs
+        ]
         nodes = [
             (node.op, node.shape, node.dtype, repr(node.params), *map(reference, node.inputs))
             for node in self.nodes

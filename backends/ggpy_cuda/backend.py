@@ -1,6 +1,6 @@
 """A CUDA device: its memory, its stream, and recordings as CUDA graphs."""
 
-import ctypes
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -9,22 +9,25 @@ import numpy as np
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
 from ggpy.codegen.planes import in_planes, plane_blocks
+from ggpy.codegen.quant_source import decoder_source
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
+from ggpy.schedule import tuning
 from ggpy.span import Options
 from ggpy_cuda import driver
 from ggpy_cuda.compiler import compile_all, nvrtc
+from ggpy_cuda.landing import Landing
 from ggpy_cuda.launch import Card, Code, Launch, Scratch
 from ggpy_cuda.registry import registry
+from ggpy_cuda.tiling import TILE_FLOPS
 
 OLDEST_ARCHITECTURE = 70
-PINNED_BYTES = 8 << 20
-"""Reads up to this size pass through pinned memory, which is quicker."""
 STATIC_SHARED_BYTES = 8 << 10
 """What a kernel's reductions may take of a block's shared memory."""
 _DLPACK_CUDA = 2
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_SHARED_PERCENT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_100OUT
 
 
 def _address(buffer: Buffer) -> int:
@@ -54,6 +57,7 @@ class CudaBackend(gg.Backend):
     registry = registry
     rates = Rates(launch=1.5e-6, bandwidth=2.5e12, flops=2e13, matmul_flops=2e14)
     priority = 100
+    tile_shapes = tuple(map(str, TILE_FLOPS))
 
     @classmethod
     def count(cls) -> int:
@@ -80,6 +84,7 @@ class CudaBackend(gg.Backend):
             architecture=properties["major"] * 10 + properties["minor"],
             processors=properties["multiProcessorCount"],
             shared_bytes=properties["sharedMemPerBlockOptin"] - STATIC_SHARED_BYTES,
+            warpgroups=properties["major"] == 9,
         )
         self.description = (
             f"{properties['name'].decode()}, {properties['totalGlobalMem'] >> 20} MiB"
@@ -91,10 +96,7 @@ class CudaBackend(gg.Backend):
         self._functions: dict[Code, Any] = {}
         with self._current:
             self._stream = cupy.cuda.Stream(non_blocking=True)
-            self._pinned = cupy.cuda.PinnedMemory(PINNED_BYTES)
-        self._landing = np.ctypeslib.as_array(
-            (ctypes.c_uint8 * PINNED_BYTES).from_address(self._pinned.ptr)
-        )
+        self._landing = Landing(cupy)
 
     def allocate(self, nbytes: int) -> Buffer:
         with self.lock, self._current:
@@ -119,7 +121,8 @@ class CudaBackend(gg.Backend):
     def store(self, const: Const) -> Buffer:
         if const.dtype in dtypes.PLAIN:
             return super().store(const)
-        planes = in_planes(const)
+        reads = decoder_source(const.dtype).reads
+        planes = in_planes(const, halved={read.field for read in reads if read.words == 8})
         buffer = self.allocate(planes.nbytes)
         self.write(buffer, planes)
         return buffer
@@ -135,12 +138,11 @@ class CudaBackend(gg.Backend):
             self._copy(_address(buffer), values.ctypes.data, buffer.nbytes)
 
     def read(self, buffer: Buffer) -> np.ndarray:
-        pinned = buffer.nbytes <= PINNED_BYTES
-        landing = self._landing[: buffer.nbytes] if pinned else np.empty(buffer.nbytes, np.uint8)
         with self._current:
-            self._copy(landing.ctypes.data, _address(buffer), buffer.nbytes)
+            array = self._landing.array(buffer.nbytes)
+            self._copy(array.ctypes.data, _address(buffer), buffer.nbytes)
             self._stream.synchronize()
-        return landing.copy() if pinned else landing
+        return self._landing.handed_over(array)
 
     def adopt(self, buffer: Buffer, tensor: gg.Tensor, value: Any) -> bool:
         if tuple(map(int, value.__dlpack_device__())) != (_DLPACK_CUDA, self._index):
@@ -170,10 +172,9 @@ class CudaBackend(gg.Backend):
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
+        card = dataclasses.replace(self.card, tile_flops=tuple(tuning.load(self).tiles.items()))
         work = [
-            x
-            for task in tasks
-            for x in ([task] if isinstance(task, Copy) else task.launch(self.card))
+            x for task in tasks for x in ([task] if isinstance(task, Copy) else task.launch(card))
         ]
         launches = [x for x in work if isinstance(x, Launch)]
         arguments = [x for launch in launches for x in launch.arguments]
@@ -219,9 +220,11 @@ class CudaBackend(gg.Backend):
             module = self._cupy.cuda.Module()
             module.load(binary)
             function = module.get_function(code.name)
-            self._cupy.cuda.driver.funcSetAttribute(
-                function.ptr, _MAX_DYNAMIC_SHARED, code.shared_bytes
-            )
+            set_attribute = self._cupy.cuda.driver.funcSetAttribute
+            set_attribute(function.ptr, _MAX_DYNAMIC_SHARED, code.shared_bytes)
+            if self.card.architecture >= 90:
+                # Kernels overlap on a processor only if they divide its cache in the same way.
+                set_attribute(function.ptr, _SHARED_PERCENT, 100)
             self._functions[code] = function
 
     def _launch(self, launch: Launch, arguments: list[tuple[int, ...]], follows_one: bool) -> None:

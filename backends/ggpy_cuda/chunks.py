@@ -1,6 +1,7 @@
 """The three kernels of a recurrence program in chunks, which `ggpy.codegen.chunks` describes."""
 
 import functools
+import math
 
 from ggpy import Span
 from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
@@ -8,14 +9,13 @@ from ggpy.codegen.lower import lower
 from ggpy.codegen.program import PERIOD, ROWS, Program
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import Card, Code, Launch, Launches
-from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch
+from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program_launch
 
 CHUNK = 16
 BLOCK = CHUNK * CHUNK
 VALUE_WARPS = 2
-KEY_WARPS = 2
+MOST_KEY_WARPS = 4
 MOST_STAGES = 4
-_HEADERS = ["blocks.cuh", "chunks.cuh"]
 
 
 def recurrent_seconds(span: Span) -> float:
@@ -69,8 +69,9 @@ class _Kernels:
 
     def _code(self, name: str, skeleton: str, threads: int, floats: int, **slots: object) -> Code:
         source = filled(skeleton, record=self._record, heads=self._chunked.rule.heads, **slots)
+        headers = [header("blocks.cuh"), header("chunks.cuh")]
         return program_kernel(
-            name, self._program, source, headers=_HEADERS, threads=threads, shared_bytes=4 * floats
+            name, self._program, source, headers=headers, threads=threads, shared_bytes=4 * floats
         )
 
     def _before(self) -> Code:
@@ -102,7 +103,8 @@ class _Kernels:
         return {"early": early, "ready": ready, "length": writer.name(length)}
 
     def _state_pass(self, card: Card) -> Code:
-        writer, chunked, warps = self._writer(), self._chunked, VALUE_WARPS * KEY_WARPS
+        key_warps = math.gcd(MOST_KEY_WARPS, self.padded // CHUNK)
+        writer, chunked, warps = self._writer(), self._chunked, VALUE_WARPS * key_warps
         stage = self.record_floats - self.padded * CHUNK + VALUE_WARPS * BLOCK
         partials = warps * 2 * BLOCK
         stages = min((card.shared_bytes // 4 - partials) // stage, MOST_STAGES)
@@ -112,7 +114,7 @@ class _Kernels:
             32 * warps,
             stages * stage + partials,
             value_warps=VALUE_WARPS,
-            key_warps=KEY_WARPS,
+            key_warps=key_warps,
             stages=stages,
             ready=writer.compute([chunked.state, chunked.length]),
             state=f"p{chunked.rule.state} + {writer.name(chunked.state)}",

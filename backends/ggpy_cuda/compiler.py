@@ -32,7 +32,8 @@ def compile_all(codes: Collection[Code], architecture: int) -> list[bytes]:
             f"cuda: NVRTC {library.getVersion()} does not know compute capability "
             f"{architecture / 10}; {INSTALL}"
         )
-    options = ["-std=c++17", f"-arch=sm_{architecture}"]
+    suffix = "a" if architecture == 90 else ""  # with the instructions that later cards lack
+    options = ["-std=c++17", f"-arch=sm_{architecture}{suffix}"]
 
     def build(code: Code) -> bytes:
         program = library.createProgram(code.source, f"{code.name}.cu", [], [])

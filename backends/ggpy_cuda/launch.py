@@ -16,6 +16,8 @@ class Card:
     architecture: int  # 90 for compute capability 9.0
     processors: int
     shared_bytes: int  # the most that a block may have
+    warpgroups: bool = False  # whether it has Hopper's matrix instructions
+    tile_flops: tuple[tuple[str, float], ...] = ()  # what `ggpy tune` measured, by shape
 
 
 class Code(NamedTuple):
@@ -27,7 +29,7 @@ class Code(NamedTuple):
     shared_bytes: int = 0
     starts_early: bool = True
     """Whether it may start while the kernel before it runs. Blocks that do are packed onto the
-    first processors to fall free, which is slow for a few blocks that run long."""
+    first processors to fall free, which is slow for a few small blocks that run long."""
 
 
 class Scratch(NamedTuple):

@@ -1,27 +1,27 @@
 """A matmul program for a few rows: one kernel, which reads each weight once for each row."""
 
+import bisect
 import functools
 from typing import NamedTuple
 
-from ggpy.codegen.products import BLOCK_BYTES, Product, block_columns
-from ggpy.codegen.program import Dot, Program, RowProgram
+from ggpy.codegen.products import LEAST_BLOCK_BYTES, Product, products_of
+from ggpy.codegen.program import Program, RowProgram
 from ggpy.codegen.quants import FORMATS, GROUP
 from ggpy.codegen.skeletons import branches
 from ggpy.codegen.writer import Team
-from ggpy.rounding import ceil_div, round_up
-from ggpy_cuda.launch import THREADS, Card, Code
+from ggpy.rounding import ceil_div, power_above, power_below, round_up
+from ggpy_cuda.launch import Card, Code
 from ggpy_cuda.rows import MOST_HELD, RUN
-from ggpy_cuda.source import CudaWriter, filled, program_kernel, weights_type
+from ggpy_cuda.source import CudaWriter, filled, header, program_kernel
+from ggpy_cuda.streams import Streams, start_streams
 
-
-def matvec_type(
-    product: Product, width: int, lanes: int, columns: int, held: float, in_bytes: bool
-) -> str:
-    """An instance of the template `Matvec`, whose threads each keep `held` bytes of weights."""
-    ahead = product.ahead(lanes, columns, held)
-    numbers = ", ".join(map(str, (width, product.dot.depth, lanes, columns, ahead)))
-    rounded = str(in_bytes and product.dtype in FORMATS).lower()
-    return f"Matvec<{weights_type(product.program, product.dot)}, {numbers}, {rounded}>"
+THREADS = 512
+MOST_COLUMNS = 256
+SECTOR = 8
+"""The results in a sector of the cache. Blocks write whole ones, which need no fill from memory."""
+IN_FLIGHT = 13 << 10
+"""With less, memory idles. With more, the running kernel's own loads wait behind these."""
+STORES = {"float": "write_run<RUN>({} + spaced(k), run)", "Bytes": "Bytes::write_four({}, k, run)"}
 
 
 class Generated(NamedTuple):
@@ -30,25 +30,56 @@ class Generated(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def matvec_kernel(program: Program, fast: bool, card: Card) -> Generated:
-    bodies, blocks, floats = [], 0, 0
-    for prologue in program.prologues:
-        if prologue.stores:
-            blocks += 1
-            bodies.append((blocks, _side_stores(program, prologue)))
-    for part, columns in zip(program.parts, block_columns(program, card.processors, THREADS)):
-        body = _Part(program, part, columns, fast)
-        source = body.source(first_block=blocks)
-        blocks += ceil_div(part.width, body.columns)
+def matvec_kernel(program: Program, fast: bool, card: Card, rows: int) -> Generated:
+    """Its blocks all run at once if there are no more than `rows` rows."""
+    sides = [prologue for prologue in program.prologues if prologue.stores]
+    bodies = [(at + 1, _side_stores(program, prologue)) for at, prologue in enumerate(sides)]
+    # A processor holds two blocks. Where kernels overlap, one of them is the next kernel's.
+    places = card.processors * (1 if card.architecture >= 90 else 2) // rows
+    blocks, shared = len(sides), 0
+    for part, columns in zip(program.parts, _columns(program, max(places - len(sides), 1))):
+        streams = Streams(card, THREADS, part.width, columns, IN_FLIGHT)
+        source = _part(program, part, columns, fast, streams, first_block=blocks)
+        blocks += ceil_div(part.width, columns)
         bodies.append((blocks, source))
-        floats = max(floats, body.floats)
+        shared = max(shared, streams.shared_bytes)
     # Rows vary fastest, so that blocks which share weights run together.
     start = "const index row = blockIdx.x % (word)rows, block = blockIdx.x / (word)rows;\n"
-    source = start + branches("block", bodies)
     code = program_kernel(
-        "matvec", program, source, headers=["matvec.cuh"], shared_bytes=4 * floats
+        "matvec",
+        program,
+        start + branches("block", bodies),
+        headers=[header("matvec.cuh")],
+        threads=THREADS,
+        shared_bytes=shared,
+        resident=2,
     )
     return Generated(code, blocks)
+
+
+def _columns(program: Program, places: int) -> list[int]:
+    """How many results of each part a block computes: as few as let the blocks fill `places` a
+    whole number of times, with about as many bytes in each."""
+    widths = [part.width for part in program.parts]
+    row_bytes = [
+        sum(product.row_bytes for product in products_of(program, part).values())
+        for part in program.parts
+    ]
+
+    def columns(nbytes: int) -> list[int]:
+        counts = (min(max(int(nbytes / own), 1), MOST_COLUMNS) for own in row_bytes)
+        return [count // SECTOR * SECTOR or power_below(count) for count in counts]
+
+    def blocks(nbytes: int) -> int:
+        return sum(map(ceil_div, widths, columns(nbytes)))
+
+    sizes = range(LEAST_BLOCK_BYTES, LEAST_BLOCK_BYTES + int(max(row_bytes) + 1) * MOST_COLUMNS)
+    most = round_up(blocks(sizes[-1]), places)
+    least = sizes[bisect.bisect_left(sizes, True, key=lambda nbytes: blocks(nbytes) <= most)]
+    return [
+        min(round_up(ceil_div(width, ceil_div(width, own)), SECTOR), own)
+        for width, own in zip(widths, columns(least))
+    ]
 
 
 def _prologue_writer(program: Program, prologue: RowProgram, prefix: str) -> CudaWriter:
@@ -64,66 +95,56 @@ def _side_stores(program: Program, prologue: RowProgram) -> str:
     return "\n".join([*lines, writer.compute(prologue.stored, writer.stores)])
 
 
-class _Part:
-    def __init__(self, program: Program, part: RowProgram, columns: int, fast: bool) -> None:
-        self.program, self.part, self.columns, self.fast = program, part, columns, fast
-        self.floats = 0  # of shared memory
-        team = Team(columns, 1, 1, "(first_column + (int)threadIdx.x % COLUMNS)")
-        self.epilogue = CudaWriter(part, program.parameters, team)
-        self.dots: dict[int, Dot] = {at: part.values[at].data for at in part.find("dot")}
-        self.activations: dict[tuple[int, int], str] = {}
-        for dot in self.dots.values():
-            assert dot.operand
-            if dot.operand not in self.activations:
-                self.activations[dot.operand] = self._shared(ceil_div(dot.depth, GROUP) * 36)
+def _part(
+    program: Program, part: RowProgram, columns: int, fast: bool, streams: Streams, first_block: int
+) -> str:
+    team = Team(columns, 1, 1, "(first_column + (int)threadIdx.x % COLUMNS)")
+    epilogue, products = CudaWriter(part, program.parameters, team), products_of(program, part)
+    types = {at: "Bytes" if fast and x.dtype in FORMATS else "float" for at, x in products.items()}
+    rooms: dict[int, dict[tuple[int, str], str]] = {}  # by prologue, and then by result and type
+    multiply = []
+    for at, product in products.items():
+        assert product.dot.operand
+        which, result = product.dot.operand
+        own = rooms.setdefault(which, {})
+        if (result, types[at]) not in own:
+            own[result, types[at]] = streams.activations(types[at], product.dot.depth)
+        multiply.append(f"m{at}.multiply({own[result, types[at]]});")
+    teams = {at: (_lanes(product, columns), types[at]) for at, product in products.items()}
+    prologues = [_prologue(program, which, own) for which, own in rooms.items()]
+    early = [*(before for before, _ in prologues), epilogue.early(part.stored)]
+    ahead, late = start_streams(epilogue, products, "first_column")
+    ready = epilogue.ready(part.stored)
+    results = [epilogue.supply(at, f"m{at}.result(threadIdx.x % COLUMNS)") for at in products]
+    return filled(
+        "matvec.cu",
+        columns=columns,
+        first_block=first_block,
+        products=streams.declare(products, teams),
+        early="\n".join([*early, ahead]),
+        ready="\n".join([late, ready]),
+        prologues="\n".join(after for _, after in prologues),
+        multiply="\n".join(multiply),
+        epilogue="\n".join([*results, epilogue.compute(part.stored, epilogue.stores)]),
+    )
 
-    def _shared(self, floats: int) -> str:
-        self.floats += round_up(floats, 4)
-        return f"((float*)shared + {self.floats - round_up(floats, 4)})"
 
-    def source(self, first_block: int) -> str:
-        starts = [self.part.values[at].args[0] for at in self.dots]
-        early, ready = [self.epilogue.early(starts)], [""]
-        known = set(self.epilogue.done)
-        declared, multiply, results = [], [], []
-        for (at, dot), start in zip(self.dots.items(), starts):
-            product = Product(self.program, dot)
-            lanes = max(product.lanes(THREADS), THREADS // self.columns)
-            held = 2 * BLOCK_BYTES / THREADS / len(self.dots)
-            own = self.columns * lanes // THREADS
-            type = matvec_type(product, self.part.width, lanes, own, held, self.fast)
-            declared.append(f"{type} m{at};")
-            access, offset = dot.weights, self.epilogue.name(start)
-            ahead = start in known and self.program.parameters[access.buffer].constant
-            fetch = f"m{at}.start(p{access.buffer}, {offset}, {access.stride}, first_column);"
-            (early if ahead else ready).append(fetch)
-            partials = self._shared(self.columns * ceil_div(lanes, 32))
-            multiply.append(f"m{at}.multiply_shared({partials}, {self.activations[dot.operand]});")  # type: ignore[index]
-            results.append((at, f"m{at}.result({partials}, threadIdx.x % COLUMNS)"))
-        ready[0] = self.epilogue.compute(starts)
-        prologues = []
-        for which in dict.fromkeys(which for which, _ in self.activations):
-            ahead_of_time, rest = self._prologue(which)
-            early.append(ahead_of_time)
-            prologues.append(rest)
-        prologues.append(self.epilogue.ready(self.part.stored))
-        supplied = [self.epilogue.supply(at, result) for at, result in results]
-        last = [*supplied, self.epilogue.compute(self.part.stored, self.epilogue.stores)]
-        slots = {"products": declared, "early": early, "ready": ready, "prologues": prologues}
-        slots |= {"multiply": multiply, "epilogue": last}
-        joined = {name: "\n".join(lines) for name, lines in slots.items()}
-        return filled("matvec.cu", columns=self.columns, first_block=first_block, **joined)
+def _lanes(product: Product, columns: int) -> int:
+    """Where columns are few, wider teams leave fewer threads idle."""
+    spread = min(power_below(THREADS / columns), power_above(product.pieces))
+    return max(product.lanes(THREADS), spread)
 
-    def _prologue(self, which: int) -> tuple[str, str]:
-        """The code before the wait and after it that puts activations into shared memory."""
-        prologue = self.program.prologues[which]
-        writer = _prologue_writer(self.program, prologue, f"x{which}_")
-        wanted = {prologue.results[r]: x for (w, r), x in self.activations.items() if w == which}
-        reach = round_up(prologue.width, GROUP)
 
-        def share() -> str:
-            return "\n".join(
-                writer.padded(at, reach, f"{x} + spaced(k)") for at, x in wanted.items()
-            )
+def _prologue(program: Program, which: int, rooms: dict[tuple[int, str], str]) -> tuple[str, str]:
+    """The code before the wait and after it that puts activations into shared memory."""
+    prologue = program.prologues[which]
+    writer = _prologue_writer(program, prologue, f"x{which}_")
+    wanted, reach = [prologue.results[at] for at, _ in rooms], round_up(prologue.width, GROUP)
 
-        return writer.early(wanted), writer.compute(wanted, share)
+    def share() -> str:
+        return "\n".join(
+            writer.padded(prologue.results[at], reach, STORES[type].format(room))
+            for (at, type), room in rooms.items()
+        )
+
+    return writer.early(wanted), writer.compute(wanted, share)

@@ -8,9 +8,10 @@ from ggpy_cuda import chunks, scans
 from ggpy_cuda.attention import attention_launches
 from ggpy_cuda.matmul import matmul_launches
 from ggpy_cuda.recurrence import recurrence_launches
+from ggpy_cuda.routing import routing_fits, routing_launches
 from ggpy_cuda.rows import row_launches
 from ggpy_cuda.wkv4 import wkv4_launches
-from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
+from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program, top_k_routing
 
 row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
 matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
@@ -28,6 +29,7 @@ chunked_kernel = gg.Kernel(
     cost=chunks.chunked_seconds,
     form="chunked",
 )
+routing_kernel = gg.Kernel(routing_launches, (routing_fits,), general=True)
 
 registry = gg.Registry()
 
@@ -46,3 +48,4 @@ registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)
 registry.fuses(recurrence_program, kernel=recurrence_kernel)
 registry.fuses(recurrence_program, kernel=chunked_kernel)
+registry.fuses(top_k_routing, kernel=routing_kernel)

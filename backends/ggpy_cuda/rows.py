@@ -21,9 +21,10 @@ class RowBody(NamedTuple):
     source: str
     lanes: int
     tiles: int  # teams for each row
+    threads: int
 
     def blocks(self, rows: int) -> int:
-        return ceil_div(rows * self.tiles * self.lanes, THREADS)
+        return ceil_div(rows * self.tiles * self.lanes, self.threads)
 
 
 def row_body(
@@ -32,9 +33,10 @@ def row_body(
     reach: int,
     results: Sequence[int] = (),
     use: Callable[[CudaWriter], str] = lambda writer: "",
+    threads: int = THREADS,
 ) -> RowBody:
     """Code that walks `reach` columns of each row, does the stores, and uses the results."""
-    team = Team.of_row(part, reach, RUN, THREADS, MOST_HELD)
+    team = Team.of_row(part, reach, RUN, threads, MOST_HELD)
     lanes, run, tiles = team.lanes, team.run, team.tiles(reach)
     writer, targets = CudaWriter(part, program.parameters, team), [*part.stored, *results]
     source = filled(
@@ -46,7 +48,7 @@ def row_body(
         early=writer.early(targets),
         body=writer.compute(targets, lambda: writer.stores() + use(writer)),
     )
-    return RowBody(source, lanes, tiles)
+    return RowBody(source, lanes, tiles, threads)
 
 
 @functools.lru_cache(1024)

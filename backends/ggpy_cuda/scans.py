@@ -1,12 +1,16 @@
 """The kernels of the ops that are no program: sorts, scans and substitution."""
 
+import functools
+
 from ggpy import Span
 from ggpy.codegen.arguments import solve_tri_arguments, sort_arguments, ssm_scan_arguments
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.launch import THREADS, Launches, Scratch
-from ggpy_cuda.source import filled, named_launch
+from ggpy_cuda.source import filled, header, named_launch
 
 SHARED_KEYS = 4096
+PART = 2048
+"""The keys that a block takes of a long row, when only the best few are wanted."""
 
 
 def cumsum_launches(span: Span) -> Launches:
@@ -18,13 +22,31 @@ def cumsum_launches(span: Span) -> Launches:
 def sort_launches(span: Span) -> Launches:
     """ARGSORT, or TOP_K as the start of a descending order."""
     (x,) = span.node.inputs
-    rows, padded = x.size // x.shape[-1], power_above(x.shape[-1])
-    in_shared = padded <= SHARED_KEYS
-    scratch = Scratch(0 if in_shared else 8 * rows * padded)
-    arguments = {**sort_arguments(span.node), "scratch": scratch}
-    source, shared = filled("sort.cu", in_shared=in_shared), 8 * SHARED_KEYS * in_shared
-    threads = THREADS if in_shared else 1024
-    return named_launch("sort", source, arguments, rows, threads=threads, shared_bytes=shared)
+    rows, width, kept = x.size // x.shape[-1], x.shape[-1], span.node.shape[-1]
+    rounds: list[Launches] = []
+    start = end = 0  # of the last round's winners, in scratch memory
+    while True:
+        padded = power_above(width)
+        if kept <= PART // 4:
+            padded = min(padded, PART)
+        parts, in_shared = ceil_div(width, padded), padded <= SHARED_KEYS
+        winners = rows * parts * kept if parts > 1 else 0
+        arguments = {
+            **sort_arguments(span.node),
+            "width": width,
+            "padded": padded,
+            "parts": parts,
+            "from": start,
+            "to": end,
+            "scratch": Scratch(8 * (end + winners if in_shared else rows * padded)),
+        }
+        source = filled("sort.cu", in_shared=in_shared, first_round=not rounds)
+        threads, shared = THREADS if padded <= 2 * THREADS else 1024, 8 * SHARED_KEYS * in_shared
+        sort = functools.partial(named_launch, "sort", source, headers=[header("sort.cuh")])
+        rounds.append(sort(arguments, rows * parts, threads=threads, shared_bytes=shared))
+        if parts == 1:
+            return lambda card: [launch for each in rounds for launch in each(card)]
+        width, start, end = parts * kept, end, end + winners
 
 
 def solve_tri_launches(span: Span) -> Launches:

@@ -7,17 +7,18 @@ from typing import Any
 from ggpy import Tensor
 from ggpy.codegen.lower import Lowered
 from ggpy.codegen.planes import plane_starts
-from ggpy.codegen.products import in_whole_pieces
-from ggpy.codegen.program import PERIOD, ROWS, Dot, Program, Value
+from ggpy.codegen.products import Product, in_whole_pieces
+from ggpy.codegen.program import PERIOD, ROWS, Program, Value
 from ggpy.codegen.quant_source import decoder_source, format_slots
 from ggpy.codegen.quants import FORMATS
 from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
 from ggpy.codegen.writer import RowWriter
+from ggpy.graph import dtypes
 from ggpy_cuda.launch import THREADS, Code, Launch, Launches, Scratch
 
 ONE = Value("const", "f32", data=1.0)
 
-_file = functools.partial(kernel_file, "ggpy_cuda")
+header = functools.partial(kernel_file, "ggpy_cuda")
 filled = functools.partial(filled_file, "ggpy_cuda")
 
 
@@ -30,14 +31,18 @@ def kernel(
     large: bool = True,
     threads: int = THREADS,
     shared_bytes: int = 0,
+    resident: int = 1,
 ) -> Code:
+    """`resident` blocks must find registers on one processor."""
+    bounds = f"__launch_bounds__(THREADS, {resident})"
     source = [
         f"typedef {'long long' if large else 'int'} index;",
         f"constexpr int THREADS = {threads};",
-        _file("intrinsics.cuh"),
-        _file("prelude.cuh"),
+        header("intrinsics.cuh"),
+        header("prelude.cuh"),
         *headers,
-        f'extern "C" __global__ void __launch_bounds__(THREADS) {name}({", ".join(parameters)}) {{',
+        f'extern "C" __global__ void {bounds} {name}({", ".join(parameters)}) {{',
+        "let_later_steps_start();",
         body,
         "}\n",
     ]
@@ -52,8 +57,11 @@ def program_kernel(
     headers: Sequence[str] = (),
     threads: int = THREADS,
     shared_bytes: int = 0,
+    resident: int = 1,
+    own: Sequence[str] = (),
 ) -> Code:
-    """A kernel that takes a program's buffers `p0...`, its sizes `s0...`, and `scratch`."""
+    """A kernel that takes a program's buffers `p0...`, its sizes `s0...`, `scratch`, and
+    some numbers or addresses of its `own`."""
     parameters = [
         f"Blocks<{x.dtype}> p{at}" if x.dtype in FORMATS else f"{x.dtype}* p{at}"
         for at, x in enumerate(program.parameters)
@@ -62,19 +70,30 @@ def program_kernel(
     formats = sorted({x.dtype for x in program.parameters} & FORMATS.keys())
     return kernel(
         name,
-        [*parameters, "unsigned char* scratch"],
+        [*parameters, "unsigned char* scratch", *(f"int64 {x}" for x in own)],
         f"const index rows = s{ROWS}, period = s{PERIOD};\n{body}",
-        headers=[_file("weights.cuh"), *map(_decoder, formats), *map(_file, headers)],
+        headers=[header("weights.cuh"), *map(_decoder, formats), *headers],
         large=program.large,
         threads=threads,
         shared_bytes=shared_bytes,
+        resident=resident,
     )
 
 
 def program_launch(
-    code: Code, lowered: Lowered, blocks: int, tall: int = 1, scratch: int = 0
+    code: Code, lowered: Lowered, blocks: int, *own: Tensor | int, tall: int = 1, scratch: int = 0
 ) -> Launch:
-    return Launch(code, (blocks, tall), (*lowered.tensors, *lowered.sizes, Scratch(scratch)))
+    common: tuple[Tensor | int, ...] = (*lowered.tensors, *lowered.sizes)
+    return Launch(code, (blocks, tall), (*common, Scratch(scratch), *own))
+
+
+def named_parameters(arguments: Mapping[str, Any]) -> list[str]:
+    def type_of(argument: Tensor | Scratch | int) -> str:
+        if isinstance(argument, Tensor):
+            return f"{argument.dtype}*"
+        return "void*" if isinstance(argument, Scratch) else "int64"
+
+    return [f"{type_of(argument)} {key}" for key, argument in arguments.items()]
 
 
 def named_launch(
@@ -83,18 +102,15 @@ def named_launch(
     arguments: Mapping[str, Any],
     blocks: int,
     *,
+    headers: Sequence[str] = (),
     threads: int = THREADS,
     shared_bytes: int = 0,
 ) -> Launches:
     """The launch of a kernel that knows its tensors, numbers and `Scratch` by name."""
-
-    def type_of(argument: Tensor | Scratch | int) -> str:
-        if isinstance(argument, Tensor):
-            return f"{argument.dtype}*"
-        return "void*" if isinstance(argument, Scratch) else "int64"
-
-    parameters = [f"{type_of(argument)} {key}" for key, argument in arguments.items()]
-    code = kernel(name, parameters, body, threads=threads, shared_bytes=shared_bytes)
+    parameters = named_parameters(arguments)
+    code = kernel(
+        name, parameters, body, headers=headers, threads=threads, shared_bytes=shared_bytes
+    )
     return lambda card: [Launch(code, (blocks, 1), tuple(arguments.values()))]
 
 
@@ -102,18 +118,29 @@ def named_launch(
 def _decoder(dtype: str) -> str:
     form, decoder, starts = FORMATS[dtype], decoder_source(dtype), plane_starts(dtype)
     reads = [
-        f"buffer.read<{starts[read.field]}, {form.fields[read.field]}, {read.words}>"
-        f"(raw + {read.to}, block, {read.start});"
+        f"buffer.move<MOVE, {starts[read.field]}, {form.fields[read.field]}, {read.words}>"
+        f"(raw + {read.to}, slot + {read.to} * THREADS, block, {read.start});"
         for read in decoder.reads
     ]
     return filled("format.cu", reads="\n".join(reads), **format_slots(dtype))
 
 
-def weights_type(program: Program, dot: Dot) -> str:
-    dtype = program.parameters[dot.weights.buffer].dtype
-    if dtype in FORMATS:
-        return f"Quants<{dtype}>"
-    return f"Floats<{dtype}, {str(in_whole_pieces(dot)).lower()}>"
+def weights_type(product: Product) -> str:
+    if product.dtype in FORMATS:
+        return f"Quants<{product.dtype}>"
+    return f"Floats<{product.dtype}, {str(in_whole_pieces(product.dot)).lower()}>"
+
+
+def piece_bytes(product: Product) -> int:
+    """What a thread holds of one piece of the weights, before it is decoded."""
+    if product.dtype in FORMATS:
+        return 4 * decoder_source(product.dtype).raw_words
+    return dtypes.nbytes((product.piece,), product.dtype)
+
+
+def stages_well(product: Product) -> bool:
+    """Whether the weights are aligned as a copy into shared memory needs."""
+    return product.dtype in FORMATS or in_whole_pieces(product.dot)
 
 
 class CudaWriter(RowWriter):
@@ -151,13 +178,13 @@ class CudaWriter(RowWriter):
         # The width tells apart the prologues that one block runs.
         return f"fold<{op}, {lanes}, {at}, {self.program.width % 2**31}>({partial})"
 
-    def padded(self, at: int, reach: int, place: str, form: str = "{}") -> str:
-        """Statements that write a value at the pointer `place`, with zeros from the width up to
-        `reach`. In `place`, `k` is the column; `form` wraps the value."""
+    def padded(self, at: int, reach: int, store: str, form: str = "{}") -> str:
+        """Statements that `store` each `run` of a value, from its column `k`, with zeros from the
+        width up to `reach`. `form` wraps the value."""
         run, value = self.team.run, form.format(self.name(at))
         return (
-            f"{{ float padded[{self.team.count}]; "
+            f"{{ constexpr int RUN = {run}; float padded[{self.team.count}]; "
             f"{self.each(f'padded[i] = {self.inside} ? {value} : 0.0f;')}\n"
             f"EACH(c, {self.team.chunks}) {{ const index k = {self.start}; "
-            f"if (k < {reach}) write_run<{run}>({place}, padded + c * {run}); }} }}"
+            f"const float* run = padded + c * RUN; if (k < {reach}) {store}; }} }}"
         )

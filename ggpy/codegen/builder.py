@@ -57,10 +57,12 @@ class Frame:
         return len(self.sizes) - 1
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(
-            Parameter(tensor.dtype, isinstance(tensor, Const), tensor not in self.outside)
-            for tensor in self.tensors
-        )
+        return tuple(map(self._parameter, self.tensors))
+
+    def _parameter(self, tensor: Tensor) -> Parameter:
+        written = tensor not in self.outside
+        found = tensor.inputs[0].base if written and tensor.op.overwrites else tensor
+        return Parameter(tensor.dtype, isinstance(tensor, Const), written, found.kind is Kind.LEAF)
 
 
 Special = Callable[["Builder", Tensor], Scalar]

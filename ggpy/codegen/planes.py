@@ -5,6 +5,7 @@ neighbouring threads read neighbouring aligned words.
 """
 
 import itertools
+from collections.abc import Collection
 
 import numpy as np
 
@@ -28,15 +29,20 @@ def plane_starts(dtype: str) -> dict[str, int]:
     return dict(zip(fields, itertools.accumulate(fields.values(), initial=0)))
 
 
-def in_planes(const: Const) -> np.ndarray:
+def in_planes(const: Const, halved: Collection[str] = ()) -> np.ndarray:
+    """The plane of a `halved` field has the first 16 of each 32 bytes, and then all the others."""
     blocks = const.data.reshape(-1, dtypes.BLOCKS[const.dtype].nbytes)
     room = plane_blocks(const)
     planes = np.zeros(room * blocks.shape[1], np.uint8)
     for field, start in plane_starts(const.dtype).items():
         size = FORMATS[const.dtype].fields[field]
-        plane = planes[start * room : start * room + len(blocks) * size]
-        whole = np.dtype((np.void, size))  # NumPy then moves a field at a time
-        plane.view(whole)[:] = blocks[:, start : start + size].view(whole)[:, 0]
+        sides = 2 if field in halved else 1
+        unit = np.dtype((np.void, 16 if field in halved else size))  # NumPy moves one at a time
+        units = blocks[:, start : start + size].view(unit)
+        each = units.shape[1] // sides
+        plane = planes[start * room : (start + size) * room].view(unit).reshape(sides, room, each)
+        for side in range(sides):
+            plane[side, : len(blocks)] = units[:, side::sides]
     return planes
 
 

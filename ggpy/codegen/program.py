@@ -49,8 +49,9 @@ class Parameter(NamedTuple):
     """A buffer that the kernel is given."""
 
     dtype: str
-    constant: bool  # no earlier step writes it, so it may be read ahead of time
+    constant: bool
     written: bool
+    settled: bool  # no earlier step writes it, so it may be read ahead of time
 
 
 class Access(NamedTuple):

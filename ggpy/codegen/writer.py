@@ -167,7 +167,7 @@ class RowWriter(abc.ABC):
         return "\n".join(map(self._store, self.program.stores))
 
     def _varies(self, load: Value) -> bool:
-        return not self.parameters[load.data.buffer].constant
+        return not self.parameters[load.data.buffer].settled
 
     def _independent(self, targets: Iterable[int], also_waits: Callable[[Value], bool]) -> str:
         needed = self.program.needed(targets, self.done)

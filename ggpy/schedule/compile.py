@@ -80,7 +80,8 @@ def _options(precision: str, threads: int | None, form: str | None) -> Options:
 
 
 def _form(form: Any, backends: Sequence[Backend]) -> str | None:
-    known = sorted({*FORMS}.union(*(backend.registry.forms() for backend in backends)))
+    offered = ([*backend.registry.forms(), *backend.tile_shapes] for backend in backends)
+    known = sorted({*FORMS}.union(*offered))
     if form is not None and (not isinstance(form, str) or form not in known):
         raise Error(f"compile: form must be None or one of {', '.join(known)}; got {form!r}")
     return form

@@ -64,6 +64,7 @@ Curves = dict[str, list[Point]]
 class Tuning:
     rates: Rates
     curves: dict[Workload, Curves] = dataclasses.field(default_factory=dict)
+    tiles: dict[str, float] = dataclasses.field(default_factory=dict)  # flops a second, by shape
 
     def seconds(self, node: Tensor, precision: str, form: str, estimated: float) -> float | None:
         """A form's time. For a shape that was not measured, it is the estimate, corrected as that
@@ -117,6 +118,7 @@ def save(backend: Backend, tuning: Tuning) -> Path:
     forms = [workload._asdict() | {"points": curves} for workload, curves in tuning.curves.items()]
     rates = dataclasses.asdict(tuning.rates)
     stored = {"format": FORMAT, "device": _device(backend), "rates": rates, "forms": forms}
+    stored["tiles"] = tuning.tiles
     path = path_of(backend)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -136,7 +138,9 @@ def _parsed(path: Path, content: bytes) -> Tuning | None:
         if stored["format"] != FORMAT:
             raise ValueError(f"its format is not {FORMAT}")
         rates = _positive([stored["rates"][x.name] for x in dataclasses.fields(Rates)])
-        return Tuning(Rates(*rates), dict(map(_entry, stored["forms"])))
+        tiles = stored.get("tiles", {})
+        _positive(list(tiles.values()))
+        return Tuning(Rates(*rates), dict(map(_entry, stored["forms"])), tiles)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         _log.warning("ignoring %s (%s); `ggpy tune` writes it again", path, cause)

@@ -2,6 +2,7 @@
 
 from ggpy_patterns.named import add_mul, key_adjust, lerp, norm_mul, norm_mul_add, rwkv_rk
 from ggpy_patterns.programs import matmul_program, recurrence_program, row_program
+from ggpy_patterns.routing import top_k_routing
 
 NAMED = (lerp, add_mul, norm_mul, norm_mul_add, key_adjust, rwkv_rk)
 """The templates, all of which are row programs."""
@@ -17,4 +18,5 @@ __all__ = [
     "recurrence_program",
     "row_program",
     "rwkv_rk",
+    "top_k_routing",
 ]

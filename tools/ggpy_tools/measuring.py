@@ -1,5 +1,6 @@
 """What `ggpy tune` measures: a device's rates, and a recurrence in each of its forms."""
 
+import functools
 import math
 import statistics
 import time
@@ -183,14 +184,29 @@ def _values(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return np.resize(few.astype(np.float32), shape)
 
 
+def _timed(
+    device: gg.Backend, out: Tensor, threads: int | None, fuse: bool = True, form: str | None = None
+) -> tuple[float, Span]:
+    """The mean time of the plan's steps, and the first of them."""
+    timer = _Timer(device)
+    plan = gg.compile(out, timer, fuse, fallback=False, threads=threads, form=form)
+    timer.started(plan)
+    return min(timer.sample() for _ in range(2 * ROUNDS)) / len(plan.steps), plan.steps[0].span
+
+
+def tile_flops(device: gg.Backend, threads: int | None) -> dict[str, float]:
+    """The rate of each shape of tile, on a matmul that is large enough for all of them."""
+    if not device.tile_shapes:
+        return {}
+    weight = gg.const(_values("small", (4 * WIDTH, 4 * WIDTH)), dtype="f16")
+    out = gg.mul_mat(weight, gg.input("any", (WIDTH, 4 * WIDTH)))
+    times = {shape: _timed(device, out, threads, form=shape) for shape in device.tile_shapes}
+    return {shape: cost.flops(span)[1] / seconds for shape, (seconds, span) in times.items()}
+
+
 def rates(device: gg.Backend, threads: int | None) -> Rates:
     """Each rate is that of a graph which waits for nothing else."""
-
-    def timed(out: Tensor, fuse: bool = True) -> tuple[float, Span]:
-        timer = _Timer(device)
-        plan = gg.compile(out, timer, fuse, fallback=False, threads=threads)
-        timer.started(plan)
-        return min(timer.sample() for _ in range(2 * ROUNDS)) / len(plan.steps), plan.steps[0].span
+    timed = functools.partial(_timed, device, threads=threads)
 
     def polynomial(x: Tensor, degree: int) -> Tensor:
         total = x

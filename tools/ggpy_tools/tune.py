@@ -42,7 +42,7 @@ def tune(
     threads: ThreadsOption = None,
     no_fuse: Annotated[bool, Option("--no-fuse", hidden=True)] = False,  # every command takes it
 ) -> None:
-    """Measure a device's rates and each form of the recurrences, and store them."""
+    """Measure a device's rates, matmul tiles and forms of the recurrences, and store them."""
     names = _rules(rules)
     counts = _counts(tokens if tokens is not None else CHECKED_TOKENS if check else TOKENS)
     device = discovery.best_backend() if backend is None else discovery.backend(backend)
@@ -90,7 +90,13 @@ def _tune(
         f"a step {rates.launch * 1e6:.2f} us, memory {rates.bandwidth / 1e9:,.0f} GB/s, "
         f"arithmetic {rates.flops / 1e9:,.0f} GFLOP/s, matmuls {rates.matmul_flops / 1e9:,.0f}"
     )
-    path = tuning.save(device, tuning.Tuning(rates, known))
+    with shown.doing("measuring the matmul tiles"):
+        tiles = measuring.tile_flops(device, threads)
+    if tiles:
+        print(
+            "tiles, in GFLOP/s:", ", ".join(f"{x} {rate / 1e9:,.0f}" for x, rate in tiles.items())
+        )
+    path = tuning.save(device, tuning.Tuning(rates, known, tiles))
     for trial in trials:
         curves: Curves = {}
         with shown.doing(f"measuring {trial.shape}"):
@@ -102,7 +108,7 @@ def _tune(
             kept = [point for point in earlier if point.tokens not in counts]
             curves[form] = sorted(curves.get(form, []) + kept)
         known[trial.workload] = curves
-        tuning.save(device, tuning.Tuning(rates, known))
+        tuning.save(device, tuning.Tuning(rates, known, tiles))
         _show(trial, curves)
     print(f"\nstored in {path}")
 

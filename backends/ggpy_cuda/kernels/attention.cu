@@ -1,5 +1,5 @@
-// Attention for one head of one token. Each warp takes 32 keys at a time, a lane to a key, and
-// keeps a running softmax; the warps' results are joined at the end.
+// Attention in f32, for one head of one token and one split of its keys. Each warp takes 32 keys at
+// a time, a lane to a key, and keeps a running softmax; the warps' results are joined at the end.
 constexpr int SIZE = $size, VALUE_SIZE = $value_size, RUN = $run, WARPS = THREADS / 32;
 constexpr int OWN = ceil_div(VALUE_SIZE, 32);
 const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -9,7 +9,8 @@ float* const of_warp = query + SIZE;  // its largest score, its total, and then 
 wait_for_earlier_steps();
 
 const index slot = min(max((index)$slot, (index)0), slots - 1);
-const index seen = min(min((index)$length, (index)$position + 1), keys);
+const KeyRange<THREADS> range(max(min(min((index)$length, (index)$position + 1), keys), (index)0), blockIdx.y, splits);
+const index seen = range.end;
 const auto* const own_keys = k + slot * k_stride0 + head / group * k_stride1;
 const auto* const own_values = v + slot * v_stride0 + head / group * v_stride1;
 for (int i = threadIdx.x; i < SIZE; i += THREADS) {
@@ -18,7 +19,7 @@ for (int i = threadIdx.x; i < SIZE; i += THREADS) {
 __syncthreads();
 
 float top = -INFINITY_F32, total = 0, sums[OWN] = {};
-for (index first = warp * 32; first < seen; first += THREADS) {
+for (index first = range.first + warp * 32; first < seen; first += THREADS) {
     const index key = min(first + lane, seen - 1);
     float score = $mask;
 #pragma unroll 8
@@ -29,7 +30,7 @@ for (index first = warp * 32; first < seen; first += THREADS) {
     }
     if (first + lane >= seen) score = -INFINITY_F32;
     const float new_top = fmaxf(top, fold<Largest, 32>(score));
-    const float shift = new_top == -INFINITY_F32 ? 0.0f : new_top;
+    const float shift = shift_of(new_top);
     const float weight = expf(score - shift), decay = expf(top - shift);
     top = new_top;
     total = total * decay + fold<Sum, 32>(weight);
@@ -49,13 +50,18 @@ of_warp[warp * PITCH + 1] = total;
 EACH(i, OWN) of_warp[warp * PITCH + 2 + i * 32 + lane] = sums[i];
 __syncthreads();
 EACH(w, WARPS) top = fmaxf(top, of_warp[w * PITCH]);
-if (top == -INFINITY_F32) top = 0;
 for (int i = threadIdx.x; i < VALUE_SIZE; i += THREADS) {
     float sum = 0, weights = 0;
     EACH(w, WARPS) {
-        const float decay = expf(of_warp[w * PITCH] - top);
+        const float decay = expf(of_warp[w * PITCH] - shift_of(top));
         weights += of_warp[w * PITCH + 1] * decay;
         sum += of_warp[w * PITCH + 2 + i] * decay;
     }
-    out[(index)blockIdx.x * VALUE_SIZE + i] = weights == 0 ? 0.0f : sum / weights;
+    if (splits == 1) {
+        out[(index)blockIdx.x * VALUE_SIZE + i] = weights == 0 ? 0.0f : sum / weights;
+    } else {
+        auto& unfinished = Unfinished<VALUE_SIZE>::of(scratch, blockIdx.x, splits)[blockIdx.y];
+        unfinished.sums[i] = sum;
+        if (i == 0) unfinished.top = top, unfinished.total = weights;
+    }
 }

@@ -184,18 +184,14 @@ template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
             copy<R::VALUES>(to, record);
             copy<VALUE_WARPS * BLOCK>(to + R::VALUES, record + R::VALUES + first_value * SIDE);
         }
-#if __CUDA_ARCH__ >= 800
         commit_copies();
-#endif
     }
 
     DEVICE void run(float* memory, float* record, int chunks) {
         EACH(ahead, STAGES) fetch(stage(ahead), record + ahead * R::FLOATS, ahead < chunks);
         exchange<false>(memory);
         for (int chunk = 0; chunk < chunks; ++chunk, record += R::FLOATS) {
-#if __CUDA_ARCH__ >= 800
             await_copies<STAGES - 1>();
-#endif
             __syncthreads();
             step(stage(chunk % STAGES), record + R::VALUES + first_value * SIDE);
             __syncthreads();

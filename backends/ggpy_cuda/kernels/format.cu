@@ -2,7 +2,8 @@ struct $name {
     static constexpr int ZERO = $zero, GROUPS = $groups, RAW_WORDS = $raw_words;
     static constexpr bool ONE_SCALE = $one_scale, BIASED = $biased;
 
-    static DEVICE void fetch(word* raw, Blocks<$name> buffer, index block, word group) {
+    template <Move MOVE>
+    static DEVICE void move(word* raw, word* slot, Blocks<$name> buffer, index block, word group) {
         $reads
     }
 

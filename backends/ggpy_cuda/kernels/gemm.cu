@@ -1,13 +1,23 @@
-// One part of a matmul program, for a tile of rows that share their weights.
-const Tile<ROWS> tile{first_row, end_row, (block - $first_block) * TILE_COLUMNS};
-const index first = tile.first_column + tile.own_column();
-$sums
-{
-    const index row = first_row;
-    $multiply
+// One part of a matmul program. Rows vary fastest, so that blocks which share weights run together.
+if (block < row_tiles * $splits * $column_tiles) {
+    typedef Tile<$rows, $columns, $warp_rows, $tall, $width> Own;
+    constexpr int BLOCK_FLOATS = $block_floats;
+    const word rest = block / (word)row_tiles, row_tile = block % (word)row_tiles;
+    const Own tile{$tile_rows, index(rest / (word)$splits * Own::COLUMNS), int(rest % (word)$splits), (int)$splits, (word)row_tiles};
+    if (tile.rows.count == 0) return;
+    float* const landed = tile.landing(scratch, BLOCK_FLOATS);
+    {
+        const index row = tile.rows[0];
+        $multiply
+    }
+    if (!tile.complete(scratch)) return;
+    const bool live = true;
+    const index first = tile.first_column + threadIdx.x % 8 * 4;
+#pragma unroll 1
+    for (int r = threadIdx.x / 8; r < tile.rows.count; r += THREADS / 8) {
+        const index row = tile.rows[r];
+        $epilogue
+    }
+    return;
 }
-EACH(r, tile.OWN_ROWS) {
-    const bool live = first_row + tile.own_row(r) < end_row;
-    const index row = tile.row(tile.own_row(r));
-    $epilogue
-}
+block -= row_tiles * $splits * $column_tiles;

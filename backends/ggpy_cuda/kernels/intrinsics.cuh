@@ -6,21 +6,28 @@
 typedef unsigned int word;
 typedef long long int64;
 
-extern __shared__ __align__(128) unsigned char shared[];
+extern __shared__ __align__(1024) unsigned char shared[];
 
-// A kernel may start while the one before it still runs. Until this returns it may read only
-// consts. It lets the next kernel start in turn, so at most two overlap.
-DEVICE void wait_for_earlier_steps() {
+// Every kernel begins by letting the next one start, as far as there is room for it.
+DEVICE void let_later_steps_start() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Sixteen bytes that are read once. The assembler would move a `.nc` load below the wait.
-DEVICE void stream_in(word* to, const void* from) {
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
+// Until this returns, a kernel writes nothing and reads only what no step has written: consts,
+// inputs and old states. Every block must call it, since the next kernel waits for this one alone.
+DEVICE void wait_for_earlier_steps() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// How many came before. Each of them shows what its block wrote up to its last barrier.
+DEVICE int arrive(int* counter) {
+    int before;
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+    return before;
 }
 
 // Within one unit in the last place, and without the branch that a division has.
@@ -68,6 +75,13 @@ DEVICE void start_copy(void* to, const void* from, bool present) {
                  :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
+// The same, of four bytes or sixteen that are there. A cache hint here makes NVRTC 13 emit an illegal
+// instruction.
+template <int BYTES> DEVICE void start_stream(void* to, const void* from) {
+    if constexpr (BYTES == 16) start_copy(to, from, true);
+    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(shared_address(to)), "l"(from) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void await_copies() {
@@ -81,6 +95,18 @@ DEVICE void load_fragments(word* to, const void* row) {
                  : "r"(shared_address(row)) : "memory");
 }
 
+DEVICE void load_turned_fragments(word* to, const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row)) : "memory");
+}
+
+DEVICE word half_pair(float low, float high) {
+    word pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 #define MMA(type) \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -92,5 +118,11 @@ template <bool BFLOAT>
 DEVICE void multiply_fragments(float* upper, float* lower, const word* a, const word* b) {
     if constexpr (BFLOAT) MMA("bf16"); else MMA("f16");
 }
+
+#else  // Older cards stage nothing, but templates name these all the same.
+
+template <int BYTES> DEVICE void start_stream(void* to, const void* from) { __trap(); }
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void await_copies() {}
 
 #endif

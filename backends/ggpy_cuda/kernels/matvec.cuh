@@ -3,6 +3,21 @@
 // Activations wait in shared memory, with a gap after every 32 so that no two lanes share a bank.
 constexpr DEVICE int spaced(int k) { return k + k / 32 * 4; }
 
+// A row of activations that is in memory already. Loading comes apart from sharing, so that several
+// rows are on their way together.
+template <int DEPTH> struct Row {
+    static constexpr int REACH = ceil_div(DEPTH, 32) * 32, OWN = ceil_div(REACH, THREADS);
+    float values[OWN];
+
+    static DEVICE int depth_of(int i) { return i * THREADS + threadIdx.x; }
+
+    DEVICE Row(const float* x) { EACH(i, OWN) values[i] = depth_of(i) < DEPTH ? x[depth_of(i)] : 0.0f; }
+
+    DEVICE void share(float* room) const {
+        EACH(i, OWN) if (depth_of(i) < REACH) room[spaced(depth_of(i))] = values[i];
+    }
+};
+
 // Sum each of COUNT values over 2 * STEP lanes. While a lane has several, it hands half of them to
 // its partner at each step, so that the work halves too.
 template <int COUNT, int STEP> DEVICE void sum_and_spread(float* sums) {
@@ -21,81 +36,103 @@ template <int COUNT, int STEP> DEVICE void sum_and_spread(float* sums) {
     }
 }
 
-// Teams of LANES threads each take COLUMNS of the WIDTH rows of weights, a piece for each lane and
-// trip. The weights of AHEAD trips are in registers at once. With IN_BYTES, activations are rounded.
-template <class Weights, int WIDTH, int DEPTH, int LANES, int COLUMNS, int AHEAD, bool IN_BYTES = false>
+// COLUMNS of the WIDTH rows of weights, shared among teams of LANES threads. A lane takes one piece
+// of each row in a trip, and BATCH rows make a unit. STAGES units are on their way into shared
+// memory at any time, from before the wait; with none, weights are read where they lie.
+// `Activations` are floats, or `Bytes` for quantised weights.
+template <class Weights, class Activations, int WIDTH, int DEPTH, int COLUMNS, int LANES, int BATCH, int STAGES, int PACE>
 struct Matvec {
-    static constexpr int PIECE = Weights::PIECE, PIECES = ceil_div(DEPTH, PIECE);
-    static constexpr int TRIPS = ceil_div(PIECES, LANES), WARPS = ceil_div(LANES, 32);
+    static constexpr int PIECE = Weights::PIECE, TRIPS = ceil_div(DEPTH, LANES * PIECE);
+    static constexpr int TEAMS = THREADS / LANES, WARPS = ceil_div(LANES, 32);
+    static constexpr int BATCHES = ceil_div(COLUMNS, TEAMS * BATCH), UNITS = TRIPS * BATCHES;
+    static constexpr bool ALL_STAGED = STAGES >= UNITS;
 
+    word* ring;
+    float* partials;  // one for each column and warp of its team
     typename Weights::Buffer buffer;
-    index starts[COLUMNS];
-    typename Weights::Raw raw[AHEAD][COLUMNS];
+    index offset, stride;
+    int columns;
 
-    DEVICE void start(typename Weights::Buffer weights, index offset, index stride, index first_column) {
-        buffer = weights;
-        const index own = first_column + threadIdx.x / LANES * COLUMNS;
-        EACH(c, COLUMNS) starts[c] = offset + min(own + c, (index)WIDTH - 1) * stride;
-        fetch(0);
-    }
-
+    static DEVICE int column(int batch, int c) { return (batch * BATCH + c) * TEAMS + threadIdx.x / LANES; }
     static DEVICE int depth_of(int trip) { return (trip * LANES + threadIdx.x % LANES) * PIECE; }
+    static DEVICE bool within(int k) { return DEPTH % (LANES * PIECE) == 0 || k < DEPTH; }
 
-    DEVICE void fetch(int first_trip) {
-        EACH(c, COLUMNS) EACH(trip, AHEAD) {
-            const int k = min(depth_of(first_trip + trip), (PIECES - 1) * PIECE);
-            raw[trip][c] = Weights::fetch(buffer, starts[c] + k, DEPTH - k);
+    template <Move MOVE> DEVICE auto move(word unit, int c) const {
+        const int own = column(unit % BATCHES, c), k = depth_of(unit / BATCHES);
+        word* const slot = ring + (unit % (STAGES ? STAGES : 1) * BATCH + c) * (Weights::RAW_WORDS * THREADS);
+        const index at = offset + (MOVE == FETCH ? min(own, columns - 1) : own) * stride + k;
+        return Weights::template move<MOVE>(buffer, at, DEPTH - k, slot);
+    }
+
+    // Before the wait, only PACE pieces are in flight. More would come no sooner, and the loads that
+    // the running kernel is waiting for would queue behind them.
+    template <bool EARLY> DEVICE void stage(word unit) const {
+        const bool present = unit < UNITS && within(depth_of(unit / BATCHES));
+        EACH(c, BATCH) {
+            if constexpr (EARLY) await_copies<PACE - 1>();
+            if (present && column(unit % BATCHES, c) < columns) move<STAGE>(unit, c);
+            if (EARLY || c == BATCH - 1) commit_copies();
         }
     }
 
-    // `read(x, k)` gives the PIECE activations from k, with zeros past the depth.
-    template <class Read> DEVICE void multiply(float* partials, Read read) {
-        float sums[COLUMNS] = {};
-        for (int first_trip = 0; first_trip < TRIPS; first_trip += AHEAD) {
-            if (first_trip) fetch(first_trip);
-            EACH(trip, AHEAD) if (depth_of(first_trip + trip) < DEPTH) {
-                float x[PIECE];
-                read(x, depth_of(first_trip + trip));
-                accumulate(sums, raw[trip], x);
+    template <bool EARLY> DEVICE void start(typename Weights::Buffer weights, index first, index row_stride, index first_column) {
+        buffer = weights, stride = row_stride, offset = first + first_column * stride;
+        columns = min((index)COLUMNS, WIDTH - first_column);
+        if constexpr (STAGES > 0) { EACH(unit, least(STAGES, UNITS)) stage<EARLY>(unit); }
+    }
+
+    DEVICE void multiply(const Activations* activations) const {
+        if constexpr (ALL_STAGED) await_copies<0>();
+        float sums[BATCH] = {};
+#pragma unroll (ALL_STAGED ? TRIPS : 1)
+        for (int trip = 0; trip < TRIPS; ++trip) {
+            const bool present = within(depth_of(trip));
+            const auto x = piece(activations, present ? depth_of(trip) : 0);
+#pragma unroll (ALL_STAGED ? BATCHES : 1)
+            for (int batch = 0; batch < BATCHES; ++batch) {
+                const word unit = trip * BATCHES + batch;
+                if constexpr (STAGES > 0 && !ALL_STAGED) await_copies<STAGES - 1>();
+                if (present) {
+                    typename Weights::Raw raw[BATCH];
+                    EACH(c, BATCH) raw[c] = move<STAGES ? COLLECT : FETCH>(unit, c);
+                    EACH(c, BATCH) sums[c] = dot(raw[c], x, sums[c]);
+                }
+                if constexpr (STAGES > 0 && !ALL_STAGED) stage<false>(unit + STAGES);
+                if (BATCHES > 1 || trip == TRIPS - 1) hand_in(sums, batch, BATCHES > 1 && trip > 0);
             }
         }
-        constexpr int SHARING = least(LANES, 32), KEPT = ceil_div(COLUMNS, SHARING);
-        constexpr int COPIES = ceil_div(SHARING, COLUMNS);
-        sum_and_spread<COLUMNS, SHARING / 2>(sums);
-        const int column = threadIdx.x / LANES * COLUMNS + threadIdx.x % SHARING / COPIES * KEPT;
-        if (threadIdx.x % COPIES == 0) {
-            EACH(i, KEPT) partials[(column + i) * WARPS + threadIdx.x % LANES / 32] = sums[i];
+    }
+
+    DEVICE void hand_in(float* sums, int batch, bool adds) const {
+        constexpr int SHARING = least(LANES, 32), KEPT = ceil_div(BATCH, SHARING), COPIES = ceil_div(SHARING, BATCH);
+        sum_and_spread<BATCH, SHARING / 2>(sums);
+        EACH(i, KEPT) {
+            const int own = column(batch, threadIdx.x % SHARING / COPIES * KEPT + i);
+            float& partial = partials[threadIdx.x % LANES / 32 * COLUMNS + own];
+            if (threadIdx.x % COPIES == 0 && own < COLUMNS) partial = adds ? partial + sums[i] : sums[i];
         }
+        EACH(c, BATCH) sums[c] = 0;
     }
 
-    DEVICE void multiply_shared(float* partials, const float* activations) {
-        multiply(partials, [=](float* x, int k) { read_run<PIECE>(x, activations + spaced(k)); });
+    static DEVICE Bytes piece(const Bytes* row, int k) { return row[k / 32]; }
+    static DEVICE auto piece(const float* row, int k) { return *(const Pack<float, PIECE>*)(row + spaced(k)); }
+
+    static DEVICE float dot(const typename Weights::Raw& raw, const Bytes& x, float sum) {
+        return sum + Weights::dot(raw, x);
     }
 
-    template <bool ALIGNED> DEVICE void multiply_global(float* partials, const float* activations) {
-        multiply(partials, [=](float* x, int k) {
-            if constexpr (ALIGNED) read_run<PIECE>(x, activations + k);
-            else { EACH(i, PIECE) x[i] = k + i < DEPTH ? activations[k + i] : 0.0f; }
-        });
-    }
-
-    static DEVICE void accumulate(float* sums, const typename Weights::Raw* pieces, const float* x) {
-        if constexpr (IN_BYTES) {
-            const Bytes bytes(x);
-            EACH(c, COLUMNS) sums[c] += Weights::dot(pieces[c], bytes);
-        } else {
-            EACH(c, COLUMNS) {
-                float w[PIECE];
-                Weights::unpack(pieces[c], w);
-                EACH(i, PIECE) sums[c] = fmaf(w[i], x[i], sums[c]);
-            }
-        }
+    static DEVICE float dot(const typename Weights::Raw& raw, const Pack<float, PIECE>& x, float sum) {
+        float w[PIECE];
+        Weights::unpack(raw, w);
+        float own = w[0] * x.at[0];  // apart from the sum, so that pieces need not wait for each other
+        EACH(i, PIECE - 1) own = fmaf(w[i + 1], x.at[i + 1], own);
+        return sum + own;
     }
 
     // After a barrier: the result of one of the block's columns.
-    static DEVICE float result(const float* partials, int column) {
+    DEVICE float result(int column) const {
         float total = 0;
-        EACH(warp, WARPS) total += partials[column * WARPS + warp];
+        EACH(warp, WARPS) total += partials[warp * COLUMNS + column];
         return total;
     }
 };

@@ -1,27 +1,27 @@
 // A recurrence program: a block for each head of each sequence. It takes TILE tokens at a time.
-// A warp runs the row programs of each, and between them the whole block steps through the tile.
-// With one token there is no loop, and the weights of its matmuls load ahead of the wait.
+// A team runs the row programs of each, and between them the whole block steps through the tile.
+// With one token there is no loop. The state and the matmuls' weights load ahead of the wait.
 typedef Head<$size, $delta, $key_major, $lagged> Rule;
 constexpr int HEADS = $heads, TILE = $tile;
 const index tokens = $tokens, first_row = (index)blockIdx.x / HEADS * tokens * HEADS + blockIdx.x % HEADS;
-const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-Rule::Token* const tile = (Rule::Token*)shared;
-Rule::Token& own = tile[warp % TILE];
-float* const partials = (float*)(tile + TILE);
+const int team = threadIdx.x / $lanes, lane = threadIdx.x % $lanes;
+Rule::Token* const tile = $room;
+Rule::Token& own = tile[team % TILE];
 const index row = first_row;
+Rule head;
+$products
 $early
 wait_for_earlier_steps();
 $ready
-Rule head;
-head.load($state);
 const index length = $length;
 for (index done = 0; done < tokens; done += TILE) {
-    const bool live = warp < TILE && done + warp < tokens;
-    const index row = first_row + min(done + warp, tokens - 1) * HEADS;
+    const bool live = team < TILE && done + team < tokens;
+    const index row = first_row + min(done + team, tokens - 1) * HEADS;
     $before
+    $collect
     __syncthreads();
     for (int token = 0; token < TILE && done + token < length; ++token) head.step(tile[token]);
+    if (done + TILE >= tokens) head.store($state);
     __syncthreads();
     $after
 }
-head.store($state);

@@ -20,6 +20,17 @@ template <int SIZE, bool DELTA, bool KEY_MAJOR, bool LAGGED> struct Head {
         }
     }
 
+    // The same by way of shared memory, which leaves the registers free until the state is needed.
+    static DEVICE void stage(word* room, const float* memory) {
+        EACH(run, RUNS) move_words<STAGE, 4>(nullptr, room + run * 4 * THREADS, (const word*)memory + place(key(run)));
+        commit_copies();
+    }
+
+    DEVICE void collect(const word* room) {
+        await_copies<0>();
+        EACH(run, RUNS) read_run<4>(state[run], (const float*)room + (run * THREADS + threadIdx.x) * 4);
+    }
+
     DEVICE void store(float* memory) const {
         EACH(run, RUNS) {
             if constexpr (IN_RUNS) write_run<4>(memory + place(key(run)), state[run]);

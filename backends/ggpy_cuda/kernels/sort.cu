@@ -1,23 +1,16 @@
-// A bitonic sort of one row, by one block. A key is a value's rank and then its index, so equal
-// values keep their order. Keys lie in shared memory if they fit, and in scratch memory if not.
-typedef unsigned long long Key;
+// One part of a row, sorted by one block: in shared memory if it fits, and in scratch memory if not.
+// The best few of a long row take several rounds, each of which sorts the winners of the last.
 Key* const keys = $in_shared ? (Key*)shared : (Key*)scratch + blockIdx.x * padded;
+const index row = blockIdx.x / (word)parts, first = blockIdx.x % (word)parts * padded;
 wait_for_earlier_steps();
 for (index at = threadIdx.x; at < padded; at += THREADS) {
-    const float value = at < width ? x[blockIdx.x * width + at] : float_bits(0x7fffffff);
-    const word bits = value == 0 ? 0 : __float_as_uint(value) ^ (word)descending << 31;
-    const word rank = value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
-    keys[at] = (Key)rank << 32 | at;
+    const index column = first + at;
+    if (column >= width) keys[at] = LAST_KEY;
+    else if ($first_round) keys[at] = key_of(x[row * width + column], column, descending);
+    else keys[at] = ((Key*)scratch)[from + row * width + column];
 }
-__syncthreads();
-for (index sorted = 2; sorted <= padded; sorted *= 2) {
-    for (index gap = sorted / 2; gap; gap /= 2) {
-        for (index pair = threadIdx.x; pair < padded / 2; pair += THREADS) {
-            const index low = 2 * pair - (pair & (gap - 1));
-            const Key a = keys[low], b = keys[low + gap];
-            if ((a > b) == !(low & sorted)) keys[low] = b, keys[low + gap] = a;
-        }
-        __syncthreads();
-    }
+sort_keys(keys, padded);
+for (index at = threadIdx.x; at < kept; at += THREADS) {
+    if (parts == 1) out[row * kept + at] = (word)keys[at];
+    else ((Key*)scratch)[to + blockIdx.x * kept + at] = keys[at];
 }
-for (index at = threadIdx.x; at < kept; at += THREADS) out[blockIdx.x * kept + at] = (word)keys[at];

@@ -1,19 +1,32 @@
-// Weights of any format behind one interface. A row is read in pieces of PIECE values:
-// `fetch` starts the loads, and `unpack` or `dot` uses them later.
+// Weights of any format behind one interface. A row is read in pieces of PIECE values. `move`
+// fetches a piece's raw words, and `unpack` or `dot` uses them.
 
-// With ALIGNED, every piece is whole and starts at a multiple of 16 bytes.
+// A piece comes into registers either straight from memory, or through a slot of shared memory,
+// where it may arrive long before it is needed. Each thread has its own words in a slot, so it
+// waits for its own copies and for no other thread.
+enum Move { FETCH, STAGE, COLLECT };
+
+// In memory, each four words lie `apart` from the last four.
+template <Move MOVE, int COUNT> DEVICE void move_words(word* raw, word* slot, const word* memory, int64 apart = 4) {
+    constexpr int RUN = COUNT % 4 ? 1 : 4;
+    EACH(run, COUNT / RUN) {
+        const int at = run * RUN, own = at * THREADS + threadIdx.x * RUN;
+        const word* const from = memory + run * (RUN == 4 ? apart : 1);
+        if constexpr (MOVE == STAGE) start_stream<4 * RUN>(slot + own, from);
+        else read_run<RUN>(raw + at, (const i32*)(MOVE == FETCH ? from : slot + own));
+    }
+}
+
+// With ALIGNED, every piece is whole and starts at a multiple of 16 bytes. No other is staged.
 template <class T, bool ALIGNED> struct Floats {
-    static constexpr int PIECE = 8;
+    static constexpr int PIECE = 8, RAW_WORDS = 2 * sizeof(T);
     typedef const T* Buffer;
-    union Raw { word words[2 * sizeof(T)]; T values[PIECE]; };
+    union Raw { word words[RAW_WORDS]; T values[PIECE]; };
 
-    static DEVICE Raw fetch(Buffer buffer, index at, int left) {
+    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int left, word* slot = nullptr) {
         Raw raw;
-        if constexpr (ALIGNED) {
-            EACH(i, sizeof(T) / 2) stream_in(raw.words + 4 * i, buffer + at + 4 * i);
-        } else {
-            EACH(i, PIECE) raw.values[i] = i < left ? buffer[at + i] : T{};
-        }
+        if constexpr (ALIGNED) move_words<MOVE, RAW_WORDS>(raw.words, slot, (const word*)(buffer + at));
+        else { EACH(i, PIECE) raw.values[i] = i < left ? buffer[at + i] : T{}; }
         return raw;
     }
 
@@ -27,11 +40,14 @@ template <class Format> struct Blocks {
     const unsigned char* planes;
     int64 room;  // blocks in a plane
 
-    template <int START, int BYTES, int COUNT> DEVICE void read(word* to, index block, word first) const {
-        const unsigned char* field = planes + START * room + (int64)block * BYTES;
-        if constexpr (BYTES == 1) to[0] = *field;
-        else if constexpr (BYTES == 2) to[0] = *(const unsigned short*)field;
-        else read_run<COUNT>(to, (const i32*)field + first);
+    // A field of less than a word travels with its neighbours. One that is read eight words at a time
+    // lies in two halves, or each load would use half of what it brings.
+    template <Move MOVE, int START, int BYTES, int COUNT>
+    DEVICE void move(word* raw, word* slot, index block, word first) const {
+        const auto place = natural(block) * BYTES;
+        const word* const memory = (const word*)(planes + START * room) + (place / 4 + first) / (COUNT == 8 ? 2 : 1);
+        move_words<MOVE, COUNT>(raw, slot, memory, room * BYTES / 8);
+        if constexpr (BYTES < 4 && MOVE != STAGE) *raw = *raw >> place % 4 * 8 & (1 << 8 * BYTES) - 1;
     }
 };
 
@@ -46,35 +62,40 @@ DEVICE word look_up(word nibbles, word t0, word t1, word t2, word t3) {
 }
 
 // 32 activations rounded to bytes, against one scale.
-struct Bytes {
+struct alignas(16) Bytes {
     word words[8];
     int sums[2];
     float scale;
 
-    DEVICE Bytes(const float* x) : sums{0, 0} {
+    // Eight neighbouring lanes each bring four values, from column `k` of the row.
+    static DEVICE void write_four(Bytes* row, int k, const float* x) {
+        const word lanes = 0xffu << (threadIdx.x & 24);
         word top = __float_as_uint(1e-30f);  // compared as bits, so that a NaN wins and spreads
-        EACH(i, 32) top = max(top, __float_as_uint(fabsf(x[i])));
-        scale = float_bits(top) * (1.0f / 127);
-        const float inverse = 1.0f / scale;
-        EACH(j, 8) {
-            word b[4];  // adding 1.5 * 2^23 leaves the rounded value in the low byte
-            EACH(i, 4) b[i] = __float_as_uint(fmaf(x[4 * j + i], inverse, 12582912.0f));
-            words[j] = __byte_perm(__byte_perm(b[0], b[1], 0x40), __byte_perm(b[2], b[3], 0x40), 0x5410);
-            sums[j / 4] = dot_bytes(0x01010101, words[j], sums[j / 4]);
-        }
+        EACH(i, 4) top = max(top, __float_as_uint(fabsf(x[i])));
+        EACH(step, 3) top = max(top, __shfl_xor_sync(lanes, top, 1 << step));
+        const float scale = float_bits(top) * (1.0f / 127), inverse = reciprocal(scale);
+        word b[4];  // adding 1.5 * 2^23 leaves the rounded value in the low byte
+        EACH(i, 4) b[i] = __float_as_uint(fmaf(x[i], inverse, 12582912.0f));
+        const word packed = __byte_perm(__byte_perm(b[0], b[1], 0x40), __byte_perm(b[2], b[3], 0x40), 0x5410);
+        int sum = dot_bytes(0x01010101, packed, 0);
+        EACH(step, 2) sum += __shfl_xor_sync(lanes, sum, 1 << step);
+        Bytes& own = row[k / 32];
+        own.words[k / 4 % 8] = packed;
+        if (k % 16 == 0) own.sums[k / 16 % 2] = sum;
+        if (k % 32 == 0) own.scale = scale;
     }
 };
 
-// A Format has ZERO, GROUPS, RAW_WORDS, ONE_SCALE, BIASED, and the generated `fetch` and `decode`.
+// A Format has ZERO, GROUPS, RAW_WORDS, ONE_SCALE, BIASED, and the generated `move` and `decode`.
 template <class Format> struct Quants {
-    static constexpr int PIECE = 32;
+    static constexpr int PIECE = 32, RAW_WORDS = Format::RAW_WORDS;
     typedef Blocks<Format> Buffer;
-    struct Raw { word words[Format::RAW_WORDS]; word group; };
+    struct Raw { word words[RAW_WORDS]; word group; };
 
-    static DEVICE Raw fetch(Buffer buffer, index at, int = PIECE) {
+    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int = PIECE, word* slot = nullptr) {
         Raw raw;
-        raw.group = (word)(at >> 5) % Format::GROUPS;
-        Format::fetch(raw.words, buffer, (at >> 5) / Format::GROUPS, raw.group);
+        raw.group = natural(at) / PIECE % Format::GROUPS;
+        Format::template move<MOVE>(raw.words, slot, buffer, natural(at) / PIECE / Format::GROUPS, raw.group);
         return raw;
     }
 
@@ -102,7 +123,7 @@ template <class Format> struct Quants {
 };
 
 template <class Format> DEVICE float element(Blocks<Format> buffer, index at) {
-    const auto raw = Quants<Format>::fetch(buffer, at);
+    const auto raw = Quants<Format>::template move<FETCH>(buffer, at);
     const Group group = Format::decode(raw.words, raw.group);
     const int place = at & 31;
     word bytes = 0;

@@ -6,13 +6,15 @@ from ggpy_cuda import CudaBackend
 from ggpy_cuda.compiler import compile_all
 from ggpy_cuda.launch import Card
 
-HOPPER = Card(architecture=90, processors=132, shared_bytes=219 << 10)
+HOPPER = Card(architecture=90, processors=132, shared_bytes=219 << 10, warpgroups=True)
+ADA = Card(architecture=89, processors=128, shared_bytes=91 << 10)
 TURING = Card(architecture=75, processors=40, shared_bytes=56 << 10)
 
 
 class DryRun(gg.Backend):
     registry = CudaBackend.registry
     rates = CudaBackend.rates
+    tile_shapes = CudaBackend.tile_shapes
 
     def __init__(self, card):
         super().__init__("cuda")

@@ -5,7 +5,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from tests.backends.cuda.dry_run import HOPPER, TURING, DryRun
+from tests.backends.cuda.dry_run import ADA, HOPPER, TURING, DryRun
 from tests.recurrences import Recurrence
 from tests.weights import random_weight
 
@@ -35,6 +35,17 @@ def test_every_format_compiles_in_every_skeleton(dtype, card):
     assert compiled(backend) == {"row_program", "matvec", "gemm_prologue", "gemm"}
 
 
+@pytest.mark.parametrize("card", [HOPPER, ADA, TURING], ids=["hopper", "ada", "turing"])
+def test_grouped_experts_and_split_attention_compile_and_fit_each_card(card):
+    backend, (w, _) = DryRun(card), random_weight(np.random.default_rng(0), "q5_k", (4, 300, 512))
+    experts = gg.mul_mat_id(w, gg.input("x", (300, 1, 512)), gg.input("ids", (300, 2), "i32"))
+    cache = gg.input("cache", (1, 1, 4096, 128), "f16")
+    attended = gg.flash_attn_ext(gg.input("q", (1, 4, 1, 128)), cache, cache)
+    gg.compile([experts, attended], backend, fallback=False)
+    attention = "attention" if card is TURING else "flash"
+    assert compiled(backend) == {"group", "gemm_prologue", "gemm", attention, "attention_join"}
+
+
 def test_the_kernels_that_are_no_program_compile():
     backend, x, heads = DryRun(HOPPER), gg.input("x", (6, 6)), gg.input("heads", (1, 2, 3, 8))
     state, rates = gg.input("state", (1, 3, 8, 8)), gg.input("rates", (3, 1))
@@ -42,8 +53,9 @@ def test_the_kernels_that_are_no_program_compile():
     outputs += gg.ssm_scan(state, heads, gg.input("dt", (1, 2, 3)), rates, heads, heads)
     keys, row = gg.input("keys", (1, 2, 8)), gg.input("row", 8)
     outputs += gg.rwkv_wkv4(keys, keys, row, row, gg.input("sums", (1, 3, 8)))
+    outputs += [best := gg.top_k(x, 2), gg.soft_max(gg.get_rows(x[..., None], best)[..., 0])]
     gg.compile(outputs, backend, fallback=False)
-    assert compiled(backend) == {"cumsum", "sort", "solve_tri", "ssm_scan", "wkv4"}
+    assert compiled(backend) == {"routing", "cumsum", "sort", "solve_tri", "ssm_scan", "wkv4"}
 
 
 @pytest.mark.parametrize("card", [HOPPER, TURING], ids=["hopper", "turing"])
@@ -54,7 +66,7 @@ def test_the_largest_chunks_compile_and_fit_in_shared_memory(card):
 
 
 @pytest.mark.parametrize(
-    ("name", "kernels"), [("rwkv7", {"recur_once", "chunk_pass"}), ("llama", {"attention"})]
+    ("name", "kernels"), [("rwkv7", {"recur_once", "chunk_pass"}), ("llama", {"flash"})]
 )
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_models_kernels_compile_and_serve_every_prompt_length(shared, name, kernels, fuse):

@@ -50,3 +50,10 @@ def test_dropping_a_plan_frees_its_memory(cupy):
     del plan
     gc.collect()
     assert device.free_memory() - held > 2**32
+
+
+def test_a_result_that_is_kept_stays_as_it_came(cupy):
+    plan = compile_on("cuda", -gg.input("x", (2, 5000)))
+    kept = [plan(x=np.full((2, 5000), number))[1] for number in range(20)]
+    assert [set(row) for row in kept] == [{-number} for number in range(20)]
+    assert all(row.flags.writeable for row in kept)

@@ -18,7 +18,8 @@ class StandIn(gg.Backend):
 
     def __init__(self, name: str, original: gg.Backend | type[gg.Backend]) -> None:
         super().__init__(name)
-        for trait in ("registry", "rates", "description", "host", "alignment", "max_span_nodes"):
+        traits = ("registry", "rates", "description", "host", "alignment", "tile_shapes")
+        for trait in (*traits, "max_span_nodes"):
             setattr(self, trait, getattr(original, trait))
 
 

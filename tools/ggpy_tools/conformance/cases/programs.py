@@ -8,7 +8,7 @@ from itertools import product
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.fusion.pattern import Pattern
-from ggpy_patterns import matmul_program, recurrence_program, row_program
+from ggpy_patterns import matmul_program, recurrence_program, row_program, top_k_routing
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, graph
 from ggpy_tools.conformance.operands import Data, indices, weights
@@ -22,6 +22,7 @@ def cases() -> Iterator[Case]:
     yield from _row_programs()
     yield from _matmul_programs()
     yield from _recurrence_programs()
+    yield from _routings()
 
 
 def matched_by(pattern: Pattern) -> Iterator[Case]:
@@ -200,3 +201,31 @@ def _recurrence_programs() -> Iterator[Case]:
     x, state = Data((1, 2, 3, 64), values=SMALL), Data((1, 3, 64, 64), role="state")
     yield _missed(graph(recurrence_program, _lone_recurrence, x=x, state=state))
     yield _missed(graph(recurrence_program, _input_outlives_the_norm, x=x, gain=weights((64,))))
+
+
+def _chosen(scores: Tensor, ids: Tensor) -> Tensor:
+    return gg.get_rows(scores[..., None], ids)[..., 0]
+
+
+def _softmax_of_the_best(x: Tensor, kept: int) -> list[Tensor]:
+    ids = gg.top_k(x, kept)
+    return [ids, gg.soft_max(_chosen(x, ids))]
+
+
+def _shares_of_other_scores(x: Tensor, scores: Tensor, kept: int) -> list[Tensor]:
+    ids = gg.top_k(x, kept)
+    shares = gg.sigmoid(_chosen(scores, ids))
+    return [ids, shares / gg.maximum(gg.sum_rows(shares), 1e-4) * 2.5]
+
+
+def _ids_of_other_rows(x: Tensor) -> list[Tensor]:
+    ids = gg.top_k(x, 4)
+    return [ids, gg.soft_max(_chosen(x, ids[::-1]))]
+
+
+def _routings() -> Iterator[Case]:
+    for count, (width, kept) in product([1, 33], [(6, 2), (256, 8), (2000, 100)]):
+        x = Data((count, width))
+        yield graph(top_k_routing, _softmax_of_the_best, x=x, kept=kept)
+        yield graph(top_k_routing, _shares_of_other_scores, x=x, scores=x, kept=kept)
+    yield _missed(graph(top_k_routing, _ids_of_other_rows, x=Data((5, 64))))

@@ -1,0 +1,51 @@
+"""The kernel of `top_k_routing`: a sort, and then a row program, in one block for each row."""
+
+from dataclasses import replace
+
+from ggpy import Span
+from ggpy.codegen.lower import lower, lowers_to
+from ggpy.codegen.program import Form
+from ggpy.codegen.writer import Team
+from ggpy.graph.op import Kind
+from ggpy.rounding import ceil_div, power_above
+from ggpy_cuda.launch import Launches
+from ggpy_cuda.scans import PART
+from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program_launch
+
+MOST_KEPT = 128
+
+
+def _after_the_sort(span: Span) -> Span:
+    """It finds the ids in memory, as it would unfused."""
+    (ids,) = span.nodes_of(Kind.OTHER)
+    nodes, outputs = (tuple(x for x in xs if x is not ids) for xs in (span.nodes, span.outputs))
+    return replace(span, nodes=nodes, outputs=outputs)
+
+
+def routing_fits(span: Span) -> str | None:
+    (ids,), rest = span.nodes_of(Kind.OTHER), _after_the_sort(span)
+    if ids.inputs[0].shape[-1] > PART or ids.shape[-1] > MOST_KEPT:
+        return f"it takes the best {MOST_KEPT} of {PART:,} at most"
+    if ids not in span.outputs or not rest.outputs:
+        return "its ids and its weights are not both needed"
+    if refusal := lowers_to(Form.ROWS)(rest):
+        return refusal
+    (part,) = lower(rest).program.parts
+    return None if part.width == ids.shape[-1] else "its weights are not made row by row"
+
+
+def routing_launches(span: Span) -> Launches:
+    (ids,), lowered = span.nodes_of(Kind.OTHER), lower(_after_the_sort(span))
+    (x,), (part,) = ids.inputs, lowered.program.parts
+    team = Team(32, 1, ceil_div(part.width, 32), "(int)threadIdx.x")
+    writer, padded = CudaWriter(part, lowered.program.parameters, team), power_above(x.shape[-1])
+    body = writer.compute(part.stored, writer.stores)
+    code = program_kernel(
+        "routing",
+        lowered.program,
+        filled("routing.cu", width=x.shape[-1], padded=padded, kept=part.width, body=body),
+        headers=[header("sort.cuh")],
+        shared_bytes=8 * padded,
+        own=["x_address", "ids_address"],
+    )
+    return lambda card: [program_launch(code, lowered, ids.size // part.width, x, ids)]

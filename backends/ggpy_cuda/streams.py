@@ -1,0 +1,92 @@
+"""The matvecs of one block: how its threads and its shared memory are divided among them."""
+
+from collections.abc import Mapping
+
+from ggpy.codegen.products import Product
+from ggpy.codegen.quants import GROUP
+from ggpy.rounding import ceil_div, power_below, round_up
+from ggpy_cuda.launch import Card
+from ggpy_cuda.source import CudaWriter, piece_bytes, stages_well, weights_type
+
+MOST_BATCH = 4
+MOST_STAGED_BYTES = 40
+"""Larger pieces are mostly words that neighbours share, and are better read through the cache."""
+LEAST_STAGES = 3
+LEAST_RING_BYTES = 32 << 10
+HELD_BYTES = 128
+"""The weights that a thread has in registers at once."""
+GROUP_BYTES = {"float": 36 * 4, "Bytes": 48}
+"""What 32 activations take in shared memory."""
+
+
+class Streams:
+    """Declares an instance `m7` of the template `Matvec` for the product that is value 7.
+
+    Until the kernel before has finished, about `in_flight` bytes of weights are on their way.
+    """
+
+    def __init__(self, card: Card, threads: int, width: int, columns: int, in_flight: int) -> None:
+        self._card, self._threads, self._width, self._columns = card, threads, width, columns
+        self._in_flight = in_flight
+        self.shared_bytes = 0
+
+    def activations(self, type: str, depth: int) -> str:
+        """A pointer to room for a row of them."""
+        return self.reserve(type, ceil_div(depth, GROUP) * GROUP_BYTES[type])
+
+    def declare(self, products: Mapping[int, Product], teams: Mapping[int, tuple[int, str]]) -> str:
+        """`teams` has the lanes and the type of activations for each product. Call this last: the
+        weights get what is left of half a processor, and the next kernel the other half."""
+        partials = {
+            at: self.reserve("float", 4 * self._columns * ceil_div(lanes, 32))
+            for at, (lanes, _) in teams.items()
+        }
+        room = max(self._card.shared_bytes // 2 - self.shared_bytes, LEAST_RING_BYTES)
+        room = min(room, self._card.shared_bytes - self.shared_bytes)
+        lines, waiting = [], sorted(products, key=lambda at: products[at].row_bytes)
+        for done, at in enumerate(waiting):
+            product, (lanes, activations) = products[at], teams[at]
+            batch, stages = self._ring(product, lanes, room // (len(waiting) - done))
+            nbytes = stages * batch * self._threads * piece_bytes(product)
+            room -= nbytes
+            sizes = f"{self._width}, {product.dot.depth}, {self._columns}, {lanes}"
+            ring = f"{batch}, {stages}, {self._pace(product)}"
+            type = f"Matvec<{weights_type(product)}, {activations}, {sizes}, {ring}>"
+            lines.append(f"{type} m{at}{{{self.reserve('word', nbytes)}, {partials[at]}}};")
+        return "\n".join(lines)
+
+    def _ring(self, product: Product, lanes: int, room: int) -> tuple[int, int]:
+        """The rows in a unit, and the units in flight."""
+        own = ceil_div(self._columns, self._threads // lanes)
+        most = power_below(min(MOST_BATCH, own, HELD_BYTES / piece_bytes(product)))
+        suited = stages_well(product) and piece_bytes(product) <= MOST_STAGED_BYTES
+        if suited and self._card.architecture >= 80:
+            for batch in (most >> halvings for halvings in range(most.bit_length())):
+                units = ceil_div(product.pieces, lanes) * ceil_div(own, batch)
+                stages = min(room // (batch * self._threads * piece_bytes(product)), units)
+                if stages >= min(LEAST_STAGES if batch > 1 else 2, units):
+                    return batch, stages
+        return most, 0
+
+    def _pace(self, product: Product) -> int:
+        round_bytes = self._threads * product.row_bytes / product.pieces
+        return min(max(round(self._in_flight / round_bytes), 1), 32)
+
+    def reserve(self, type: str, nbytes: int) -> str:
+        start, self.shared_bytes = self.shared_bytes, self.shared_bytes + round_up(nbytes, 16)
+        return f"(({type}*)(shared + {start}))"
+
+
+def start_streams(
+    writer: CudaWriter, products: Mapping[int, Product], first_column: str
+) -> tuple[str, str]:
+    """The code before the wait and after it that sets the weights on their way."""
+    starts = {at: writer.program.values[at].args[0] for at in products}
+    early, known = [writer.early(starts.values())], set(writer.done)
+    late = [writer.compute(list(starts.values()))]
+    for at, product in products.items():
+        buffer, stride, _ = product.dot.weights
+        ahead = starts[at] in known and writer.parameters[buffer].settled
+        arguments = f"p{buffer}, {writer.name(starts[at])}, {stride}, {first_column}"
+        (early if ahead else late).append(f"m{at}.start<{str(ahead).lower()}>({arguments});")
+    return "\n".join(early), "\n".join(late)

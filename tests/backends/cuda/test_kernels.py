@@ -1,0 +1,109 @@
+"""Each kernel that the backend chooses by size, at a size where it is chosen. They need a card."""
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy_cuda import CudaBackend
+from tests.backends.test_attention import attend
+from tests.backends.test_matmul import limit
+from tests.graphs import Inputs, compile_on
+from tests.measures import nmse
+from tests.weights import random_weight
+
+
+def names(launched):
+    return [launch.code.name for launch in launched]
+
+
+@pytest.mark.parametrize("shape", CudaBackend.tile_shapes)
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "q4_0", "q6_k"])
+def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(
+    card, launched, dtype, shape
+):
+    inputs = Inputs()
+    w, ws = random_weight(inputs.rng, dtype, (300, 4096))
+    (x, xs), (bias, biases) = inputs(150, 4096), inputs(300)
+    plan = compile_on(card, gg.mul_mat(w, x) + bias, precision="fast", form=shape)
+    result = inputs.run(plan)
+    assert nmse(result, xs @ ws.T + biases) < limit("fast", dtype)
+    assert all((inputs.run(plan) == result).all() for _ in range(5))
+    assert names(launched) == ["gemm_prologue", "gemm"]
+    if card.card.processors > 60:
+        assert launched[-1].arguments[-1] > 1, "so few tiles must split their depth"
+    if dtype == "f16" and card.card.shared_bytes > 200 << 10:
+        assert f"Tile<{shape.replace('x', ', ')}," in launched[-1].code.source
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("dtype", ["f16", "q8_0", "q5_k"])
+@pytest.mark.parametrize(("width", "depth"), [(40_001, 512), (700, 11_008)])
+def test_a_matvec_streams_more_weights_than_shared_memory_holds(
+    card, launched, dtype, width, depth, precision
+):
+    inputs = Inputs()
+    (w, ws), (x, xs) = random_weight(inputs.rng, dtype, (width, depth)), inputs(1, depth)
+    result = inputs.run(compile_on(card, gg.mul_mat(w, x), precision=precision))
+    assert nmse(result, xs @ ws.T) < max(limit(precision, dtype), depth * 1e-15)
+    assert names(launched) == ["matvec"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("f16", "fast"), ("q4_0", "fast"), ("f32", "exact")]
+)
+def test_many_rows_are_grouped_by_their_expert(card, launched, dtype, precision):
+    inputs = Inputs()
+    (gate, gates), (up, ups) = (random_weight(inputs.rng, dtype, (7, 100, 192)) for _ in range(2))
+    x, xs = inputs(200, 1, 192)
+    choices = inputs.rng.choice(7, (200, 5), p=[0.7, 0, 0.1, 0.1, 0.098, 0.002, 0])
+    ids = inputs.of(choices.astype(np.int32))[:, 1:4]
+    out = gg.mul_mat_id(gate, x, ids) * gg.mul_mat_id(up, x, ids)
+    halves = [(w[choices[:, 1:4]] @ xs[..., None])[..., 0] for w in (gates, ups)]
+    result = inputs.run(compile_on(card, out, precision=precision))
+    assert nmse(result, halves[0] * halves[1]) < limit(precision, dtype)
+    assert names(launched) == ["group", "gemm_prologue", "gemm"]
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize(
+    ("tokens", "size", "value_size"), [(1, 64, 64), (1, 576, 512), (3, 256, 256), (150, 80, 48)]
+)
+def test_attention_splits_a_long_cache(need, launched, tokens, size, value_size, precision):
+    inputs, filled = Inputs(), np.array([2900, 151], np.int32)
+    k, v = (
+        inputs.rng.standard_normal((2, 2, 3000, n)).astype(np.float16) for n in (size, value_size)
+    )
+    for slot, length in enumerate(filled):
+        k[slot, :, length:] = v[slot, :, length:] = np.nan
+    q, qs = inputs(2, 6, tokens, size, scale=1e6)  # past the range of f16
+    places = (filled[:, None] - tokens + np.arange(tokens)).astype(np.int32)
+    mask = np.where(inputs.rng.random((tokens, 3000)) < 0.3, -np.inf, 0.25).astype(np.float32)
+    out = gg.flash_attn_ext(
+        q, gg.state(k), gg.state(v), inputs.of(mask), 1e-6 / size**0.5, positions=inputs.of(places)
+    )
+    expected = [
+        attend(
+            own / 1e6,
+            k[slot, :, :count],
+            v[slot, :, :count],
+            np.where(np.arange(count) <= last[:, None], mask[:, :count], -np.inf),
+        )
+        for slot, (own, count, last) in enumerate(zip(qs, filled, places))
+    ]
+    result = inputs.run(compile_on(need("cuda"), out, precision=precision))
+    # Rounding both the queries and the weights to 11 bits costs about 1e-7.
+    assert nmse(result, expected) < (1e-11 if precision == "exact" else 1e-6)
+    if precision == "fast" and size < 576:
+        assert names(launched) == ["flash", "attention_join"]
+    elif precision == "exact":
+        assert names(launched) == ["attention", "attention_join"][: 1 + (tokens < 150)]
+
+
+@pytest.mark.parametrize(
+    ("width", "kept", "rounds"), [(248_320, 40, 3), (2049, 512, 2), (9000, 513, 1)]
+)
+def test_the_best_few_of_a_long_row_take_several_rounds(need, launched, width, kept, rounds):
+    values = np.random.default_rng(0).integers(0, 20_000, (3, width)).astype(np.float32)
+    result = compile_on(need("cuda"), gg.top_k(gg.input("x", values.shape), kept))(x=values)
+    assert (result == np.argsort(-values, kind="stable")[:, :kept]).all()
+    assert names(launched) == ["sort"] * rounds
