@@ -48,6 +48,8 @@ class Plan:
             base = limit.values.base
             if isinstance(base, Const):
                 limits.check(limit, base.data)
+            elif base.op is INPUT:
+                self._early.append((limit, _as_given(base)))
             else:
                 (self._late if base.inputs else self._early).append((limit, self._reader(base)))
 
@@ -139,8 +141,8 @@ class Plan:
         if not tensor.size:
             return lambda *_: np.empty(tensor.shape, dtypes.numpy_type(tensor.dtype))
         if base.op is INPUT:
-            name = str(base.name)
-            return lambda values, _: on_the_host(base, values[name]).reshape(tensor.shape).copy()
+            given = _as_given(base)
+            return lambda values, _: given(values, False).reshape(tensor.shape).copy()
         if isinstance(base, Const):
             return lambda *_: base.data.reshape(tensor.shape).copy()
         if isinstance(base, State):
@@ -148,3 +150,8 @@ class Plan:
         backend = self._places[base]
         buffer = self._bound.buffer(backend, base)
         return lambda _, device: (backend.export if device else backend.fetch)(buffer, tensor)
+
+
+def _as_given(tensor: Tensor) -> Reader:
+    name = str(tensor.name)
+    return lambda values, _: on_the_host(tensor, values[name])
