@@ -23,6 +23,8 @@ TESTS = {
     "generate128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
 }
 CHECKED_STEPS = 4
+WARM_SECONDS = 0.5
+"""A card that has been idle takes a while to raise its clocks."""
 
 
 class Row(NamedTuple):
@@ -95,7 +97,9 @@ def speed(model: llm.Model, row: Row) -> float:
 
 
 def timed(model: llm.Model, row: Row, repetitions: int, profile: bool) -> dict[str, Any]:
-    speed(model, row)  # the card has been idle, and has lowered its clocks
+    end = time.perf_counter() + WARM_SECONDS
+    while time.perf_counter() < end:
+        speed(model, row)
     samples = [speed(model, row) for _ in range(repetitions)]
     case = TESTS[row.test]
     plan = model.plan(case.n_prompt or 1, case.sequences)
