@@ -95,7 +95,7 @@ def test_blocks_share_out_the_depth_of_a_few_tiles(device):
     first = inputs.run(plan)
     assert nmse(first, (xs @ gates.T) * (xs @ ups.T)) < (1e-6 if device.card.matrices else 1e-12)
     assert (device.ran, device.shares > 2) == (["prologues", "gemm"], True)
-    assert (inputs.run(plan) == first).all()
+    assert (plan(**{x.name: 2 * xs}) == 4 * first).all()  # the same bits, and counters at zero
 
 
 def test_rows_are_grouped_by_their_experts(device):
