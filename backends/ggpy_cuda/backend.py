@@ -55,7 +55,7 @@ class _Current:
 
 class CudaBackend(gg.Backend):
     registry = registry
-    rates = Rates(launch=1.5e-6, bandwidth=2.5e12, flops=2e13, matmul_flops=2e14)
+    rates = Rates(launch=1.5e-6, bandwidth=2.5e12, flops=2e13, matmul_flops=4e14)
     priority = 100
     tile_shapes = tuple(map(str, TILE_FLOPS))
 

@@ -1,7 +1,6 @@
 """The three kernels of a recurrence program in chunks, which `ggpy.codegen.chunks` describes."""
 
 import functools
-import math
 
 from ggpy import Span
 from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
@@ -14,21 +13,21 @@ from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program
 CHUNK = 16
 BLOCK = CHUNK * CHUNK
 VALUE_WARPS = 2
-MOST_KEY_WARPS = 4
+KEY_WARPS = 2
 MOST_STAGES = 4
 
 
 def recurrent_seconds(span: Span) -> float:
     """Roughly what an H100 takes: one head's tokens in turn, or the work of all the heads."""
     sequences, tokens, heads, size = span.node.shape
-    a_token = 1.5e-7 + 3e-11 * size * size
+    a_token = 1.5e-7 + 8.4e-11 * size * size
     return 3e-6 + tokens * a_token * max(sequences * heads / 200, 1)
 
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
     rows = sequences * heads * size
-    return 8e-6 + ceil_div(tokens, CHUNK) * (max(4e-7, 1.2e-10 * rows) + 1.5e-10 * rows)
+    return 9e-6 + ceil_div(tokens, CHUNK) * (max(1e-6, 2.4e-10 * rows) + 1.7e-10 * rows)
 
 
 def chunked_launches(span: Span) -> Launches:
@@ -103,8 +102,7 @@ class _Kernels:
         return {"early": early, "ready": ready, "length": writer.name(length)}
 
     def _state_pass(self, card: Card) -> Code:
-        key_warps = math.gcd(MOST_KEY_WARPS, self.padded // CHUNK)
-        writer, chunked, warps = self._writer(), self._chunked, VALUE_WARPS * key_warps
+        writer, chunked, warps = self._writer(), self._chunked, VALUE_WARPS * KEY_WARPS
         stage = self.record_floats - self.padded * CHUNK + VALUE_WARPS * BLOCK
         partials = warps * 2 * BLOCK
         stages = min((card.shared_bytes // 4 - partials) // stage, MOST_STAGES)
@@ -114,7 +112,7 @@ class _Kernels:
             32 * warps,
             stages * stage + partials,
             value_warps=VALUE_WARPS,
-            key_warps=key_warps,
+            key_warps=KEY_WARPS,
             stages=stages,
             ready=writer.compute([chunked.state, chunked.length]),
             state=f"p{chunked.rule.state} + {writer.name(chunked.state)}",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ggpy.backend import Backend, Rates
 from ggpy.fusion.registry import Kernel
+from ggpy.graph.op import Kind
 from ggpy.schedule import cost, tuning
 from ggpy.span import Span
 
@@ -59,10 +60,14 @@ class Forms:
             return [Choice(ways[0])]
         ways = [self._measured(way, span, backend) for way in ways]
         forced = span.options.form
+        # A kernel takes in the row programs on both sides; beside plain ops they are steps apart.
+        amid_others = any(x.kind is not Kind.LEAF for x in span.inputs)
+        apart = 2 * self.rates(backend).launch * amid_others
 
         def rank(way: Way) -> tuple[bool, float]:
             passed_over = forced is not None and way.form != forced
-            return passed_over, way.seconds * (MARGIN if way.form and way is not ways[0] else 1)
+            seconds = way.seconds + apart * (way.form == DECOMPOSED)
+            return passed_over, seconds * (MARGIN if way.form and way is not ways[0] else 1)
 
         return [Choice(way, _reason(way, ways, refusals, forced)) for way in sorted(ways, key=rank)]
 

@@ -111,6 +111,15 @@ def test_stored_times_correct_nearby_shapes_and_no_other_rule(card):
     assert chosen(card, 1024, channels=16) == "chunked"
 
 
+def test_plain_ops_must_also_win_back_the_fusion_that_they_lose(card):
+    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
+    tokens = 585  # chunked takes 312.5 us, which is 4% more; two launches cost 6
+    x, gate = gg.input("x", (1, tokens, 4, 16)), gg.input("gate", (1, tokens, 4, 1))
+    alone, _ = gg.gated_delta_net(x, x, x, gate, gate, gg.input("state", (1, 4, 16, 16)))
+    assert forms_of(gg.compile(alone, card)) == forms_of(gg.compile(alone, card, form="decomposed"))
+    assert chosen(card, tokens) == "chunked"
+
+
 def test_stored_rates_price_the_steps(card):
     tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
     (step,) = gg.compile(-gg.input("x", 1), card).steps
@@ -140,6 +149,7 @@ def test_each_kind_of_device_has_its_own_file(card):
         lambda text: text.replace("3e-06", "NaN"),
         lambda text: text.replace("0.0003", "-1"),
         lambda text: text.replace('"size": 16', '"size": 0'),
+        lambda text: text.replace("4e14", "0"),
         lambda text: text.replace('"points"', '"dots"'),
     ],
 )
