@@ -43,7 +43,7 @@ def _tile(card: Card, few: bool, matrices: bool, size: int, value_size: int) -> 
         tiles = [Tile(16, 4, 64, matrices), Tile(16, 2, 64, matrices), Tile(16, 1, 64)]
 
     def fits(tile: Tile) -> bool:
-        folds = 3 * card.threads // card.subgroup + 3 * RUN
+        folds = 2 * (card.threads // card.subgroup + RUN)
         room = 4 * (tile.shared_floats(card) + folds) <= card.shared_bytes
         return room and tile.own_rows * value_size <= MOST_SUMS * tile.lanes
 
@@ -88,7 +88,6 @@ def attention_launches(span: Span) -> Launches:
             unrolling="dont_unroll" if card.software else "unroll",
             joins=not card.software,
             together=max(16 // own_quads, 1),
-            block_largest=shader.fold("largest", "ordered", shader.threads),
             team_largest=shader.fold("largest", "best", tile.lanes),
             team_total=shader.fold("sum", "total[r]", tile.lanes),
             **slots,

@@ -23,14 +23,14 @@ PASS_THREADS = 256
 def recurrent_seconds(span: Span) -> float:
     """Roughly what an H100 takes: one head's tokens in turn, or the work of all the heads."""
     sequences, tokens, heads, size = span.node.shape
-    a_token = 1.5e-7 + 4e-11 * size * size
+    a_token = 2e-7 + 8e-11 * size * size
     return 4e-6 + tokens * a_token * max(sequences * heads / 200, 1)
 
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
     rows = sequences * heads * size
-    return 14e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 4e-12 * rows * size) + 2e-10 * rows)
+    return 16e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 6e-12 * rows * size) + 7e-10 * rows)
 
 
 def chunked_launches(span: Span) -> Launches:

@@ -183,16 +183,11 @@ class _Gemm:
             plane=plane_address(self.planes.start(dot, "f16", 2)),
             scale=scale,
             direct=int(product.dtype == "f16" and in_whole_pieces(dot)),
-            ahead=self._ahead(product, slots),
+            ahead=2 if self.tile.own_rows < 4 and dot.depth > 2 * STEP else 1,
             **slots,
         )
         scales = plane_address(self.planes.start(dot, SCALES, 4))
         return source, f" * (read_f32({scales}, row) * inverse_power({scale}))"
-
-    def _ahead(self, product: Product, slots: dict[str, object]) -> int:
-        """The steps whose loads are in flight. Fewer sums leave registers for more of them."""
-        most = 2 if slots["raw"] == "Raw_f32" else 4
-        return min(4 // self.tile.own_rows, most) if product.dot.depth > 2 * STEP else 1
 
 
 _generated = functools.lru_cache(1024)(_Gemm)

@@ -93,7 +93,7 @@ class _Matvec:
             "matvec.comp",
             columns=columns,
             first_tile=self.tiles,
-            starts="\n".join([operands.first_loads(), *starts]),
+            starts="\n".join(starts),
             prologues=operands.source(),
             multiply="\n".join(multiply),
             epilogue="\n".join([*results, epilogue.compute(part.stored, epilogue.stores)]),
@@ -136,12 +136,6 @@ class _Operands:
         if in_bytes:
             return Activations(f"shared_bytes({start}, k)", in_bytes=True)
         return Activations(f"shared_quad({start} + spaced(k) + j)")
-
-    def first_loads(self) -> str:
-        return "\n".join(
-            writer.first_loads(at for at, _ in self.shared[which])
-            for which, writer in self.writers.items()
-        )
 
     def source(self) -> str:
         lines = []

@@ -66,8 +66,7 @@ def _generated(program: Program, single_token: bool, card: Card) -> Code:
     token = head if single_token else GlslWriter(shader, program, part, team)
 
     products, multipliers, multiply = products_of(program, part), {}, []
-    starts = [head.first_loads([state, length, *(part.stored + vectors) * single_token])]
-    starts.append(head.compute([arg for at in products for arg in part.values[at].args]))
+    starts = [head.compute([arg for at in products for arg in part.values[at].args])]
     fetches, stages = [], []
     for at, product in products.items():
         weights, vector = map(head.name, part.values[at].args)

@@ -1,7 +1,7 @@
 """Putting a shader together: the headers, a skeleton, and the statements in its slots."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ggpy import Tensor
 from ggpy.backend import Buffer
@@ -200,16 +200,6 @@ class GlslWriter(RowWriter):
 
     def fold(self, at: int, partial: str) -> str:
         return self.shader.fold(self.program.values[at].op, partial, self.team.lanes)
-
-    def first_loads(self, targets: Iterable[int]) -> str:
-        """The loads that wait for no other. Loads come back in order, so these go before the
-        weights', and what follows from them is computed while the weights are on their way."""
-        part, late = self.program, set[int]()
-        for at in (needed := part.needed(targets, self.done)):
-            value = part.values[at]
-            if any(arg in late or part.values[arg].op == "load" for arg in value.args):
-                late.add(at)
-        return self.ready(at for at in needed if part.values[at].op == "load" and at not in late)
 
     def each_run(self, at: int, statement: str) -> str:
         """A statement for each `run` of a value, from column `k`, with zeros past the width."""

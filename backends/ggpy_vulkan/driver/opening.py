@@ -15,7 +15,9 @@ def opened(adapter: Adapter) -> tuple[Any, int]:
     """The device, and the family of its one queue."""
     card = adapter.card
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
-    family = next(at for at, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+    computing = [at for at, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    # A queue that cannot draw starts work sooner, and its barriers cost less.
+    family = min(computing, key=lambda at: families[at].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
     offered = vk.VkPhysicalDeviceVulkan12Features()
     head = chained(vk.VkPhysicalDeviceFeatures2(), offered)
     vk.lib.vkGetPhysicalDeviceFeatures2(adapter.handle, ffi.addressof(head))

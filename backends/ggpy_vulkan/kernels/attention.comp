@@ -21,8 +21,12 @@ EACH_ROW {
     seen[r] = int(max(min(min(index($length), index($position) + 1), keys), index(0)));
     most_seen = max(most_seen, seen[r]);
 }
-const float ordered = intBitsToFloat(most_seen + 0x800000);  // floats order as their bits do
-const int reach = floatBitsToInt($block_largest) - 0x800000;
+// From one place in shared memory, so that the compiler sees that all threads loop together.
+if (thread == 0) quads[0].x = 0;
+barrier();
+if (lane == 0) atomicMax(quads[0].x, uint(most_seen));
+barrier();
+const int reach = int(quads[0].x);
 const int sharers = clamp(CEIL_DIV(reach, KEYS), 1, int(shares));
 if (own_share >= sharers) return;
 

@@ -38,12 +38,11 @@ for (int key = thread; key < PADDED; key += THREADS) {
     write_f32(record, DECAY + key, decay);
 }
 
-// Carry the probes back. Threads that sum together must take the same steps. Each of a token's
-// threads keeps the mixes of one probe with four earlier tokens.
-const int last = SUBGROUP < LANES ? CHUNK - 1 : min(own_token | SUBGROUP / LANES - 1, CHUNK - 1);
+// Carry the probes back. Each of a token's threads keeps the mixes of one probe with four earlier tokens.
+// All take every step: NVIDIA's shuffles are ten times slower in a loop whose length depends on the thread.
 const int own_kind = first / 16, own_four = first % 16;
 vec4 mixes = vec4(0);
-[[dont_unroll]] for (int earlier = last; earlier >= 0; --earlier) {
+[[dont_unroll]] for (int earlier = CHUNK - 1; earlier >= 0; --earlier) {
     const int theirs = (earlier * PADDED + first) / 4;
     const bvec2 passes = bvec2(earlier + int(LAGGED) <= own_token, earlier < own_token);
     vec2 by_k = vec2(0), by_b = vec2(0);
