@@ -91,15 +91,19 @@ class Sequence:
         with runner.lock:
             self._check_open()
             wanted: Logits = "all" if logits == "all" else "last" if logits else "none"
+            joined = None
             if len(ids) == 1 and wanted != "all":  # decoding, where every microsecond shows
                 runner.check_room(self._length, 1)
                 runner.reserve_length(self._length + 1)
                 results = [self._advance(runner.step(1, 1, wanted), ids)]
             else:
                 pieces = runner.pieces(self._length, ids, wanted)
+                if wanted == "all" and pieces[0].step.shape[1] != len(ids):
+                    # Before any step, so that a lack of memory moves nothing.
+                    joined = np.empty((len(ids), runner.network.vocabulary), np.float32)
                 results = [self._advance(*piece) for piece in pieces]
-        if wanted == "all" and pieces[0].step.shape[1] != len(ids):
-            return self._joined(results, [len(piece.tokens) for piece in pieces])
+        if joined is not None:
+            return self._join(joined, results, [len(piece.tokens) for piece in pieces])
         padded = runner.wait(results[-1])
         return None if padded is None else padded[0]
 
@@ -159,9 +163,8 @@ class Sequence:
             )
         saving.write(path, self._identity(), saved)
 
-    def _joined(self, results: list[Any], sizes: list[int]) -> np.ndarray:
+    def _join(self, joined: np.ndarray, results: list[Any], sizes: list[int]) -> np.ndarray:
         """Each result is dropped as it is copied, so that the logits are never held twice."""
-        joined = np.empty((sum(sizes), self._runner.network.vocabulary), np.float32)
         for size, end in zip(sizes, itertools.accumulate(sizes)):
             padded = self._runner.wait(results.pop(0))
             assert padded is not None

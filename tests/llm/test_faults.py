@@ -7,6 +7,7 @@ import signal
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import ggpy as gg
@@ -137,6 +138,20 @@ def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, 
         sequences[0].rollback(1)
         assert_whole(sequences, logits)
     assert allowed or (name, path.stem) == ("rollback", "llama")  # which only clears rows
+
+
+def test_no_memory_for_all_the_logits_moves_nothing(written, monkeypatch):
+    sequence, _ = begun(load(written[0], "numpy"))
+    empty = np.empty
+
+    def scarce(shape, *kind):
+        return empty(2**58 if shape == (7, tiny.VOCABULARY) else shape, *kind)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(np, "empty", scarce)
+        sequence.feed(TOKENS[4:11], logits="all")
+    assert len(sequence) == 4
+    assert_whole([sequence], written[1](TOKENS[:8]))
 
 
 def test_an_endless_or_absurd_count_of_tokens_is_refused(tmp_path, monkeypatch):
