@@ -1,6 +1,7 @@
 """`ggpy batch` on Ray."""
 
 import os
+import pickle
 import types
 
 import pytest
@@ -15,12 +16,9 @@ def test_a_job_survives_a_killed_worker_with_every_row_once(
     batch, folder, ray_cluster, monkeypatch
 ):
     class Mortal(workers.Worker):
-        """Notes its node. The one that has the first row is killed after its first report."""
+        """The one that has the first row is killed after its first report."""
 
         def _reports(self, requests):
-            import ray
-
-            (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
             for report in super()._reports(requests):
                 yield report
                 if requests[0].line == 1 and not (folder / "killed").exists():
@@ -37,16 +35,30 @@ def test_a_job_survives_a_killed_worker_with_every_row_once(
     assert (folder / "killed").exists()
 
 
-def test_workers_that_keep_dying_end_the_job_and_its_progress_stays(batch, monkeypatch):
+@pytest.fixture
+def deadly(monkeypatch):
+    """In place of Ray, whose worker dies at a block that holds the second row."""
     node = {"Alive": True, "Resources": {"CPU": 1}}
     errors = types.SimpleNamespace(RayError=ConnectionError)
     ray = types.SimpleNamespace(nodes=lambda: [node], exceptions=errors)
-    passes = iter([[(1, {"tokens": 0})], [], [], []])
+
+    def run_pass(blocks, *_):
+        print("(raylet) a notice, on stdout")
+        for lines in ([request.line for request in pickle.loads(block)] for block in blocks):
+            yield from () if 2 in lines else ((line, {"tokens": 0}) for line in lines)
+
     monkeypatch.setattr(workers.cluster, "connect", lambda address: ray)
-    monkeypatch.setattr(workers, "_run_pass", lambda *_: next(passes))
-    status = batch("-n 1 -o out.jsonl --workers 1", expected.numbered(3)).status
-    assert "the workers failed 3 times on 2 rows, from line 2 on" in status
-    assert "going on after 1 of 3 rows" in batch("-n 1 -o out.jsonl").notices
+    monkeypatch.setattr(workers, "_run_pass", run_pass)
+
+
+def test_a_row_that_kills_every_worker_is_named_and_the_others_are_kept(batch, deadly):
+    status = batch("-n 1 -o out.jsonl --workers 1", expected.numbered(4)).status
+    assert "the workers failed 3 times on 1 rows, from line 2 on" in status
+    assert "going on after 3 of 4 rows" in batch("-n 1 -o out.jsonl").notices
+
+
+def test_what_ray_prints_stays_out_of_the_results(batch, deadly):
+    assert batch("--workers 1", [{"prompt": [1]}])[:2] == (0, [{"line": 1, "tokens": 0}])
 
 
 CPUS, CARDS = [{"CPU": 8}, {"CPU": 6}, {}], [{"CPU": 8, "GPU": 2}, {"CPU": 4}]

@@ -74,7 +74,9 @@ def batch(
     if target:
         output.check(target, [file, Path(source), Path(tokenizer or source)])
 
+    destination = target or sys.stdout.buffer
     with Progress() as progress, contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints notices there
         with progress.doing(f"reading {file}"):
             total, digest = rows.survey()
         with progress.doing(f"opening {source}"):
@@ -105,7 +107,7 @@ def batch(
             for (line, result), fields in zip(journal, rows.kept(kept), strict=True):
                 yield {"line": line} | fields | result
 
-        output.write(target, results, kept)
+        output.write(destination, results, kept)
         bad = sum("error" in result for _, result in journal)
     _say(
         f"{total} rows, {bad} bad | {tokens} tokens in {seconds:.1f} s, {tokens / seconds:.1f} t/s"

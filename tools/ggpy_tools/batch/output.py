@@ -2,10 +2,9 @@
 
 import itertools
 import json
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ggpy as gg
 from ggpy.files import replacing
@@ -28,10 +27,11 @@ def check(path: Path, sources: Iterable[Path]) -> None:
         import_arrow(path)
 
 
-def write(path: Path | None, results: Callable[[], Iterator[Result]], kept: Sequence[str]) -> None:
-    if path is None:
-        sys.stdout.flush()
-        sys.stdout.buffer.writelines(map(_as_line, results()))
+def write(
+    path: Path | BinaryIO, results: Callable[[], Iterator[Result]], kept: Sequence[str]
+) -> None:
+    if not isinstance(path, Path):
+        path.writelines(map(_as_line, results()))
         return
     try:
         with replacing(path.resolve(), durable=True) as temporary:

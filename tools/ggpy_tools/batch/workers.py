@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -76,7 +77,8 @@ def run_on_ray(
     shares, failures = wanted, 0
     while count:
         size = min(_REFILLS * setup.parallel, math.ceil(count / shares.workers))
-        blocks, handed = _pack(waiting(), size)
+        # A row that kills its worker must not hold up the rest of its block.
+        blocks, handed = _pack(waiting(), 1 if failures else size)
         before, cause = count, "they ended without a word, as when memory runs out"
         try:
             for finished in _run_pass(blocks, shares, job, setup):
@@ -125,18 +127,23 @@ def _run_pass(blocks: list[bytes], shares: Shares, job: Job, setup: Setup) -> It
     context = rows.context
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = 1  # so that each report leaves its worker at once
-    context.max_errored_blocks = -1  # the others go on, and the next pass has the lost rows
+    context.max_errored_blocks = shares.workers  # the others go on; the next pass has these rows
     context.max_consecutive_actor_init_deaths = _MOST_FAILURES
-    reports = rows.map_batches(
-        Worker,
-        fn_constructor_args=(job, setup, shares.cpus),
-        batch_size=1,
-        compute=data.ActorPoolStrategy(
-            size=min(shares.workers, len(blocks)), max_tasks_in_flight_per_actor=1
-        ),
-        num_cpus=shares.cpus,
-        num_gpus=shares.gpus,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # until Ray 2.64
+        reports = rows.map_batches(
+            Worker,
+            fn_constructor_args=(job, setup, shares.cpus),
+            batch_size=1,
+            compute=data.ActorPoolStrategy(
+                size=min(shares.workers, len(blocks)), max_tasks_in_flight_per_actor=1
+            ),
+            num_cpus=shares.cpus,
+            num_gpus=shares.gpus,
+            # Else Ray would run a dead worker's block again without end, and drop as many reports
+            # as had come, though rows finish in no fixed order.
+            max_restarts=0,
+        )
     for batch in reports.iter_batches(batch_size=None, prefetch_batches=0):
         for report in map(pickle.loads, batch["report"]):
             if isinstance(report, Exception):
@@ -146,12 +153,6 @@ def _run_pass(blocks: list[bytes], shares: Shares, job: Job, setup: Setup) -> It
 
 class Worker:
     def __init__(self, job: Job, setup: Setup, cpus: int) -> None:
-        import ray
-
-        # Ray would run a dead worker's block again without end, and drop as many reports as had
-        # come, though rows finish in no fixed order. Failing here leaves them to the next pass.
-        if ray.get_runtime_context().was_current_actor_reconstructed:
-            raise gg.Error("a worker is replaced, never restarted")
         threads = setup.threads or min(cpus, physical_cores())
         self._job, self._setup = job, dataclasses.replace(setup, threads=threads)
         self._replica: Replica | None = None
