@@ -64,6 +64,8 @@ class Const(Tensor):
         """Its one buffer on a device, made on first use."""
         if backend not in self._buffers:
             with backend.lock:
+                if backend in self._buffers:  # another thread was making it
+                    return self._buffers[backend]
                 memory, _, _ = self._buffers[backend] = backend.store(self)
             values = self._values
             kept = isinstance(memory, np.ndarray) and np.may_share_memory(memory, values)

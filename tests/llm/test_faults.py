@@ -116,36 +116,41 @@ def test_a_second_ctrl_c_does_not_wait_and_the_torn_sequence_says_so(written, mo
 
 @pytest.mark.parametrize("name", ["feed", "step", "rollback", "fork"])
 def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, name):
-    (path, true_logits), (call, _) = written, CALLS[name]
+    (path, true_logits), (call, ends) = written, CALLS[name]
     device, logits = discovery.backend("numpy"), true_logits(TOKENS[:16])
     monkeypatch.setattr(runner, "_FIRST_CACHE_LENGTH", 4)  # so that the caches must grow
-    allocate = device.allocate
-    for allowed in itertools.count():
-        model = load(path, "numpy")
-        sequences, made = begun(model), itertools.count()
+    model, allocate, refused = load(path, "numpy"), device.allocate, set()
+    sequences = begun(model)
 
-        def scarce(nbytes, made=made, allowed=allowed):
-            return allocate(nbytes if next(made) < allowed else 2**62)
+    def scarce(nbytes):
+        """Refuses each allocation once. The call is made again until it gets through."""
+        made.append(nbytes)
+        is_new = (key := (nbytes, made.count(nbytes))) not in refused
+        refused.add(key)
+        return allocate(2**62 if is_new else nbytes)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(device, "allocate", scarce)
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "allocate", scarce)
+        while True:
+            made = []
             try:
                 call(model, *sequences)
                 break
             except gg.BackendError as error:
                 assert "out of memory" in str(error)
-        assert list(map(len, sequences)) == [4, 2]
-        sequences[0].rollback(1)
-        assert_whole(sequences, logits)
-    assert allowed or (name, path.stem) == ("rollback", "llama")  # which only clears rows
+            assert list(map(len, sequences)) == [4, 2]
+    assert refused or (name, path.stem) == ("rollback", "llama")  # which only clears rows
+    assert len(sequences[0]) in ends
+    sequences[0].rollback(1)
+    assert_whole(sequences, logits)
 
 
 def test_no_memory_for_all_the_logits_moves_nothing(written, monkeypatch):
     sequence, _ = begun(load(written[0], "numpy"))
     empty = np.empty
 
-    def scarce(shape, *kind):
-        return empty(2**58 if shape == (7, tiny.VOCABULARY) else shape, *kind)
+    def scarce(shape, dtype=float):
+        return empty(2**58 if shape == (7, tiny.VOCABULARY) else shape, dtype)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(np, "empty", scarce)
