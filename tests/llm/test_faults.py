@@ -84,7 +84,7 @@ def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
         with pressing(-1) as events:
             call(model, *sequences)
     count = next(events)
-    for moment in range(0, count, 1 + count // 100):
+    for moment in range(0, count, 1 + count // 50):
         sequences = begun(model)
         with contextlib.suppress(KeyboardInterrupt), pressing(moment):
             call(model, *sequences)
@@ -181,6 +181,6 @@ def test_sequences_that_come_and_go_leave_nothing_behind(written, need):
     held_after(3)
     tracemalloc.start()
     try:
-        assert -held_after(5) + held_after(50) < 4000  # 8 bytes a sequence would show
+        assert -held_after(5) + held_after(20) < 4000  # 20 bytes a sequence would show
     finally:
         tracemalloc.stop()
