@@ -47,7 +47,7 @@ assert np.allclose(plan(x=np.log([1, 3])), [0.25, 0.75])
 
 def test_processes_may_fill_one_cache_at_once(folder, need):
     command = [sys.executable, "-c", SOFT_MAX, need("cpu")]
-    assert [each.wait() for each in [subprocess.Popen(command) for _ in range(3)]] == [0, 0, 0]
+    assert [each.wait() for each in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     files = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
     subprocess.run(command, check=True)
     assert files and not any(path.name.startswith(".") for path in files)

@@ -50,8 +50,8 @@ def test_every_library_that_it_imports_is_declared(pytestconfig):
     assert imported - declared == {"cupy_backends"}  # which CuPy installs
 
 
-def test_its_command_runs_a_model(python, tmp_path, tuned_backend):
+def test_its_command_runs_a_model(python, tmp_path, need):
     folder = tiny.write_tokenizer(tiny.write_llama_folder(tmp_path / "a é", *tiny.llama()))
-    flags = ["-m", folder, "-b", tuned_backend, "-p", "a", "--raw", "-n", 4, "--temp", 0]
+    flags = ["-m", folder, "-b", need("cpu"), "-p", "a", "--raw", "-n", 4, "--temp", 0]
     reply = "".join(llm.load(folder, "numpy").generate("a", 4, temperature=0))
     assert python("-c", THE_COMMAND, "run", *flags, folder=tmp_path) == reply + "\n"

@@ -151,4 +151,4 @@ def test_importing_ggpy_loads_no_library_but_numpy():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     packages = {name.split(".")[0] for name in loaded.stdout.split()}
-    assert packages - sys.stdlib_module_names - {"numpy"} == {"ggpy"}
+    assert packages - sys.stdlib_module_names - {"numpy", "_missing_stdlib_info"} == {"ggpy"}

@@ -16,14 +16,14 @@ def test_a_job_survives_a_killed_worker_with_every_row_once(
     batch, folder, ray_cluster, monkeypatch
 ):
     class Mortal(workers.Worker):
-        """The one that has the first row is killed after its first report."""
+        """The one that has the first row is killed with a row of its block still to do."""
 
         def _reports(self, requests):
-            for report in super()._reports(requests):
-                yield report
-                if requests[0].line == 1 and not (folder / "killed").exists():
-                    (folder / "killed").touch()
-                    os.kill(os.getpid(), 9)
+            if requests[0].line == 1 and not (folder / "killed").exists():
+                yield from super()._reports(requests[:-1])
+                (folder / "killed").touch()
+                os.kill(os.getpid(), 9)
+            yield from super()._reports(requests)
 
     monkeypatch.setattr(workers, "Worker", Mortal)
     rows = expected.numbered(12)
