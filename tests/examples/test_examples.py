@@ -1,7 +1,6 @@
 """The examples, run as their guides say, against ggpy's wheel and not this source tree."""
 
 import json
-import os
 
 import numpy as np
 
@@ -36,8 +35,7 @@ for backend, own in [("cpu", True), ("numpy", False)]:
 
 
 def own_tests(python, file, *flags):
-    isolated = ["-c", os.devnull, "-p", "no:cacheprovider", "--rootdir", file.parent]
-    return python("-m", "pytest", "-q", *isolated, file, *flags).splitlines()[-1]
+    return python("-m", "pytest", "-q", "-p", "no:cacheprovider", file, *flags).splitlines()[-1]
 
 
 def test_the_backend_appears_in_the_matrix_with_its_gaps(python):
