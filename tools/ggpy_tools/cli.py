@@ -3,8 +3,12 @@
 import io
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from ggpy_tools.quoting import for_terminal
+
+if TYPE_CHECKING:
+    import typer
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -21,11 +25,10 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _dispatch(arguments: list[str] | None) -> None:
+def application() -> "typer.Typer":
     # Imported here, so that Ctrl-C during the imports is quiet too.
     import typer
 
-    import ggpy as gg
     from ggpy_tools import (
         batch,
         bench,
@@ -60,8 +63,14 @@ def _dispatch(arguments: list[str] | None) -> None:
     )
     for command in commands:
         app.command()(command)
+    return app
+
+
+def _dispatch(arguments: list[str] | None) -> None:
+    import ggpy as gg
+
     try:
-        app(arguments, prog_name="ggpy")
+        application()(arguments, prog_name="ggpy")
     except gg.Error as error:
         sys.exit(_one_line(f"{type(error).__name__}: {error}"))
     except MemoryError as error:
