@@ -48,7 +48,7 @@ TARGETS = {
     for target in (
         Target("avx512", "x86_64", _AVX512, 16, Bytes.VNNI, Tile(4, 6), Tile(2, 6)),
         Target("avxvnni", "x86_64", f"{_AVX2} avxvnni", 8, Bytes.VNNI, Tile(2, 6), Tile(2, 4)),
-        Target("avx2", "x86_64", _AVX2, 8, Bytes.PAIRS, Tile(2, 6), Tile(2, 6)),
+        Target("avx2", "x86_64", _AVX2, 8, Bytes.PAIRS, Tile(2, 6), Tile(2, 5)),
         Target("neon", "aarch64", "neon dotprod", 4, Bytes.SDOT, Tile(4, 6), Tile(2, 6)),
         Target("portable", "", "", 4, Bytes.PLAIN, Tile(2, 4), Tile(1, 4)),
     )
