@@ -78,7 +78,7 @@ class RowWriter(abc.ABC):
     """Writes each value of one program once, when it is first asked for.
 
     The code around it defines `row`, and `live`: whether this thread may store. All threads of a
-    team must reach a reduction. Columns past the width repeat the last, and are never stored.
+    team must reach a reduction. Columns past the width hold a mix of others, and never count.
     """
 
     def __init__(
@@ -236,7 +236,7 @@ class RowWriter(abc.ABC):
         part = self.name(value.args[0])
         if value.op == "sum":
             return self.each(f"if ({self.inside}) {total} += {part};")
-        return self.each(f"if ({part} > {total}) {total} = {part};")
+        return self.each(f"if ({self.inside} && {part} > {total}) {total} = {part};")
 
     def _finish_reduction(self, at: int) -> str:
         self.done.add(at)

@@ -74,6 +74,13 @@ def test_a_row_program_reduces_and_stores_halves_side_by_side(device):
     assert device.ran == ["row_program"]
 
 
+def test_spare_lanes_add_nothing_to_a_maximum(device):
+    x = gg.input("x", (1, 12))
+    plan = gg.compile(gg.max_rows(x * gg.arange(12)), device, fallback=False)
+    assert plan(x=np.eye(12)[8:9]) == 8
+    assert device.ran == ["row_program"]
+
+
 @pytest.mark.parametrize(("rows", "kernels"), [(2, ["matvec"]), (70, ["prologues", "gemm"])])
 @pytest.mark.parametrize(("dtype", "depth"), [("f16", 200), ("q4_k", 256)])
 def test_a_matmul_fuses_with_its_neighbours(device, dtype, depth, rows, kernels):

@@ -84,6 +84,11 @@ def _random_dataflow(x: Tensor, y: Tensor, gain: Tensor, number: int) -> list[Te
     return [found[-1], choose(found[3:-1])]
 
 
+def _largest_of_unlike_loads(x: Tensor, y: Tensor) -> Tensor:
+    """Lanes past the width may load different columns of the two, which must not meet."""
+    return gg.max_rows(x * y[:, 1:] + gg.arange(x.shape[-1]))
+
+
 def _lone_op(x: Tensor) -> Tensor:
     return gg.silu(x)
 
@@ -110,6 +115,9 @@ def _row_programs() -> Iterator[Case]:
     for number, count in product(range(16), [2, 7, 65]):
         x, gain = Data((count, 100)), weights((100,))
         yield graph(row_program, _random_dataflow, x=x, y=x, gain=gain, number=number)
+    for width in (12, 96, 5000):
+        x, y = Data((33, width)), Data((33, width + 1))
+        yield graph(row_program, _largest_of_unlike_loads, x=x, y=y)
     yield _missed(graph(row_program, _lone_op, x=Data((3, 37))))
     yield _missed(graph(row_program, _matmul_between, x=Data((3, 256)), w=weights((72, 256))))
 
