@@ -133,9 +133,11 @@ class CudaBackend(gg.Backend):
         )
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
-        # From pageable memory, the call returns once the bytes have been taken.
         with self._current:
             self._copy(_address(buffer), values.ctypes.data, buffer.nbytes)
+            # NumPy's own memory has been read by now. Any other may be pinned, and is read later.
+            if not values.flags.owndata:
+                self._stream.synchronize()
 
     def read(self, buffer: Buffer) -> np.ndarray:
         with self._current:

@@ -57,3 +57,14 @@ def test_a_result_that_is_kept_stays_as_it_came(cupy):
     kept = [plan(x=np.full((2, 5000), number))[1] for number in range(20)]
     assert [set(row) for row in kept] == [{-number} for number in range(20)]
     assert all(row.flags.writeable for row in kept)
+
+
+def test_a_result_may_change_once_it_has_been_written_to_a_state(cupy):
+    state, busy = gg.state(np.zeros(50_000)), gg.state(np.zeros(2**27, np.float32))
+    ones = compile_on("cuda", state + 1)()
+    work = compile_on("cuda", [], updates={busy: busy + 1})
+    for _ in range(50):
+        work()
+    state.write(ones)
+    ones[:] = 7
+    assert (state.read() == 1).all()
