@@ -97,7 +97,8 @@ class _Chooser:
 
     def _step(self, pattern: str | None, span: Span, kernel: Kernel | None, seconds: float) -> Step:
         step = Step(self.placement.places[span.node].name, pattern, span, kernel, seconds)
-        notes = [next(filter(None, map(self.placement.notes.get, span.nodes)), None)]
+        step.detour = next(filter(None, map(self.placement.notes.get, span.nodes)), None)
+        notes = [step.detour]
         for choice in filter(None, map(self.placement.choices.get, span.nodes)):
             step.form = step.form or choice.way.form
             notes.append(choice.reason)

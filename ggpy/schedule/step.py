@@ -26,6 +26,7 @@ class Step:
     seconds: float = 0.0  # estimated
     unfused_seconds: float = 0.0
     note: str | None = None  # why it runs here, or runs at all
+    detour: str | None = None  # the part of that which says why it left its backend
     refusals: list[Refusal] = field(default_factory=list, repr=False)
     form: str | None = None  # of the recurrence whose output it computes
 

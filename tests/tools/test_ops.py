@@ -4,8 +4,10 @@ import tomllib
 import pytest
 
 import ggpy as gg
+from ggpy.graph.op import OPS
 from ggpy_tools import cli
-from ggpy_tools.conformance import Result
+from ggpy_tools.conformance import Result, cases_of
+from ggpy_tools.conformance.support import Claims
 from ggpy_tools.matrix import formats
 from ggpy_tools.matrix.merging import merged, read_columns
 from ggpy_tools.matrix.table import Matrix, column_of
@@ -121,3 +123,12 @@ def test_names_and_reasons_stay_text():
     assert "| lerp | =\\<script\\>alert(1)\\</script\\>\\| \\[2J |" in formats.as_markdown(matrix)
     assert "\x1b" not in formats.as_text(matrix)
     assert formats.as_csv(matrix).splitlines()[1].startswith("'=<script>")
+
+
+def test_a_gap_gives_the_backends_reason_and_not_the_fallbacks_choice_of_form():
+    class Empty(gg.HostBackend):
+        registry = gg.Registry()
+
+    asked = [x for x in cases_of(OPS["GATED_DELTA_NET"]) if x.form == "decomposed"]
+    reasons = {claim.reason for claim in map(Claims("empty", Empty), asked[:2])}
+    assert reasons == {"no kernel for GATED_DELTA_NET"}

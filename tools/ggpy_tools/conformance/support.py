@@ -65,7 +65,7 @@ class Claims:
     def fallbacks(self, plan: gg.Plan) -> list[tuple[str, str]]:
         """Each op that a plan over `planners` took away from the backend, with the reason."""
         prefix = f"{self.name}: "
-        notes = [(step.ops[0], step.note or "") for step in plan.steps]
+        notes = [(step.ops[0], step.detour or "") for step in plan.steps]
         return [(op, note.removeprefix(prefix)) for op, note in notes if note.startswith(prefix)]
 
     def _asked(self, case: Case) -> Claim:
