@@ -146,4 +146,4 @@ class Backend(abc.ABC):
         kind = dtypes.numpy_type(tensor.dtype)
         if not tensor.size:
             return np.empty(tensor.shape, kind)
-        return self.read(buffer).view(kind).reshape(tensor.shape)
+        return np.ndarray(tensor.shape, kind, self.read(buffer))

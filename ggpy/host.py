@@ -53,10 +53,13 @@ class HostBackend(Backend):
         return None
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
-        host_bytes(buffer)[:] = values.reshape(-1).view(np.uint8)
+        memory, start, nbytes = buffer
+        is_bytes = values.ndim == 1 and values.dtype.char == "B"  # as the inputs of a call are
+        memory[start : start + nbytes] = values if is_bytes else values.reshape(-1).view(np.uint8)
 
     def read(self, buffer: Buffer) -> np.ndarray:
-        return host_bytes(buffer).copy()
+        memory, start, nbytes = buffer
+        return memory[start : start + nbytes].copy()
 
     def store(self, const: Const) -> Buffer:
         return Buffer(const.bytes, 0, const.nbytes)

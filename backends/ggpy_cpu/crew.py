@@ -67,7 +67,7 @@ class Crew:
         self._board_address = self._board.ctypes.data
 
     def run(self, job: int, threads: int) -> None:
-        if self._process != os.getpid():  # a fork leaves the helpers behind
+        if self._helpers and self._process != os.getpid():  # a fork leaves the helpers behind
             self._start_afresh()
         if threads > 1:
             self._hire(threads - 1)
@@ -77,6 +77,7 @@ class Crew:
 
     def _hire(self, count: int) -> None:
         while len(self._helpers) < count:
+            self._process = os.getpid()
             helper = _Helper(self._assist, self._board, len(self._helpers) + 1)
             try:
                 helper.start()
