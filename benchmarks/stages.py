@@ -3,8 +3,8 @@
 
     stages.py model.gguf [--stages 1,2] [--ray HOST:PORT] [-b cpu] [-t 1]
 
-Each row gives the median time of a decoded token and of a step of 64 tokens for one sequence, and
-the tokens a second of as many threads as there are stages, each decoding a sequence of its own.
+Each row gives the median and the least time of a decoded token, and of a step of 64 tokens, for one
+sequence. Then come the tokens a second of a thread for each stage, each with a sequence of its own.
 """
 
 import argparse
@@ -16,14 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from ggpy import cluster, llm
 
 
-def median_ms(model: llm.Model, tokens: int, repeats: int) -> float:
+def milliseconds(model: llm.Model, tokens: int, repeats: int) -> str:
     times = []
     with model.sequence() as sequence:
         for _ in range(repeats + 1):
             start = time.perf_counter()
             sequence.feed([1] * tokens)
             times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[1:])
+    return f"{1e3 * statistics.median(times[1:]):.2f} ({1e3 * min(times):.2f})"
 
 
 def overlapped(model: llm.Model, count: int, repeats: int) -> float:
@@ -55,9 +55,9 @@ def main() -> None:
     for stages in [None, *counts]:
         where = {"stages": stages, "cluster": stages and args.ray}
         model = llm.load(args.model, args.backend, threads=args.threads, **where)
-        token, step = median_ms(model, 1, args.n), median_ms(model, 64, max(args.n // 10, 3))
+        token, step = milliseconds(model, 1, args.n), milliseconds(model, 64, max(args.n // 10, 3))
         speed = overlapped(model, stages or 1, args.n)
-        print(f"| {stages or 'In process'} | {token:.2f} | {step:.2f} | {speed:.1f} |", flush=True)
+        print(f"| {stages or 'In process'} | {token} | {step} | {speed:.1f} |", flush=True)
         del model
 
 
