@@ -28,8 +28,9 @@ ONLY_AVX2 = "from ggpy_cpu.target import TARGETS; del TARGETS['avx512'], TARGETS
 GGPY_AVX2 = [sys.executable, "-c", f"{ONLY_AVX2}; {COMMAND}"]
 
 EXACT_NMSE = 1e-8
-FAST_NMSE = 5e-2
-"""Random layers amplify the rounding to 8 bits: llama.cpp is 2e-2 from exact on qwen35-0.8b."""
+FAST_NMSE = 5e-3
+PEERS_NMSE = dict.fromkeys(("qwen35-0.8b-q8_0", "qwen35-0.8b-q4_0"), 1.9e-2)
+"""These random layers amplify the rounding to 8 bits. The limit is llama.cpp's error on Q8_0."""
 
 Table = Iterator[list[str]]
 """Its headings, and then its rows."""
@@ -152,7 +153,7 @@ def agreement(args: argparse.Namespace) -> Table:
             for name in ("exact", "fast")
         )
         yield [model.stem, f"{exact:.0e}", f"{fast:.0e}"]
-        if not (exact < EXACT_NMSE and fast < FAST_NMSE):
+        if not (exact < EXACT_NMSE and fast < PEERS_NMSE.get(model.stem, FAST_NMSE)):
             faults.append(model.name)
     if faults:
         sys.exit(f"the logits disagree for {', '.join(faults)}")
