@@ -1,20 +1,25 @@
-"""Chat templates. They come with downloaded models, so they run in Jinja's sandbox."""
+"""Chat templates. They come with downloaded models, so they run in a sandbox: `chat_worker`."""
 
+import atexit
+import contextlib
 import functools
 import json
+import os
 import re
 import reprlib
+import subprocess
+import sys
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import ggpy as gg
 from ggpy.formats.token_lists import WORLD_TEMPLATE
 
-if TYPE_CHECKING:
-    import jinja2
+MOST_SECONDS = 5
 
 # A GGUF file may name one of llama.cpp's built-in templates in place of its text.
 _NAMED = {
@@ -40,32 +45,75 @@ class ChatTemplate:
                 'chat: expected a list of {"role": ..., "content": ...}, '
                 f"got {reprlib.repr(messages)}"
             )
-        try:
-            text = self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, **self.special_tokens
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise gg.Error(f"{self.path}: the chat template failed: {error}") from error
-        if not text:
-            raise gg.Error(f"{self.path}: the chat template gave no text")
-        return text
-
-    @functools.cached_property
-    def _template(self) -> "jinja2.Template":
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         source = _NAMED.get(self.source, self.source)
         if re.fullmatch(r"[\w.-]+", source):
-            raise ValueError(f"{source!r} is a name, and ggpy knows only {', '.join(_NAMED)}")
+            raise self._failure(f"{source!r} is a name, and ggpy knows only {', '.join(_NAMED)}")
+        values = {"messages": messages, "add_generation_prompt": True, "tools": None}
+        try:
+            request = [source, {**self.special_tokens, **values}, MOST_SECONDS]
+            line = json.dumps(request, default=_as_dict)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise gg.Error(f"chat: messages hold only what JSON can: {error}") from None
+        reply = _worker(os.getpid()).ask(line)
+        if not reply.get("text"):
+            raise self._failure(reply.get("error", "it gave no text"))
+        return reply["text"]
 
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
-        # transformers' {% generation %} only marks text for training.
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
-        return environment.from_string(source)
+    def _failure(self, cause: str) -> gg.Error:
+        return gg.Error(f"{self.path}: the chat template failed: {cause}")
+
+
+class _Worker:
+    """Starts on first use, and again after a template has ended it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+
+    def ask(self, request: str) -> dict[str, str]:
+        with self._lock:
+            reply, start = "", time.monotonic()
+            try:
+                reply = self._exchange(request)
+            except OSError as error:
+                return {"error": f"its process could not be used: {error}"}
+            finally:
+                if not reply:  # after Ctrl-C too, or the next caller would get this reply
+                    self.close()
+        if reply:
+            return json.loads(reply)
+        is_late = time.monotonic() - start >= MOST_SECONDS
+        return {"error": f"it did not end in {MOST_SECONDS} s" if is_late else "its process died"}
+
+    def _exchange(self, request: str) -> str:
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            script = Path(__file__).with_name("chat_worker.py")
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", script, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                encoding="ascii",
+            )
+        assert self._process.stdout
+        print(request, file=self._process.stdin, flush=True)
+        reply = self._process.stdout.readline()
+        return reply if reply.endswith("\n") else ""
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+
+@functools.cache
+def _worker(owner: int) -> _Worker:
+    """By process id, as a forked child must not share its parent's."""
+    worker = _Worker()
+    atexit.register(lambda: worker.close() if os.getpid() == owner else None)
+    return worker
 
 
 def _is_message(message: object) -> bool:
@@ -76,10 +124,7 @@ def _is_message(message: object) -> bool:
     )
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"found a {type(value).__name__}")
+    return dict(value)

@@ -3,7 +3,9 @@
 import json
 import os
 import struct
+import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 import ggpy as gg
 from ggpy import formats, llm
 from ggpy.formats import torch_archive
+from ggpy.llm import chat
 from ggpy.llm.chat import ChatTemplate
 from ggpy.llm.tokenizer import JsonTokenizer
 from tests.formats.pth_writer import plain, view, write_archive
@@ -18,6 +21,7 @@ from tests.formats.writers import write_gguf, write_rwkv_cpp
 from tests.llm import tiny
 from tests.measures import nmse
 
+HELLO = [{"role": "user", "content": "hi"}]
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 PAGE = b"\xef\xbb\xbf\n<!DOCTYPE html>\n<html><title>Sign in</title></html>"
 HUGE = 1 << 28
@@ -123,7 +127,36 @@ def test_a_chat_template_cannot_reach_python_or_other_files(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.jinja").write_text("other")
     with pytest.raises(gg.Error, match="the chat template failed"):
-        ChatTemplate(tmp_path, source, {}).render([{"role": "user", "content": "hi"}])
+        ChatTemplate(tmp_path, source, {}).render(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% for a in range(9999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "end in"),
+        ("{{ 9 ** (9 ** 9) > 1 }}", "end in"),
+        pytest.param(
+            "{{ ('a' * 2**32) | length }}",
+            "more than 2 GiB",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the limit"),
+        ),
+    ],
+)
+def test_a_chat_template_is_stopped_and_the_next_one_runs(tmp_path, monkeypatch, source, message):
+    if message == "end in":
+        monkeypatch.setattr(chat, "MOST_SECONDS", 0.2)
+    with pytest.raises(gg.Error, match=message):
+        ChatTemplate(tmp_path, source, {}).render(HELLO)
+    monkeypatch.undo()
+    assert ChatTemplate(tmp_path, "{{ messages[0].content }}", {}).render(HELLO) == "hi"
+
+
+def test_threads_that_share_a_chat_template_each_get_their_own_text(tmp_path):
+    template = ChatTemplate(tmp_path, "{{ messages[0].content }}", {})
+    texts = [f"é\n\r🦙 {n}" * (1 + n % 3 * 9999) for n in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        chats = ([{"role": "user", "content": text}] for text in texts)
+        assert list(pool.map(template.render, chats)) == texts
 
 
 @pytest.mark.parametrize("alignment", [1, 8, 4096])
