@@ -6,10 +6,8 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats import gguf, hub, pth, rwkv_cpp, transformers
-from ggpy.formats.checkpoint import Checkpoint, StoredTensor
+from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import map_file
-
-__all__ = ["Checkpoint", "StoredTensor", "read"]
 
 
 def read(

@@ -10,6 +10,7 @@ from ggpy import Tensor
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import Sampler
 from ggpy.llm.sequence import Sequence, feed_relayed
+from ggpy.rounding import ceil_div, power_above, power_below
 
 LONGEST_BURST = 16
 BURST_SECONDS = 0.02
@@ -103,8 +104,8 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     ids = gg.arange(values.size)
     while values.size > _LONGEST_SORT:
-        balanced = 1 << math.isqrt(values.size // count).bit_length() - 1
-        width = max(balanced, 1 << ((values.size - 1) // _LONGEST_SORT).bit_length())
+        balanced = power_below(math.isqrt(values.size // count))
+        width = max(balanced, power_above(ceil_div(values.size, _LONGEST_SORT)))
         if spare := -values.size % width:
             values, ids = gg.concat(values, gg.fill((spare,), -math.inf)), gg.pad(ids, [(0, spare)])
         groups = _ranking(gg.max_rows(values.reshape(-1, width))[:, 0], count)

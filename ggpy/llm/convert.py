@@ -11,7 +11,8 @@ import gguf
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, StoredTensor, export, gguf_writer, tokenizer_source, vocabulary
+from ggpy.formats import export, gguf_writer, tokenizer_source, vocabulary
+from ggpy.formats.checkpoint import Checkpoint, StoredTensor
 from ggpy.formats.export import Weight
 from ggpy.formats.gguf import MAGIC
 from ggpy.formats.vocabulary import Vocabulary

@@ -11,7 +11,8 @@ from ggpy.budget import Budget
 from ggpy.layers import Layers, computed, margin
 from ggpy.llm.batch import Batch
 from ggpy.llm.network import Network
-from ggpy.llm.pools import LARGEST_STEP, Pool, Pools, bucket, slots_for
+from ggpy.llm.pools import LARGEST_STEP, Pool, Pools, slots_for
+from ggpy.rounding import power_above
 
 USUAL_LENGTH = 4096
 """The tokens that caches get room for, unless the caller names a context."""
@@ -58,7 +59,7 @@ def fit(
     # A device without room for a layer gets none, and must not shrink the others' steps.
     layer_bytes = max(sum(x.nbytes for x in layer) for layer in layers.tensors)
     smallest = min((room for room in rooms.values() if room > layer_bytes), default=math.inf)
-    step = min(bucket(wish.length * wish.sequences), LARGEST_STEP)
+    step = min(power_above(wish.length * wish.sequences), LARGEST_STEP)
     while step > 1 and step * for_a_token > _WORKING_SHARE * smallest:
         step //= 2
     steps = [step >> halvings for halvings in range(step.bit_length())]

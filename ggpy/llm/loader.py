@@ -8,8 +8,8 @@ import re
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, StoredTensor, encodings
-from ggpy.formats.checkpoint import tensor_error
+from ggpy.formats import encodings
+from ggpy.formats.checkpoint import Checkpoint, StoredTensor, tensor_error
 from ggpy.llm.pools import Pool
 
 _log = logging.getLogger("ggpy.load")

@@ -15,11 +15,11 @@ from ggpy.formats import Checkpoint
 from ggpy.llm import saving
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_tokens
 from ggpy.llm.bursts import Bursts
-from ggpy.llm.pools import bucket
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import Sampler, check_best
 from ggpy.llm.sequence import Sequence, restore_into, step_together
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
+from ggpy.rounding import power_above
 
 _log = logging.getLogger("ggpy.generate")
 
@@ -77,7 +77,7 @@ class Model:
         with self._runner.lock:
             size = self._runner.split(0, tokens)[-1]
             return self._runner.step(
-                bucket(min(sequences, self._runner.largest_step)), bucket(size), "last"
+                power_above(min(sequences, self._runner.largest_step)), power_above(size), "last"
             ).plan
 
     def generate(

@@ -8,18 +8,14 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.budget import Budget
+from ggpy.rounding import power_above
 
 LARGEST_STEP = 512
 
 
-def bucket(size: int) -> int:
-    """The next power of two."""
-    return 1 << (size - 1).bit_length()
-
-
 def slots_for(sequences: int) -> int:
     """With enough free to pad any batch of them, so that no step has to grow the pools."""
-    most = bucket(sequences)
+    most = power_above(sequences)
     return most + max(min(most, LARGEST_STEP) // 2 - 1, 0)
 
 

@@ -11,9 +11,10 @@ from ggpy.budget import Budget, NoRoomError
 from ggpy.llm.copier import Copier
 from ggpy.llm.fitting import USUAL_LENGTH, Wish, fit
 from ggpy.llm.network import Network
-from ggpy.llm.pools import Pool, Pools, bucket, slots_for
+from ggpy.llm.pools import Pool, Pools, slots_for
 from ggpy.llm.relay import Relay
 from ggpy.llm.step import Logits, Step
+from ggpy.rounding import power_above
 
 _log = logging.getLogger("ggpy.load")
 
@@ -91,14 +92,14 @@ class Runner:
 
     def reserve_length(self, length: int) -> None:
         if length > self.pools.length and self.pools.caches:
-            self.grow(self.pools, self.pools.slots, self._within_context(bucket(length)))
+            self.grow(self.pools, self.pools.slots, self._within_context(power_above(length)))
 
     def split(self, start: int, count: int) -> list[int]:
         """How many tokens each step of a feed takes. The caches grow once, for all of them."""
         self.check_room(start, count)
         sizes, end = [], start
         while count:
-            width = min(bucket(count), self.largest_step)
+            width = min(power_above(count), self.largest_step)
             # Padding is written to the caches too, so it must fit in the context.
             overflows = self._within_context(start + width) < start + width
             if width - count > _MOST_PADDING or (width > count and overflows):
@@ -115,14 +116,15 @@ class Runner:
             done += size
             wanted = "none" if logits == "last" and done < len(tokens) else logits
             try:
-                pieces.append(Piece(self.step(1, bucket(size), wanted), tokens[done - size : done]))
+                step = self.step(1, power_above(size), wanted)
             except NoRoomError:
                 if size == 1:
                     raise
                 break
+            pieces.append(Piece(step, tokens[done - size : done]))
         else:
             return pieces
-        self.largest_step = bucket(size) // 2
+        self.largest_step = power_above(size) // 2
         _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
         pieces.clear()
         return self.pieces(start, tokens, logits)

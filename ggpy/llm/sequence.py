@@ -13,9 +13,9 @@ from ggpy.interrupts import Uninterrupted
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.history import History, Snapshot
-from ggpy.llm.pools import bucket
 from ggpy.llm.runner import Runner
 from ggpy.llm.step import Logits, Step
+from ggpy.rounding import power_above
 
 
 class Sequence:
@@ -238,7 +238,7 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         runner.reserve_length(longest + 1)
         most = runner.largest_step
         groups = [slice(at, at + most) for at in range(0, len(ids), most)]
-        steps = [runner.step(bucket(len(ids[group])), 1, "last") for group in groups]
+        steps = [runner.step(power_above(len(ids[group])), 1, "last") for group in groups]
         for sequence in sequences:
             if sequence._takes_snapshots:
                 sequence._history.before_step(runner, sequence._slot, sequence._length)

@@ -29,18 +29,9 @@ def application() -> "typer.Typer":
     # Imported here, so that Ctrl-C during the imports is quiet too.
     import typer
 
-    from ggpy_tools import (
-        batch,
-        bench,
-        convert,
-        devices,
-        explain,
-        ops,
-        perplexity,
-        run,
-        testops,
-        tune,
-    )
+    from ggpy_tools import bench, convert, devices, explain, ops, run, testops, tune
+    from ggpy_tools.batch.command import batch
+    from ggpy_tools.perplexity.command import perplexity
 
     app = typer.Typer(
         help="Run, time and inspect models, and test ggpy's backends.",
@@ -51,10 +42,10 @@ def application() -> "typer.Typer":
     )
     commands = (
         run.run,
-        batch.batch,
+        batch,
         bench.bench,
         explain.explain,
-        perplexity.perplexity,
+        perplexity,
         convert.convert,
         testops.test_ops,
         ops.ops,

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 
+from ggpy.rounding import power_above
 from ggpy_cpu.vector.values import Value
 
 Combine = Callable[[Value, Value], Value]
@@ -38,7 +39,7 @@ def reduced(vector: Value, combine: Combine = operator.add) -> Value:
 
 def sums(vectors: Sequence[Value]) -> Value:
     """A lane for the sum of each vector, of which there are no more than lanes."""
-    count = 1 << (len(vectors) - 1).bit_length()
+    count = power_above(len(vectors))
     rows = [*vectors, *[vectors[0].like(0)] * (count - len(vectors))]
     while len(rows) > 1:
         step = len(rows) // 2

@@ -21,6 +21,7 @@ from ggpy.graph.ops.movement import broadcast, dense, joined, read_slots, write_
 from ggpy.graph.ops.positional import diag, padded, places, tri
 from ggpy.graph.ops.scans import cumsum, solve_tri
 from ggpy.graph.tensor import Tensor
+from ggpy.rounding import power_above
 
 CHUNK = 64
 CHUNK_PER_CHANNEL = 32
@@ -38,7 +39,7 @@ class _Decays(NamedTuple):
 
 def _chunk_length(node: Tensor) -> int:
     most = CHUNK if node.operands["g"].shape[-1] == 1 else CHUNK_PER_CHANNEL
-    return min(most, 1 << (node.shape[1] - 1).bit_length())
+    return min(most, power_above(node.shape[1]))
 
 
 def in_chunks(node: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum
 from ggpy.graph.ops.movement import cast, concat, zeros
 from ggpy.graph.ops.positional import arange
 from ggpy.graph.tensor import Operand, Tensor
+from ggpy.rounding import power_below
 
 MAX_EXACT = 2**24
 """f32 holds every integer up to this."""
@@ -189,7 +190,7 @@ def soft_max(
 def sloped(mask: Tensor, heads: int, max_bias: float) -> Tensor:
     """A mask `[..., tokens, keys]` times each head's ALiBi slope."""
     # The first power of two of the heads take a geometric series, and the rest fall between.
-    series = 1 << (max(heads, 1).bit_length() - 1)
+    series = power_below(heads)
     head = arange(heads)[:, None, None]
     steps = where(less(head, series), head + 1.0, head + (0.5 - series))
     return mask * exp(steps * (-math.log(2) * max_bias / series))
