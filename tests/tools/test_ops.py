@@ -1,5 +1,6 @@
 import json
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -111,6 +112,13 @@ def test_the_matrix_reads_its_own_csv(tmp_path):
     assert read_columns(path) == matrix.columns
     names = [column.name for column in merged(matrix.columns, matrix.columns * 2, path)]
     assert names == ["mine", "mine in a.csv", "mine 2"]
+
+
+def test_a_matrix_of_version_1_opens():
+    columns = read_columns(Path(__file__).with_name("ops-1.csv"))
+    assert {column.name: statuses(column) for column in columns} == {
+        name: {"ADD": "full", "top_k_routing": "none"} for name in ("numpy", "cpu")
+    }
 
 
 def test_names_and_reasons_stay_text():
