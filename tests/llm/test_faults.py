@@ -181,6 +181,8 @@ def test_sequences_that_come_and_go_leave_nothing_behind(written, need):
     held_after(3)
     tracemalloc.start()
     try:
-        assert -held_after(5) + held_after(20) < 4000  # 20 bytes a sequence would show
+        held = [held_after(rounds) for rounds in (5, 20, 20, 20)]
     finally:
         tracemalloc.stop()
+    # A leak grows in every interval, and a table of Python's that doubles only in one.
+    assert np.diff(held).min() < 4000  # 20 bytes a sequence would show
