@@ -17,7 +17,7 @@ run: $(VENV)/installed
 	@$(BIN)/ggpy run -b cpu -m "$(MODEL)" -p "$(PROMPT)"
 
 test: $(VENV)/installed-$(subst $(comma),-,$(EXTRAS))
-	$(BIN)/pytest -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
 test-peers: $(VENV)/installed-dev-peers
 	$(BIN)/pytest -m peer $(PYTEST_FLAGS)
