@@ -1,8 +1,10 @@
 """Fixtures for every test: the backends, and the data that is kept outside the project."""
 
+import gc
 import importlib.util
 import logging.handlers
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import ggpy as gg
 from ggpy import cluster
-from tests.devices import BACKENDS
+from tests.devices import BACKENDS, SLOW
 
 settings.register_profile(
     "seeded",
@@ -35,6 +37,15 @@ def pytest_addoption(parser):
         default="",
         help="fail, and do not skip, without these: shared, nvrtc, layers, ray and backends",
     )
+
+
+def pytest_itemcollected(item):
+    if re.match("|".join(SLOW), item.name):
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every module and test again
 
 
 @pytest.fixture(scope="session", autouse=True)
