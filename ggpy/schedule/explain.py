@@ -9,6 +9,7 @@ from ggpy.layers import layer_name
 from ggpy.schedule.binding import Usage
 from ggpy.schedule.place import TRANSFER
 from ggpy.schedule.step import Step
+from ggpy.wording import counted
 
 OPS_COLUMN = 48
 
@@ -32,7 +33,7 @@ def explain(steps: Sequence[Step], usage: Mapping[Backend, Usage]) -> str:
     lines += (_placement(*each, steps) for each in usage.items())
     fused, unfused = (sum(x) for x in zip((0, 0), *((s.seconds, s.unfused_seconds) for s in steps)))
     lines.append(
-        f"{sum(len(step.ops) for step in steps)} ops in {len(steps)} steps, "
+        f"{counted(sum(len(step.ops) for step in steps), 'op')} in {counted(len(steps), 'step')}, "
         f"estimated at {fused * 1e6:.1f} us (unfused {unfused * 1e6:.1f})"
     )
     return "\n".join(lines)

@@ -21,6 +21,7 @@ from ggpy.schedule.inputs import Inputs, on_the_host
 from ggpy.schedule.place import Placement
 from ggpy.schedule.profile import Profile, profile
 from ggpy.schedule.step import Step
+from ggpy.wording import counted
 
 Reader = Callable[[dict[str, Any], bool], Any]
 
@@ -54,7 +55,8 @@ class Plan:
                 (self._late if base.inputs else self._early).append((limit, self._reader(base)))
 
     def __repr__(self) -> str:
-        return f"<Plan of {len(self.steps)} steps, taking {', '.join(self.inputs) or 'nothing'}>"
+        inputs = ", ".join(self.inputs) or "nothing"
+        return f"<Plan of {counted(len(self.steps), 'step')}, taking {inputs}>"
 
     def __call__(self, /, **inputs: Any) -> Any:
         return self.run(inputs)

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ggpy.wording import counted
+
 if TYPE_CHECKING:
     from rich.status import Status
 
@@ -45,7 +47,7 @@ class Progress(logging.Handler):
         finally:
             self._stop_spinner()
         if self._kernels:
-            _say(f"compiled {self._kernels} kernels")
+            _say(f"compiled {counted(self._kernels, 'kernel')}")
         self._kernels = 0
 
     def advance(self, done: int, total: int) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 import ggpy as gg
+from ggpy.wording import counted
 from ggpy_tools import options
 from ggpy_tools.progress import Progress
 
@@ -92,7 +93,8 @@ def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
 def _speeds(prompt_size: int, times: list[float]) -> str:
     """The first token comes out of the prompt's step, and the second waits for its plan."""
     written = len(times) - 1
-    prompt, reply = f"prompt: {prompt_size} tokens", f"generated: {written} tokens"
+    prompt = f"prompt: {counted(prompt_size, 'token')}"
+    reply = f"generated: {counted(written, 'token')}"
     if written > 0:
         prompt += f", {prompt_size / (times[1] - times[0]):.1f} t/s"
     if written > 2:

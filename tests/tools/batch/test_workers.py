@@ -53,7 +53,7 @@ def deadly(monkeypatch):
 
 def test_a_row_that_kills_every_worker_is_named_and_the_others_are_kept(batch, deadly):
     status = batch("-n 1 -o out.jsonl --workers 1", expected.numbered(4)).status
-    assert "the workers failed 3 times on 1 rows, from line 2 on" in status
+    assert "the workers failed 3 times on 1 row, from line 2 on" in status
     assert "going on after 3 of 4 rows" in batch("-n 1 -o out.jsonl").notices
 
 

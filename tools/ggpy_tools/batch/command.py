@@ -12,6 +12,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 import ggpy as gg
+from ggpy.wording import counted
 from ggpy_tools import options
 from ggpy_tools.batch.job import Job, Result, Setup
 from ggpy_tools.progress import Progress
@@ -84,13 +85,13 @@ def batch(
         path = target.with_name(f"{target.name}.progress") if target else None
         journal = stack.enter_context(open_journal(path, identity))
         if done := len(journal):
-            _say(f"going on after {done} of {total} rows")
+            _say(f"going on after {done} of {counted(total, 'row')}")
 
         def waiting() -> Iterator[Request]:
             return (request for request in rows.requests() if request.line not in journal)
 
         tokens, start = 0, time.perf_counter()
-        with progress.doing(f"{'scoring' if score else 'generating'} {total} rows"):
+        with progress.doing(f"{'scoring' if score else 'generating'} {counted(total, 'row')}"):
             if workers is None and address is None:
                 finished = Replica(job, setup).run(waiting())
             else:
@@ -110,7 +111,8 @@ def batch(
         output.write(destination, results, kept)
         bad = sum("error" in result for _, result in journal)
     _say(
-        f"{total} rows, {bad} bad | {tokens} tokens in {seconds:.1f} s, {tokens / seconds:.1f} t/s"
+        f"{counted(total, 'row')}, {bad} bad | {counted(tokens, 'token')} "
+        f"in {seconds:.1f} s, {tokens / seconds:.1f} t/s"
     )
     if bad:
         raise Exit(SOME_ROWS_BAD)

@@ -15,6 +15,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy import cluster
+from ggpy.wording import counted
 from ggpy_cpu.cores import physical_cores
 from ggpy_tools.batch.job import Job, Setup
 from ggpy_tools.batch.replica import Finished, Replica
@@ -89,7 +90,7 @@ def run_on_ray(
         failures = 0 if count < before else failures + 1
         if failures == _MOST_FAILURES:
             raise gg.Error(
-                f"the workers failed {failures} times on {count} rows, from line "
+                f"the workers failed {failures} times on {counted(count, 'row')}, from line "
                 f"{next(waiting()).line} on: {cause}"
             )
         if lost := handed - (before - count):

@@ -11,6 +11,7 @@ import numpy as np
 from typer import Option
 
 import ggpy as gg
+from ggpy.wording import counted
 from ggpy_tools import options
 from ggpy_tools.perplexity import scores
 from ggpy_tools.perplexity.scores import Divergence, Estimate
@@ -105,7 +106,7 @@ def perplexity(
         save = None
         if logits_path and not saved:
             save = stack.enter_context(logits_file.saving(logits_path, chunks, model.vocabulary))
-        print(f"scoring {len(chunks)} chunks of {context} tokens", file=sys.stderr)
+        print(f"scoring {counted(len(chunks), 'chunk')} of {context} tokens", file=sys.stderr)
         _score(model, chunks, base, save, progress)
 
 
