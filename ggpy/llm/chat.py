@@ -20,6 +20,7 @@ import ggpy as gg
 from ggpy.formats.token_lists import WORLD_TEMPLATE
 
 MOST_SECONDS = 5
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 # A GGUF file may name one of llama.cpp's built-in templates in place of its text.
 _NAMED = {
@@ -57,6 +58,10 @@ class ChatTemplate:
         reply = _worker(os.getpid()).ask(line)
         if not reply.get("text"):
             raise self._failure(reply.get("error", "it gave no text"))
+        if _SURROGATE.search(reply["text"]):
+            if _SURROGATE.search(json.dumps(messages, default=_as_dict, ensure_ascii=False)):
+                raise gg.Error("chat: a message is not valid Unicode")
+            raise self._failure("its text is not valid Unicode")
         return reply["text"]
 
     def _failure(self, cause: str) -> gg.Error:

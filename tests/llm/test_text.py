@@ -79,6 +79,12 @@ def test_the_default_among_named_templates_is_used(tmp_path):
         ("{{ raise_exception('roles must alternate') }}", HELLO, "roles must alternate"),
         ("{# nothing #}", HELLO, "it gave no text"),
         ("{% for %}", HELLO, "tokenizer_config.json: the chat template failed"),
+        ("{{ '%c' % 55296 }}", HELLO, "tokenizer_config.json: .* not valid Unicode"),
+        (
+            "{{ messages[0].content }}",
+            [{"role": "user", "content": "\ud800"}],
+            "^chat: a message is not valid Unicode",
+        ),
         (tiny.TEMPLATE, [{"text": "hi"}], "expected a list of"),
         (tiny.TEMPLATE, [{"role": "user", "content": print}], "only what JSON can"),
         ("vicuna-orca", HELLO, "'vicuna-orca' is a name"),
