@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ggpy_cpu import runner
-from ggpy_cpu.native import native
+from ggpy_cpu.native import routine_address
 from ggpy_cpu.runner import Board
 from ggpy_cpu.target import Target
 
@@ -53,8 +53,8 @@ class Crew:
     """It runs one job at a time: callers hold their backend's lock."""
 
     def __init__(self, target: Target) -> None:
-        self._lead = _TWO_WORDS(native(target, runner.lead).address)
-        self._assist = _TWO_WORDS(native(target, runner.assist).address)
+        self._lead = _TWO_WORDS(routine_address(target, runner.lead))
+        self._assist = _TWO_WORDS(routine_address(target, runner.assist))
         self._helpers: list[_Helper] = []
         self._start_afresh()
         weakref.finalize(self, _dismiss, self._helpers)

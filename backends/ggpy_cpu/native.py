@@ -1,5 +1,6 @@
 """From a generator to machine code in this process, by way of the cache on disk."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -16,16 +17,21 @@ from ggpy_cpu.vector.code import Code
 Generator = Callable[..., None]
 """Fills the `Code` that is its first argument. The others are values that `repr` tells apart."""
 
+SPARE_KERNELS = 1024
+"""So many stay loaded with no plan to hold them. Each takes two or three of the 65,530 mappings
+that Linux gives a process, and LLVM aborts when it gets none."""
+
 
 class Native(NamedTuple):
-    """A function that stays loaded for as long as the process lives."""
+    """A function that stays loaded for as long as this lives."""
 
     address: int
     fields: tuple[str, ...]  # what a kernel wants from its launch, in order
     scratch_bytes: int
+    owner: object  # of the machine code
 
 
-_loaded: dict[str, Native] = {}
+_recent: dict[str, Native] = {}  # the oldest first
 _lock = threading.Lock()
 
 
@@ -42,11 +48,19 @@ def native(target: Target, generator: Generator, *arguments: Any) -> Native:
         return header.encode() + b"\n" + machine.emit_object(_optimised(code, symbol, machine))
 
     with _lock:
-        if symbol not in _loaded:
-            header, _, machine_code = cached("cpu", name, key, build).partition(b"\n")
-            fields, scratch_bytes = json.loads(header)
-            _loaded[symbol] = Native(_load(machine_code, symbol), tuple(fields), scratch_bytes)
-        return _loaded[symbol]
+        loaded = _recent.pop(symbol, None) or _load(cached("cpu", name, key, build), symbol)
+        _recent[symbol] = loaded
+        while len(_recent) > SPARE_KERNELS:
+            del _recent[next(iter(_recent))]
+        return loaded
+
+
+def routine_address(target: Target, generator: Generator, *arguments: str) -> int:
+    """A function that others call by its address. There are few, and they stay loaded."""
+    return _routine(target, generator, *arguments).address
+
+
+_routine = functools.cache(native)
 
 
 def assembly(target: Target, generator: Generator, *arguments: Any) -> str:
@@ -95,17 +109,23 @@ def _optimised(code: Code, symbol: str, machine: Any) -> Any:
     # The generators have vectorised and unrolled already.
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # In llvmlite 0.50 another base class hides this method, and so each manager leaks.
+    with contextlib.suppress(AttributeError):
+        llvm.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
     return module
 
 
-@functools.cache
-def _engine() -> Any:
-    return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _machine())
-
-
-def _load(machine_code: bytes, symbol: str) -> int:
-    engine = _engine()
-    engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code))
+def _load(entry: bytes, symbol: str) -> Native:
+    """Into an engine of its own, as one can free its code only all at once."""
+    header, _, machine_code = entry.partition(b"\n")
+    fields, scratch_bytes = json.loads(header)
+    llvm = _llvm()
+    empty = llvm.parse_assembly("")
+    engine = llvm.create_mcjit_compiler(empty, _machine())
+    engine.remove_module(empty)  # or compiling it takes most of the time
+    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()
-    return engine.get_function_address(symbol)
+    return Native(engine.get_function_address(symbol), tuple(fields), scratch_bytes, engine)

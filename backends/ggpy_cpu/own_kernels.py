@@ -33,10 +33,11 @@ def numba_kernel(function: Callable[..., None]) -> gg.Kernel:
         names = inspect.signature(span.binding.function).parameters
         words += [_bits(keywords[name]) for name in names if name in keywords]
         fields = {str(at): word for at, word in enumerate(words)}
-        address = _compiled(function, len(tensors), len(keywords)).address
+        compiled = _compiled(function, len(tensors), len(keywords))
+        kernel = Native(compiled.address, tuple(fields), 0, compiled)
         rows = math.prod(out.shape[:-1])
         work = sum(x.size for x in span.nodes)
-        return Launch([[Call(Native(address, tuple(fields), 0), fields, rows, work)]])
+        return Launch([[Call(kernel, fields, rows, work)]])
 
     return gg.Kernel(lambda span: launch, when=(_whole_rows,))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ggpy import Span
 from ggpy_cpu.kernels import floats, product
 from ggpy_cpu.launch import Call, Fields, Launch
-from ggpy_cpu.native import native
+from ggpy_cpu.native import native, routine_address
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import functions, shuffles
 from ggpy_cpu.vector.code import Code, Index, Pointer, Variable
@@ -45,8 +45,8 @@ def launch(span: Span, target: Target) -> Launch:
     numbers |= {"block": block, "blocks": blocks}
     for name in ("scale", "softcap"):
         (numbers[name],) = struct.unpack("q", struct.pack("d", node.params.get(name, 0)))
-    numbers["score"] = native(target, floats.plain_product, operands["k"].dtype).address
-    numbers["weigh"] = native(target, floats.transposed_product, operands["v"].dtype).address
+    numbers["score"] = routine_address(target, floats.plain_product, operands["k"].dtype)
+    numbers["weigh"] = routine_address(target, floats.transposed_product, operands["v"].dtype)
     for name, x in operands.items():
         numbers[f"{name}_offset"] = x.layout.offset
         numbers |= {f"{name}_stride{axis}": step for axis, step in enumerate(x.layout.strides)}

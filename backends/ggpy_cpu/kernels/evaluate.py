@@ -11,7 +11,7 @@ from ggpy.codegen.program import Access, Dot, Program, RowProgram, Stage, Store
 from ggpy.graph.dtypes import QUANTISED
 from ggpy_cpu.kernels import packed
 from ggpy_cpu.launch import Fields
-from ggpy_cpu.native import native
+from ggpy_cpu.native import routine_address
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import functions, halves, shuffles
 from ggpy_cpu.vector.code import CACHE_LINE, Code, Pointer, Variable
@@ -92,7 +92,7 @@ def program_fields(lowered: Lowered, target: Target) -> Fields:
         for buffer in {part.values[at].data.buffer for at in part.find("load")}:
             if (table := tensors[buffer]).dtype in QUANTISED:
                 numbers[f"depth{buffer}"] = table.shape[-1]
-                numbers[f"expand{buffer}"] = native(target, packed.expand, table.dtype).address
+                numbers[f"expand{buffer}"] = routine_address(target, packed.expand, table.dtype)
     return {**fields, **numbers}
 
 

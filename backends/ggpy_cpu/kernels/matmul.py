@@ -22,7 +22,7 @@ from ggpy_cpu.kernels import floats, integers, product, sorting
 from ggpy_cpu.kernels.evaluate import Row, Slot, columns_between, program_fields
 from ggpy_cpu.kernels.rows import work_of
 from ggpy_cpu.launch import Call, Fields, Launch, Workspace
-from ggpy_cpu.native import native
+from ggpy_cpu.native import native, routine_address
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.vector.values import Value
@@ -120,7 +120,7 @@ class _Calls:
         if operand not in self._places:
             self._places[operand] = self._reserve(4 * self._rows * operand.pitch)
         return {
-            f"routine{at}": native(self._target, routine, dtype).address,
+            f"routine{at}": routine_address(self._target, routine, dtype),
             f"x{at}": self._places[operand],
             f"pitch{at}": operand.pitch,
         }

@@ -17,7 +17,7 @@ from ggpy.rounding import round_up
 from ggpy_cpu.kernels import floats, product
 from ggpy_cpu.kernels.evaluate import Row, Slot, program_fields
 from ggpy_cpu.launch import Call, Launch
-from ggpy_cpu.native import Generator, native
+from ggpy_cpu.native import Generator, native, routine_address
 from ggpy_cpu.target import Target
 from ggpy_cpu.vector import shuffles
 from ggpy_cpu.vector.code import Code, Pointer, Variable
@@ -49,7 +49,7 @@ def launch_of(generator: Generator, span: Span, target: Target) -> Launch:
     slot, fields = Slot.of(lowered.program, part), dict(program_fields(lowered, target))
     for at, dot in slot.dots.items():
         dtype = slot.dtypes[dot.weights.buffer]
-        fields[f"routine{at}"] = native(target, floats.plain_product, dtype).address
+        fields[f"routine{at}"] = routine_address(target, floats.plain_product, dtype)
     work = sizes[ROWS] * part.width * (5 * part.width + sum(x.depth for x in slot.dots.values()))
     call = Call(native(target, generator, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
     return Launch([[call]])
