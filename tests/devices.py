@@ -3,8 +3,10 @@
 BACKENDS = ["numpy", "cpu", "cuda", "vulkan"]
 
 SLOW = [
-    r"test_each_sequence_is_as_if_alone\w*\[vulkan-(?!qwen35\]|llama|4)",
-    r"test_logits_agree_at_every_position\[vulkan-(rwkv6-unfused|\w+-unfused-fast)",
-    r"test_logits_are_llama_cpps_at_every_position\[vulkan-(qwen35-|qwen3next|kimi-linear-False)",
+    r"test_each_sequence_is_as_if_alone\w*\[vulkan-(?!llama|4)",
+    r"test_logits_agree_at_every_position\[vulkan-(rwkv6|\w+-unfused-fast)",
+    r"test_logits_are_llama_cpps_at_every_position\[vulkan-(?!(qwen35moe|kimi-linear)-True)",
+    r"test_other_gguf_layouts_give_the_same_logits\[vulkan-(?!qwen35-mtp)",
+    r"test_(rwkv_cpp_files_give|quantised_experts_and|rwkv7_takes_its_head)\w*\[vulkan",
 ]
 """Whole models that take minutes on a software Vulkan device, and whose shaders other tests run."""
