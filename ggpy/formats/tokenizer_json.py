@@ -14,7 +14,7 @@ from ggpy.formats.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _MOST_TOKENS = 2_000_000
 _LARGE_NUMBER = re.compile(r":\s*(?:\d{7}|[\d.]+[eE])")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a pair
+SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a pair
 _SPACE_RULE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREFIX_RULE = {"type": "Prepend", "prepend": SPACE}
 
@@ -41,7 +41,7 @@ def read_config(folder: Path) -> Config:
         if key.endswith("_token")
     }
     special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
-    if _SURROGATE.search("".join(special_tokens.values())):
+    if SURROGATE.search("".join(special_tokens.values())):
         raise FileError(f"{path}: a special token is not valid Unicode")
     if (own_file := folder / "chat_template.jinja").exists():
         return Config(values, special_tokens, read_text(own_file), own_file)
@@ -51,7 +51,7 @@ def read_config(folder: Path) -> Config:
             template = entry.get("template")
     if not isinstance(template, str | None):
         raise FileError(f"{path}: chat_template is not text, and names no default")
-    if _SURROGATE.search(template or ""):
+    if SURROGATE.search(template or ""):
         raise FileError(f"{path}: chat_template is not valid Unicode")
     return Config(values, special_tokens, template, path)
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import ggpy as gg
 from ggpy.formats.token_lists import WORLD_TEMPLATE
+from ggpy.formats.tokenizer_json import SURROGATE
 
 MOST_SECONDS = 5
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 # A GGUF file may name one of llama.cpp's built-in templates in place of its text.
 _NAMED = {
@@ -58,8 +58,8 @@ class ChatTemplate:
         reply = _worker(os.getpid()).ask(line)
         if not reply.get("text"):
             raise self._failure(reply.get("error", "it gave no text"))
-        if _SURROGATE.search(reply["text"]):
-            if _SURROGATE.search(json.dumps(messages, default=_as_dict, ensure_ascii=False)):
+        if SURROGATE.search(reply["text"]):
+            if SURROGATE.search(json.dumps(messages, default=_as_dict, ensure_ascii=False)):
                 raise gg.Error("chat: a message is not valid Unicode")
             raise self._failure("its text is not valid Unicode")
         return reply["text"]
