@@ -16,12 +16,21 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("ggpy")
 
 
+def check_name(path: str | os.PathLike[str]) -> None:
+    """Refuse what the system cannot be asked for, which Python does with a `ValueError`."""
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(path):
+            return
+    raise FileError(f"{os.fspath(path)!a}: no file can have this name")
+
+
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """A temporary name to write to, which takes the place of `path` if all goes well.
 
     A `durable` file is on the disk before that, so that a power cut cannot leave it empty.
     """
+    check_name(path)
     temporary = path.with_name(f".{os.urandom(8).hex()}")
     try:
         yield temporary
@@ -44,6 +53,7 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
     """Write where a user asked. A link is followed, and a pipe is written into."""
+    check_name(path)
     target = Path(path)
     try:
         if target.exists() and not target.is_file():

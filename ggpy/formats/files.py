@@ -13,6 +13,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from ggpy.errors import FileError
+from ggpy.files import check_name
 
 _HEAD = 512  # bytes that tell a text's encoding
 _GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to
@@ -21,6 +22,7 @@ codecs.register_error("ggpy.garbled", lambda error: (_GARBLED, error.end))
 
 def map_file(path: Path) -> np.ndarray:
     """The file's bytes, read-only and paged in on demand."""
+    check_name(path)
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
@@ -45,6 +47,7 @@ def _check_downloaded(path: Path, head: str) -> None:
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """UTF-8, -16 or -32, with any line ending read as a newline. See `is_garbled`."""
+    check_name(path)
     try:
         with path.open("rb") as file:
             head = file.peek(_HEAD)[:_HEAD]

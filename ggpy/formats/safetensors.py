@@ -21,7 +21,7 @@ def list_files(folder: Path) -> list[Path]:
     index = Settings(folder / INDEX, read_json(folder / INDEX))
     names = index.get("weight_map", dict).values()
     for name in names:
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        if not isinstance(name, str) or Path(name).name != name:
             raise FileError(f"{index.path}: {name!r} is not the name of a file in this folder")
     return [folder / name for name in sorted(set(names))]
 

@@ -47,6 +47,8 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("config.json", "{}", "model_type is missing"),
         ("model.safetensors.index.json", None, "found neither"),
         ("model.safetensors.index.json", '{"weight_map": {"a": "../a"}}', "not the name of a file"),
+        ("model.safetensors.index.json", r'{"weight_map": {"a": "\ud800"}}', "no file can have"),
+        ("model.safetensors.index.json", r'{"weight_map": {"a": "\u0000"}}', "no file can have"),
         ("model-00002-of-00002.safetensors", None, "00002.safetensors: No such file"),
     ],
 )

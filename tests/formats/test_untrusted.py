@@ -12,7 +12,9 @@ import pytest
 
 import ggpy as gg
 from ggpy import formats, llm
+from ggpy.files import write_text
 from ggpy.formats import torch_archive
+from ggpy.formats.files import read_text
 from ggpy.llm import chat
 from ggpy.llm.chat import ChatTemplate
 from ggpy.llm.tokenizer import JsonTokenizer
@@ -25,6 +27,12 @@ HELLO = [{"role": "user", "content": "hi"}]
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 PAGE = b"\xef\xbb\xbf\n<!DOCTYPE html>\n<html><title>Sign in</title></html>"
 HUGE = 1 << 28
+
+
+@pytest.mark.parametrize("use", [llm.load, read_text, lambda path: write_text(path, "")])
+def test_a_name_that_no_file_can_have_is_refused(tmp_path, use):
+    with pytest.raises(gg.FileError, match=r"a\\x00b': no file can have this name"):
+        use(tmp_path / "a\0b")
 
 
 @pytest.mark.parametrize(("content", "cause"), [(LFS, "a Git LFS pointer"), (PAGE, "a web page")])
