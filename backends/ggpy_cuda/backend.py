@@ -8,14 +8,13 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
-from ggpy.codegen.planes import in_planes, plane_blocks
-from ggpy.codegen.quant_source import decoder_source
+from ggpy.codegen.planes import plane_blocks
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
 from ggpy.schedule import tuning
 from ggpy.span import Options
-from ggpy_cuda import driver
+from ggpy_cuda import driver, weights
 from ggpy_cuda.compiler import compile_all, nvrtc
 from ggpy_cuda.landing import Landing
 from ggpy_cuda.launch import Card, Code, Launch, Scratch
@@ -94,6 +93,7 @@ class CudaBackend(gg.Backend):
                 f"{name}: {self.description} is older than compute capability 7.0"
             )
         self._functions: dict[Code, Any] = {}
+        self._rooms: dict[Const, Buffer] = {}
         with self._current:
             self._stream = cupy.cuda.Stream(non_blocking=True)
         self._landing = Landing(cupy)
@@ -115,17 +115,24 @@ class CudaBackend(gg.Backend):
             return self._runtime.memGetInfo()[0]
 
     def footprint(self, nbytes: int) -> int:
-        # The driver hands out pages of 2 MiB, and only small allocations share one.
-        return round_up(nbytes, 2 << 20 if nbytes > 1 << 20 else 512)
+        alone = nbytes > weights.PAGE_BYTES // 2
+        return round_up(nbytes, weights.PAGE_BYTES if alone else weights.ALIGNMENT)
 
     def store(self, const: Const) -> Buffer:
-        if const.dtype in dtypes.PLAIN:
-            return super().store(const)
-        reads = decoder_source(const.dtype).reads
-        planes = in_planes(const, halved={read.field for read in reads if read.words == 8})
-        buffer = self.allocate(planes.nbytes)
-        self.write(buffer, planes)
+        buffer = self._rooms.get(const) or self.allocate(weights.stored_bytes(const))
+        if buffer.nbytes:
+            self.write(buffer, weights.stored_values(const))
         return buffer
+
+    def _hold(self, tensors: list[gg.Tensor], buffers: Buffers) -> dict[gg.Tensor, Buffer]:
+        """Their buffers. The consts that are new here are stored together."""
+        bases = dict.fromkeys(x.base for x in tensors)
+        new = [x for x in bases if isinstance(x, Const) and not x.has_buffer(self)]
+        self._rooms = weights.side_by_side(new, self.allocate)
+        try:
+            return {x: buffers(x.base) for x in tensors}
+        finally:
+            self._rooms = {}
 
     def _copy(self, destination: int, source: int, nbytes: int) -> None:
         self._runtime.memcpyAsync(
@@ -183,7 +190,7 @@ class CudaBackend(gg.Backend):
         scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
         self.claim_scratch(scratch_bytes)
         scratch = self.allocate(scratch_bytes)
-        held = {x: buffers(x.base) for x in arguments if isinstance(x, gg.Tensor)}
+        held = self._hold([x for x in arguments if isinstance(x, gg.Tensor)], buffers)
 
         def words(argument: gg.Tensor | Scratch | int) -> tuple[int, ...]:
             if not isinstance(argument, gg.Tensor):
@@ -224,16 +231,14 @@ class CudaBackend(gg.Backend):
             function = module.get_function(code.name)
             set_attribute = self._cupy.cuda.driver.funcSetAttribute
             set_attribute(function.ptr, _MAX_DYNAMIC_SHARED, code.shared_bytes)
-            if self.card.architecture >= 90:
+            if self.card.overlaps:
                 # Kernels overlap on a processor only if they divide its cache in the same way.
                 set_attribute(function.ptr, _SHARED_PERCENT, 100)
             self._functions[code] = function
 
     def _launch(self, launch: Launch, arguments: list[tuple[int, ...]], follows_one: bool) -> None:
-        code, overlap = (
-            launch.code,
-            follows_one and launch.code.starts_early and self.card.architecture >= 90,
-        )
+        code = launch.code
+        overlap = follows_one and code.starts_early and self.card.overlaps
         function, stream = self._functions[code].ptr, self._stream.ptr
         driver.launch(
             function, launch.blocks, code.threads, code.shared_bytes, stream, arguments, overlap

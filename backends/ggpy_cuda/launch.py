@@ -19,6 +19,11 @@ class Card:
     warpgroups: bool = False  # whether it has Hopper's matrix instructions
     tile_flops: tuple[tuple[str, float], ...] = ()  # what `ggpy tune` measured, by shape
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel can start while the one before it runs."""
+        return self.architecture >= 90
+
 
 class Code(NamedTuple):
     """A kernel's source, and the block that it runs in."""
@@ -47,3 +52,14 @@ class Launch(NamedTuple):
 
 
 Launches = Callable[[Card], list[Launch]]
+
+
+def on_every_processor(launch: Launch, card: Card) -> Launch:
+    """For a kernel that shares each processor with its neighbour, and whose spare blocks call
+    `keep_place`. If each such kernel takes just one of every processor's two places, the next finds
+    one free on each. Otherwise some processors get two of its blocks, and all wait for those."""
+    if not card.overlaps or launch.blocks[0] > card.processors:
+        return launch
+    over_a_third = card.shared_bytes * 3 // 8
+    code = launch.code._replace(shared_bytes=max(launch.code.shared_bytes, over_a_third))
+    return launch._replace(code=code, blocks=(card.processors, 1))

@@ -7,7 +7,7 @@ from ggpy.graph.op import Kind
 from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.gemm import gemm_kernels
-from ggpy_cuda.launch import Card, Launch, Launches, Scratch
+from ggpy_cuda.launch import Card, Launch, Launches, Scratch, on_every_processor
 from ggpy_cuda.matvec import matvec_kernel
 from ggpy_cuda.source import filled, header, named_launch, program_launch
 from ggpy_cuda.tiling import COUNTERS, tiling_of
@@ -29,7 +29,7 @@ def matmul_launches(span: Span) -> Launches:
             shares = min(power_above(rows), MOST_SHARES)
             code, blocks = matvec_kernel(lowered.program, fast, card, shares)
             if code.shared_bytes <= card.shared_bytes:
-                return [program_launch(code, lowered, blocks * rows)]
+                return [on_every_processor(program_launch(code, lowered, blocks * rows), card)]
         tensor_cores = fast and card.architecture >= 80
         return _in_tiles(lowered, tensor_cores, card, span.options.form, routing)
 

@@ -4,7 +4,7 @@ import bisect
 import functools
 from typing import NamedTuple
 
-from ggpy.codegen.products import LEAST_BLOCK_BYTES, Product, products_of
+from ggpy.codegen.products import LEAST_BLOCK_BYTES, Product
 from ggpy.codegen.program import Program, RowProgram
 from ggpy.codegen.quants import FORMATS, GROUP
 from ggpy.codegen.skeletons import branches
@@ -13,7 +13,7 @@ from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_cuda.launch import Card, Code
 from ggpy_cuda.rows import MOST_HELD, RUN
 from ggpy_cuda.source import CudaWriter, filled, header, program_kernel
-from ggpy_cuda.streams import Streams, start_streams
+from ggpy_cuda.streams import Streams, start_streams, streamed
 
 THREADS = 512
 MOST_COLUMNS = 256
@@ -35,10 +35,10 @@ def matvec_kernel(program: Program, fast: bool, card: Card, rows: int) -> Genera
     sides = [prologue for prologue in program.prologues if prologue.stores]
     bodies = [(at + 1, _side_stores(program, prologue)) for at, prologue in enumerate(sides)]
     # A processor holds two blocks. Where kernels overlap, one of them is the next kernel's.
-    places = card.processors * (1 if card.architecture >= 90 else 2) // rows
+    places = card.processors * (1 if card.overlaps else 2) // rows
     blocks, shared = len(sides), 0
     for part, columns in zip(program.parts, _columns(program, max(places - len(sides), 1))):
-        streams = Streams(card, THREADS, part.width, columns, IN_FLIGHT)
+        streams = Streams(card, THREADS, part.width, columns, IN_FLIGHT * card.overlaps)
         source = _part(program, part, columns, fast, streams, first_block=blocks)
         blocks += ceil_div(part.width, columns)
         bodies.append((blocks, source))
@@ -48,7 +48,7 @@ def matvec_kernel(program: Program, fast: bool, card: Card, rows: int) -> Genera
     code = program_kernel(
         "matvec",
         program,
-        start + branches("block", bodies),
+        start + branches("block", bodies) + " else keep_place();",
         headers=[header("matvec.cuh")],
         threads=THREADS,
         shared_bytes=shared,
@@ -62,7 +62,7 @@ def _columns(program: Program, places: int) -> list[int]:
     whole number of times, with about as many bytes in each."""
     widths = [part.width for part in program.parts]
     row_bytes = [
-        sum(product.row_bytes for product in products_of(program, part).values())
+        sum(product.row_bytes for product in streamed(program, part).values())
         for part in program.parts
     ]
 
@@ -99,7 +99,7 @@ def _part(
     program: Program, part: RowProgram, columns: int, fast: bool, streams: Streams, first_block: int
 ) -> str:
     team = Team(columns, 1, 1, "(first_column + (int)threadIdx.x % COLUMNS)")
-    epilogue, products = CudaWriter(part, program.parameters, team), products_of(program, part)
+    epilogue, products = CudaWriter(part, program.parameters, team), streamed(program, part)
     types = {at: "Bytes" if fast and x.dtype in FORMATS else "float" for at, x in products.items()}
     rooms: dict[int, dict[tuple[int, str], str]] = {}  # by prologue, and then by result and type
     multiply = []

@@ -4,13 +4,13 @@ import functools
 
 from ggpy import Span
 from ggpy.codegen.lower import lower
-from ggpy.codegen.products import Product, products_of
+from ggpy.codegen.products import Product
 from ggpy.codegen.program import PERIOD, ROWS, Program
 from ggpy.codegen.writer import Team
 from ggpy.rounding import ceil_div, round_up
-from ggpy_cuda.launch import Card, Code, Launches
+from ggpy_cuda.launch import Card, Code, Launch, Launches, on_every_processor
 from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program_launch
-from ggpy_cuda.streams import Streams, start_streams
+from ggpy_cuda.streams import Streams, start_streams, streamed
 
 LANES = 4
 """Threads for each row of the state, and of a matmul's weights."""
@@ -18,17 +18,20 @@ MOST_TOKENS = 8
 VECTORS = 7
 HELD_STATE_BYTES = 16 << 10
 """A larger state waits in shared memory, as the kernel must fit beside the one before it."""
-IN_FLIGHT = 1 << 20
-"""Its few blocks cannot crowd the memory, so they fetch all their weights at once."""
+SPARE_BYTES = 160
+"""A small block has registers to spare, for the weights that its shared memory has no room for."""
 
 
 def recurrence_launches(span: Span) -> Launches:
     lowered = lower(span)
     tokens = lowered.sizes[PERIOD]
     heads = lowered.sizes[ROWS] // tokens
-    return lambda card: [
-        program_launch(_generated(lowered.program, tokens == 1, card), lowered, heads)
-    ]
+
+    def launches(card: Card) -> list[Launch]:
+        launch = program_launch(_generated(lowered.program, tokens == 1, card), lowered, heads)
+        return [on_every_processor(launch, card) if tokens == 1 else launch]
+
+    return launches
 
 
 @functools.lru_cache(1024)
@@ -45,14 +48,16 @@ def _generated(program: Program, single_token: bool, card: Card) -> Code:
     head = CudaWriter(part, program.parameters, team, "h")
     token = head if single_token else CudaWriter(part, program.parameters, team)
 
-    streams = Streams(card, threads, part.width, part.width, IN_FLIGHT)
+    # Its few blocks cannot crowd the memory, so they fetch all their weights at once.
+    spare = SPARE_BYTES if single_token and threads <= 256 else 0
+    streams = Streams(card, threads, part.width, part.width, spare_bytes=spare)
     room = streams.reserve("Rule::Token", 4 * padded * tile * VECTORS)
     state_bytes, in_runs = 4 * padded * padded, padded == part.width and not rule.key_major
     fits = HELD_STATE_BYTES < state_bytes < card.shared_bytes // 2 and card.architecture >= 80
     staged = single_token and in_runs and fits
     state_room = streams.reserve("word", state_bytes * staged)
 
-    products = products_of(program, part)
+    products = streamed(program, part)
     places = [part.values[at].args[1] for at in products]
     early = [head.early([state, length, *places, *(part.stored + vectors if single_token else ())])]
     ahead = state in head.done and program.parameters[rule.state].settled
@@ -99,7 +104,7 @@ def _generated(program: Program, single_token: bool, card: Card) -> Code:
         headers=[header("matvec.cuh"), header("recurrence.cuh")],
         threads=threads,
         shared_bytes=streams.shared_bytes,
-        resident=1024 // threads if lanes > 32 else 1,
+        resident=(512 if streams.holds else 1024) // threads if lanes > 32 else 1,
     )
     return code._replace(starts_early=single_token)
 

@@ -128,7 +128,8 @@ def _decoder(dtype: str) -> str:
 def weights_type(product: Product) -> str:
     if product.dtype in FORMATS:
         return f"Quants<{product.dtype}>"
-    return f"Floats<{product.dtype}, {str(in_whole_pieces(product.dot)).lower()}>"
+    aligned = str(in_whole_pieces(product.dot)).lower()
+    return f"Floats<{product.dtype}, {product.piece}, {aligned}>"
 
 
 def piece_bytes(product: Product) -> int:

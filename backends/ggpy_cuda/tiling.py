@@ -46,8 +46,8 @@ LINE_BYTES = 128
 BLOCK_SECONDS, SPLIT_SECONDS = 2e-6, 1.5e-6
 SECONDS_A_SUM = 1.1e-10
 """For a processor to move a sum to or from memory."""
-SECONDS_A_WEIGHT = 7e-9
-"""For its threads to convert one each."""
+SECONDS_A_WEIGHT, SECONDS_A_SPLIT_WEIGHT = 7e-9, 4.5e-8
+"""For its threads to convert one each, and to split an F32 one in two."""
 
 
 class Pipeline(NamedTuple):
@@ -177,10 +177,11 @@ class _Tiler:
                 seconds += work / EXACT_FLOPS + 2e-8 * product.dot.depth
                 continue
             pipeline = pipeline_of(product, shape, self._card)
-            seconds += work * min(pipeline.passes, 2) / self._flops[like]
+            seconds += work * pipeline.passes / self._flops[like]
             if pipeline.route != "COPIED":
                 columns = max(shape.columns, THREADS // 2 * (product.dtype in FORMATS))
-                seconds += SECONDS_A_WEIGHT * columns * product.dot.depth / THREADS
+                each = SECONDS_A_SPLIT_WEIGHT if product.dtype == "f32" else SECONDS_A_WEIGHT
+                seconds += each * columns * product.dot.depth / THREADS
         return seconds
 
 

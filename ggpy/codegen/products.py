@@ -29,6 +29,7 @@ class Product(NamedTuple):
 
     program: Program
     dot: Dot
+    float_piece: int = FLOAT_PIECE
 
     @property
     def dtype(self) -> str:
@@ -36,7 +37,7 @@ class Product(NamedTuple):
 
     @property
     def piece(self) -> int:
-        return GROUP if self.dtype in FORMATS else FLOAT_PIECE
+        return GROUP if self.dtype in FORMATS else self.float_piece
 
     @property
     def pieces(self) -> int:

@@ -23,6 +23,13 @@ DEVICE void wait_for_earlier_steps() {
 #endif
 }
 
+// All that a block does which only keeps a processor's place. It stays until the places that the
+// kernel before has left are taken.
+DEVICE void keep_place() {
+    wait_for_earlier_steps();
+    __nanosleep(400);
+}
+
 // How many came before. Each of them shows what its block wrote up to its last barrier.
 DEVICE int arrive(int* counter) {
     int before;
@@ -119,10 +126,40 @@ DEVICE void multiply_fragments(float* upper, float* lower, const word* a, const 
     if constexpr (BFLOAT) MMA("bf16"); else MMA("f16");
 }
 
+// Given once by a block's first thread. The others can ask for it without waiting.
+struct Signal {
+    static DEVICE word address() {
+        __shared__ int64 barrier;
+        return shared_address(&barrier);
+    }
+
+    static DEVICE void prepare() {
+        if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(address()) : "memory");
+        __syncthreads();
+    }
+
+    static DEVICE void give() {
+        if (threadIdx.x == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address()) : "memory");
+    }
+
+    static DEVICE bool given() {
+        word yes;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(yes) : "r"(address()) : "memory");
+        return yes;
+    }
+};
+
 #else  // Older cards stage nothing, but templates name these all the same.
 
 template <int BYTES> DEVICE void start_stream(void* to, const void* from) { __trap(); }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
+
+struct Signal {
+    static DEVICE void prepare() {}
+    static DEVICE void give() {}
+    static DEVICE bool given() { return true; }
+};
 
 #endif

@@ -4,8 +4,10 @@ constexpr int COLUMNS = $columns;
 const index first_column = (block - $first_block) * COLUMNS;
 const bool live = threadIdx.x < COLUMNS;
 $products
+Signal::prepare();
 $early
 wait_for_earlier_steps();
+Signal::give();
 $ready
 $prologues
 __syncthreads();

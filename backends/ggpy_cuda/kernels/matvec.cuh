@@ -39,19 +39,21 @@ template <int COUNT, int STEP> DEVICE void sum_and_spread(float* sums) {
 // COLUMNS of the WIDTH rows of weights, shared among teams of LANES threads. A lane takes one piece
 // of each row in a trip, and BATCH rows make a unit. STAGES units are on their way into shared
 // memory at any time, from before the wait; with none, weights are read where they lie.
+// If that leaves only a few units, HELD of them wait in registers.
 // `Activations` are floats, or `Bytes` for quantised weights.
-template <class Weights, class Activations, int WIDTH, int DEPTH, int COLUMNS, int LANES, int BATCH, int STAGES, int PACE>
+template <class Weights, class Activations, int WIDTH, int DEPTH, int COLUMNS, int LANES, int BATCH, int STAGES, int HELD, int PACE>
 struct Matvec {
     static constexpr int PIECE = Weights::PIECE, TRIPS = ceil_div(DEPTH, LANES * PIECE);
     static constexpr int TEAMS = THREADS / LANES, WARPS = ceil_div(LANES, 32);
     static constexpr int BATCHES = ceil_div(COLUMNS, TEAMS * BATCH), UNITS = TRIPS * BATCHES;
-    static constexpr bool ALL_STAGED = STAGES >= UNITS;
+    static constexpr bool ALL_STAGED = STAGES + HELD >= UNITS;
 
     word* ring;
     float* partials;  // one for each column and warp of its team
     typename Weights::Buffer buffer;
     index offset, stride;
     int columns;
+    typename Weights::Raw held[HELD ? HELD : 1][BATCH];
 
     static DEVICE int column(int batch, int c) { return (batch * BATCH + c) * TEAMS + threadIdx.x / LANES; }
     static DEVICE int depth_of(int trip) { return (trip * LANES + threadIdx.x % LANES) * PIECE; }
@@ -64,12 +66,13 @@ struct Matvec {
         return Weights::template move<MOVE>(buffer, at, DEPTH - k, slot);
     }
 
-    // Before the wait, only PACE pieces are in flight. More would come no sooner, and the loads that
-    // the running kernel is waiting for would queue behind them.
+    // While the kernel before runs, only PACE pieces are in flight, unless that is 0. More would come
+    // no sooner, and the loads that it is waiting for would queue behind them. The first warp goes
+    // ahead to the wait, and gives the Signal that the others can hurry.
     template <bool EARLY> DEVICE void stage(word unit) const {
         const bool present = unit < UNITS && within(depth_of(unit / BATCHES));
         EACH(c, BATCH) {
-            if constexpr (EARLY) await_copies<PACE - 1>();
+            if constexpr (EARLY && PACE > 0) { if (threadIdx.x >= 32 && !Signal::given()) await_copies<PACE - 1>(); }
             if (present && column(unit % BATCHES, c) < columns) move<STAGE>(unit, c);
             if (EARLY || c == BATCH - 1) commit_copies();
         }
@@ -78,7 +81,8 @@ struct Matvec {
     template <bool EARLY> DEVICE void start(typename Weights::Buffer weights, index first, index row_stride, index first_column) {
         buffer = weights, stride = row_stride, offset = first + first_column * stride;
         columns = min((index)COLUMNS, WIDTH - first_column);
-        if constexpr (STAGES > 0) { EACH(unit, least(STAGES, UNITS)) stage<EARLY>(unit); }
+        EACH(unit, STAGES) stage<EARLY>(unit);
+        EACH(i, HELD) if (within(depth_of((STAGES + i) / BATCHES))) { EACH(c, BATCH) held[i][c] = move<FETCH>(STAGES + i, c); }
     }
 
     DEVICE void multiply(const Activations* activations) const {
@@ -94,7 +98,7 @@ struct Matvec {
                 if constexpr (STAGES > 0 && !ALL_STAGED) await_copies<STAGES - 1>();
                 if (present) {
                     typename Weights::Raw raw[BATCH];
-                    EACH(c, BATCH) raw[c] = move<STAGES ? COLLECT : FETCH>(unit, c);
+                    EACH(c, BATCH) raw[c] = HELD && unit >= STAGES ? held[unit - STAGES][c] : move<STAGES ? COLLECT : FETCH>(unit, c);
                     EACH(c, BATCH) sums[c] = dot(raw[c], x, sums[c]);
                 }
                 if constexpr (STAGES > 0 && !ALL_STAGED) stage<false>(unit + STAGES);

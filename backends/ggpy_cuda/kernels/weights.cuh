@@ -18,8 +18,8 @@ template <Move MOVE, int COUNT> DEVICE void move_words(word* raw, word* slot, co
 }
 
 // With ALIGNED, every piece is whole and starts at a multiple of 16 bytes. No other is staged.
-template <class T, bool ALIGNED> struct Floats {
-    static constexpr int PIECE = 8, RAW_WORDS = 2 * sizeof(T);
+template <class T, int PIECE_, bool ALIGNED> struct Floats {
+    static constexpr int PIECE = PIECE_, RAW_WORDS = PIECE * sizeof(T) / 4;
     typedef const T* Buffer;
     union Raw { word words[RAW_WORDS]; T values[PIECE]; };
 

@@ -52,6 +52,17 @@ def test_dropping_a_plan_frees_its_memory(cupy):
     assert device.free_memory() - held > 2**32
 
 
+def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):
+    rows = 257  # of 4 KiB: each matrix is just over half of a page
+    weights = [gg.const(np.full((rows, 1024), n, np.float32)) for n in range(200)]
+    x = gg.input("x", 1024)
+    plan = compile_on("cuda", [gg.mul_mat(w, x) for w in weights])
+    assert [set(y) for y in plan(x=np.ones(1024))] == [{1024 * n} for n in range(200)]
+    device = gg.discovery.backend("cuda")
+    sizes = {w.buffer(device).memory.ptr: w.buffer(device).memory.size for w in weights}
+    assert sum(map(device.footprint, sizes.values())) < 1.03 * 200 * rows * 4096
+
+
 def test_a_result_that_is_kept_stays_as_it_came(cupy):
     plan = compile_on("cuda", -gg.input("x", (2, 5000)))
     kept = [plan(x=np.full((2, 5000), number))[1] for number in range(20)]
