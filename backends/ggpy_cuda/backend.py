@@ -1,6 +1,7 @@
 """A CUDA device: its memory, its stream, and recordings as CUDA graphs."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from ggpy_cuda import driver, weights
 from ggpy_cuda.compiler import compile_all, nvrtc
 from ggpy_cuda.landing import Landing
 from ggpy_cuda.launch import Card, Code, Launch, Scratch
+from ggpy_cuda.places import with_spare_blocks
 from ggpy_cuda.registry import registry
 from ggpy_cuda.tiling import TILE_FLOPS
 
@@ -92,6 +94,7 @@ class CudaBackend(gg.Backend):
             raise gg.BackendError(
                 f"{name}: {self.description} is older than compute capability 7.0"
             )
+        self._window_bytes = properties.get("accessPolicyMaxWindowSize", 0)
         self._functions: dict[Code, Any] = {}
         self._rooms: dict[Const, Buffer] = {}
         with self._current:
@@ -182,24 +185,14 @@ class CudaBackend(gg.Backend):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         card = dataclasses.replace(self.card, tile_flops=tuple(tuning.load(self).tiles.items()))
-        work = [
-            x for task in tasks for x in ([task] if isinstance(task, Copy) else task.launch(card))
-        ]
+        each = ([task] if isinstance(task, Copy) else task.launch(card) for task in tasks)
+        work = with_spare_blocks([x for own in each for x in own], card)
         launches = [x for x in work if isinstance(x, Launch)]
         arguments = [x for launch in launches for x in launch.arguments]
         scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
         self.claim_scratch(scratch_bytes)
         scratch = self.allocate(scratch_bytes)
         held = self._hold([x for x in arguments if isinstance(x, gg.Tensor)], buffers)
-
-        def words(argument: gg.Tensor | Scratch | int) -> tuple[int, ...]:
-            if not isinstance(argument, gg.Tensor):
-                return (_address(scratch) if isinstance(argument, Scratch) else argument,)
-            if argument.dtype in dtypes.QUANTISED:
-                return _address(held[argument]), plane_blocks(argument)
-            return (
-                _address(held[argument]) + dtypes.nbytes((argument.layout.offset,), argument.dtype),
-            )
 
         with self._current:
             self._load({launch.code for launch in launches})
@@ -211,9 +204,7 @@ class CudaBackend(gg.Backend):
                             _address(task.destination), _address(task.source), task.source.nbytes
                         )
                     else:
-                        self._launch(
-                            task, list(map(words, task.arguments)), isinstance(earlier, Launch)
-                        )
+                        self._launch(task, held, scratch, isinstance(earlier, Launch))
             finally:
                 graph = self._stream.end_capture()
 
@@ -236,10 +227,30 @@ class CudaBackend(gg.Backend):
                 set_attribute(function.ptr, _SHARED_PERCENT, 100)
             self._functions[code] = function
 
-    def _launch(self, launch: Launch, arguments: list[tuple[int, ...]], follows_one: bool) -> None:
+    def _launch(
+        self, launch: Launch, held: dict[gg.Tensor, Buffer], scratch: Buffer, follows_one: bool
+    ) -> None:
+        def words(argument: gg.Tensor | Scratch | int) -> tuple[int, ...]:
+            if not isinstance(argument, gg.Tensor):
+                return (_address(scratch) if isinstance(argument, Scratch) else argument,)
+            if argument.dtype in dtypes.QUANTISED:
+                return _address(held[argument]), plane_blocks(argument)
+            return (
+                _address(held[argument]) + dtypes.nbytes((argument.layout.offset,), argument.dtype),
+            )
+
+        # Weights that pass through the cache would push out code, states and activations.
+        tensors = [x for x in launch.arguments if isinstance(x, gg.Tensor) and launch.reads_once]
+        consts = [held[x] for x in tensors if isinstance(x.base, Const)]
+        window = weights.widest_range(consts, self._window_bytes)
         code = launch.code
-        overlap = follows_one and code.starts_early and self.card.overlaps
-        function, stream = self._functions[code].ptr, self._stream.ptr
         driver.launch(
-            function, launch.blocks, code.threads, code.shared_bytes, stream, arguments, overlap
+            self._functions[code].ptr,
+            launch.grid or launch.blocks,
+            code.threads,
+            code.shared_bytes,
+            self._stream.ptr,
+            [*map(words, launch.arguments), (math.prod(launch.blocks),)],
+            overlap=follows_one and code.starts_early and self.card.overlaps,
+            streamed=window and (_address(window), window.nbytes),
         )

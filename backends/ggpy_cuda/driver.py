@@ -6,11 +6,14 @@ kernel with attributes.
 
 import ctypes
 import functools
+import struct
 import sys
 from collections.abc import Sequence
 
 from ggpy.errors import BackendError
 
+_WINDOW = 1  # CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+_STREAMING = 1  # CU_ACCESS_PROPERTY_STREAMING
 _OVERLAP = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
@@ -59,12 +62,18 @@ def launch(
     stream: int,
     arguments: Sequence[Sequence[int]],
     overlap: bool,
+    streamed: tuple[int, int] | None,
 ) -> None:
     """Each argument is one or more 64-bit words. With `overlap`, the kernel may start while the
-    one before it runs, and must wait for that by itself."""
-    attribute = _Attribute(_OVERLAP, (1,))
+    one before it runs, and must wait for that by itself. What it reads of the bytes at
+    `streamed`, an address and a size, is the first to leave the cache."""
+    attributes = [_Attribute(_OVERLAP, (1,))] if overlap else []
+    if streamed:
+        window = struct.pack("QQfii", *streamed, 1.0, _STREAMING, _STREAMING)
+        attributes.append(_Attribute(_WINDOW, struct.unpack("7i", window)))
+    array = (_Attribute * 2)(*attributes)
     configuration = _Configuration(
-        (*blocks, 1), (threads, 1, 1), shared_bytes, stream, ctypes.pointer(attribute), overlap
+        (*blocks, 1), (threads, 1, 1), shared_bytes, stream, array, len(attributes)
     )
     values = [(ctypes.c_int64 * len(words))(*words) for words in arguments]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))

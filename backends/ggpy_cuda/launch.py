@@ -35,6 +35,8 @@ class Code(NamedTuple):
     starts_early: bool = True
     """Whether it may start while the kernel before it runs. Blocks that do are packed onto the
     first processors to fall free, which is slow for a few small blocks that run long."""
+    takes_half: bool = False
+    """Whether it is made to share each processor with the kernel before or after it."""
 
 
 class Scratch(NamedTuple):
@@ -49,17 +51,8 @@ class Launch(NamedTuple):
     code: Code
     blocks: tuple[int, int]
     arguments: tuple[Tensor | Scratch | int, ...]
+    reads_once: bool = False  # whether its weights are of no more use in the cache once read
+    grid: tuple[int, int] | None = None  # if it has spare blocks after these
 
 
 Launches = Callable[[Card], list[Launch]]
-
-
-def on_every_processor(launch: Launch, card: Card) -> Launch:
-    """For a kernel that shares each processor with its neighbour, and whose spare blocks call
-    `keep_place`. If each such kernel takes just one of every processor's two places, the next finds
-    one free on each. Otherwise some processors get two of its blocks, and all wait for those."""
-    if not card.overlaps or launch.blocks[0] > card.processors:
-        return launch
-    over_a_third = card.shared_bytes * 3 // 8
-    code = launch.code._replace(shared_bytes=max(launch.code.shared_bytes, over_a_third))
-    return launch._replace(code=code, blocks=(card.processors, 1))

@@ -7,7 +7,7 @@ from ggpy.graph.op import Kind
 from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.gemm import gemm_kernels
-from ggpy_cuda.launch import Card, Launch, Launches, Scratch, on_every_processor
+from ggpy_cuda.launch import Card, Launch, Launches, Scratch
 from ggpy_cuda.matvec import matvec_kernel
 from ggpy_cuda.source import filled, header, named_launch, program_launch
 from ggpy_cuda.tiling import COUNTERS, tiling_of
@@ -29,7 +29,7 @@ def matmul_launches(span: Span) -> Launches:
             shares = min(power_above(rows), MOST_SHARES)
             code, blocks = matvec_kernel(lowered.program, fast, card, shares)
             if code.shared_bytes <= card.shared_bytes:
-                return [on_every_processor(program_launch(code, lowered, blocks * rows), card)]
+                return [program_launch(code, lowered, blocks * rows)._replace(reads_once=True)]
         tensor_cores = fast and card.architecture >= 80
         return _in_tiles(lowered, tensor_cores, card, span.options.form, routing)
 
@@ -72,10 +72,11 @@ def _in_tiles(
     scratch = planes_at + rows * gemm.row_bytes
     teams, tall = max(body.blocks(rows) for body in gemm.bodies), len(gemm.bodies)
     blocks, numbers = tiling.blocks // tiling.row_tiles * row_tiles, (row_tiles, *tiling.splits)
+    tiles = program_launch(gemm.tiles, lowered, blocks, planes_at, *numbers, scratch=scratch)
     return [
         *grouping,
         program_launch(gemm.prologue, lowered, teams, planes_at, tall=tall, scratch=scratch),
-        program_launch(gemm.tiles, lowered, blocks, planes_at, *numbers, scratch=scratch),
+        tiles._replace(reads_once=row_tiles == 1),
     ]
 
 

@@ -21,7 +21,10 @@ SECTOR = 8
 """The results in a sector of the cache. Blocks write whole ones, which need no fill from memory."""
 IN_FLIGHT = 13 << 10
 """With less, memory idles. With more, the running kernel's own loads wait behind these."""
-STORES = {"float": "write_run<RUN>({} + spaced(k), run)", "Bytes": "Bytes::write_four({}, k, run)"}
+STORES = {
+    "float": "write_run<RUN>({room} + spaced(k), run)",
+    "Bytes": "Bytes::write_four<{reach}>({room}, k, run)",
+}
 
 
 class Generated(NamedTuple):
@@ -48,13 +51,13 @@ def matvec_kernel(program: Program, fast: bool, card: Card, rows: int) -> Genera
     code = program_kernel(
         "matvec",
         program,
-        start + branches("block", bodies) + " else keep_place();",
+        start + branches("block", bodies),
         headers=[header("matvec.cuh")],
         threads=THREADS,
         shared_bytes=shared,
         resident=2,
     )
-    return Generated(code, blocks)
+    return Generated(code._replace(takes_half=True), blocks)
 
 
 def _columns(program: Program, places: int) -> list[int]:
@@ -143,7 +146,7 @@ def _prologue(program: Program, which: int, rooms: dict[tuple[int, str], str]) -
 
     def share() -> str:
         return "\n".join(
-            writer.padded(prologue.results[at], reach, STORES[type].format(room))
+            writer.padded(prologue.results[at], reach, STORES[type].format(room=room, reach=reach))
             for (at, type), room in rooms.items()
         )
 

@@ -8,7 +8,7 @@ from ggpy.codegen.products import Product
 from ggpy.codegen.program import PERIOD, ROWS, Program
 from ggpy.codegen.writer import Team
 from ggpy.rounding import ceil_div, round_up
-from ggpy_cuda.launch import Card, Code, Launch, Launches, on_every_processor
+from ggpy_cuda.launch import Card, Code, Launches
 from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program_launch
 from ggpy_cuda.streams import Streams, start_streams, streamed
 
@@ -26,12 +26,9 @@ def recurrence_launches(span: Span) -> Launches:
     lowered = lower(span)
     tokens = lowered.sizes[PERIOD]
     heads = lowered.sizes[ROWS] // tokens
-
-    def launches(card: Card) -> list[Launch]:
-        launch = program_launch(_generated(lowered.program, tokens == 1, card), lowered, heads)
-        return [on_every_processor(launch, card) if tokens == 1 else launch]
-
-    return launches
+    return lambda card: [
+        program_launch(_generated(lowered.program, tokens == 1, card), lowered, heads)
+    ]
 
 
 @functools.lru_cache(1024)
@@ -106,7 +103,7 @@ def _generated(program: Program, single_token: bool, card: Card) -> Code:
         shared_bytes=streams.shared_bytes,
         resident=(512 if streams.holds else 1024) // threads if lanes > 32 else 1,
     )
-    return code._replace(starts_early=single_token)
+    return code._replace(starts_early=single_token, takes_half=single_token)
 
 
 def _small_matmuls(writer: CudaWriter, products: dict[int, Product], streams: Streams) -> list[str]:

@@ -35,14 +35,16 @@ def kernel(
 ) -> Code:
     """`resident` blocks must find registers on one processor."""
     bounds = f"__launch_bounds__(THREADS, {resident})"
+    declared = ", ".join([*parameters, "int64 own_blocks"])
     source = [
         f"typedef {'long long' if large else 'int'} index;",
         f"constexpr int THREADS = {threads};",
         header("intrinsics.cuh"),
         header("prelude.cuh"),
         *headers,
-        f'extern "C" __global__ void {bounds} {name}({", ".join(parameters)}) {{',
+        f'extern "C" __global__ void {bounds} {name}({declared}) {{',
         "let_later_steps_start();",
+        "if ((int64)blockIdx.y * gridDim.x + blockIdx.x >= own_blocks) return keep_place();",
         body,
         "}\n",
     ]
@@ -166,10 +168,11 @@ class CudaWriter(RowWriter):
     def write(self, buffer: int, at: str, value: str) -> str:
         return f"assign(p{buffer}[{at}], {value});"
 
-    def read_run(self, buffer: int, at: str, array: str) -> str | None:
-        if self.parameters[buffer].dtype in FORMATS:
-            return None
-        return f"read_run<{self.team.run}>({array} + c * {self.team.run}, p{buffer} + {at});"
+    def read_run(self, buffer: int, at: str, array: str) -> str:
+        place = (
+            f"p{buffer}, {at}" if self.parameters[buffer].dtype in FORMATS else f"p{buffer} + {at}"
+        )
+        return f"read_run<{self.team.run}>({array} + c * {self.team.run}, {place});"
 
     def write_run(self, buffer: int, at: str, array: str) -> str:
         return f"write_run<{self.team.run}>(p{buffer} + {at}, {array} + c * {self.team.run});"

@@ -46,7 +46,7 @@ LINE_BYTES = 128
 BLOCK_SECONDS, SPLIT_SECONDS = 2e-6, 1.5e-6
 SECONDS_A_SUM = 1.1e-10
 """For a processor to move a sum to or from memory."""
-SECONDS_A_WEIGHT, SECONDS_A_SPLIT_WEIGHT = 7e-9, 4.5e-8
+SECONDS_A_WEIGHT, SECONDS_A_SPLIT_WEIGHT = 7e-9, 6e-8
 """For its threads to convert one each, and to split an F32 one in two."""
 
 

@@ -1,6 +1,6 @@
 """How consts lie in the card's memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -32,12 +32,12 @@ def stored_values(const: Const) -> np.ndarray:
 
 
 def side_by_side(consts: Iterable[Const], allocate: Callable[[int], Buffer]) -> dict[Const, Buffer]:
-    """Room for those that would waste part of a page. An allocation goes with its last const."""
+    """Room for all but small ones, in few pages. An allocation is freed with its last const."""
     groups: list[dict[Const, int]] = []
     sizes: list[int] = []
     for const in consts:
         nbytes = round_up(stored_bytes(const), ALIGNMENT)
-        if nbytes >= SMALLEST_SHARING and nbytes % PAGE_BYTES:
+        if nbytes >= SMALLEST_SHARING:
             if not sizes or sizes[-1] + nbytes > SHARED_BYTES:
                 groups.append({})
                 sizes.append(0)
@@ -48,3 +48,14 @@ def side_by_side(consts: Iterable[Const], allocate: Callable[[int], Buffer]) -> 
         for group, buffer in zip(groups, map(allocate, sizes))
         for const, start in group.items()
     }
+
+
+def widest_range(buffers: Collection[Buffer], most: int) -> Buffer | None:
+    """The largest of some weights, with those that lie beside it, cut off at `most` bytes."""
+    large = [x for x in buffers if x.nbytes >= SMALLEST_SHARING]
+    if not large or not most:
+        return None
+    memory = max(large, key=lambda x: x.nbytes).memory
+    start = min(x.offset for x in large if x.memory is memory)
+    stop = max(x.offset + x.nbytes for x in large if x.memory is memory)
+    return Buffer(memory, start, min(stop - start, most))

@@ -23,8 +23,8 @@ DEVICE void wait_for_earlier_steps() {
 #endif
 }
 
-// All that a block does which only keeps a processor's place. It stays until the places that the
-// kernel before has left are taken.
+// All that a spare block does (see places.py). It stays until the places that the kernel before has
+// left are taken.
 DEVICE void keep_place() {
     wait_for_earlier_steps();
     __nanosleep(400);

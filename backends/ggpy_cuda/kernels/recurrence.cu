@@ -1,7 +1,6 @@
 // A recurrence program: a block for each head of each sequence. It takes TILE tokens at a time.
 // A team runs the row programs of each, and between them the whole block steps through the tile.
 // With one token there is no loop. The state and the matmuls' weights load ahead of the wait.
-if (blockIdx.x >= rows / $tokens) return keep_place();
 typedef Head<$size, $delta, $key_major, $lagged> Rule;
 constexpr int HEADS = $heads, TILE = $tile;
 const index tokens = $tokens, first_row = (index)blockIdx.x / HEADS * tokens * HEADS + blockIdx.x % HEADS;

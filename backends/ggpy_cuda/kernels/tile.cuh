@@ -104,13 +104,14 @@ template <int ROWS_, int COLUMNS_, int WARP_ROWS_, int TALL, int WIDTH_> struct 
     DEVICE void total(float* to, const float* landed, int block_floats, int r) const {
         const float* from = landed - split * apart * block_floats + r * PITCH + threadIdx.x % 8 * 4;
         EACH(i, COLUMNS / 8) to[i] = 0;
-#pragma unroll (512 / COLUMNS)
-        for (int part = 0; part < splits; ++part, from += apart * block_floats) {
-            EACH(c, COLUMNS / 32) {
-                float run[4];
-                read_run<4>(run, from + 32 * c);
-                EACH(i, 4) to[4 * c + i] += run[i];
+        constexpr int TOGETHER = 512 / COLUMNS;  // parts whose loads are on their way at once
+#pragma unroll 1
+        for (int first = 0; first < splits; first += TOGETHER) {
+            float parts[TOGETHER][COLUMNS / 8] = {};
+            EACH(part, TOGETHER) if (first + part < splits) {
+                EACH(c, COLUMNS / 32) read_run<4>(parts[part] + 4 * c, from + (first + part) * apart * block_floats + 32 * c);
             }
+            EACH(part, TOGETHER) EACH(i, COLUMNS / 8) to[i] += parts[part][i];
         }
     }
 };

@@ -67,9 +67,9 @@ struct alignas(16) Bytes {
     int sums[2];
     float scale;
 
-    // Eight neighbouring lanes each bring four values, from column `k` of the row.
-    static DEVICE void write_four(Bytes* row, int k, const float* x) {
-        const word lanes = 0xffu << (threadIdx.x & 24);
+    // Eight neighbouring lanes each bring four values, from column `k` of a row of REACH.
+    template <int REACH> static DEVICE void write_four(Bytes* row, int k, const float* x) {
+        const word lanes = REACH % 128 ? 0xffu << (threadIdx.x & 24) : ~0u;  // whole warps shuffle faster
         word top = __float_as_uint(1e-30f);  // compared as bits, so that a NaN wins and spreads
         EACH(i, 4) top = max(top, __float_as_uint(fabsf(x[i])));
         EACH(step, 3) top = max(top, __shfl_xor_sync(lanes, top, 1 << step));
@@ -122,11 +122,19 @@ template <class Format> struct Quants {
     }
 };
 
-template <class Format> DEVICE float element(Blocks<Format> buffer, index at) {
+// Up to four neighbours, from a multiple of their number.
+template <int N, class Format> DEVICE void read_run(float* to, Blocks<Format> buffer, index at) {
+    static_assert(4 % N == 0);
     const auto raw = Quants<Format>::template move<FETCH>(buffer, at);
     const Group group = Format::decode(raw.words, raw.group);
     const int place = at & 31;
     word bytes = 0;
     EACH(j, 8) if (j == place / 4) bytes = group.words[j];
-    return Quants<Format>::value(group, bytes, place % 4, place / 16);
+    EACH(i, N) to[i] = Quants<Format>::value(group, bytes, place % 4 / N * N + i, place / 16);
+}
+
+template <class Format> DEVICE float element(Blocks<Format> buffer, index at) {
+    float value;
+    read_run<1>(&value, buffer, at);
+    return value;
 }

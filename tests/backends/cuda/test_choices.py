@@ -2,14 +2,19 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy.backend import Buffer
 from ggpy_cuda import CudaBackend
+from ggpy_cuda.launch import Code, Launch
 from ggpy_cuda.matmul import matmul_launches
+from ggpy_cuda.places import with_spare_blocks
+from ggpy_cuda.weights import side_by_side, widest_range
 from ggpy_tools.conformance.standins import Planner
-from tests.backends.cuda.dry_run import HOPPER
+from tests.backends.cuda.dry_run import ADA, HOPPER
 
 FUSIONS = {
     "gate and up with their GLU": ("matmul_program", "RMS_NORM MUL MUL_MAT MUL_MAT SWIGLU"),
@@ -38,3 +43,39 @@ def test_measured_rates_change_the_shape_of_the_tiles():
     quick = dataclasses.replace(HOPPER, tile_flops=(("64x128", 2e15),))
     assert "Tile<128, 256," in launches(HOPPER)[-1].code.source
     assert "Tile<64, 128," in launches(quick)[-1].code.source
+
+
+def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_processor():
+    half = Launch(Code("half", "", takes_half=True), (128, 1), ())
+    small, tall = (Launch(Code("small", ""), blocks, ()) for blocks in [(1, 1), (5, 16)])
+    large = half._replace(blocks=(256, 1))
+    work = [small, half, small, tall, half, *[small] * 5, half, small, large]
+    spread = with_spare_blocks(work, HOPPER)
+    whole = (132, 1)
+    assert [x.grid for x in spread] == [
+        None,
+        whole,
+        whole,
+        (5, 26),
+        whole,
+        *[None] * 5,
+        whole,
+        None,
+        None,
+    ]
+    assert all(228 << 10 < 3 * x.code.shared_bytes < 342 << 10 for x in spread if x.grid)
+    assert [x.blocks for x in spread] == [x.blocks for x in work]
+    assert with_spare_blocks(work, ADA) == work
+
+
+def test_weights_lie_side_by_side_and_a_launch_streams_those_beside_its_largest():
+    megabyte = 1 << 20
+    sizes = [50 * megabyte, 100, 60 * megabyte + 4, 3 * megabyte, 70 * megabyte]
+    consts = [gg.const(np.zeros(size // 4, np.float32)) for size in sizes]
+    rooms = side_by_side(consts, lambda nbytes: Buffer([nbytes], 0, nbytes))
+    a, b, c, d = rooms.values()
+    assert (a.offset, b.offset, c.offset) == (0, 50 * megabyte, 110 * megabyte + 512)
+    assert (c.memory, d) == ([113 * megabyte + 512], ([70 * megabyte], 0, 70 * megabyte))
+    assert widest_range([c, b], 2**27) == (b.memory, 50 * megabyte, 63 * megabyte + 512)
+    assert widest_range([b, d], megabyte) == (d.memory, 0, megabyte)
+    assert widest_range([b], 0) is None

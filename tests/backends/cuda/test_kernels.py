@@ -1,12 +1,16 @@
 """Each kernel that the backend chooses by size, at a size where it is chosen. They need a card."""
 
+import re
+
 import numpy as np
 import pytest
 
 import ggpy as gg
 from ggpy_cuda import CudaBackend
+from tests import graphs
 from tests.backends.test_attention import attend
 from tests.backends.test_matmul import limit
+from tests.backends.test_recurrence import vectors
 from tests.graphs import Inputs, compile_on
 from tests.measures import nmse
 from tests.weights import random_weight
@@ -36,7 +40,7 @@ def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(
 
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
-@pytest.mark.parametrize("dtype", ["f16", "q8_0", "q5_k"])
+@pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0", "q5_k"])
 @pytest.mark.parametrize(("width", "depth"), [(40_001, 512), (700, 11_008)])
 def test_a_matvec_streams_more_weights_than_shared_memory_holds(
     card, launched, dtype, width, depth, precision
@@ -107,3 +111,21 @@ def test_the_best_few_of_a_long_row_take_several_rounds(need, launched, width, k
     result = compile_on(need("cuda"), gg.top_k(gg.input("x", values.shape), kept))(x=values)
     assert (result == np.argsort(-values, kind="stable")[:, :kept]).all()
     assert names(launched) == ["sort"] * rounds
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [("f16", 472), ("f32", 232)])
+def test_a_recurrence_keeps_in_registers_what_shared_memory_cannot(need, launched, dtype, rank):
+    inputs, shape = Inputs(), (1, 1, 64, 64)
+    (r, _, k, _, a, b), (rs, _, ks, _, as_, bs) = vectors(inputs, *shape)
+    low, lows = inputs(1, 1, rank, scale=0.05)
+    ups, values = zip(*(random_weight(inputs.rng, dtype, (4096, rank)) for _ in range(2)))
+    decay, v = (gg.sigmoid(gg.mul_mat(up, low)).reshape(shape) for up in ups)
+    old = inputs.rng.standard_normal((1, 64, 64, 64), np.float32)
+    out, _ = gg.rwkv_wkv7(r, decay, k, v, a, b, gg.state(old))
+    result = inputs.run(compile_on(need("cuda"), out))
+    decays, vs = (graphs.sigmoid(lows @ up.T).reshape(shape) for up in values)
+    expected, _ = graphs.wkv7(*(x[0] for x in (rs, decays, ks, vs, as_, bs, old.astype(float))))
+    assert nmse(result[0], expected) < 1e-11
+    assert names(launched) == ["recur_once"]
+    if gg.discovery.backend("cuda").card.architecture == 90:
+        assert re.search(r"Matvec<.*, [1-9], 0> m", launched[0].code.source)
