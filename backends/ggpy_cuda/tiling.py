@@ -46,8 +46,10 @@ LINE_BYTES = 128
 BLOCK_SECONDS, SPLIT_SECONDS = 2e-6, 1.5e-6
 SECONDS_A_SUM = 1.1e-10
 """For a processor to move a sum to or from memory."""
-SECONDS_A_WEIGHT, SECONDS_A_SPLIT_WEIGHT = 7e-9, 6e-8
-"""For its threads to convert one each, and to split an F32 one in two."""
+SECONDS_A_WEIGHT = 7e-9
+"""For its threads to convert one each."""
+SECONDS_AN_F32_COLUMN = 1.5e-8
+"""For each of the depth, however wide the tile: splitting F32 weights holds up every step."""
 
 
 class Pipeline(NamedTuple):
@@ -177,11 +179,12 @@ class _Tiler:
                 seconds += work / EXACT_FLOPS + 2e-8 * product.dot.depth
                 continue
             pipeline = pipeline_of(product, shape, self._card)
-            seconds += work * pipeline.passes / self._flops[like]
+            seconds += work * min(pipeline.passes, 2) / self._flops[like]
             if pipeline.route != "COPIED":
                 columns = max(shape.columns, THREADS // 2 * (product.dtype in FORMATS))
-                each = SECONDS_A_SPLIT_WEIGHT if product.dtype == "f32" else SECONDS_A_WEIGHT
-                seconds += each * columns * product.dot.depth / THREADS
+                seconds += SECONDS_A_WEIGHT * columns * product.dot.depth / THREADS
+            if product.dtype == "f32":
+                seconds += SECONDS_AN_F32_COLUMN * product.dot.depth
         return seconds
 
 
