@@ -13,7 +13,6 @@ from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program
 CHUNK = 16
 BLOCK = CHUNK * CHUNK
 VALUE_WARPS = 2
-KEY_WARPS = 2
 MOST_STAGES = 4
 
 
@@ -68,7 +67,7 @@ class _Kernels:
 
     def _code(self, name: str, skeleton: str, threads: int, floats: int, **slots: object) -> Code:
         source = filled(skeleton, record=self._record, heads=self._chunked.rule.heads, **slots)
-        headers = [header("blocks.cuh"), header("chunks.cuh")]
+        headers = list(map(header, ["blocks.cuh", "ring.cuh", "chunks.cuh"]))
         return program_kernel(
             name, self._program, source, headers=headers, threads=threads, shared_bytes=4 * floats
         )
@@ -102,18 +101,18 @@ class _Kernels:
         return {"early": early, "ready": ready, "length": writer.name(length)}
 
     def _state_pass(self, card: Card) -> Code:
-        writer, chunked, warps = self._writer(), self._chunked, VALUE_WARPS * KEY_WARPS
+        writer, chunked = self._writer(), self._chunked
         stage = self.record_floats - self.padded * CHUNK + VALUE_WARPS * BLOCK
-        partials = warps * 2 * BLOCK
+        partials = 2 * VALUE_WARPS * 3 * BLOCK
         stages = min((card.shared_bytes // 4 - partials) // stage, MOST_STAGES)
         code = self._code(
             "chunk_pass",
             "chunk_pass.cu",
-            32 * warps,
+            64 * VALUE_WARPS,
             stages * stage + partials,
             value_warps=VALUE_WARPS,
-            key_warps=KEY_WARPS,
             stages=stages,
+            copies="ByEngine" if card.warpgroups else "ByThreads",
             ready=writer.compute([chunked.state, chunked.length]),
             state=f"p{chunked.rule.state} + {writer.name(chunked.state)}",
             length=writer.name(chunked.length),

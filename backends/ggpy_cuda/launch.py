@@ -16,7 +16,7 @@ class Card:
     architecture: int  # 90 for compute capability 9.0
     processors: int
     shared_bytes: int  # the most that a block may have
-    warpgroups: bool = False  # whether it has Hopper's matrix instructions
+    warpgroups: bool = False  # whether it has Hopper's matrix instructions and copy engine
     tile_flops: tuple[tuple[str, float], ...] = ()  # what `ggpy tune` measured, by shape
 
     @property

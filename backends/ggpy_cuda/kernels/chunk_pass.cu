@@ -4,5 +4,5 @@ constexpr int HEADS = $heads, ROWS = $value_warps * SIDE, SHARES = R::PADDED / R
 const index head = blockIdx.x / SHARES, row = head / HEADS * period * HEADS + head % HEADS;
 wait_for_earlier_steps();
 $ready
-Pass<R, $value_warps, $key_warps, $stages> pass = {int(blockIdx.x % SHARES * ROWS)};
+Pass<R, $value_warps, $stages, $copies> pass = {int(blockIdx.x % SHARES * ROWS)};
 pass.run($state, R::at(scratch, (int64)head * ((period + SIDE - 1) / SIDE)), ($length + SIDE - 1) / SIDE);

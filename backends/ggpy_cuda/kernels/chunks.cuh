@@ -136,18 +136,17 @@ template <class R> struct Chunk {
     }
 };
 
-// Some rows of one head's state. A warp holds 16 of them, for its share of the keys.
-template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
-    static constexpr int BLOCKS = R::PADDED / SIDE / KEY_WARPS, STAGE = R::VALUES + VALUE_WARPS * BLOCK;
+// Some rows of one head's state. A pair of warps holds 16 of them, each for half of the keys.
+template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies> struct Pass {
+    static constexpr int BLOCKS = R::PADDED / SIDE / 2;
+    typedef Copies<R::VALUES + VALUE_WARPS * BLOCK, STAGES> Ring;
     typedef typename R::Operand Operand;
 
     int first_value;  // of all the warps
     Block state[BLOCKS];
 
-    static DEVICE int value_warp() { return threadIdx.x / 32 / KEY_WARPS; }
-    static DEVICE int key_warp() { return threadIdx.x / 32 % KEY_WARPS; }
-    static DEVICE float* stage(int number) { return (float*)shared + number * STAGE; }
-    static DEVICE float* partial(int warp) { return stage(STAGES) + (value_warp() * KEY_WARPS + warp) * 2 * BLOCK; }
+    static DEVICE int value_warp() { return threadIdx.x / 64; }
+    static DEVICE int key_warp() { return threadIdx.x / 32 % 2; }
 
     template <bool STORE> DEVICE void exchange(float* memory) {
         EACH(block, BLOCKS) EACH(half, 2) {
@@ -167,53 +166,41 @@ template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
         }
     }
 
-    template <int FLOATS> static DEVICE void copy(float* to, const float* from) {
-        EACH(trip, ceil_div(FLOATS, 4 * THREADS)) {
-            const int at = 4 * (trip * THREADS + threadIdx.x);
-            if ((trip + 1) * 4 * THREADS > FLOATS && at >= FLOATS) break;
-#if __CUDA_ARCH__ >= 800
-            start_copy(to + at, from + at, true);
-#else
-            *(Pack<float, 4>*)(to + at) = *(const Pack<float, 4>*)(from + at);
-#endif
-        }
+    DEVICE void fetch(const float* records, int chunk, int chunks) const {
+        const float* const record = records + (int64)chunk * R::FLOATS;
+        Ring::template fill<R::VALUES>(chunk, chunk < chunks, record, record + R::VALUES + first_value * SIDE);
     }
 
-    DEVICE void fetch(float* to, const float* record, bool present) const {
-        if (present) {
-            copy<R::VALUES>(to, record);
-            copy<VALUE_WARPS * BLOCK>(to + R::VALUES, record + R::VALUES + first_value * SIDE);
-        }
-        commit_copies();
-    }
-
-    DEVICE void run(float* memory, float* record, int chunks) {
-        EACH(ahead, STAGES) fetch(stage(ahead), record + ahead * R::FLOATS, ahead < chunks);
+    DEVICE void run(float* memory, float* records, int chunks) {
+        Ring::prepare();
+        EACH(chunk, Ring::AHEAD) fetch(records, chunk, chunks);
         exchange<false>(memory);
-        for (int chunk = 0; chunk < chunks; ++chunk, record += R::FLOATS) {
-            await_copies<STAGES - 1>();
-            __syncthreads();
-            step(stage(chunk % STAGES), record + R::VALUES + first_value * SIDE);
-            __syncthreads();
-            fetch(stage(chunk % STAGES), record + STAGES * R::FLOATS, chunk + STAGES < chunks);
+        for (int chunk = 0; chunk < chunks; ++chunk) {
+            Ring::await(chunk);
+            step(chunk, records + (int64)chunk * R::FLOATS + R::VALUES + first_value * SIDE);
+            // The step's barrier showed that all are done with the chunk before.
+            if constexpr (STAGES == 1) __syncthreads();
+            fetch(records, chunk + Ring::AHEAD, chunks);
         }
         exchange<true>(memory);
     }
 
-    DEVICE void step(const float* chunk, float* outputs) {
-        const float* own = chunk + key_warp() * BLOCKS * BLOCK;
+    DEVICE void step(int number, float* outputs) {
+        const float *const chunk = Ring::stage(number), *const own = chunk + key_warp() * BLOCKS * BLOCK;
+        // What each warp of a pair recalls, and the second's outputs. Steps take two sets in turn.
+        float* const partials = Ring::end() + (number % 2 * VALUE_WARPS + value_warp()) * 3 * BLOCK;
         Block values = {}, out = {}, recalled = {};
         values.add(chunk + R::VALUES + value_warp() * BLOCK);
         const Operand written(values);
         if (key_warp() == 0) written.multiply(out, chunk + R::MIXES);
-        else if (R::DELTA && key_warp() == 1) written.multiply(recalled, chunk + R::MIXES + BLOCK);
+        else if (R::DELTA) written.multiply(recalled, chunk + R::MIXES + BLOCK);
         EACH(block, BLOCKS) {
             const Operand cells(state[block]);
             if constexpr (R::DELTA) cells.multiply(recalled, own + R::RECALLS + block * BLOCK);
             cells.multiply(out, own + R::READS + block * BLOCK);
         }
-        out.store(partial(key_warp()));
-        if constexpr (R::DELTA) recalled.store(partial(key_warp()) + BLOCK);
+        if constexpr (R::DELTA) recalled.store(partials + key_warp() * BLOCK);
+        if (key_warp() == 1) out.store(partials + 2 * BLOCK);
         EACH(block, BLOCKS) {
             float decay[4];
             read_run<4>(decay, chunk + R::DECAY + (key_warp() * BLOCKS + block) * SIDE + Block::column());
@@ -222,14 +209,16 @@ template <class R, int VALUE_WARPS, int KEY_WARPS, int STAGES> struct Pass {
         }
         __syncthreads();
         if constexpr (R::DELTA) {
-            recalled = R::REWRITES ? Block{} : values;  // with the same keys, one product writes both
-            EACH(warp, KEY_WARPS) recalled.add(partial(warp) + BLOCK);
+            recalled.add(partials + (1 - key_warp()) * BLOCK);
+            if constexpr (!R::REWRITES) {  // with the same keys, one product writes both
+                EACH(half, 2) EACH(i, 4) recalled.at[half][i] += values.at[half][i];
+            }
             const Operand rewritten(recalled);
             const float* keys = own + (R::REWRITES ? R::REWRITE_KEYS : R::KEYS);
             EACH(block, BLOCKS) rewritten.multiply(state[block], keys + block * BLOCK);
         }
         if (key_warp() == 0) {
-            EACH(warp, KEY_WARPS - 1) out.add(partial(warp + 1));
+            out.add(partials + 2 * BLOCK);
             float* block = outputs + value_warp() * BLOCK;
             EACH(half, 2) EACH(i, 4) block[(Block::column() + i) * SIDE + Block::row(half)] = out.at[half][i];
         }

@@ -1,5 +1,6 @@
 """Each kernel that the backend chooses by size, at a size where it is chosen. They need a card."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -9,10 +10,12 @@ import ggpy as gg
 from ggpy_cuda import CudaBackend
 from tests import graphs
 from tests.backends.test_attention import attend
+from tests.backends.test_chunked import LIMITS, RULES, in_chunks
 from tests.backends.test_matmul import limit
 from tests.backends.test_recurrence import vectors
 from tests.graphs import Inputs, compile_on
 from tests.measures import nmse
+from tests.recurrences import Recurrence
 from tests.weights import random_weight
 
 
@@ -129,3 +132,13 @@ def test_a_recurrence_keeps_in_registers_what_shared_memory_cannot(need, launche
     assert names(launched) == ["recur_once"]
     if gg.discovery.backend("cuda").card.architecture == 90:
         assert re.search(r"Matvec<.*, [1-9], 0> m", launched[0].code.source)
+
+
+@pytest.mark.parametrize("kilobytes", [56, 91, 219])
+@pytest.mark.parametrize("rule", RULES)
+def test_chunks_arrive_through_any_number_of_stages(card, launched, monkeypatch, rule, kilobytes):
+    shared_bytes = min(kilobytes << 10, card.card.shared_bytes)
+    monkeypatch.setattr(card, "card", dataclasses.replace(card.card, shared_bytes=shared_bytes))
+    case = Recurrence(rule, (2, 200, 3, 128))
+    assert case.error(in_chunks(case, card, "fast")) < LIMITS["fast"]
+    assert ("ByEngine> pass" in launched[1].code.source) == card.card.warpgroups
