@@ -94,7 +94,8 @@ class CudaBackend(gg.Backend):
             raise gg.BackendError(
                 f"{name}: {self.description} is older than compute capability 7.0"
             )
-        self._window_bytes = properties.get("accessPolicyMaxWindowSize", 0)
+        has_policies = properties.get("persistingL2CacheMaxSize", 0) > 0
+        self._window_bytes = properties.get("accessPolicyMaxWindowSize", 0) * has_policies
         self._functions: dict[Code, Any] = {}
         self._rooms: dict[Const, Buffer] = {}
         with self._current:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy_cuda import driver
 from tests.graphs import compile_on
 
 
@@ -61,6 +62,21 @@ def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):
     device = gg.discovery.backend("cuda")
     sizes = {w.buffer(device).memory.ptr: w.buffer(device).memory.size for w in weights}
     assert sum(map(device.footprint, sizes.values())) < 1.03 * 200 * rows * 4096
+
+
+def test_a_matvec_asks_that_its_weights_leave_the_cache_first(cupy, monkeypatch):
+    device, windows, launch = gg.discovery.backend("cuda"), [], driver.launch
+    if device.card.architecture != 90:
+        pytest.skip("other cards may have no cache policies")
+
+    def watched(*arguments, streamed, **options):
+        windows.append(streamed)
+        launch(*arguments, streamed=streamed, **options)
+
+    monkeypatch.setattr(driver, "launch", watched)
+    w = gg.const(np.ones((512, 1024), np.float32))
+    assert set(compile_on("cuda", gg.mul_mat(w, gg.input("x", 1024)))(x=np.ones(1024))) == {1024}
+    assert windows == [(w.buffer(device).memory.ptr, 2 << 20)]
 
 
 def test_a_result_that_is_kept_stays_as_it_came(cupy):
