@@ -78,4 +78,5 @@ def test_weights_lie_side_by_side_and_a_launch_streams_those_beside_its_largest(
     assert (c.memory, d) == ([113 * megabyte + 512], ([70 * megabyte], 0, 70 * megabyte))
     assert widest_range([c, b], 2**27) == (b.memory, 50 * megabyte, 63 * megabyte + 512)
     assert widest_range([b, d], megabyte) == (d.memory, 0, megabyte)
+    assert widest_range([c, d], 2**27) == d
     assert widest_range([b], 0) is None
