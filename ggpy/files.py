@@ -24,6 +24,12 @@ def check_name(path: str | os.PathLike[str]) -> None:
     raise FileError(f"{os.fspath(path)!a}: no file can have this name")
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path that a user gave, with its `~` expanded."""
+    check_name(path)
+    return Path(os.path.expanduser(path))
+
+
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """A temporary name to write to, which takes the place of `path` if all goes well.

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ggpy.errors import FileError
+from ggpy.files import user_path
 from ggpy.formats import gguf, hub, pth, rwkv_cpp, transformers
 from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import map_file
@@ -21,7 +22,7 @@ def read(
         config = transformers.read_config(hub.fetch_config(source))
         _check_architecture(source, transformers.architecture(config), architectures)
         return transformers.read(hub.fetch_model(source))
-    checkpoint = _read_path(Path(os.path.expanduser(source)))
+    checkpoint = _read_path(user_path(source))
     _check_architecture(source, checkpoint.architecture, architectures)
     return checkpoint
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from ggpy.errors import FileError
+from ggpy.files import user_path
 from ggpy.formats import gguf, hub, token_lists, tokenizer_json, vocabulary
 from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import map_file
@@ -22,7 +23,7 @@ def find(checkpoint: Checkpoint, source: Source) -> Vocabulary | Path | None:
     if isinstance(source, str) and hub.is_name(source):
         source = hub.fetch_tokenizer(source)
     if source is not None:
-        path = Path(os.path.expanduser(source))
+        path = user_path(source)
         if os.path.isdir(path):
             path = _search(path) or path / _FILES[0]
         return _open(path, checkpoint)

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 
 import ggpy as gg
+from ggpy.files import user_path
 from ggpy.formats import export, gguf_writer, tokenizer_source, vocabulary
 from ggpy.formats.checkpoint import Checkpoint, StoredTensor
 from ggpy.formats.export import Weight
@@ -84,12 +85,12 @@ def convert(
         metadata["general.file_type"] = export.file_type(outtype)
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
 
-    path = Path(os.path.expanduser(target or "."))
+    path = user_path(target or ".")
     if os.path.isdir(path):
         path /= f"{name}-{{ftype}}.gguf"
     path = Path(str(path).replace("{ftype}", outtype))
     sources = {tensor.path for tensor in checkpoint.tensors.values()} | {checkpoint.path}
-    _check_target(path, sources | ({Path(os.path.expanduser(tokenizer))} if tokenizer else set()))
+    _check_target(path, sources | ({user_path(tokenizer)} if tokenizer else set()))
 
     if tokenizer is not None or not vocabulary.is_in(checkpoint.settings):
         metadata = {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
@@ -99,7 +100,7 @@ def convert(
 
 
 def _name(source: Location) -> str:
-    path = Path(os.path.abspath(os.path.expanduser(source)))
+    path = Path(os.path.abspath(user_path(source)))
     if path.suffix == ".safetensors":
         return path.parent.name
     return path.stem if path.is_file() else path.name

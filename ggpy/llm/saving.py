@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import ggpy as gg
-from ggpy.files import write_bytes
+from ggpy.files import user_path, write_bytes
 from ggpy.formats import Checkpoint
 from ggpy.formats.checkpoint import Settings
 from ggpy.formats.files import map_file
@@ -63,9 +63,9 @@ def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
 
 
 def _as_path(who: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path) or not os.fspath(path):
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise gg.FileError(f"{who}: expected a path, got {path!r}")
-    return Path(os.path.expanduser(path))
+    return user_path(path)
 
 
 def write(path: str | os.PathLike[str], identity: Identity, saved: Saved) -> None:

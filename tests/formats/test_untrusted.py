@@ -6,6 +6,7 @@ import struct
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +34,8 @@ HUGE = 1 << 28
 def test_a_name_that_no_file_can_have_is_refused(tmp_path, use):
     with pytest.raises(gg.FileError, match=r"a\\x00b': no file can have this name"):
         use(tmp_path / "a\0b")
+    with pytest.raises(gg.FileError, match=r"~\\x00': no file can have this name"):
+        use(Path("~\0"))
 
 
 @pytest.mark.parametrize(("content", "cause"), [(LFS, "a Git LFS pointer"), (PAGE, "a web page")])
