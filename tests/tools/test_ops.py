@@ -1,13 +1,17 @@
+import gc
 import json
 import tomllib
+import weakref
 from pathlib import Path
 
 import pytest
 
 import ggpy as gg
 from ggpy.graph.op import OPS
+from ggpy_numpy import NumpyBackend
 from ggpy_tools import cli
-from ggpy_tools.conformance import Result, cases_of
+from ggpy_tools.conformance import Result, cases_of, support
+from ggpy_tools.conformance.random_graphs import random_case
 from ggpy_tools.conformance.support import Claims
 from ggpy_tools.matrix import formats
 from ggpy_tools.matrix.merging import merged, read_columns
@@ -140,3 +144,13 @@ def test_a_gap_gives_the_backends_reason_and_not_the_fallbacks_choice_of_form():
     asked = [x for x in cases_of(OPS["GATED_DELTA_NET"]) if x.form == "decomposed"]
     reasons = {claim.reason for claim in map(Claims("empty", Empty), asked[:2])}
     assert reasons == {"no kernel for GATED_DELTA_NET"}
+
+
+def test_a_long_run_of_questions_keeps_only_the_latest_cases(monkeypatch):
+    monkeypatch.setattr(support, "MOST_KNOWN", 2)
+    claims, kept = Claims("numpy", NumpyBackend), []
+    for case in map(random_case, range(5)):
+        assert claims(case).supported
+        kept.append(weakref.ref(case.function))
+    gc.collect()
+    assert [x() is not None for x in kept] == [False, False, False, True, True]

@@ -18,6 +18,8 @@ class Claim(NamedTuple):
 
 DECOMPOSED = "decomposed into simpler ops"
 UNDECLARED = "it is not declared"
+MOST_KNOWN = 256
+"""Cases that differ only in their values are listed close together, and share one answer."""
 
 
 def compiled(case: Case, graph: Graph, backend: Any, fuse: bool = True, **options: Any) -> gg.Plan:
@@ -55,6 +57,8 @@ class Claims:
         structure = case.structure
         if structure not in self._known:
             self._known[structure] = self._asked(case)
+            if len(self._known) > MOST_KNOWN:
+                del self._known[next(iter(self._known))]
         return self._known[structure]
 
     def never_fires(self, pattern: Pattern) -> bool:
