@@ -9,7 +9,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
-from ggpy.codegen.planes import plane_blocks
+from ggpy.codegen.planes import plane_blocks, stored_bytes
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
@@ -97,7 +97,7 @@ class CudaBackend(gg.Backend):
         has_policies = properties.get("persistingL2CacheMaxSize", 0) > 0
         self._window_bytes = properties.get("accessPolicyMaxWindowSize", 0) * has_policies
         self._functions: dict[Code, Any] = {}
-        self._rooms: dict[Const, Buffer] = {}
+        self._rooms: dict[Const, Buffer] = {}  # for `store`, which is asked one const at a time
         with self._current:
             self._stream = cupy.cuda.Stream(non_blocking=True)
         self._landing = Landing(cupy)
@@ -123,7 +123,7 @@ class CudaBackend(gg.Backend):
         return round_up(nbytes, weights.PAGE_BYTES if alone else weights.ALIGNMENT)
 
     def store(self, const: Const) -> Buffer:
-        buffer = self._rooms.get(const) or self.allocate(weights.stored_bytes(const))
+        buffer = self._rooms.get(const) or self.allocate(stored_bytes(const))
         if buffer.nbytes:
             self.write(buffer, weights.stored_values(const))
         return buffer

@@ -1,11 +1,13 @@
 """How consts lie in the card's memory."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
 from ggpy.backend import Buffer
-from ggpy.codegen.planes import in_planes, plane_blocks
+from ggpy.codegen.planes import in_planes, stored_bytes
 from ggpy.codegen.quant_source import decoder_source
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
@@ -18,12 +20,6 @@ SMALLEST_SHARING = 256 << 10
 SHARED_BYTES = 128 << 20
 
 
-def stored_bytes(const: Const) -> int:
-    if const.dtype in dtypes.PLAIN:
-        return const.nbytes
-    return plane_blocks(const) * dtypes.BLOCKS[const.dtype].nbytes
-
-
 def stored_values(const: Const) -> np.ndarray:
     if const.dtype in dtypes.PLAIN:
         return const.bytes
@@ -33,21 +29,16 @@ def stored_values(const: Const) -> np.ndarray:
 
 def side_by_side(consts: Iterable[Const], allocate: Callable[[int], Buffer]) -> dict[Const, Buffer]:
     """Room for all but small ones, in few pages. An allocation is freed with its last const."""
-    groups: list[dict[Const, int]] = []
-    sizes: list[int] = []
-    for const in consts:
-        nbytes = round_up(stored_bytes(const), ALIGNMENT)
-        if nbytes >= SMALLEST_SHARING:
-            if not sizes or sizes[-1] + nbytes > SHARED_BYTES:
-                groups.append({})
-                sizes.append(0)
-            groups[-1][const] = sizes[-1]
-            sizes[-1] += nbytes
-    return {
-        const: buffer.part(start, stored_bytes(const))
-        for group, buffer in zip(groups, map(allocate, sizes))
-        for const, start in group.items()
-    }
+    sizes = {const: round_up(stored_bytes(const), ALIGNMENT) for const in consts}
+    sharing = [const for const, nbytes in sizes.items() if nbytes >= SMALLEST_SHARING]
+    rooms: dict[Const, Buffer] = {}
+    while sharing:
+        starts = list(itertools.accumulate(map(sizes.__getitem__, sharing), initial=0))
+        count = max(bisect.bisect_right(starts, SHARED_BYTES) - 1, 1)
+        buffer = allocate(starts[count])
+        rooms |= {x: buffer.part(at, stored_bytes(x)) for x, at in zip(sharing[:count], starts)}
+        del sharing[:count]
+    return rooms
 
 
 def widest_range(buffers: Collection[Buffer], most: int) -> Buffer | None:

@@ -23,6 +23,13 @@ def plane_blocks(tensor: Tensor) -> int:
     return round_up(tensor.size // dtypes.BLOCKS[tensor.dtype].values, 32)
 
 
+def stored_bytes(const: Const) -> int:
+    """Its size on a GPU, in planes if it is quantised."""
+    if const.dtype in dtypes.PLAIN:
+        return const.nbytes
+    return plane_blocks(const) * dtypes.BLOCKS[const.dtype].nbytes
+
+
 def plane_starts(dtype: str) -> dict[str, int]:
     """Where each field's plane starts, in units of `plane_blocks` bytes."""
     fields = FORMATS[dtype].fields
@@ -33,7 +40,7 @@ def in_planes(const: Const, halved: Collection[str] = ()) -> np.ndarray:
     """The plane of a `halved` field has the first 16 of each 32 bytes, and then all the others."""
     blocks = const.data.reshape(-1, dtypes.BLOCKS[const.dtype].nbytes)
     room = plane_blocks(const)
-    planes = np.zeros(room * blocks.shape[1], np.uint8)
+    planes = np.zeros(stored_bytes(const), np.uint8)
     for field, start in plane_starts(const.dtype).items():
         size = FORMATS[const.dtype].fields[field]
         sides = 2 if field in halved else 1

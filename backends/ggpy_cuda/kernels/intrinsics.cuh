@@ -126,6 +126,22 @@ DEVICE void multiply_fragments(float* upper, float* lower, const word* a, const 
     if constexpr (BFLOAT) MMA("bf16"); else MMA("f16");
 }
 
+// A barrier in shared memory, whose phase ends with one arrival and with the bytes that it announced.
+DEVICE void prepare_barrier(word barrier) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(barrier) : "memory");
+}
+
+#define PHASE_ENDED(wait) \
+    asm volatile("{ .reg .pred p; mbarrier." wait ".parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" \
+                 : "=r"(ended) : "r"(barrier), "r"(parity) : "memory")
+
+// PATIENT lets the thread sleep a while for it, and needs compute capability 9.0.
+template <bool PATIENT> DEVICE bool phase_ended(word barrier, word parity) {
+    word ended;
+    if constexpr (PATIENT) PHASE_ENDED("try_wait"); else PHASE_ENDED("test_wait");
+    return ended;
+}
+
 // Given once by a block's first thread. The others can ask for it without waiting.
 struct Signal {
     static DEVICE word address() {
@@ -134,7 +150,7 @@ struct Signal {
     }
 
     static DEVICE void prepare() {
-        if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(address()) : "memory");
+        if (threadIdx.x == 0) prepare_barrier(address());
         __syncthreads();
     }
 
@@ -142,12 +158,7 @@ struct Signal {
         if (threadIdx.x == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address()) : "memory");
     }
 
-    static DEVICE bool given() {
-        word yes;
-        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
-                     : "=r"(yes) : "r"(address()) : "memory");
-        return yes;
-    }
+    static DEVICE bool given() { return phase_ended<false>(address(), 0); }
 };
 
 #else  // Older cards stage nothing, but templates name these all the same.

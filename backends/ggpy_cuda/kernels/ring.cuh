@@ -50,7 +50,7 @@ template <int FLOATS, int STAGES> struct ByEngine : Stages<FLOATS, STAGES> {
     }
 
     static DEVICE void prepare() {
-        if (threadIdx.x < STAGES) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(barrier(threadIdx.x)) : "memory");
+        if (threadIdx.x < STAGES) prepare_barrier(barrier(threadIdx.x));
         asm volatile("fence.proxy.async;" ::: "memory");
         __syncthreads();
     }
@@ -63,10 +63,7 @@ template <int FLOATS, int STAGES> struct ByEngine : Stages<FLOATS, STAGES> {
     }
 
     static DEVICE void await(word number) {
-        for (word done = 0; !done;) {
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-                         : "=r"(done) : "r"(barrier(number)), "r"(number / STAGES % 2) : "memory");
-        }
+        while (!phase_ended<true>(barrier(number), number / STAGES % 2)) {}
     }
 };
 
