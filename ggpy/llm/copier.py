@@ -37,6 +37,9 @@ class Copier:
         for plan in self._plans_for(source, target, source.recurrent, 1):
             plan(sources=[slot], targets=[to], kept=[[int(keep)]])
 
+    def prepare_shelve(self, shelf: Pools) -> None:
+        self._plans_for(self._live, shelf, self._live.recurrent, 1)
+
     def shelve(self, slot: int, shelf: Pools, to: int) -> None:
         self._copy_recurrent(self._live, slot, shelf, to)
 

@@ -4,22 +4,21 @@ Caches need neither, as their rows are simply dropped.
 """
 
 import dataclasses
-import weakref
 from dataclasses import dataclass, field
 
+from ggpy.llm.pools import Lease
 from ggpy.llm.runner import Runner
 
 _LONGEST_GAP = 64  # between the latest snapshots; a rollback feeds these tokens again
 _MOST_SNAPSHOTS = 4
 
 
-class Snapshot:
-    """Holds a slot of the shelf until it is collected. It never changes, so forks share it."""
+class Snapshot(Lease):
+    """Recurrent states on the shelf. It never changes, so forks share it."""
 
     def __init__(self, runner: Runner, position: int) -> None:
+        super().__init__(runner.shelf, runner.take_shelf_slot())
         self.position = position
-        self.slot = runner.take_shelf_slot()
-        weakref.finalize(self, runner.shelf.taken.discard, self.slot)
 
 
 @dataclass
@@ -37,6 +36,11 @@ class History:
 
     def copy(self) -> "History":
         return dataclasses.replace(self, snapshots=list(self.snapshots), tokens=list(self.tokens))
+
+    def before_steps(self, runner: Runner, count: int) -> None:
+        """Make room for the snapshots of so many steps, so that none of them can fail."""
+        runner.reserve_shelf(min(count, 2 if self.limit <= _LONGEST_GAP else _MOST_SNAPSHOTS))
+        runner.copier.prepare_shelve(runner.shelf)
 
     def before_step(self, runner: Runner, slot: int, length: int) -> None:
         """Take a snapshot if one is due."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,3 +94,11 @@ class Pools:
             largest = np.finfo(pool.dtype).max  # narrowed rows saturate, as in a step
             rows = rows if rows.dtype == pool.dtype else rows.astype("f4").clip(-largest, largest)
             self.states[pool].write(rows, (slot, slice(len(rows))))
+
+
+class Lease:
+    """Holds a slot that was taken until it is collected, which needs no lock."""
+
+    def __init__(self, pools: Pools, slot: int) -> None:
+        self.slot = slot
+        weakref.finalize(self, pools.taken.discard, slot)

@@ -77,11 +77,14 @@ class Runner:
         return slot
 
     def take_shelf_slot(self) -> int:
+        self.reserve_shelf(1)
         (slot,) = self.shelf.free_slots(1)
-        if slot == self.shelf.slots:
-            self.grow(self.shelf, 2 * slot, 0)
         self.shelf.taken.add(slot)
         return slot
+
+    def reserve_shelf(self, count: int) -> None:
+        if (needed := len(self.shelf.taken) + count) > self.shelf.slots:
+            self.grow(self.shelf, power_above(needed), 0)
 
     def check_room(self, length: int, more: int) -> None:
         if self.context is not None and length + more > self.context:

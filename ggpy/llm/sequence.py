@@ -1,8 +1,8 @@
 """One stream of tokens through a model."""
 
+import contextlib
 import itertools
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, overload
 
@@ -13,6 +13,7 @@ from ggpy.interrupts import Uninterrupted
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.history import History, Snapshot
+from ggpy.llm.pools import Lease
 from ggpy.llm.runner import Runner
 from ggpy.llm.step import Logits, Step
 from ggpy.rounding import power_above
@@ -32,7 +33,7 @@ class Sequence:
         self._takes_snapshots = history > 0 and bool(runner.pools.recurrent)
         with runner.lock:
             self._slot = runner.take_slot()
-        self._release = weakref.finalize(self, runner.pools.taken.discard, self._slot)
+        self._lease: Lease | None = Lease(runner.pools, self._slot)
 
     def __len__(self) -> int:
         return self._length
@@ -50,9 +51,8 @@ class Sequence:
         return self.fork()  # the default would put two sequences in one slot
 
     def close(self) -> None:
-        with self._runner.lock:
-            self._release()
-            self._history = History(0)
+        # It takes no lock: the collector closes a generator's sequence in any thread, at any time.
+        self._lease, self._history = None, History(0)
 
     @property
     def state(self) -> np.ndarray:
@@ -60,8 +60,7 @@ class Sequence:
 
         After it is set, the earlier tokens cannot be rolled back.
         """
-        with self._runner.lock:
-            self._check_open()
+        with self._runner.lock, _in_use(self):
             return self._runner.pools.read_recurrent(self._slot)
 
     @state.setter
@@ -70,11 +69,9 @@ class Sequence:
             flat = np.asarray(flat, np.float32)
         except (TypeError, ValueError) as error:
             raise gg.ShapeError(f"state: expected an array of numbers: {error}") from None
-        with self._runner.lock:
-            self._check_open()
-            with Uninterrupted():
-                self._runner.pools.write_recurrent(self._slot, flat)
-                self._history = History(self._history.limit, floor=self._length)
+        with self._runner.lock, _in_use(self), Uninterrupted():
+            self._runner.pools.write_recurrent(self._slot, flat)
+            self._history = History(self._history.limit, floor=self._length)
 
     @overload
     def feed(self, tokens: Iterable[int], logits: Literal[True, "all"] = True) -> np.ndarray: ...
@@ -88,8 +85,7 @@ class Sequence:
         ids = check_tokens(tokens, runner.network.vocabulary)
         if not ids:
             raise gg.Error("feed: expected at least one token, got none")
-        with runner.lock:
-            self._check_open()
+        with runner.lock, _in_use(self):
             wanted: Logits = "all" if logits == "all" else "last" if logits else "none"
             joined = None
             if len(ids) == 1 and wanted != "all":  # decoding, where every microsecond shows
@@ -101,6 +97,8 @@ class Sequence:
                 if wanted == "all" and pieces[0].step.shape[1] != len(ids):
                     # Before any step, so that a lack of memory moves nothing.
                     joined = np.empty((len(ids), runner.network.vocabulary), np.float32)
+                if self._takes_snapshots and len(pieces) > 1:
+                    self._history.before_steps(runner, len(pieces))
                 results = [self._advance(*piece) for piece in pieces]
         if joined is not None:
             return self._join(joined, results, [len(piece.tokens) for piece in pieces])
@@ -109,8 +107,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """An independent copy, with the same history."""
-        with self._runner.lock:
-            self._check_open()
+        with self._runner.lock, _in_use(self):
             twin = Sequence(self._runner, self._identity, self._history.limit)
             self._runner.copier.fork(self._slot, twin._slot, self._length)
             twin._length, twin._history = self._length, self._history.copy()
@@ -119,8 +116,7 @@ class Sequence:
     def rollback(self, count: int) -> None:
         """Take back the last `count` tokens, which must lie within the history."""
         count, runner = check_integer("rollback", count, least=0), self._runner
-        with runner.lock:
-            self._check_open()
+        with runner.lock, _in_use(self):
             most = self._length - self._history.earliest(self._length)
             if count > most:
                 raise gg.Error(
@@ -146,8 +142,7 @@ class Sequence:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sequence and its history to a file, for `Model.restore`."""
         runner = self._runner
-        with runner.lock:
-            self._check_open()
+        with runner.lock, _in_use(self):
             history = self._history
             saved = saving.Saved(
                 length=self._length,
@@ -181,11 +176,15 @@ class Sequence:
                 self._history.tokens += tokens
         return result
 
-    def _check_open(self) -> None:
-        if not self._release.alive:
-            raise gg.Error("the sequence is closed")
-        if self._is_torn:
-            raise gg.Error("the sequence's state is lost, as one of its steps ended half way")
+
+def _in_use(*sequences: Sequence) -> contextlib.AbstractContextManager[object]:
+    """Their slots stay theirs through this block, even if another thread closes them."""
+    leases = [sequence._lease for sequence in sequences]
+    if not all(leases):
+        raise gg.Error("the sequence is closed")
+    if any(sequence._is_torn for sequence in sequences):
+        raise gg.Error("the sequence's state is lost, as one of its steps ended half way")
+    return contextlib.nullcontext(leases)
 
 
 class _Moving(Uninterrupted):
@@ -227,11 +226,10 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         raise gg.Error(f"step: expected {{sequence: token}}, got a {type(tokens).__name__}")
     sequences = list(tokens)
     ids = check_tokens(list(tokens.values()), runner.network.vocabulary)
-    with runner.lock:
-        for sequence in sequences:
-            if not isinstance(sequence, Sequence) or sequence._runner is not runner:
-                raise gg.Error(f"step: {sequence!r} is not a sequence of this model")
-            sequence._check_open()
+    for sequence in sequences:
+        if not isinstance(sequence, Sequence) or sequence._runner is not runner:
+            raise gg.Error(f"step: {sequence!r} is not a sequence of this model")
+    with runner.lock, _in_use(*sequences):
         slots, starts = [x._slot for x in sequences], [x._length for x in sequences]
         longest = max(starts, default=0)
         runner.check_room(longest, 1)

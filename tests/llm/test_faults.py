@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,7 +95,11 @@ def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
 
 
 def split_in_fours(split):
-    return lambda self, start, count: [4, 4] if count == 8 else split(self, start, count)
+    def in_fours(self, start, count):
+        sizes = split(self, start, count)  # which also makes room
+        return [4, 4] if count == 8 else sizes
+
+    return in_fours
 
 
 def test_a_second_ctrl_c_does_not_wait_and_the_torn_sequence_says_so(written, monkeypatch):
@@ -119,6 +124,7 @@ def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, 
     (path, true_logits), (call, ends) = written, CALLS[name]
     device, logits = discovery.backend("numpy"), true_logits(TOKENS[:16])
     monkeypatch.setattr(runner, "_FIRST_CACHE_LENGTH", 4)  # so that the caches must grow
+    monkeypatch.setattr(runner.Runner, "split", split_in_fours(runner.Runner.split))
     model, allocate, refused = load(path, "numpy"), device.allocate, set()
     sequences = begun(model)
 
@@ -143,6 +149,25 @@ def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, 
     assert len(sequences[0]) in ends
     sequences[0].rollback(1)
     assert_whole(sequences, logits)
+
+
+def test_a_dropped_generator_frees_its_slot_without_waiting_for_the_model(written):
+    """The collector may close it in a thread that holds a lock which the model's step needs."""
+    model = load(written[0], "numpy")
+    stream = model.generate_tokens(TOKENS[:2], temperature=0)
+    next(stream)
+    assert model._runner.pools.taken
+    with ThreadPoolExecutor(1) as thread, model._runner.lock:
+        thread.submit(stream.close).result(timeout=20)
+        assert not model._runner.pools.taken
+
+
+def test_a_sequence_that_is_closed_amid_its_fork_leaves_a_whole_twin(written, monkeypatch):
+    model, take = load(written[0], "numpy"), runner.Runner.take_slot
+    first, _ = begun(model)
+    monkeypatch.setattr(runner.Runner, "take_slot", lambda self: first.close() or take(self))
+    assert_whole([first.fork()], written[1](TOKENS[:8]))
+    assert 0 not in model._runner.pools.taken
 
 
 def test_no_memory_for_all_the_logits_moves_nothing(written, monkeypatch):

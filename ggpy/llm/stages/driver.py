@@ -147,11 +147,14 @@ class _Copier(NamedTuple):
     def fork(self, slot: int, to: int, length: int) -> None:
         self.workers.send_all("fork", slot, to, length)
 
+    def prepare_shelve(self, shelf: Pools) -> None:
+        """Waiting for that would empty the pipeline."""
+
     def shelve(self, slot: int, shelf: Pools, to: int) -> None:
         self.workers.send_all("shelve", slot, to)
 
     def prepare_rewind(self, shelf: Pools, snapshot: int | None) -> None:
-        """Waiting for that would empty the pipeline."""
+        """As `prepare_shelve`."""
 
     def rewind(self, slot: int, length: int, shelf: Pools, snapshot: int | None) -> None:
         self.workers.send_all("rewind", slot, length, snapshot)
