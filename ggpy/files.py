@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ggpy.errors import FileError
@@ -30,26 +32,67 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def check_replaceable(
+    path: Path, kind: str, start: bytes | tuple[bytes, ...], sources: Iterable[Path] = ()
+) -> None:
+    """An output may take the place of an earlier one, which has this `start`, and of no other."""
+    check_name(path)
+    try:
+        if not path.exists():
+            return
+        if any(each.exists() and path.samefile(each) for each in sources):
+            raise FileError(f"{path}: this is a file that is being read; name another output")
+        if path.is_file():
+            with path.open("rb") as file:
+                if not (head := file.read(64)) or head.startswith(start):
+                    return
+    except OSError as error:
+        raise FileError(f"{path}: cannot be written: {error.strerror}") from error
+    raise FileError(f"{path}: this exists and is not {kind}; name another output")
+
+
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
-    """A temporary name to write to, which takes the place of `path` if all goes well.
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A temporary name to write to, which takes the place and mode of `path` if all goes well.
 
     A `durable` file is on the disk before that, so that a power cut cannot leave it empty.
     """
     check_name(path)
-    temporary = path.with_name(f".{os.urandom(8).hex()}")
-    try:
+    temporary = path.with_name(f".ggpy-{os.urandom(8).hex()}.tmp")
+    with _removed_afterwards(temporary):
+        if path.exists():
+            temporary.touch(0o600)  # the old one may be private
         yield temporary
         if durable:
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # there is no old one, or its file system has no modes
+            temporary.chmod(path.stat().st_mode & 0o777)
         os.replace(temporary, path)
+
+
+@contextlib.contextmanager
+def _removed_afterwards(path: Path) -> Iterator[None]:
+    """Also if the process is told to end, which by default skips every `finally`."""
+
+    def end(number: int, frame: object) -> None:
+        path.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_ours := is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, end)
+    try:
+        yield
     finally:
-        temporary.unlink(missing_ok=True)
+        if is_ours and signal.getsignal(signal.SIGTERM) is end:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        path.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary:
+def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as temporary:
         temporary.write_bytes(content)
 
 

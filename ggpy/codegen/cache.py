@@ -29,7 +29,7 @@ def cached(backend: str, name: str, key: str, build: Callable[[], bytes]) -> byt
     code = build()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(code).digest() + code)
+        write_atomically(path, hashlib.sha256(code).digest() + code, durable=False)
     except OSError as error:
         _log.debug("the kernel was not cached: %s", error)
     return code

@@ -1,7 +1,6 @@
 """Writing GGUF: the `gguf` package lays out the header, and tensors follow a few rows at a time."""
 
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,8 +60,6 @@ def write(
                         done += file.write(np.ascontiguousarray(chunk).data)
                         report(done, total)
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                file.flush()
-                os.fsync(file.fileno())
     except OSError as error:
         raise FileError(f"{path}: cannot be written: {error.strerror}") from error
 

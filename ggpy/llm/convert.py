@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 import ggpy as gg
-from ggpy.files import user_path
+from ggpy.files import check_replaceable, user_path
 from ggpy.formats import export, gguf_writer, tokenizer_source, vocabulary
 from ggpy.formats.checkpoint import Checkpoint, StoredTensor
 from ggpy.formats.export import Weight
@@ -86,11 +86,12 @@ def convert(
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
 
     path = user_path(target or ".")
-    if os.path.isdir(path):
+    if os.path.isdir(path) or os.fspath(target or "").endswith(("/", os.sep)):
         path /= f"{name}-{{ftype}}.gguf"
     path = Path(str(path).replace("{ftype}", outtype))
     sources = {tensor.path for tensor in checkpoint.tensors.values()} | {checkpoint.path}
-    _check_target(path, sources | ({user_path(tokenizer)} if tokenizer else set()))
+    sources |= {user_path(tokenizer)} if tokenizer else set()
+    check_replaceable(path, "a GGUF file", MAGIC, sources)
 
     if tokenizer is not None or not vocabulary.is_in(checkpoint.settings):
         metadata = {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
@@ -108,21 +109,6 @@ def _name(source: Location) -> str:
 
 def _skipped(name: str, stored: StoredTensor) -> Weight:
     return Weight(stored, is_matrix=len(stored.shape) > 1 and name.endswith(".weight"))
-
-
-def _check_target(path: Path, sources: set[Path]) -> None:
-    try:
-        if not path.exists():
-            return
-        if any(each.exists() and path.samefile(each) for each in sources):
-            raise gg.FileError(f"{path}: this is a file that is being read; name another output")
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(4) in (MAGIC, b""):
-                    return
-    except OSError as error:
-        raise gg.FileError(f"{path}: cannot be written: {error.strerror}") from error
-    raise gg.FileError(f"{path}: this exists and is not a GGUF file; name another output")
 
 
 def _tokenizer_metadata(

@@ -195,8 +195,9 @@ def test_neither_a_source_nor_a_file_of_another_kind_is_overwritten(tmp_path):
     for target in before:
         with pytest.raises(gg.FileError, match="name another output"):
             convert(source, target)
-    with pytest.raises(gg.FileError, match="cannot be written: No such file"):
-        convert(source, tmp_path / "absent" / "out.gguf")
+    for target in (tmp_path / "absent" / "out.gguf", f"{tmp_path}/absent/"):
+        with pytest.raises(gg.FileError, match="cannot be written: No such file"):
+            convert(source, target)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

@@ -107,3 +107,6 @@ def test_explain_writes_the_page_to_a_file_or_to_stdout(tmp_path, capsys):
     assert {"FLASH_ATTN_EXT", "token_embd.weight"} <= set(Page(written).texts)
     assert "cannot be written" in explain("--html", tmp_path / "missing" / "plan.html")
     assert explain(tmp_path / "plan.html") == 2
+    assert not explain("--html", tmp_path / "plan.html")
+    (tmp_path / "notes").write_text("mine")
+    assert "this exists and is not a page" in explain("--html", tmp_path / "notes")

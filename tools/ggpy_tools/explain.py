@@ -1,12 +1,13 @@
 """`ggpy explain`: the plan behind a model's step."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ggpy.files import write_text
+from ggpy.files import check_replaceable, write_text
 from ggpy_tools import options
 from ggpy_tools.pages.plan import plan_page
 from ggpy_tools.progress import Progress
@@ -37,6 +38,8 @@ def explain(
         raise BadParameter(f"only --html takes a file; got {file}")
     if html and stages:
         raise BadParameter("--html draws one plan, and --stages makes several")
+    if file and os.path.isfile(file):  # a pipe is written into
+        check_replaceable(file, "a page", b"<!doctype html>")
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import ggpy as gg
-from ggpy.files import replacing
+from ggpy.files import check_replaceable, replacing
 from ggpy_tools.batch.job import Result
 from ggpy_tools.batch.rows import import_arrow
 
@@ -17,10 +17,8 @@ _GROUP = 16384  # rows of a Parquet file that are held at once
 
 def check(path: Path, sources: Iterable[Path]) -> None:
     """Refuse now what would fail, or do harm, after hours of work."""
-    if path.exists() and not path.is_file():
-        raise gg.FileError(f"{path}: not a regular file; without -o the results go to stdout")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-        raise gg.FileError(f"{path}: the job reads this file, so it cannot be the output")
+    start = b"PAR1" if _is_parquet(path) else b'{"line": '
+    check_replaceable(path, "a file of results", start, sources)
     if not path.parent.is_dir():
         raise gg.FileError(f"{path}: its folder does not exist")
     if _is_parquet(path):
@@ -34,7 +32,7 @@ def write(
         path.writelines(map(_as_line, results()))
         return
     try:
-        with replacing(path.resolve(), durable=True) as temporary:
+        with replacing(path.resolve()) as temporary:
             if _is_parquet(path):
                 _write_parquet(temporary, results, kept)
             else:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.files import replacing
+from ggpy.files import check_replaceable, replacing
 from ggpy.formats.cursor import Cursor
 from ggpy_tools.perplexity.scores import targets
 
@@ -54,8 +54,8 @@ def saving(path: Path, chunks: np.ndarray, size: int) -> Iterator[Callable[[np.n
         record["levels"][:size] = np.rint(np.maximum(row - least, 0) / (scale or 1))
         file.write(record.tobytes())
 
+    check_replaceable(path, "a file of logits", MAGIC)
     try:
-        _check_replaceable(path)
         with replacing(path.resolve()) as temporary, temporary.open("wb") as file:
             file.write(MAGIC + struct.pack("<3i", chunks.shape[1], size, len(chunks)))
             file.write(chunks.astype("<i4").tobytes())
@@ -64,12 +64,3 @@ def saving(path: Path, chunks: np.ndarray, size: int) -> Iterator[Callable[[np.n
         raise
     except OSError as error:
         raise FileError(f"{path}: cannot be written: {error.strerror}") from error
-
-
-def _check_replaceable(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) in (MAGIC, b""):
-                return
-    if path.exists():
-        raise FileError(f"{path}: this exists and is not a file of logits; name another")
