@@ -87,6 +87,11 @@ class StoredTensor:
     shape: tuple[int, ...]
     data: np.ndarray
 
+    @property
+    def originals(self) -> list["StoredTensor"]:
+        """The file's tensors that it is made of. Their `data` costs nothing to ask for."""
+        return [self]
+
     def error(self, problem: str) -> FileError:
         return tensor_error(self.path, self.name, problem)
 

@@ -27,7 +27,11 @@ class Stack(StoredTensor):
 
     @property
     def data(self) -> np.ndarray:
-        return _copy_of(np.concatenate([part.data for part in self.parts]), *self.parts)
+        return _copy_of(np.concatenate([part.data for part in self.parts]), self)
+
+    @property
+    def originals(self) -> list[StoredTensor]:
+        return [each for part in self.parts for each in part.originals]
 
 
 class Selection(StoredTensor):
@@ -45,7 +49,11 @@ class Selection(StoredTensor):
     @property
     def data(self) -> np.ndarray:
         values = encodings.bits_view(self.source).take(self.order, self.axis)
-        return _copy_of(values, self.source)
+        return _copy_of(values, self)
+
+    @property
+    def originals(self) -> list[StoredTensor]:
+        return self.source.originals
 
 
 class Translation:
@@ -115,11 +123,10 @@ class Translation:
         return self.tensors
 
 
-def _copy_of(values: np.ndarray, *sources: StoredTensor) -> np.ndarray:
-    """The bytes of values that take the place of these tensors in memory."""
-    for source in sources:
-        if not isinstance(source, Stack | Selection):
-            release_pages(source.data)
+def _copy_of(values: np.ndarray, tensor: StoredTensor) -> np.ndarray:
+    """The bytes of values that take the place of a tensor's originals in memory."""
+    for original in tensor.originals:
+        release_pages(original.data)
     data = values.reshape(-1).view(np.uint8)
     data.flags.writeable = False  # lets `gg.const` keep it without a copy
     return data

@@ -11,9 +11,10 @@ import numpy as np
 import ggpy as gg
 from ggpy.files import user_path, write_bytes
 from ggpy.formats import Checkpoint
-from ggpy.formats.checkpoint import Settings
+from ggpy.formats.checkpoint import Settings, StoredTensor
 from ggpy.formats.files import map_file
 from ggpy.llm.runner import Runner
+from ggpy.rounding import ceil_div
 
 VERSION = 1
 _MARK = "ggpy.sequence"  # the key of the version, among the file's metadata
@@ -43,14 +44,17 @@ def identify(checkpoint: Checkpoint) -> Identity:
         for key, value in checkpoint.settings.values.items()
         if key.startswith(prefix) and isinstance(value, int | float)
     }
-    weights = {name: _sampled(tensor.data) for name, tensor in checkpoint.tensors.items()}
+    weights = {name: _sampled(tensor) for name, tensor in checkpoint.tensors.items()}
     return {"settings": settings | {"architecture": checkpoint.architecture}, "weights": weights}
 
 
-def _sampled(data: np.ndarray) -> str:
-    stride, checksum = max(len(data) // _SAMPLES, _SAMPLE_BYTES), 0
-    for start in range(0, len(data), stride):
-        checksum = zlib.crc32(data[start : start + _SAMPLE_BYTES].data, checksum)
+def _sampled(tensor: StoredTensor) -> str:
+    originals, checksum = tensor.originals, 0
+    chosen = [each.data for each in originals[:: ceil_div(len(originals), _SAMPLES)]]
+    for data in chosen:
+        stride = max(len(data) * len(chosen) // _SAMPLES, _SAMPLE_BYTES)
+        for start in range(0, len(data), stride):
+            checksum = zlib.crc32(data[start : start + _SAMPLE_BYTES].data, checksum)
     return f"{checksum:08x}"
 
 

@@ -7,10 +7,11 @@ import pytest
 import safetensors.numpy
 
 import ggpy as gg
-from ggpy import llm
+from ggpy import formats, llm
+from ggpy.formats.translation import Selection, Stack
 from ggpy.llm import saving
 from tests.formats.writers import write_gguf
-from tests.llm import tiny
+from tests.llm import hybrids, tiny
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -97,6 +98,18 @@ def test_another_model_or_a_short_context_refuses_the_file(tmp_path):
     ]:
         with pytest.raises(gg.FileError, match=message):
             model.restore(tmp_path / "saved")
+
+
+def test_a_model_is_recognised_without_joining_its_experts(tmp_path, monkeypatch):
+    config, weights = hybrids.make("qwen3next")
+    first = formats.read(hybrids.write_folder(tmp_path / "first", config, weights))
+    weights["model.layers.0.mlp.experts.5.up_proj.weight"][3, 3] += 1
+    second = formats.read(hybrids.write_folder(tmp_path / "second", config, weights))
+    assert {Stack, Selection} <= set(map(type, first.tensors.values()))
+    for kind in (Stack, Selection):
+        monkeypatch.setattr(kind, "data", property(lambda _: pytest.fail("it was built")))
+    ours, theirs = (saving.identify(each)["weights"] for each in (first, second))
+    assert [name for name in ours if ours[name] != theirs[name]] == ["blk.0.ffn_up_exps.weight"]
 
 
 def test_a_file_with_any_byte_changed_or_cut_off_is_refused(hybrid, tmp_path):
