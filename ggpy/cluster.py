@@ -9,11 +9,18 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
+from ggpy import discovery
 from ggpy.errors import Error
 
 LOCAL = "local"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _SECONDS_TO_ANSWER = 5
+
+
+def may_use_gpus(backends: Any) -> bool:
+    """Whether a worker with this `backend=` should get a GPU, if the cluster has any."""
+    names = backends if isinstance(backends, list | tuple) else [backends]
+    return any(x is None or not discovery.backend_class(x.partition(":")[0]).host for x in names)
 
 
 def connect(address: str = LOCAL, **local: Any) -> Any:

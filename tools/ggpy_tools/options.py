@@ -58,6 +58,10 @@ MinPOption = Annotated[float, Option(help="Drop tokens below this share of the b
 SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
 
 
+def backends(flag: str | None) -> list[str] | str | None:
+    return flag.split(",") if flag and "," in flag else flag
+
+
 def splitting(
     budgets: list[str] | None, pins: list[str] | None, stages: int | None, address: str | None
 ) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def load_model(
 
     return llm.load(
         source,
-        backend.split(",") if backend and "," in backend else backend,
+        backends(backend),
         context=context or None,
         tokenizer=tokenizer,
         fuse=not no_fuse,

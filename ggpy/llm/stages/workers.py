@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import ggpy as gg
-from ggpy import cluster, discovery
+from ggpy import cluster
 from ggpy.llm.stages.stage import Stage
 
 SECONDS_TO_START = 60
@@ -27,8 +27,8 @@ class Workers:
         cpus, gpus = (sum(x["Resources"].get(k, 0) for x in nodes.values()) for k in ("CPU", "GPU"))
         if cpus < count:
             raise gg.Error(f"load: {count} stages need a CPU each, and the cluster has {cpus:g}")
-        # Ray counts in ten-thousandths.
-        share = 10**4 // math.ceil(count / gpus) / 10**4 if gpus and _may_use_gpus(backends) else 0
+        gpus = gpus if gpus and cluster.may_use_gpus(backends) else 0
+        share = 10**4 // math.ceil(count / gpus) / 10**4 if gpus else 0  # Ray's smallest unit
         bundle = {"CPU": 1.0, "GPU": share} if share else {"CPU": 1.0}
         group = ray.util.placement_group([bundle] * count, "SPREAD")
         self._end = weakref.finalize(self, _end, ray, self._job, group)
@@ -113,11 +113,6 @@ class Workers:
             except errors.RayError:
                 return f"{who} died, as when it is killed, runs out of memory or loses its node"
         return None
-
-
-def _may_use_gpus(backends: Any) -> bool:
-    names = backends if isinstance(backends, list | tuple) else [backends]
-    return any(x is None or not discovery.backend_class(x.partition(":")[0]).host for x in names)
 
 
 def _cause(error: Exception) -> str:

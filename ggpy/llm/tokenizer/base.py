@@ -43,9 +43,12 @@ class Tokenizer(abc.ABC):
             raise gg.Error("chat: this model has no chat template; give it plain text")
         return self.chat_template.render(messages)
 
-    def encode_chat(self, messages: Any) -> list[int]:
+    def encode_chat(self, messages: Any, reply: str = "") -> list[int]:
+        """A conversation, and then `reply` as the start of the answer."""
+        if not isinstance(reply, str):
+            raise gg.Error(f"chat: expected text as the reply, got {reprlib.repr(reply)}")
         # The template writes the start token itself.
-        return self.encode(self.render_chat(messages), add_special=False)
+        return self.encode(self.render_chat(messages) + reply, add_special=False)
 
     def decode(self, tokens: Iterable[int], skip_special: bool = False) -> str:
         return self._decode(check_tokens(tokens, self.vocabulary), skip_special)

@@ -55,8 +55,8 @@ class GgufTokenizer(Tokenizer):
             key=lambda each: -len(each[0].encode(errors="surrogateescape")),
         )
 
-    def encode_chat(self, messages: Any) -> list[int]:
-        ids = super().encode_chat(messages)
+    def encode_chat(self, messages: Any, reply: str = "") -> list[int]:
+        ids = super().encode_chat(messages, reply)
         # Converters may take the start token out of a template, as llama.cpp adds it.
         is_missing = self.start_token is not None and ids[:1] != [self.start_token]
         return [self._source.roles["bos"], *ids] if is_missing else ids

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ggpy.llm import saving
 from ggpy_tools.batch.journal import Journal, open_journal
 from tests.llm import tiny
 from tests.tools.batch import expected
@@ -74,6 +75,23 @@ def test_a_job_goes_on_only_with_its_own_input_model_and_settings(batch, folder,
     assert "begun with another model;" in batch(f"{FLAGS} -m other").status
     assert "begun with another input;" in batch(FLAGS, [*ROWS[:-1], ROWS[0]]).status
     assert batch(FLAGS, ROWS)[:2] == (0, expected.generated(ROWS, 3))
+
+
+def test_a_tokenizer_is_known_by_its_content(batch, folder, interrupted):
+    shutil.copytree("model", "words")
+    tiny.write_tokenizer(folder / "model", "{{ messages[0].content }}")
+    assert "begun with another tokenizer;" in batch(FLAGS).status
+    assert batch(f"{FLAGS} --tokenizer words")[:2] == (0, expected.generated(ROWS, 3))
+
+
+def test_a_job_goes_on_in_a_release_that_reads_one_more_setting(batch, interrupted, monkeypatch):
+    def one_more(checkpoint):
+        identity = identify(checkpoint)
+        return identity | {"settings": identity["settings"] | {"novelty": "1"}}
+
+    identify = saving.identify
+    monkeypatch.setattr(saving, "identify", one_more)
+    assert batch(FLAGS)[:2] == (0, expected.generated(ROWS, 3))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from ggpy import llm
 from ggpy_tools.batch import rows as reading
-from tests.llm import tiny
+from tests.llm import tiny, vocabularies
 from tests.tools.batch import expected
 from tests.tools.batch.expected import SPACE, START
 
@@ -24,6 +24,15 @@ def test_rows_join_and_leave_one_batch_and_each_is_as_if_alone(batch, folder, mo
     assert max(sizes) == 3 and sizes[4] == 3  # the row that stopped has a successor
     assert "generating 9 rows: 50%" in notices
     assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "model", "out.jsonl"]
+
+
+def test_a_chat_begins_with_the_start_token_that_its_template_leaves_out(batch, folder):
+    scores = {"▁": 0, "a": 0}
+    values = vocabularies.pieces(scores) | {"tokenizer.chat_template": "{{ messages[0].content }}"}
+    flags = f"--tokenizer {vocabularies.write(folder, values).name} --score"
+    (result,) = batch(flags, [{"prompt": "a", "completion": "aa"}]).results
+    start, space, a = values["bos_token_id"], 256, 257
+    assert result["logprob"] == pytest.approx(expected.logprob([start, space, a, a, a], 3), 1e-5)
 
 
 def test_text_and_chats_get_the_replies_of_generate(batch):
@@ -136,7 +145,8 @@ def test_parquet_is_read_and_written_with_the_kept_fields(batch):
         ("--field question", None, "no row can be used; line 1: it has no 'question'"),
         ("-f model", None, "model: not a regular file"),
         ("-f absent", None, "absent: No such file"),
-        ("-o in.jsonl", None, "cannot be the output"),
+        ("-o in.jsonl", '{"line": 1, "prompt": "a"}', "a file that is being read"),
+        ("-o model/config.json", None, "this exists and is not a file of results"),
         ("-o absent/out.jsonl", None, "its folder does not exist"),
         ("-o out.jsonl --system-prompt a --raw", None, "needs a chat template"),
         ("-n 0", None, "-n: expected 1 or more"),

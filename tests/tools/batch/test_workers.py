@@ -72,13 +72,16 @@ CPUS, CARDS = [{"CPU": 8}, {"CPU": 6}, {}], [{"CPU": 8, "GPU": 2}, {"CPU": 4}]
         (CPUS, None, "cpu", 2, (7, 2, 0)),
         (CARDS, None, None, None, (2, 4, 1)),
         (CARDS, None, "cpu", None, (2, 4, 0)),
+        (CARDS, None, "vulkan", None, (2, 4, 1)),
+        (CARDS, None, "cpu,cuda:0", None, (2, 4, 1)),
+        (CPUS, None, "vulkan", None, (2, 6, 0)),
     ],
 )
 def test_a_cluster_is_shared_out_evenly(nodes, wanted, backend, threads, shares):
     assert workers.share_out(nodes, wanted, Setup("", backend, False, threads, 1)) == shares
 
 
-@pytest.mark.parametrize(("wanted", "backend"), [(15, "cpu"), (None, "cuda")])
-def test_workers_that_could_never_start_are_refused_and_not_waited_for(wanted, backend):
+@pytest.mark.parametrize(("wanted", "gpus"), [(15, None), (None, 1)])
+def test_workers_that_could_never_start_are_refused_and_not_waited_for(wanted, gpus):
     with pytest.raises(gg.Error, match="the cluster has room for"):
-        workers.share_out(CPUS, wanted, Setup("", backend, False, None, 1))
+        workers.share_out(CPUS, wanted, Setup("", None, False, None, 1), gpus)

@@ -1,8 +1,6 @@
 """The flags of `ggpy batch`, and the course of a job."""
 
 import contextlib
-import hashlib
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -57,6 +55,7 @@ def batch(
 ) -> None:
     """Generate or score every row of a file. Run it again to go on after it was killed."""
     from ggpy_tools.batch import output
+    from ggpy_tools.batch.identity import identify
     from ggpy_tools.batch.journal import open_journal
     from ggpy_tools.batch.replica import Replica
     from ggpy_tools.batch.rows import Request, Rows
@@ -81,7 +80,7 @@ def batch(
         with progress.doing(f"reading {file}"):
             total, digest = rows.survey()
         with progress.doing(f"opening {source}"):
-            identity = {"input": digest, "model": _model_digest(source)} | job.flags()
+            identity = {"input": digest} | identify(source, tokenizer) | job.flags()
         path = target.with_name(f"{target.name}.progress") if target else None
         journal = stack.enter_context(open_journal(path, identity))
         if done := len(journal):
@@ -116,14 +115,6 @@ def batch(
     )
     if bad:
         raise Exit(SOME_ROWS_BAD)
-
-
-def _model_digest(source: str) -> str:
-    """The same for a model that was moved, as for a saved sequence."""
-    from ggpy.llm import architectures, saving
-
-    identity = saving.identify(architectures.open_checkpoint(source)[0])
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
 def _say(line: str) -> None:

@@ -40,7 +40,9 @@ class Job:
     def flags(self) -> dict[str, Any]:
         names = {"system": "system-prompt", "predict": "n-predict", "temperature": "temp"}
         names["context"] = "ctx-size"
-        return {f"--{names.get(x, x).replace('_', '-')}": v for x, v in asdict(self).items()}
+        values = asdict(self)
+        del values["tokenizer"]  # it is known by its content, and may move
+        return {f"--{names.get(x, x).replace('_', '-')}": v for x, v in values.items()}
 
 
 @dataclass(frozen=True)

@@ -81,12 +81,20 @@ def _prepare(database: sqlite3.Connection, path: Path | None, identity: dict[str
         if not ask("SELECT EXISTS (SELECT 1 FROM results)"):
             database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", values.items())
         for name, value in database.execute("SELECT * FROM job"):
-            if value != values.get(name):
+            if not _agree(json.loads(value), identity.get(name)):
                 was = f"{name} {value}" if name.startswith("--") else f"another {name}"
                 raise gg.FileError(
                     f"{path}: this job was begun with {was}; go on with that, "
                     "or delete this file to start afresh"
                 )
+
+
+def _agree(stored: Any, ours: Any) -> bool:
+    """Only the names on both sides count, as a later release may read more from a model."""
+    if isinstance(stored, dict) and isinstance(ours, dict):
+        common = stored.keys() & ours.keys()
+        return not stored or (bool(common) and all(_agree(stored[x], ours[x]) for x in common))
+    return bool(stored == ours)
 
 
 def _explain(error: Exception) -> str:

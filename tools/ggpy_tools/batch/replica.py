@@ -116,11 +116,12 @@ class Replica:
             return check_tokens(prompt, model.vocabulary) + more
         if not isinstance(completion, str | None):
             raise gg.Error(f"completion: expected text, got {reprlib.repr(completion)}")
-        messages = self._as_chat(prompt, chat)
-        text = model.tokenizer.render_chat(messages) if messages else prompt
-        # A corpus may quote a control token, as `ggpy perplexity` assumes too.
-        is_corpus = self._job.score and request.completion is None and not messages
-        ids = model.tokenizer.encode(text + (completion or ""), not messages, not is_corpus)
+        if messages := self._as_chat(prompt, chat):
+            ids = model.tokenizer.encode_chat(messages, completion or "")
+        else:
+            # A corpus may quote a control token, as `ggpy perplexity` assumes too.
+            is_corpus = self._job.score and request.completion is None
+            ids = model.tokenizer.encode(prompt + (completion or ""), parse_special=not is_corpus)
         return check_tokens(ids, model.vocabulary)
 
     def _as_chat(self, prompt: Any, chat: bool) -> list[Any] | None:

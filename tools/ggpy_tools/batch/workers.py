@@ -17,6 +17,7 @@ import ggpy as gg
 from ggpy import cluster
 from ggpy.wording import counted
 from ggpy_cpu.cores import physical_cores
+from ggpy_tools import options
 from ggpy_tools.batch.job import Job, Setup
 from ggpy_tools.batch.replica import Finished, Replica
 from ggpy_tools.batch.rows import Request
@@ -37,10 +38,13 @@ class Shares(NamedTuple):
     gpus: int
 
 
-def share_out(nodes: list[dict[str, float]], workers: int | None, setup: Setup) -> Shares:
+def share_out(
+    nodes: list[dict[str, float]], workers: int | None, setup: Setup, gpus: int | None = None
+) -> Shares:
     """By default a worker for each GPU, or else for each node. `nodes` are Ray's resources."""
-    has_gpus = any(node.get("GPU") for node in nodes)
-    gpus = int(has_gpus if setup.backend is None else setup.backend.startswith("cuda"))
+    if gpus is None:
+        has_gpus = any(node.get("GPU") for node in nodes)
+        gpus = int(has_gpus and cluster.may_use_gpus(options.backends(setup.backend)))
 
     def room(cpus: int) -> int:
         most = (node.get("CPU", 0) // cpus for node in nodes)
@@ -96,7 +100,7 @@ def run_on_ray(
         if lost := handed - (before - count):
             _log.warning("a worker was lost: trying %d rows again", lost)
             same = dataclasses.replace(setup, threads=wanted.cpus)
-            room = share_out(_living_nodes(ray), None, same).workers
+            room = share_out(_living_nodes(ray), None, same, wanted.gpus).workers
             shares = wanted._replace(workers=min(room, wanted.workers))
 
 
