@@ -67,6 +67,8 @@ class Backend(abc.ABC):
     registry: ClassVar[Registry]
     rates = Rates(launch=2e-6, bandwidth=10e9, flops=2e9, matmul_flops=20e9)
     description = ""
+    hardware = ""
+    """What its tuning is stored under, if not the description. It must never change."""
     priority = 0
     """`backend=None` picks the highest; a negative one is used only by name."""
     host = False

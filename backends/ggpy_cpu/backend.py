@@ -86,6 +86,7 @@ class CpuBackend(gg.HostBackend):
         self.target = choose_target(target)
         self.threads = cores.physical_cores()
         self.description = f"{self.target.name} kernels on {self.threads} cores"
+        self.hardware = f"{self.target.name} x {self.threads}"
         self._slabs = Slabs(self.allocate)
         _pause_for_forks(self)
 

@@ -87,9 +87,8 @@ class CudaBackend(gg.Backend):
             shared_bytes=properties["sharedMemPerBlockOptin"] - STATIC_SHARED_BYTES,
             warpgroups=properties["major"] == 9,
         )
-        self.description = (
-            f"{properties['name'].decode()}, {properties['totalGlobalMem'] >> 20} MiB"
-        )
+        self.hardware = properties["name"].decode()  # a new driver may report another size
+        self.description = f"{self.hardware}, {properties['totalGlobalMem'] >> 20} MiB"
         if self.card.architecture < OLDEST_ARCHITECTURE:
             raise gg.BackendError(
                 f"{name}: {self.description} is older than compute capability 7.0"

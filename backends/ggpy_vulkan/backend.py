@@ -64,6 +64,7 @@ class VulkanBackend(gg.Backend):
         self.adapter, self.card = adapter, adapter.card
         self._compiler = find_compiler()
         self.description = f"{adapter.name}, {adapter.heap_bytes >> 20} MiB"
+        self.hardware = adapter.name  # a new driver may report another size
         if adapter.kind == "software":
             self.priority = -1
 

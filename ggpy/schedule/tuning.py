@@ -92,7 +92,7 @@ def tuning_folder() -> Path:
 
 def _device(backend: Backend) -> str:
     """Two cards of one kind share their measurements."""
-    return f"{backend.name.partition(':')[0]}: {backend.description}"
+    return f"{backend.name.partition(':')[0]}: {backend.hardware or backend.description}"
 
 
 def path_of(backend: Backend) -> Path:

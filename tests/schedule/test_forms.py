@@ -1,5 +1,6 @@
 """The choice between a recurrence's forms, and the measurements that steer it."""
 
+import hashlib
 import json
 import logging
 from itertools import pairwise
@@ -10,6 +11,7 @@ import pytest
 import ggpy as gg
 from ggpy.graph.op import Alternative
 from ggpy.schedule import tuning
+from ggpy_cpu import CpuBackend, cores
 from ggpy_cuda import CudaBackend
 from ggpy_numpy.backend import interpreter
 from ggpy_tools.conformance.standins import Planner
@@ -130,6 +132,14 @@ def test_what_is_saved_is_the_kept_format(card):
     tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
     saved = json.loads(tuning.save(card, tuning.load(card)).read_text())
     assert saved | {"device": ""} == json.loads(SAMPLE.read_text()) | {"device": ""}
+
+
+def test_a_devices_file_keeps_its_name_whatever_its_description(monkeypatch):
+    monkeypatch.setattr(cores, "physical_cores", lambda: 6)
+    device = CpuBackend(target="portable")
+    device.description = "new words"
+    digest = hashlib.sha256(b"cpu: portable x 6").hexdigest()[:8]
+    assert tuning.path_of(device).name == f"cpu-portable-x-6-{digest}.json"
 
 
 def test_each_kind_of_device_has_its_own_file(card):
