@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ggpy.codegen import program, quants
+import ggpy
 from ggpy.codegen.cache import cached
 from ggpy_cpu.target import Target, host_architecture
 from ggpy_cpu.vector.code import Code
@@ -85,8 +85,12 @@ def _toolchain() -> str:
     digest = hashlib.sha256(
         repr((_llvm().llvm_version_info, _llvm().get_process_triple())).encode()
     )
-    shared = [Path(str(module.__file__)) for module in (program, quants)]
-    for path in shared + sorted(Path(__file__).parent.rglob("*.py")):
+    core = Path(ggpy.__file__).parent
+    folders = (core / "graph", core / "codegen", Path(__file__).parent)
+    for path in [
+        *sorted(core.glob("*.py")),
+        *(x for f in folders for x in sorted(f.rglob("*.py"))),
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
