@@ -1,7 +1,7 @@
 """The known architectures, and the way from a file to a `Model`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ggpy as gg
@@ -64,6 +64,8 @@ def load(
     if context is not None:
         context = check_integer("context", context, least=1)
     sequences = check_integer("sequences", sequences, least=1)
+    # Every plan reads these again.
+    options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
     options["backend"] = backend
     if stages is None:
         if cluster is not None:

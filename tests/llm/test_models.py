@@ -211,3 +211,8 @@ def test_a_registered_architecture_gets_sequences_and_batches(tmp_path, monkeypa
     assert first.feed([0, 1, 2]).tolist() == [0, 1, 1, 0]
     logits = model.step({second: 1, first: 3})
     assert (logits[first].tolist(), logits[second].tolist()) == ([0, 0, 1, 1], [0, 1, 0, 0])
+
+
+def test_patterns_may_be_named_by_an_iterator(tmp_path, need):
+    model = llm.load(tiny.write(tmp_path, "rwkv7")[0], need("cpu"), fuse=iter(["lerp"]))
+    assert {step.pattern for step in model.plan().steps} == {"lerp", None}

@@ -110,6 +110,13 @@ def test_the_base_differs_in_fusion_or_in_backend(score, monkeypatch, flags, exp
     assert loads == expected
 
 
+def test_the_base_keeps_to_the_budgets_of_the_run(score, monkeypatch):
+    budgets, load = [], llm.load
+    monkeypatch.setattr(llm, "load", lambda *a, **k: budgets.append(k["budgets"]) or load(*a, **k))
+    score("--kl-divergence", "--budget", "numpy=1G")
+    assert budgets == [{"numpy": 2**30}] * 2
+
+
 def test_bad_input_ends_with_its_cause_and_loses_no_file(score, tmp_path):
     saved, text = tmp_path / "saved", tmp_path / "text"
     score("--kl-divergence-base", saved)

@@ -97,6 +97,7 @@ def perplexity(
                     base_precision or precision,
                     threads,
                     context,
+                    **({} if base_backend else split),
                 )
                 base = Base(
                     other.vocabulary, lambda i: scores.predict(other, chunks[i], start_token)
