@@ -91,6 +91,8 @@ from ggpy.schedule.compile import compile
 from ggpy.schedule.plan import Plan
 from ggpy.span import Options, Span
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Backend",
     "BackendError",

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import types
+from importlib.metadata import version
 
 import pytest
 
@@ -159,7 +160,7 @@ def test_bench_starts_its_clock_with_every_sequence_at_the_depth(ggpy, folder, m
     sequences, lengths, make = [], [], llm.Sequence.__init__
 
     def clock():
-        lengths.append([len(x) for x in sequences if x._release.alive])
+        lengths.append([len(x) for x in sequences if x._lease])
         return len(lengths)
 
     monkeypatch.setattr(llm.Sequence, "__init__", lambda x, *a: make(x, *a) or sequences.append(x))
@@ -178,6 +179,7 @@ def test_a_file_name_stays_text_in_bench_tables(ggpy, tmp_path, monkeypatch):
     flags = ["bench", "-m", "=a,b|c.gguf", "-p", 0, "-n", 1, "-r", 1]
     (row,) = csv.DictReader(ggpy(*flags, "-o", "csv").out.splitlines())
     assert (row["model_filename"], row["test"]) == ("./=a,b|c.gguf", "tg1")
+    assert row["format"] == "ggpy-bench-1"
     assert ggpy(*flags).out.splitlines()[2].startswith(r"| =a,b\|c.gguf | numpy ")
 
 
@@ -197,3 +199,9 @@ def test_devices_tells_the_usable_from_the_rest(capsys):
     status = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
     assert {name for name in status if status[name] == "usable"} == set(gg.backends())
     assert {"numpy", "cpu", "cuda"} <= set(status)
+
+
+def test_the_version_is_that_of_the_distribution(capsys):
+    with pytest.raises(SystemExit) as end:
+        cli.main(["--version"])
+    assert (end.value.code, capsys.readouterr().out) == (0, f"ggpy {version('ggpy-runtime')}\n")

@@ -188,7 +188,7 @@ def _print_json(results: list[dict[str, Any]]) -> None:
 
 
 def _print_csv(results: list[dict[str, Any]]) -> None:
-    fields = [field for field in results[0] if field not in ("format", "samples_ts")]
+    fields = [field for field in results[0] if field != "samples_ts"]
     writer = csv.DictWriter(sys.stdout, fields, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for result in results:

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from ggpy_tools.quoting import for_terminal
 
@@ -29,6 +29,7 @@ def application() -> "typer.Typer":
     # Imported here, so that Ctrl-C during the imports is quiet too.
     import typer
 
+    import ggpy as gg
     from ggpy_tools import bench, convert, devices, explain, ops, run, testops, tune
     from ggpy_tools.batch.command import batch
     from ggpy_tools.perplexity.command import perplexity
@@ -40,6 +41,20 @@ def application() -> "typer.Typer":
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+    def show_version(wanted: bool) -> None:
+        if wanted:
+            print(f"ggpy {gg.__version__}")
+            raise typer.Exit
+
+    @app.callback()
+    def common(
+        version: Annotated[
+            bool, typer.Option("--version", callback=show_version, help="Show the version.")
+        ] = False,
+    ) -> None:
+        pass
+
     commands = (
         run.run,
         batch,

@@ -15,7 +15,7 @@ from ggpy.schedule import tuning
 from ggpy.schedule.tuning import Curves, Point
 from ggpy_tools import measuring
 from ggpy_tools.measuring import RULES, Shape, Trial
-from ggpy_tools.options import BackendOption, Precision, PrecisionOption, ThreadsOption
+from ggpy_tools.options import Precision, PrecisionOption, ThreadsOption
 from ggpy_tools.progress import Progress
 
 TOKENS = "1,4,8,16,32,64,512,4096"
@@ -25,7 +25,9 @@ BUSY = 0.25
 
 
 def tune(
-    backend: BackendOption = None,
+    backend: Annotated[
+        str | None, Option("-b", "--backend", help="One of `ggpy devices`. By default, the best.")
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Store nothing; hold the scheduler's choices to the best.")
     ] = False,
