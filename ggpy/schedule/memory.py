@@ -47,8 +47,12 @@ def _work_in_place(
     destined: dict[Tensor, State] = {}
     for state, value in graph.updates.items():
         chain = [value.base]
-        while chain[-1].op.overwrites and chain[-1].inputs[0].base.kind is not Kind.LEAF:
-            chain.append(chain[-1].inputs[0].base)
+        while chain[-1].op.overwrites:
+            earlier = chain[-1].inputs[0].base
+            # A result must outlast the store of the new value, so it cannot lie in this state.
+            if earlier.kind is Kind.LEAF or last_read[earlier] == math.inf:
+                break
+            chain.append(earlier)
         for tensor in chain:
             destined.setdefault(tensor, state)
     taken: set[Tensor] = set()

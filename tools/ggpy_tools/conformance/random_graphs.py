@@ -182,6 +182,9 @@ class _Grower:
         pool = self.state(count + spare, x.shape[-1])
         ids = self.leaf(indices((count,), values.distinct(count + spare)))
         self.updates.append(gg.set_rows(pool, rows, ids) if spare else pool * 0.5 + rows)
+        if spare and self.one_of(False, True):  # write again; the first version may be a result
+            self.made.append(self.updates[-1])
+            self.updates[-1] = gg.set_rows(self.updates[-1], -rows[:1], ids[-1:])
         return rows - gg.get_rows(self.one_of(pool, self.updates[-1]), ids)
 
     def slots(self, sequences: int) -> Tensor:
