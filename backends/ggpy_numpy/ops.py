@@ -169,6 +169,7 @@ def top_k(node: Tensor, x: ndarray) -> ndarray:
 
 @reference(gg.argmax)
 def argmax(node: Tensor, x: ndarray) -> ndarray:
+    x = x.astype(np.float32) if x.dtype.kind == "i" else x  # arithmetic is in f32
     return np.argmax(wide(x) == max_rows(node, x), -1)
 
 

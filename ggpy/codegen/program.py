@@ -26,16 +26,20 @@ enough for any offset). Its `op` is one of these:
 
 import enum
 import hashlib
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from ggpy.rounding import power_above
 
 ROWS = 0
 """The number of the size that counts rows."""
 PERIOD = 1
 """The number of the size that counts a matmul's rows per weight matrix, or a sequence's tokens."""
 
+LONGEST_SUM = 2048
 REDUCTIONS = ("sum", "largest")
 
 
@@ -194,3 +198,11 @@ class Program:
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+
+def sum_period(trips: int, terms: int = 1) -> int:
+    """After how many trips, of so many terms, a running sum is set aside; 0 for never.
+
+    One f32 total over millions of like terms would be percents off.
+    """
+    return power_above(math.isqrt(trips // terms)) if trips * terms > LONGEST_SUM else 0

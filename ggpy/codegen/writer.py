@@ -9,7 +9,7 @@ import abc
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ggpy.codegen.program import REDUCTIONS, Access, Parameter, RowProgram, Store, Value
+from ggpy.codegen.program import REDUCTIONS, Access, Parameter, RowProgram, Store, Value, sum_period
 from ggpy.rounding import ceil_div, power_above
 
 TYPES = {"f32": "float", "i32": "int", "bool": "bool", "index": "index"}
@@ -154,12 +154,19 @@ class RowWriter(abc.ABC):
         for stage in self.program.stages(targets, set(self.done)):
             lines += map(self._define, stage.uniform)
             lines += map(self._start_reduction, stage.reductions)
+            sums = [at for at in stage.reductions if self.program.values[at].op == "sum"]
+            period = sum_period(self.team.trips, self.team.count)
+            long = [self.name(at) for at in sums if period]
+            lines += [f"float {total}_aside = 0.0f;" for total in long]
             body = [self._define(at) for at in stage.wide]
             body += map(self._accumulate, stage.reductions) if stage.reductions else [use()]
             self.done.difference_update(stage.wide)
             first, step = self.first, self.team.lanes * self.team.count
             loop = f"index {first} = {self.team.first}; {first} < {step * self.team.trips}"
+            due = f"{first} / {step} % {period} == 0"
+            body += [f"if ({due}) {{ {x}_aside += {x}; {x} = 0.0f; }}" for x in long]
             lines += [f"for ({loop}; {first} += {step}) {{", *body, "}"]
+            lines += [f"{total} += {total}_aside;" for total in long]
             lines += map(self._finish_reduction, stage.reductions)
         return "\n".join(lines)
 

@@ -180,6 +180,9 @@ class Row:
         kept = {at: code.scratch(self._program.width) for at in keep}
         rules = {at: _REDUCTIONS[self._program.values[at].op] for at in stage.reductions}
         totals = {at: Variable(code.zeros().like(start)) for at, (start, _) in rules.items()}
+        period = spans.sum_period(self._program.width // code.lanes)
+        long = [at for at in rules if period and self._program.values[at].op == "sum"]
+        aside = {at: Variable(code.zeros()) for at in long}
         for column, lanes in self._all_columns():
             values = self._wide(stage, column, lanes)
             for at, place in kept.items():
@@ -187,6 +190,13 @@ class Row:
             for at, (start, combine) in rules.items():
                 term = values[self._program.values[at].args[0]].spread(lanes)
                 totals[at].value = combine(totals[at].value, term.padded(code.lanes, start))
+            if aside:
+                with code.when((column % (period * code.lanes)).equals(0)):
+                    for at, total in aside.items():
+                        total.value += totals[at].value
+                        totals[at].value = code.zeros()
+        for at, total in aside.items():
+            totals[at].value += total.value
         self.given |= kept
         for at, (_, combine) in rules.items():
             self._uniform[at] = shuffles.reduced(totals[at].value, combine)
