@@ -1,8 +1,6 @@
 """What the cpu backend declares, and how it stores consts and records plans."""
 
 import functools
-import os
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -10,6 +8,7 @@ import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Rates, Task
 from ggpy.codegen.lower import lowers_to
 from ggpy.codegen.program import Form
+from ggpy.forks import pause_for_forks
 from ggpy.fusion.registry import Condition
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.leaves import Const
@@ -88,7 +87,7 @@ class CpuBackend(gg.HostBackend):
         self.description = f"{self.target.name} kernels on {self.threads} cores"
         self.hardware = f"{self.target.name} x {self.threads}"
         self._slabs = Slabs(self.allocate)
-        _pause_for_forks(self)
+        pause_for_forks(self.lock)
 
     @functools.cached_property
     def _crew(self) -> Crew:
@@ -116,17 +115,3 @@ class CpuBackend(gg.HostBackend):
     def _scratch(self, nbytes: int) -> Buffer:
         self.claim_scratch(nbytes)
         return self.allocate(nbytes)
-
-
-def _pause_for_forks(backend: CpuBackend) -> None:
-    """A fork waits for a running plan, or the child would find the lock held for ever."""
-    if hasattr(os, "register_at_fork"):
-        reference = weakref.ref(backend.lock)
-
-        def on_lock(method: str) -> Callable[[], None]:
-            return lambda: getattr(lock, method)() if (lock := reference()) else None
-
-        release = on_lock("release")
-        os.register_at_fork(
-            before=on_lock("acquire"), after_in_parent=release, after_in_child=release
-        )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import ggpy
 from ggpy.codegen.cache import cached
+from ggpy.forks import pause_for_forks
 from ggpy_cpu.target import Target, host_architecture
 from ggpy_cpu.vector.code import Code
 
@@ -33,6 +34,7 @@ class Native(NamedTuple):
 
 _recent: dict[str, Native] = {}  # the oldest first
 _lock = threading.Lock()
+pause_for_forks(_lock)
 
 
 def native(target: Target, generator: Generator, *arguments: Any) -> Native:

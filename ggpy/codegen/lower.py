@@ -20,6 +20,7 @@ from ggpy.codegen.program import (
     RowProgram,
 )
 from ggpy.codegen.scalars import Math, Scalar, Unsupported
+from ggpy.forks import pause_for_forks
 from ggpy.graph.op import Kind
 from ggpy.graph.ops import recurrence
 from ggpy.graph.ops.matmul import mul_mat_id
@@ -48,6 +49,7 @@ class _Recipe(NamedTuple):
 
 _recipes: OrderedDict[Hashable, _Recipe | str] = OrderedDict()
 _recipes_lock = threading.Lock()
+pause_for_forks(_recipes_lock)
 
 
 def lower(span: Span) -> Lowered:

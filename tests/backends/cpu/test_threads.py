@@ -104,6 +104,26 @@ def test_a_child_forked_amid_another_threads_calls_runs_plans_and_both_exit():
     assert python(script).split() == ["0"] * 5
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.parametrize("lock", ["lower._recipes_lock", "native._lock"])
+def test_a_child_forked_while_another_thread_compiles_can_compile(lock):
+    script = f"""
+        import os, signal, threading
+        from ggpy.codegen import lower
+        from ggpy_cpu import native
+        from tests.backends.cpu.test_threads import chain
+
+        {lock}.acquire()
+        threading.Timer(0.2, {lock}.release).start()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            chain(2)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(script).split() == ["0"]
+
+
 def test_only_steps_whose_memory_meets_have_a_barrier_between_them():
     x = gg.input("x", (4, 64))
     independent = gg.compile([gg.exp(x), gg.sin(x), gg.cos(x)], "cpu", fuse=False)
