@@ -119,7 +119,7 @@ def is_exact(match: Match) -> bool:
 
     A kernel that was written for the template alone is right only then.
     """
-    assert match.binding and match.root
+    assert match.binding and match.root is not None
     function, operands, keywords = (
         match.binding.function,
         match.binding.operands,

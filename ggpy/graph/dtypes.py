@@ -94,16 +94,22 @@ def convert(who: str, array: np.ndarray, dtype: str) -> np.ndarray:
     return converted
 
 
-def quantise(values: np.ndarray, dtype: str) -> np.ndarray:
+def quantise(who: str, values: np.ndarray, dtype: str) -> np.ndarray:
     """The bytes of `values` in GGUF's layout, a row of blocks for each row of values."""
     import gguf
 
     kind = gguf.GGMLQuantizationType[dtype.upper()]
     try:
-        return gguf.quantize(values.astype(np.float32), kind)
+        with np.errstate(all="ignore"):
+            blocks = gguf.quantize(values.astype(np.float32), kind)
+            largest = max(float(values.max()), -float(values.min()))
+            is_risky = largest > 2**14  # a block's scale is an f16
+            if is_risky and not np.isfinite(gguf.dequantize(blocks, kind)).all():
+                raise ShapeError(f"{who}: {dtype} cannot hold a value as large as {largest:g}")
+        return blocks
     except NotImplementedError:
         raise ShapeError(
-            f"const: {dtype} can be read but not made here; pass its bytes, with shape="
+            f"{who}: {dtype} can be read but not made here; pass its bytes, with shape="
         ) from None
 
 

@@ -273,7 +273,7 @@ def _blocks(who: str, array: np.ndarray, shape: Shape, dtype: str) -> np.ndarray
         values = _reshaped(who, array, shape)
         if not np.isfinite(values).all():
             raise ShapeError(f"{who}: {dtype} cannot hold NaN or infinity")
-        array = dtypes.quantise(values, dtype) if values.size else np.zeros(0, np.uint8)
+        array = dtypes.quantise(who, values, dtype) if values.size else np.zeros(0, np.uint8)
     rows = (*shape[:-1], dtypes.nbytes(shape[-1:], dtype))
     return _checked_bytes(who, array, shape, dtype).reshape(rows)
 
@@ -295,10 +295,17 @@ def state(values: Any, dtype: str | None = None, name: str | None = None) -> Sta
     return tensor
 
 
-def as_tensor(who: str, value: Operand) -> Tensor:
-    """An op's operand: a tensor as it is, a number as a literal, an array as a const."""
+def as_tensor(who: str, value: Operand, target: str = "f32") -> Tensor:
+    """An op's operand: a tensor as it is, a number as a literal, an array as a const.
+
+    An integer stays one if the `target` that it is written to is i32.
+    """
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, bool):
+        raise ShapeError(f"{who}: got {value}, not a number; to compare values, use gg.equal")
+    if target == "i32" and isinstance(value, int | np.integer):
+        return Literal(value, "i32")
     if isinstance(value, int | float | np.integer | np.floating):
         return Literal(float(value))
     if isinstance(value, np.ndarray):

@@ -14,6 +14,7 @@ from ggpy.graph.op import OPS, AnyOp, Kind, structural
 VIEW = structural("VIEW", Kind.VIEW)
 
 Operand: TypeAlias = Union["Tensor", float, np.ndarray]
+_VALUES = (int, float, np.generic, np.ndarray)
 
 
 class Tensor:
@@ -126,6 +127,17 @@ class Tensor:
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ShapeError(f"{self!r} is a node of a graph, not an array; gg.compile computes it")
+
+    def __bool__(self) -> NoReturn:
+        raise ShapeError(f"{self!r} has no truth until a plan runs; use gg.where, or `is None`")
+
+    def __eq__(self, other: object) -> bool:
+        """By identity, as tensors are keys. Against values, that would be a silent mistake."""
+        if not isinstance(other, Tensor) and isinstance(other, _VALUES):
+            raise ShapeError(f"{self!r}: its values are compared by gg.equal, not == or !=")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __add__(self, other: Operand) -> "Tensor":
         return _apply("ADD", self, other)

@@ -38,7 +38,8 @@ def fit(
     budget: Budget, network: Network, pools: Pools, weights: Collection[gg.Tensor], wish: Wish
 ) -> Fit:
     """Settle `budget.homes`. Room to grow is given up before the model is refused."""
-    first, owners = budget.backends[0], {state: pool for pool, state in pools.states.items()}
+    first = budget.backends[0]
+    owners: dict[gg.Tensor, Pool] = {state: pool for pool, state in pools.states.items()}
     if len(budget.backends) == 1 and not budget.pins and not budget.limits:
         # The usual case has nothing to decide, and so no time to spend on a trace.
         _check(budget, {first: sum(first.footprint(x.nbytes) for x in [*weights, *owners])})

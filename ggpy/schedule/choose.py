@@ -152,7 +152,9 @@ class _Chooser:
     def _price(self, candidate: Candidate) -> Price:
         match, kernel = candidate.match, candidate.kernel
         nodes = self.flow.ordered(match.nodes)
-        owned = match.nodes - self._recomputed(candidate, nodes) if match.root else match.nodes
+        owned = match.nodes
+        if match.root is not None:
+            owned = owned - self._recomputed(candidate, nodes)
         outputs = tuple(x for x in nodes if x in owned and self.flow.escapes(x, owned))
         span = Span(nodes, outputs, self.options, None if kernel.general else match.binding)
         fused = self._seconds(span, kernel)
@@ -163,7 +165,7 @@ class _Chooser:
         """The nodes of a template's match that another step computes too, with their sources."""
         root = candidate.match.root
         again: set[Tensor] = set()
-        assert root
+        assert root is not None
         for node in reversed(nodes):
             if node is root or node.op.overwrites:
                 continue
@@ -215,7 +217,8 @@ class _Chooser:
         """Each node remembers its first refusal by each pattern, which is the largest."""
         name, span = candidate.pattern.name, price.span
         heavy = span.nodes_of(Kind.RECURRENCE) or span.nodes_of(Kind.MATMUL)
-        node = candidate.match.root or (heavy[0] if heavy else span.nodes[-1])
+        if (node := candidate.match.root) is None:
+            node = heavy[0] if heavy else span.nodes[-1]
         self.refusals[node].setdefault(name, Refusal(name, tuple(span.ops), reason))
 
     def _accept(self, candidate: Candidate, price: Price) -> None:

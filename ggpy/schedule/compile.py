@@ -94,10 +94,11 @@ def _graph(outputs: Any, updates: Mapping[Any, Operand]) -> Graph:
             raise ShapeError(f"compile: outputs must be tensors; got {type(output).__name__}")
     if not isinstance(updates, Mapping):
         raise ShapeError("compile: updates must map each state to its new value")
-    values = {state: as_tensor("compile: updates", value) for state, value in updates.items()}
-    for state, value in values.items():
+    values = {}
+    for state, given in updates.items():
         if not isinstance(state, State):
             raise ShapeError(f"compile: only a gg.state can be updated; got {state!r}")
+        value = values[state] = as_tensor("compile: updates", given, state.dtype)
         if value.shape != state.shape:
             raise ShapeError(f"compile: {state!r} cannot be updated to the shape {value.shape}")
     return Graph(tuple(listed), values)

@@ -36,7 +36,7 @@ def running_order(graph: Graph) -> list[Tensor]:
         if node.kind not in (Kind.LEAF, Kind.VIEW, Kind.NEW_STATE):
             order.append(node)
         if node.kind is Kind.RECURRENCE:
-            order.append(states.get(node) or new_state(node))
+            order.append(states[node] if node in states else new_state(node))
     return order
 
 

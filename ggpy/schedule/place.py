@@ -77,8 +77,7 @@ def _preferences(order: Sequence[Tensor], devices: Devices) -> dict[Tensor, Back
         elif not stored and len(sources) == 1:
             found[node] = sources.pop()
         else:
-            state = next((x for x in stored if isinstance(x, State)), None)
-            found[node] = used[level[state or node]]
+            found[node] = used[level[next((x for x in stored if isinstance(x, State)), node)]]
     return found
 
 

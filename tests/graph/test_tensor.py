@@ -128,3 +128,33 @@ def test_a_const_from_a_function_is_read_only_when_a_device_takes_it():
         gg.const(lambda: np.ones(3))
     with pytest.raises(gg.ShapeError, match="do not fill"):
         gg.compile(-gg.const(lambda: np.ones(3), "f32", 4), "numpy")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: 1 - (x == 0),
+        lambda x: x != 0.0,
+        lambda x: np.zeros(3) == x,
+        lambda x: gg.where(x == -x, 1, x),
+        lambda x: x if gg.less(x, 0) else -x,
+    ],
+)
+def test_a_comparison_that_python_would_answer_by_itself_is_refused(write):
+    with pytest.raises(gg.ShapeError, match=r"gg\.(equal|where)"):
+        write(gg.input("x", 3))
+
+
+@pytest.mark.parametrize(("dtype", "fitting", "large"), [("q4_0", 5e5, 6e5), ("q8_0", -8e6, -1e7)])
+def test_a_value_that_would_be_quantised_to_infinity_is_refused(dtype, fitting, large):
+    table = gg.const(np.full((1, 32), fitting), dtype)
+    assert gg.compile(gg.cont(table), "numpy")() == pytest.approx(fitting, 1e-3)
+    with pytest.raises(gg.ShapeError, match=f"{dtype} cannot hold a value as large as"):
+        gg.const(np.full((1, 32), large), dtype)
+
+
+def test_ids_may_pass_through_any_number_of_copies():
+    ids = gg.argmax(gg.input("x", (1, 3)))
+    for _ in range(600):
+        ids = gg.cast(gg.cont(ids), "i32")
+    assert gg.compile(gg.get_rows(np.eye(3), ids), "numpy")(x=[[0, 5, 1]]).tolist() == [[0, 1, 0]]

@@ -112,3 +112,43 @@ def test_ctrl_c_waits_until_all_updates_have_landed():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert first.read().all() and second.read().all()
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("kept", ["output", "state"])
+def test_a_state_that_is_written_twice_may_keep_its_first_version(backend, kept, fuse):
+    pool, checkpoint = gg.state(np.zeros((3, 1))), gg.state(np.zeros((3, 1)))
+    x = gg.input("x", (1, 1))
+    first = gg.set_rows(pool, x, [0])
+    updates = {pool: gg.set_rows(first, x * 2, [1])}
+    if kept == "output":
+        result = gg.compile(first, backend, fuse, updates, False)(x=[[1]])
+    else:
+        gg.compile([], backend, fuse, updates | {checkpoint: first}, False)(x=[[1]])
+        result = checkpoint.read()
+    assert (result.tolist(), pool.read().tolist()) == ([[1], [0], [0]], [[1], [2], [0]])
+
+
+def test_any_chains_of_writes_give_what_copies_would():
+    for seed in range(300):
+        rng, x = np.random.default_rng(seed), gg.input("x", (1, 2))
+        made = [(gg.state(values), values) for values in rng.integers(99, size=(3, 4, 2)) * 1.0]
+        for step in range(rng.integers(1, 7)):
+            (tensor, values), row = made[rng.integers(len(made))], rng.integers(4)
+            other, others = made[rng.integers(len(made))]
+            values = values.copy()
+            values[row] = others[0] + step
+            made.append((gg.set_rows(tensor, other[:1] + x * step, [int(row)]), values))
+        picks = [made[at] for at in rng.integers(len(made), size=5)]
+        states, outputs = [state for state, _ in made[:3]], [x, picks[3][0], picks[4][0]]
+        plan = gg.compile(outputs, "numpy", updates={s: new for s, (new, _) in zip(states, picks)})
+        _, *results = plan(x=[[1, 1]])
+        for actual, (_, wanted) in zip([*(state.read() for state in states), *results], picks):
+            assert (actual == wanted).all(), seed
+
+
+def test_an_integer_reaches_an_i32_state_unrounded(backend):
+    counter, counters = gg.state(np.int32(0)), gg.state(np.zeros(2, np.int32))
+    updates = {counter: 2**24 + 1, counters: gg.set(counters, np.int32(2**24 + 1), 0)}
+    gg.compile([], backend, updates=updates)()
+    assert (counter.read(), *counters.read()) == (2**24 + 1, 2**24 + 1, 0)

@@ -22,7 +22,9 @@ def moved_dtype(*tensors: Tensor) -> str:
 
 def _bound_of_the_source(node: Tensor) -> int | None:
     source = node.inputs[0].base
-    return None if source.op is node.op else source.op.bound(source)
+    while source.op is cont or (source.op is cast and source.dtype == "i32"):  # of any depth
+        source = source.inputs[0].base
+    return source.op.bound(source)
 
 
 @op(Kind.ELEMENTWISE, expression=lambda m, x: x, flops=0, bound=_bound_of_the_source)

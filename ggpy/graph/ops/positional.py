@@ -152,7 +152,7 @@ def _where_places_compare(node: Tensor) -> Tensor:
 def set(a: Operand, b: Operand, index: Any) -> Tensor:
     """`a` with `a[index] = b`, for an index of integers and slices. `b` is broadcast to fit."""
     a = checks.ranked("set", "a", a)
-    b = Literal(b, "i32") if a.dtype == "i32" and isinstance(b, int) else as_tensor("set", b)
+    b = as_tensor("set", b, a.dtype)
     try:
         shape = Layout.dense(a.shape).indexed(index).shape
     except ShapeError as error:
