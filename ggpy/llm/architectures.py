@@ -6,7 +6,7 @@ from typing import Any
 
 import ggpy as gg
 from ggpy import formats
-from ggpy.llm.arguments import check_integer
+from ggpy.llm.arguments import check_integer, check_options
 from ggpy.llm.fitting import check_pins
 from ggpy.llm.loader import Loader
 from ggpy.llm.model import Model
@@ -64,6 +64,7 @@ def load(
     if context is not None:
         context = check_integer("context", context, least=1)
     sequences = check_integer("sequences", sequences, least=1)
+    check_options("load", options, load, gg.compile)
     # Every plan reads these again.
     options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
     options["backend"] = backend

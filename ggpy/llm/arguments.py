@@ -1,9 +1,10 @@
-"""Checks of the numbers and token ids that callers pass."""
+"""Checks of the numbers, options and token ids that callers pass."""
 
+import inspect
 import itertools
 import operator
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ggpy as gg
@@ -17,6 +18,15 @@ def check_integer(name: str, value: Any, least: int, most: int | None = None) ->
     if most is not None and value > most:
         raise gg.Error(f"{name}: expected at most {most:,}, got {value!r}")
     return operator.index(value)
+
+
+def check_options(who: str, given: Iterable[str], *takers: Callable[..., Any]) -> None:
+    """For keywords that are passed on to these functions."""
+    parameters = [x for taker in takers for x in inspect.signature(taker).parameters.values()]
+    known = sorted({x.name for x in parameters if x.default is not x.empty})
+    for name in given:
+        if name not in known:
+            raise gg.Error(f"{who}: unknown option {name!r}; known: {', '.join(known)}")
 
 
 def check_tokens(tokens: Iterable[int], vocabulary: int) -> list[int]:

@@ -13,7 +13,7 @@ import numpy as np
 import ggpy as gg
 from ggpy.formats import Checkpoint
 from ggpy.llm import saving
-from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_tokens
+from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_options, check_tokens
 from ggpy.llm.bursts import Bursts
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import Sampler, check_best
@@ -100,6 +100,7 @@ class Model:
         self, prompt: Iterable[int], max_tokens: int | None = 512, **sampling: Any
     ) -> Iterator[int]:
         """Stream token ids, until an end token, `max_tokens` or the end of the context."""
+        check_options("generate", sampling, Sampler)
         ids = check_tokens(prompt, self.vocabulary)
         if not ids:
             raise gg.Error("generate: the prompt is empty")

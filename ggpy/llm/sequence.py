@@ -107,10 +107,12 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """An independent copy, with the same history."""
-        with self._runner.lock, _in_use(self):
-            twin = Sequence(self._runner, self._identity, self._history.limit)
-            self._runner.copier.fork(self._slot, twin._slot, self._length)
-            twin._length, twin._history = self._length, self._history.copy()
+        with self._runner.lock:
+            history = self._history  # before the check, as closing drops it
+            with _in_use(self):
+                twin = Sequence(self._runner, self._identity, history.limit)
+                self._runner.copier.fork(self._slot, twin._slot, self._length)
+            twin._length, twin._history = self._length, history.copy()
             return twin
 
     def rollback(self, count: int) -> None:

@@ -166,8 +166,24 @@ def test_a_sequence_that_is_closed_amid_its_fork_leaves_a_whole_twin(written, mo
     model, take = load(written[0], "numpy"), runner.Runner.take_slot
     first, _ = begun(model)
     monkeypatch.setattr(runner.Runner, "take_slot", lambda self: first.close() or take(self))
-    assert_whole([first.fork()], written[1](TOKENS[:8]))
+    twin = first.fork()
+    twin.rollback(1)
+    assert_whole([twin], written[1](TOKENS[:8]))
     assert 0 not in model._runner.pools.taken
+
+
+def test_no_memory_for_a_later_snapshot_stops_a_feed_before_its_first_step(tmp_path, monkeypatch):
+    def no_room(*_):
+        raise gg.BackendError("out of memory")
+
+    path, true_logits = tiny.write(tmp_path, "rwkv7")
+    sequence = load(path, "numpy").sequence(history=4)
+    monkeypatch.setattr(runner.Runner, "split", split_in_fours(runner.Runner.split))
+    with monkeypatch.context() as patch, pytest.raises(gg.BackendError):
+        patch.setattr(runner.Runner, "grow", no_room)
+        sequence.feed(TOKENS[:8])
+    assert len(sequence) == 0
+    assert_whole([sequence], true_logits(TOKENS[:8]))
 
 
 def test_no_memory_for_all_the_logits_moves_nothing(written, monkeypatch):

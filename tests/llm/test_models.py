@@ -216,3 +216,11 @@ def test_a_registered_architecture_gets_sequences_and_batches(tmp_path, monkeypa
 def test_patterns_may_be_named_by_an_iterator(tmp_path, need):
     model = llm.load(tiny.write(tmp_path, "rwkv7")[0], need("cpu"), fuse=iter(["lerp"]))
     assert {step.pattern for step in model.plan().steps} == {"lerp", None}
+
+
+def test_an_unknown_option_is_named_beside_the_known_ones(tmp_path):
+    path, _ = tiny.write(tmp_path, "llama")
+    with pytest.raises(gg.Error, match=r"load: unknown option 'n_ctx'; known: .*context, .*fuse"):
+        llm.load(path, "numpy", n_ctx=4)
+    with pytest.raises(gg.Error, match=r"generate: unknown option 'temp'; known: .*temperature"):
+        llm.load(path, "numpy").generate_tokens([1], temp=0)
