@@ -47,6 +47,8 @@ def test_text_and_chats_get_the_replies_of_generate(batch):
     for flags, first in {"": chat, "--raw": plain, "--system-prompt b": guided}.items():
         results = batch(f"-n 8 --temp 0 {flags}", rows).results
         assert [result["output"] for result in results] == [first, guided]
+    (result,) = batch("-n 8 --temp 0 --system-prompt b", [{"messages": [user]}]).results
+    assert result["output"] == guided
 
 
 def test_a_seed_gives_each_row_its_own_draws_whatever_the_batch(batch):

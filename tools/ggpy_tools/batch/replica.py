@@ -126,13 +126,14 @@ class Replica:
 
     def _as_chat(self, prompt: Any, chat: bool) -> list[Any] | None:
         """The messages to put through the template, if it is to be used."""
-        if isinstance(prompt, list):
+        if not isinstance(prompt, list):
+            if not chat or self._model.tokenizer.chat_template is None:
+                return None
+            prompt = [{"role": "user", "content": prompt}]
+        has_own = isinstance(prompt[0], dict) and prompt[0].get("role") == "system"
+        if self._job.system is None or has_own:
             return prompt
-        if not chat or self._model.tokenizer.chat_template is None:
-            return None
-        system = self._job.system
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        return [*messages, {"role": "user", "content": prompt}]
+        return [{"role": "system", "content": self._job.system}, *prompt]
 
     def _check_length(self, length: int) -> None:
         context = self._model.context
