@@ -12,7 +12,7 @@ from ggpy.errors import FileError
 
 def cache_folder() -> Path:
     if folder := os.environ.get("GGPY_CACHE_DIR"):
-        return Path(folder)
+        return user_path(folder)
     import platformdirs
 
     return platformdirs.user_cache_path("ggpy")

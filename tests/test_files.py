@@ -1,4 +1,4 @@
-"""A file that takes the place of another."""
+"""Where files go, and how one takes the place of another."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from ggpy import files
+from ggpy.schedule.tuning import tuning_folder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's modes and signals")
 
@@ -17,11 +18,12 @@ def test_it_has_the_old_mode_and_is_private_until_then(tmp_path, mode):
     path = tmp_path / "saved"
     path.touch()
     path.chmod(mode)
+    handler = signal.getsignal(signal.SIGTERM)
     with files.replacing(path) as temporary:
         temporary.write_text("new")
         assert temporary.stat().st_mode & 0o777 == 0o600
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", mode)
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_it_is_on_the_disk_before_the_old_one_goes(tmp_path, monkeypatch):
@@ -44,3 +46,13 @@ with files.replacing(pathlib.Path(sys.argv[1])) as temporary:
 def test_a_process_that_is_told_to_end_leaves_no_part_of_it(tmp_path):
     ended = subprocess.run([sys.executable, "-c", TERMINATED, tmp_path / "saved"])
     assert (ended.returncode, list(tmp_path.iterdir())) == (-signal.SIGTERM, [])
+
+
+def test_a_folder_in_the_environment_may_start_at_home(tmp_path, monkeypatch):
+    for name, value in {
+        "HOME": tmp_path,
+        "GGPY_CACHE_DIR": "~/a",
+        "GGPY_TUNING_DIR": "~/b",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    assert (files.cache_folder(), tuning_folder()) == (tmp_path / "a", tmp_path / "b")

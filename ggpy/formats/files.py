@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import mmap
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from ggpy.errors import FileError
 from ggpy.files import check_name
 
 _HEAD = 512  # bytes that tell a text's encoding
+_CONTROL = re.compile("[\x01-\x08\x0e-\x1a]")  # high bytes of most alphabets, in UTF-16
 _GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to
 codecs.register_error("ggpy.garbled", lambda error: (_GARBLED, error.end))
 
@@ -52,8 +54,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with path.open("rb") as file:
             head = file.peek(_HEAD)[:_HEAD]
             encoding = _encoding(head)
-            if "\0" in head.decode(encoding, "ignore"):
-                raise FileError(f"{path}: not UTF-8 text (it holds NUL bytes)")
+            start = head.decode(encoding, "ignore")
+            if "\0" in start or 4 * len(_CONTROL.findall(start)) > len(start) + 3:
+                raise FileError(
+                    f"{path}: not UTF-8 text (it holds control or NUL bytes); "
+                    "save it as UTF-8, or as UTF-16 with a byte order mark"
+                )
             yield io.TextIOWrapper(file, encoding, "ggpy.garbled")
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from error
@@ -80,7 +86,8 @@ def _encoding(head: bytes) -> str:
         return "utf-16"
     # UTF-16 without its mark shows by its ASCII characters, whose high bytes are zero.
     for encoding, high, low in [("utf-16-le", 1, 0), ("utf-16-be", 0, 1)]:
-        if 4 * head[high::2].count(0) > len(head) and 0 not in head[low::2]:
+        zeros = head[high::2].count(0)
+        if 4 * zeros > len(head) and 4 * head[low::2].count(0) < zeros:
             return encoding
     return "utf-8-sig"
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from ggpy.backend import Backend, Rates
 from ggpy.errors import FileError
-from ggpy.files import write_atomically
+from ggpy.files import user_path, write_atomically
 from ggpy.graph.tensor import Tensor
 
 FORMAT = "ggpy-tuning-1"
@@ -84,7 +84,7 @@ class Tuning:
 
 def tuning_folder() -> Path:
     if folder := os.environ.get("GGPY_TUNING_DIR"):
-        return Path(folder)
+        return user_path(folder)
     import platformdirs
 
     return platformdirs.user_data_path("ggpy") / "tuning"

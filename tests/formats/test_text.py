@@ -5,7 +5,7 @@ import pytest
 import ggpy as gg
 from ggpy.formats.files import read_text
 
-TEXT = "one\n\nzwei: é, 三 and 🙂\u2028\n"
+TEXT = "one\n\nzwei: é, 一三 and 🙂\u2028\n"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -26,6 +26,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newl
         ("a\nb".encode("utf-16")[:-1], "on line 2"),
         (b"a\n" * 500 + b"\0", "on line 501"),
         (bytes(range(256)), "NUL bytes"),
+        ("Привет".encode("utf-16-le"), "with a byte order mark"),
     ],
 )
 def test_what_is_no_text_is_refused_and_never_guessed_at(tmp_path, content, message):

@@ -205,3 +205,10 @@ def test_the_version_is_that_of_the_distribution(capsys):
     with pytest.raises(SystemExit) as end:
         cli.main(["--version"])
     assert (end.value.code, capsys.readouterr().out) == (0, f"ggpy {version('ggpy-runtime')}\n")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="this system has no full device")
+def test_a_full_disk_under_stdout_ends_with_one_line():
+    with open("/dev/full", "w") as full:
+        ended = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (1, b"ggpy: [Errno 28] No space left on device\n")

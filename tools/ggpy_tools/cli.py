@@ -1,5 +1,6 @@
 """The `ggpy` command."""
 
+import contextlib
 import io
 import os
 import sys
@@ -13,16 +14,20 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: with 1 for a `gg.Error`, 2 for wrong usage, 130 for Ctrl-C."""
+    if sys.stdout is None:
+        sys.exit("ggpy: stdout is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot
     try:
         _dispatch(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
+    except OSError as error:  # such as a full disk under stdout
         # Python flushes once more as it exits, and would complain then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        with contextlib.suppress(io.UnsupportedOperation):
+            output = sys.stdout.fileno()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output)
+        sys.exit(1 if isinstance(error, BrokenPipeError) else _one_line(str(error)))
 
 
 def application() -> "typer.Typer":
