@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -59,7 +57,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """
     check_name(path)
     temporary = path.with_name(f".ggpy-{os.urandom(8).hex()}.tmp")
-    with _removed_afterwards(temporary):
+    try:
         if path.exists():
             temporary.touch(0o600)  # the old one may be private
         yield temporary
@@ -69,26 +67,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         with contextlib.suppress(OSError):  # there is no old one, or its file system has no modes
             temporary.chmod(path.stat().st_mode & 0o777)
         os.replace(temporary, path)
-
-
-@contextlib.contextmanager
-def _removed_afterwards(path: Path) -> Iterator[None]:
-    """Also if the process is told to end, which by default skips every `finally`."""
-
-    def end(number: int, frame: object) -> None:
-        path.unlink(missing_ok=True)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_ours := is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, end)
-    try:
-        yield
     finally:
-        if is_ours and signal.getsignal(signal.SIGTERM) is end:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        path.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:

@@ -1,9 +1,22 @@
 """Keeping a forked child from finding a lock held for ever, by a thread that it does not have."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    cached_property = functools.cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """As in Python 3.12. That of 3.11 has one lock for all instances."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 def pause_for_forks(lock: Any) -> None:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
+from ggpy.forks import cached_property
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
 

@@ -1,16 +1,13 @@
 """Where files go, and how one takes the place of another."""
 
 import os
-import signal
-import subprocess
-import sys
 
 import pytest
 
 from ggpy import files
 from ggpy.schedule.tuning import tuning_folder
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's modes and signals")
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's modes")
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664])
@@ -18,12 +15,10 @@ def test_it_has_the_old_mode_and_is_private_until_then(tmp_path, mode):
     path = tmp_path / "saved"
     path.touch()
     path.chmod(mode)
-    handler = signal.getsignal(signal.SIGTERM)
     with files.replacing(path) as temporary:
         temporary.write_text("new")
         assert temporary.stat().st_mode & 0o777 == 0o600
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", mode)
-    assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_it_is_on_the_disk_before_the_old_one_goes(tmp_path, monkeypatch):
@@ -32,20 +27,6 @@ def test_it_is_on_the_disk_before_the_old_one_goes(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda file: seen.append((os.read(file, 9), path.read_text())))
     files.write_text(path, "new")
     assert seen == [(b"new", "old")]
-
-
-TERMINATED = """
-import pathlib, signal, sys
-from ggpy import files
-with files.replacing(pathlib.Path(sys.argv[1])) as temporary:
-    temporary.write_text("half")
-    signal.raise_signal(signal.SIGTERM)
-"""
-
-
-def test_a_process_that_is_told_to_end_leaves_no_part_of_it(tmp_path):
-    ended = subprocess.run([sys.executable, "-c", TERMINATED, tmp_path / "saved"])
-    assert (ended.returncode, list(tmp_path.iterdir())) == (-signal.SIGTERM, [])
 
 
 def test_a_folder_in_the_environment_may_start_at_home(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """What the cpu backend declares, and how it stores consts and records plans."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Rates, Task
 from ggpy.codegen.lower import lowers_to
 from ggpy.codegen.program import Form
-from ggpy.forks import pause_for_forks
+from ggpy.forks import cached_property, pause_for_forks
 from ggpy.fusion.registry import Condition
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.leaves import Const
@@ -89,7 +88,7 @@ class CpuBackend(gg.HostBackend):
         self._slabs = Slabs(self.allocate)
         pause_for_forks(self.lock)
 
-    @functools.cached_property
+    @cached_property
     def _crew(self) -> Crew:
         return Crew(self.target)
 

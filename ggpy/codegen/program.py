@@ -29,9 +29,9 @@ import hashlib
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from ggpy.forks import cached_property
 from ggpy.rounding import power_above
 
 ROWS = 0

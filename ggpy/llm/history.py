@@ -19,6 +19,7 @@ class Snapshot(Lease):
     def __init__(self, runner: Runner, position: int) -> None:
         super().__init__(runner.shelf, runner.take_shelf_slot())
         self.position = position
+        self.was_shared = False
 
 
 @dataclass
@@ -35,11 +36,15 @@ class History:
         return max(self.floor, length - self.limit)
 
     def copy(self) -> "History":
+        for snapshot in self.snapshots:
+            snapshot.was_shared = True
         return dataclasses.replace(self, snapshots=list(self.snapshots), tokens=list(self.tokens))
 
     def before_steps(self, runner: Runner, count: int) -> None:
         """Make room for the snapshots of so many steps, so that none of them can fail."""
-        runner.reserve_shelf(min(count, 2 if self.limit <= _LONGEST_GAP else _MOST_SNAPSHOTS))
+        most = 2 if self.limit <= _LONGEST_GAP else _MOST_SNAPSHOTS
+        reusable = sum(not snapshot.was_shared for snapshot in self.snapshots)
+        runner.reserve_shelf(min(count, most - reusable))
         runner.copier.prepare_shelve(runner.shelf)
 
     def before_step(self, runner: Runner, slot: int, length: int) -> None:

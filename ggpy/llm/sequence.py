@@ -1,6 +1,5 @@
 """One stream of tokens through a model."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -60,7 +59,7 @@ class Sequence:
 
         After it is set, the earlier tokens cannot be rolled back.
         """
-        with self._runner.lock, _in_use(self):
+        with self._runner.lock, _InUse(self):
             return self._runner.pools.read_recurrent(self._slot)
 
     @state.setter
@@ -69,7 +68,7 @@ class Sequence:
             flat = np.asarray(flat, np.float32)
         except (TypeError, ValueError) as error:
             raise gg.ShapeError(f"state: expected an array of numbers: {error}") from None
-        with self._runner.lock, _in_use(self), Uninterrupted():
+        with self._runner.lock, _InUse(self), Uninterrupted():
             self._runner.pools.write_recurrent(self._slot, flat)
             self._history = History(self._history.limit, floor=self._length)
 
@@ -85,7 +84,7 @@ class Sequence:
         ids = check_tokens(tokens, runner.network.vocabulary)
         if not ids:
             raise gg.Error("feed: expected at least one token, got none")
-        with runner.lock, _in_use(self):
+        with runner.lock, _InUse(self):
             wanted: Logits = "all" if logits == "all" else "last" if logits else "none"
             joined = None
             if len(ids) == 1 and wanted != "all":  # decoding, where every microsecond shows
@@ -107,18 +106,16 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """An independent copy, with the same history."""
-        with self._runner.lock:
-            history = self._history  # before the check, as closing drops it
-            with _in_use(self):
-                twin = Sequence(self._runner, self._identity, history.limit)
-                self._runner.copier.fork(self._slot, twin._slot, self._length)
+        with self._runner.lock, _InUse(self) as (history,):
+            twin = Sequence(self._runner, self._identity, history.limit)
+            self._runner.copier.fork(self._slot, twin._slot, self._length)
             twin._length, twin._history = self._length, history.copy()
             return twin
 
     def rollback(self, count: int) -> None:
         """Take back the last `count` tokens, which must lie within the history."""
         count, runner = check_integer("rollback", count, least=0), self._runner
-        with runner.lock, _in_use(self):
+        with runner.lock, _InUse(self):
             most = self._length - self._history.earliest(self._length)
             if count > most:
                 raise gg.Error(
@@ -144,8 +141,7 @@ class Sequence:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sequence and its history to a file, for `Model.restore`."""
         runner = self._runner
-        with runner.lock, _in_use(self):
-            history = self._history
+        with runner.lock, _InUse(self) as (history,):
             saved = saving.Saved(
                 length=self._length,
                 history=history.limit,
@@ -179,14 +175,24 @@ class Sequence:
         return result
 
 
-def _in_use(*sequences: Sequence) -> contextlib.AbstractContextManager[object]:
-    """Their slots stay theirs through this block, even if another thread closes them."""
-    leases = [sequence._lease for sequence in sequences]
-    if not all(leases):
-        raise gg.Error("the sequence is closed")
-    if any(sequence._is_torn for sequence in sequences):
-        raise gg.Error("the sequence's state is lost, as one of its steps ended half way")
-    return contextlib.nullcontext(leases)
+class _InUse:
+    """Their slots and histories last through this block, even if another thread closes them."""
+
+    def __init__(self, *sequences: Sequence) -> None:
+        self._histories = [sequence._history for sequence in sequences]
+        self._leases = [sequence._lease for sequence in sequences]
+        if not all(self._leases):
+            self._leases.clear()  # a traceback would keep them
+            raise gg.Error("the sequence is closed")
+        if any(sequence._is_torn for sequence in sequences):
+            self._leases.clear()
+            raise gg.Error("the sequence's state is lost, as one of its steps ended half way")
+
+    def __enter__(self) -> list[History]:
+        return self._histories
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 class _Moving(Uninterrupted):
@@ -231,7 +237,7 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
     for sequence in sequences:
         if not isinstance(sequence, Sequence) or sequence._runner is not runner:
             raise gg.Error(f"step: {sequence!r} is not a sequence of this model")
-    with runner.lock, _in_use(*sequences):
+    with runner.lock, _InUse(*sequences):
         slots, starts = [x._slot for x in sequences], [x._length for x in sequences]
         longest = max(starts, default=0)
         runner.check_room(longest, 1)

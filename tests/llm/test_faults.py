@@ -183,7 +183,10 @@ def test_no_memory_for_a_later_snapshot_stops_a_feed_before_its_first_step(tmp_p
         patch.setattr(runner.Runner, "grow", no_room)
         sequence.feed(TOKENS[:8])
     assert len(sequence) == 0
-    assert_whole([sequence], true_logits(TOKENS[:8]))
+    sequence.feed(TOKENS[:8])
+    sequence.feed(TOKENS[8:16])
+    assert sequence._runner.shelf.slots == 2
+    assert_whole([sequence], true_logits(TOKENS[:17]))
 
 
 def test_no_memory_for_all_the_logits_moves_nothing(written, monkeypatch):

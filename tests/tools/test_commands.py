@@ -212,3 +212,17 @@ def test_a_full_disk_under_stdout_ends_with_one_line():
     with open("/dev/full", "w") as full:
         ended = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE)
     assert (ended.returncode, ended.stderr) == (1, b"ggpy: [Errno 28] No space left on device\n")
+
+
+TERMINATED_AT_THE_LAST_MOMENT = """
+import os, signal
+from ggpy_tools.cli import main
+os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)
+main()
+"""
+
+
+def test_a_command_that_is_told_to_end_leaves_no_part_of_its_output(folder, tmp_path):
+    command = [sys.executable, "-c", TERMINATED_AT_THE_LAST_MOMENT, "convert", folder]
+    assert subprocess.run([*command, "-o", tmp_path / "out.gguf"]).returncode == 143
+    assert list(tmp_path.iterdir()) == [folder]

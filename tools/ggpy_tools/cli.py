@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit("ggpy: stdout is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot
+    # By default it skips every `finally`, and would leave workers and half-written files.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         _dispatch(arguments)
     except KeyboardInterrupt:
@@ -28,6 +31,8 @@ def main(arguments: list[str] | None = None) -> None:
             output = sys.stdout.fileno()
             os.dup2(os.open(os.devnull, os.O_WRONLY), output)
         sys.exit(1 if isinstance(error, BrokenPipeError) else _one_line(str(error)))
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def application() -> "typer.Typer":

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy import forks
 from ggpy_cpu import CpuBackend, cores
 from tests.measures import nmse
 
@@ -122,6 +123,20 @@ def test_a_child_forked_while_another_thread_compiles_can_compile(lock):
         print(os.waitpid(child, 0)[1])
     """
     assert python(script).split() == ["0"]
+
+
+def test_a_spans_properties_wait_for_no_other_span():
+    """Such a lock would stay held in a forked child."""
+
+    class Slow:
+        @forks.cached_property
+        def value(self):
+            return barrier.wait(20)
+
+    barrier = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as threads:
+        assert sorted(threads.map(lambda _: Slow().value, range(2))) == [0, 1]
+    assert isinstance(gg.Span.inputs, forks.cached_property)
 
 
 def test_only_steps_whose_memory_meets_have_a_barrier_between_them():

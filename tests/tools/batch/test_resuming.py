@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import ggpy as gg
 from ggpy.llm import saving
 from ggpy_tools.batch.journal import Journal, open_journal
 from tests.llm import tiny
@@ -82,6 +83,15 @@ def test_a_tokenizer_is_known_by_its_content(batch, folder, interrupted):
     tiny.write_tokenizer(folder / "model", "{{ messages[0].content }}")
     assert "begun with another tokenizer;" in batch(FLAGS).status
     assert batch(f"{FLAGS} --tokenizer words")[:2] == (0, expected.generated(ROWS, 3))
+
+
+def test_a_job_that_had_no_tokenizer_does_not_go_on_with_one():
+    with contextlib.suppress(KeyboardInterrupt), open_journal(PROGRESS, {"tokenizer": {}}) as job:
+        job.add(1, {})
+        raise KeyboardInterrupt
+    later = open_journal(PROGRESS, {"tokenizer": {"tokens": "a"}})
+    with pytest.raises(gg.FileError, match="another tokenizer"), later:
+        pass
 
 
 def test_a_job_goes_on_in_a_release_that_reads_one_more_setting(batch, interrupted, monkeypatch):

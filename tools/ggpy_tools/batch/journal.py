@@ -91,9 +91,9 @@ def _prepare(database: sqlite3.Connection, path: Path | None, identity: dict[str
 
 def _agree(stored: Any, ours: Any) -> bool:
     """Only the names on both sides count, as a later release may read more from a model."""
-    if isinstance(stored, dict) and isinstance(ours, dict):
-        common = stored.keys() & ours.keys()
-        return not stored or (bool(common) and all(_agree(stored[x], ours[x]) for x in common))
+    are_tables = isinstance(stored, dict) and isinstance(ours, dict)
+    if are_tables and (common := stored.keys() & ours.keys()):
+        return all(_agree(stored[name], ours[name]) for name in common)
     return bool(stored == ours)
 
 

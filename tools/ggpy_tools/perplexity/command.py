@@ -97,7 +97,7 @@ def perplexity(
                     base_precision or precision,
                     threads,
                     context,
-                    **({} if base_backend else split),
+                    **({} if base_backend or stages else split),  # stages may hold every GPU
                 )
                 base = Base(
                     other.vocabulary, lambda i: scores.predict(other, chunks[i], start_token)
