@@ -26,6 +26,8 @@ from ggpy_cuda.tiling import TILE_FLOPS
 OLDEST_ARCHITECTURE = 70
 STATIC_SHARED_BYTES = 8 << 10
 """What a kernel's reductions may take of a block's shared memory."""
+SPARE_KERNELS = 1024
+"""How many stay loaded beyond those that plans hold."""
 _DLPACK_CUDA = 2
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _SHARED_PERCENT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_100OUT
@@ -95,7 +97,7 @@ class CudaBackend(gg.Backend):
             )
         has_policies = properties.get("persistingL2CacheMaxSize", 0) > 0
         self._window_bytes = properties.get("accessPolicyMaxWindowSize", 0) * has_policies
-        self._functions: dict[Code, Any] = {}
+        self._recent: dict[Code, Any] = {}  # loaded functions, the oldest first
         self._rooms: dict[Const, Buffer] = {}  # for `store`, which is asked one const at a time
         with self._current:
             self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -195,7 +197,7 @@ class CudaBackend(gg.Backend):
         held = self._hold([x for x in arguments if isinstance(x, gg.Tensor)], buffers)
 
         with self._current:
-            self._load({launch.code for launch in launches})
+            functions = self._load({launch.code for launch in launches})
             self._stream.begin_capture()
             try:
                 for earlier, task in zip([None, *work], work):
@@ -204,18 +206,19 @@ class CudaBackend(gg.Backend):
                             _address(task.destination), _address(task.source), task.source.nbytes
                         )
                     else:
-                        self._launch(task, held, scratch, isinstance(earlier, Launch))
+                        follows_one = isinstance(earlier, Launch)
+                        self._launch(task, functions[task.code], held, scratch, follows_one)
             finally:
                 graph = self._stream.end_capture()
 
-        def replay(alive: object = (scratch, held, work)) -> None:
+        def replay(alive: object = (scratch, held, work, functions)) -> None:
             with self._current:
                 graph.launch(self._stream)
 
         return replay
 
-    def _load(self, codes: set[Code]) -> None:
-        missing = [code for code in codes if code not in self._functions]
+    def _load(self, codes: set[Code]) -> dict[Code, Any]:
+        missing = [code for code in codes if code not in self._recent]
         for code, binary in zip(missing, compile_all(missing, self.card.architecture)):
             module = self._cupy.cuda.Module()
             module.load(binary)
@@ -225,10 +228,20 @@ class CudaBackend(gg.Backend):
             if self.card.overlaps:
                 # Kernels overlap on a processor only if they divide its cache in the same way.
                 set_attribute(function.ptr, _SHARED_PERCENT, 100)
-            self._functions[code] = function
+            self._recent[code] = function
+        functions = {code: self._recent.pop(code) for code in codes}
+        self._recent |= functions
+        while len(self._recent) > SPARE_KERNELS:
+            del self._recent[next(iter(self._recent))]
+        return functions
 
     def _launch(
-        self, launch: Launch, held: dict[gg.Tensor, Buffer], scratch: Buffer, follows_one: bool
+        self,
+        launch: Launch,
+        function: Any,
+        held: dict[gg.Tensor, Buffer],
+        scratch: Buffer,
+        follows_one: bool,
     ) -> None:
         def words(argument: gg.Tensor | Scratch | int) -> tuple[int, ...]:
             if not isinstance(argument, gg.Tensor):
@@ -245,7 +258,7 @@ class CudaBackend(gg.Backend):
         window = weights.widest_range(consts, self._window_bytes)
         code = launch.code
         driver.launch(
-            self._functions[code].ptr,
+            function.ptr,
             launch.grid or launch.blocks,
             code.threads,
             code.shared_bytes,

@@ -53,6 +53,14 @@ def test_dropping_a_plan_frees_its_memory(cupy):
     assert device.free_memory() - held > 2**32
 
 
+def test_few_kernels_stay_loaded_but_a_plan_keeps_its_own(cupy, monkeypatch):
+    monkeypatch.setattr("ggpy_cuda.backend.SPARE_KERNELS", 2)
+    plans = [compile_on("cuda", gg.input("x", 4) * (n + 0.5)) for n in range(5)]
+    gc.collect()
+    assert len(gg.discovery.backend("cuda")._recent) == 2
+    assert [plan(x=np.ones(4))[0] for plan in plans] == [0.5, 1.5, 2.5, 3.5, 4.5]
+
+
 def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):
     rows = 257  # of 4 KiB: each matrix is just over half of a page
     weights = [gg.const(np.full((rows, 1024), n, np.float32)) for n in range(200)]
