@@ -51,7 +51,8 @@ def flash_attn_ext(
     `q` is `[sequences, heads, tokens, size]`; `k` and `v` are `[sequences, kv_heads, keys, size]`,
     or pools in which each sequence has one of the `slots`. Head `h` reads key head
     `h // (heads / kv_heads)`. A sequence sees its first `lengths[s]` keys, and a token the keys up
-    to `positions[s, t]`; the rest are never read. A token that sees no key gives zeros.
+    to `positions[s, t]`; keys past all of these may hold anything.
+    A token that sees no key gives zeros.
     `scale` is `1 / sqrt(size)` by default. `max_bias` and `sinks` are as in `soft_max`; a
     `logit_softcap` of `c` turns each scaled score into `c * tanh(score / c)` before the mask.
     """
