@@ -1,6 +1,7 @@
 """The interface that a backend implements."""
 
 import abc
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from ggpy.graph.leaves import Const
 from ggpy.graph.tensor import Tensor
 from ggpy.rounding import round_up
 from ggpy.span import Options, Span
+
+_lock_orders = itertools.count(0, -1)
 
 
 class Buffer(NamedTuple):
@@ -85,6 +88,8 @@ class Backend(abc.ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.lock = threading.RLock()
+        self.lock_order = next(_lock_orders)
+        """Whoever needs several backends' locks takes the newest first, as a fork does."""
         self.claim_scratch: Callable[[int], None] = lambda nbytes: None
         """`record` calls this before it allocates memory of its own, which a budget may refuse."""
 

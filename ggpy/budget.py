@@ -33,13 +33,17 @@ class Budget:
         if not isinstance(pin, Mapping) or not all(isinstance(glob, str) for glob in pin):
             raise Error(f"compile: pin gives backends by a glob on tensors' names; got {pin!r}")
         self.backends = discovery.listed(names)
-        self.limits = {discovery.backend(name): int(size) for name, size in budgets.items()}
-        self.pins = {glob: discovery.backend(name) for glob, name in pin.items()}
+        self.limits = {self._named(name): int(size) for name, size in budgets.items()}
+        self.pins = {glob: self._named(name) for glob, name in pin.items()}
         self.homes: dict[Tensor, Backend] | None = None  # of weights, if all plans must agree
         self.make_room: Callable[[], None] = lambda: None  # drops what can be built again
         self.advice = ""  # ends a refusal
         self._charges: dict[Backend, weakref.WeakKeyDictionary[Any, int]]
         self._charges = defaultdict(weakref.WeakKeyDictionary)
+
+    def _named(self, name: Any) -> Backend:
+        """A listed backend may be the caller's own object."""
+        return next((x for x in self.backends if x.name == name), None) or discovery.backend(name)
 
     def pinned(self, tensor: Tensor) -> Backend | None:
         """By the first glob that matches."""

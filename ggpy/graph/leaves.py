@@ -123,7 +123,7 @@ class State(Tensor):
         while True:
             holder = self.holder
             with contextlib.ExitStack() as locks:
-                for backend in sorted(filter(None, (holder, target)), key=lambda x: x.name):
+                for backend in sorted(filter(None, (holder, target)), key=lambda x: x.lock_order):
                     locks.enter_context(backend.lock)
                 locks.enter_context(self._lock)
                 if self.holder is holder:

@@ -39,7 +39,7 @@ class Plan:
         self._places = placement.places
         self._single = single
         self._states = [(x, b) for x, b in placement.places.items() if isinstance(x, State)]
-        backends = sorted(set(placement.places.values()), key=lambda backend: backend.name)
+        backends = sorted(set(placement.places.values()), key=lambda backend: backend.lock_order)
         self._locks = [backend.lock for backend in backends]
         self._inputs = Inputs(inputs, bound.blocks.values())
         self._outputs = [self._reader(tensor) for tensor in self._graph.outputs]

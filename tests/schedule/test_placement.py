@@ -160,3 +160,13 @@ def test_the_arena_reuses_the_memory_of_dead_values(monkeypatch):
         y = -y
     assert gg.compile(y, small)(x=np.ones(1024))[0] == 1
     assert sorted(sizes) == [4096, 2 * 4096]
+
+
+def test_a_budget_or_a_pin_may_name_a_backend_that_the_caller_made(need):
+    own = gg.discovery.backend_class(need("cpu"))(target="portable")
+    weight = gg.const(np.ones((64, 64), np.float32), name="w")
+    y = gg.mul_mat(weight, gg.input("x", 64))
+    with pytest.raises(gg.BackendError, match="budget"):
+        gg.compile(y, own, budgets={"cpu": 1000})
+    gg.compile(y, ["numpy", own], pin={"w": "cpu"})
+    assert weight.has_buffer(own)

@@ -125,6 +125,29 @@ def test_a_child_forked_while_another_thread_compiles_can_compile(lock):
     assert python(script).split() == ["0"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.parametrize("names", ["aa", "ab"])
+def test_states_plans_and_forks_take_two_backends_locks_in_one_order(names):
+    script = f"""
+        import os, signal, sys, threading, numpy as np, ggpy as gg
+        from ggpy_cpu import CpuBackend
+
+        backends, states = list(map(CpuBackend, {names!r})), [gg.state(np.zeros(4)) for _ in "st"]
+        plans = [gg.compile([], x, updates={{s: s + 1}}) for x in backends for s in states]
+        threads = [threading.Thread(target=lambda p=p: [p() for _ in range(3000)]) for p in plans]
+        signal.alarm(60)
+        sys.setswitchinterval(1e-5)
+        for thread in threads:
+            thread.start()
+        for _ in range(20):
+            os.waitpid(os.fork() or os._exit(0), 0)
+        for thread in threads:
+            thread.join()
+        print(*(int(state.read()[0]) for state in states))
+    """
+    assert python(script).split() == ["6000", "6000"]
+
+
 def test_a_spans_properties_wait_for_no_other_span():
     """Such a lock would stay held in a forked child."""
 

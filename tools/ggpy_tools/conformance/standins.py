@@ -85,7 +85,7 @@ class Forwarder(StandIn):
         super().__init__(original.name, original)
         self.original = original
         self.description = original.description
-        self.lock = original.lock
+        self.lock, self.lock_order = original.lock, original.lock_order
 
     def allocate(self, nbytes: int) -> Buffer:
         return self.original.allocate(nbytes)
