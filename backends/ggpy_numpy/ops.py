@@ -14,7 +14,6 @@ import ggpy as gg
 from ggpy import Tensor
 from ggpy.graph.op import AnyOp
 from ggpy.graph.ops import attention
-from ggpy.graph.ops.movement import largest
 from ggpy.graph.ops.positional import Margins
 from ggpy.graph.ops.windows import LOWEST, Window
 
@@ -54,9 +53,8 @@ def get_rows(node: Tensor, table: ndarray, ids: ndarray) -> ndarray:
 
 @reference(gg.set_rows)
 def set_rows(node: Tensor, table: ndarray, rows: ndarray, ids: ndarray) -> ndarray:
-    limit = largest(node.dtype) or np.inf
     result = table.astype(np.float64)
-    result[_rows(table, ids)] = wide(rows).clip(-limit, limit)
+    result[_rows(table, ids)] = wide(rows)
     return result
 
 

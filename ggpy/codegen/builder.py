@@ -144,8 +144,6 @@ class Builder:
                 raise Unsupported("it computes the table that it writes into")
             value = self.value(written, at).to("i32" if node.dtype == "i32" else "f32")
             at = self.table_index(table, ids, at)
-            if largest := movement.largest(node.dtype):
-                value = Math.minimum(Math.maximum(value, -largest), largest)
         else:
             value = self.value(node, at)
         access, offset = self.address(node, at)

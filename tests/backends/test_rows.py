@@ -100,11 +100,15 @@ def test_zero_and_minus_zero_are_different_kernels(backend):
     assert signs == [False, True]
 
 
-def test_a_half_precision_cache_saturates(backend):
-    cache = gg.state(np.zeros((3, 2), np.float16))
-    written = gg.set_rows(cache, gg.input("rows", (1, 2)), gg.const([1]))
-    compile_on(backend, [], updates={cache: written})(rows=[[1e6, -1e6]])
-    assert cache.read().tolist() == [[0, 0], [65504, -65504], [0, 0]]
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_rows_of_a_half_precision_table_are_rounded_and_never_clipped(backend, dtype):
+    rows = np.array([[1e6, -1e6, 65519, 65520, np.inf, -np.inf, np.nan, 0.1]], np.float32)
+    with np.errstate(over="ignore"):
+        rounded = rows.astype(np.float16)
+    cache = gg.state(np.zeros((2, 8), np.float16))
+    written = gg.set_rows(cache, gg.input("rows", (1, 8), dtype), gg.const([1]))
+    compile_on(backend, [], updates={cache: written})(rows=rows if dtype == "f32" else rounded)
+    np.testing.assert_array_equal(cache.read(), [np.zeros(8), rounded[0]])
 
 
 def test_a_long_sum_of_like_terms_does_not_drift(tuned_backend):

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
-from ggpy.graph.layout import broadcast_shape
-from ggpy.graph.leaves import as_tensor
 from ggpy.graph.op import Kind, Limit, Op, op
 from ggpy.graph.ops.elementwise import exp, less, maximum, tanh, where
+from ggpy.graph.ops.masks import additive, sloped
 from ggpy.graph.ops.matmul import mul_mat
 from ggpy.graph.ops.movement import broadcast, cast, cont, dense, get_rows, zeros
 from ggpy.graph.ops.positional import places
-from ggpy.graph.ops.rows import max_rows, sloped, sum_rows
+from ggpy.graph.ops.rows import max_rows, sum_rows
 from ggpy.graph.ops.windows import LOWEST
 from ggpy.graph.tensor import Operand, Tensor
 
@@ -68,9 +67,8 @@ def flash_attn_ext(
     operands = {"q": _along_rows(q), "k": _along_rows(k), "v": _along_rows(v)}
     max_bias = checks.number(_WHO, "max_bias", max_bias, least=0)
     if mask is not None:
-        mask, scores = as_tensor(_WHO, mask), (sequences, heads, tokens, keys)
-        if broadcast_shape(_WHO, mask.shape, scores) != scores:
-            raise ShapeError(f"{_WHO}: the mask {mask.shape} is larger than the scores {scores}")
+        scores = (sequences, heads, tokens, keys)
+        mask = additive(_WHO, mask, scores)
         mask = sloped(mask, heads, max_bias) if max_bias else mask
         operands["mask"] = broadcast(_floating(mask), scores)
     operands |= checks.per_sequence(_WHO, sequences, slots=slots, lengths=lengths)

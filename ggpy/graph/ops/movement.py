@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
 from ggpy.graph.layout import Shape, as_axis, as_shape
@@ -150,7 +148,7 @@ def _rows_written(node: Tensor) -> Iterator[Limit]:
 
 @op(Kind.SCATTER, flops=0, limits=_rows_written)
 def set_rows(table: Operand, rows: Operand, ids: Operand) -> Tensor:
-    """The table with `table[ids] = rows`, for distinct ids. Finite values stay finite in f16."""
+    """The table with `table[ids] = rows`, for distinct ids. Rows round as `cast` does."""
     table = checks.ranked("set_rows", "the table", table, 2)
     dtypes.check_dtype("set_rows: the table", table.dtype, dtypes.PLAIN)
     ids = _row_ids("set_rows", table, ids)
@@ -184,8 +182,3 @@ def write_slots(pool: Tensor, values: Tensor, slots: Tensor | None) -> Tensor:
     if _lies_transposed(pool):
         return write_slots(pool.mT, values.mT, slots).mT
     return set_rows(_as_rows(pool), _as_rows(values), slots).reshape(pool.shape)
-
-
-def largest(dtype: str) -> float | None:
-    """Where values saturate when they are written into a table of this type."""
-    return float(np.finfo(np.float16).max) if dtype == "f16" else None

@@ -4,14 +4,13 @@ import math
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
-from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.leaves import as_tensor
 from ggpy.graph.op import AnyOp, Kind, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
+from ggpy.graph.ops.masks import additive, sloped
 from ggpy.graph.ops.movement import cast, concat, zeros
 from ggpy.graph.ops.positional import arange
 from ggpy.graph.tensor import Operand, Tensor
-from ggpy.rounding import power_below
 
 MAX_EXACT = 2**24
 """f32 holds every integer up to this."""
@@ -174,9 +173,7 @@ def soft_max(
     x = checks.ranked("soft_max", "the input", x)
     operands = {"x": x}
     if mask is not None:
-        mask = operands["mask"] = as_tensor("soft_max", mask)
-        if broadcast_shape("soft_max", x.shape, mask.shape) != x.shape:
-            raise ShapeError(f"soft_max: the mask {mask.shape} is larger than the input {x.shape}")
+        operands["mask"] = additive("soft_max", mask, x.shape)
     scale = checks.number("soft_max", "scale", scale)
     max_bias = checks.number("soft_max", "max_bias", max_bias, least=0)
     if max_bias or sinks is not None:
@@ -185,15 +182,6 @@ def soft_max(
         operands["sinks"] = checks.shaped("soft_max", "sinks", sinks, (x.shape[-3],))
     params = {"scale": scale, "max_bias": max_bias, "roles": tuple(operands)}
     return Tensor(soft_max, x.shape, "f32", *operands.values(), **params)
-
-
-def sloped(mask: Tensor, heads: int, max_bias: float) -> Tensor:
-    """A mask `[..., tokens, keys]` times each head's ALiBi slope."""
-    # The first power of two of the heads take a geometric series, and the rest fall between.
-    series = power_below(heads)
-    head = arange(heads)[:, None, None]
-    steps = where(less(head, series), head + 1.0, head + (0.5 - series))
-    return mask * exp(steps * (-math.log(2) * max_bias / series))
 
 
 @soft_max.decomposition
