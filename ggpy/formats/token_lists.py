@@ -11,6 +11,7 @@ from ggpy.formats.tokenizer_json import number_tokens, read_config
 from ggpy.formats.vocabulary import BYTE_LETTERS, Kind, Vocabulary
 
 WORLD_FILE = "rwkv_vocab_v20230424.txt"
+BLANK_LINE = "\n\n"
 WORLD_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}: {{ message['content'] | trim }}{{ '\\n\\n' }}"
@@ -32,6 +33,15 @@ def read_world(path: Path) -> Vocabulary:
         roles["eot"] = tokens.index(r"\n\n")
     template = read_config(path.parent).template or WORLD_TEMPLATE
     return Vocabulary(path, "rwkv", tokens, kinds, roles, chat_template=template)
+
+
+def ends_turns_with_blank_line(vocabulary: Vocabulary) -> bool:
+    """RWKV World has no control token for the end of a turn."""
+    if vocabulary.model != "rwkv":
+        return False
+    ends = [vocabulary.tokens[token] for token in vocabulary.roles.values()]
+    template = vocabulary.chat_template or ""
+    return r"\n\n" in ends or template == "rwkv-world" or r"\n\n" in template.replace("\n", r"\n")
 
 
 def read_tiktoken(path: Path, pre: str) -> Vocabulary:

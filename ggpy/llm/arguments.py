@@ -20,6 +20,13 @@ def check_integer(name: str, value: Any, least: int, most: int | None = None) ->
     return operator.index(value)
 
 
+def check_limit(name: str, value: Any) -> int | None:
+    """A count or a seed, for which both None and llama.cpp's -1 mean that there is none."""
+    if value is None or (hasattr(value, "__index__") and value == -1):
+        return None
+    return check_integer(name, value, least=0)
+
+
 def check_options(who: str, given: Iterable[str], *takers: Callable[..., Any]) -> None:
     """For keywords that are passed on to these functions."""
     parameters = [x for taker in takers for x in inspect.signature(taker).parameters.values()]

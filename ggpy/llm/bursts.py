@@ -32,6 +32,7 @@ class Bursts:
     def suits(self, sampler: Sampler) -> bool:
         vocabulary = self._runner.network.vocabulary
         few = sampler.most_candidates(vocabulary) <= MOST_CANDIDATES
+        few = few and not sampler.penalises  # the graph of `choose` has no penalty
         return few and vocabulary <= _MOST_IDS and self._runner.on_one_accelerator
 
     def _prepare(self, sampler: Sampler) -> gg.Plan:

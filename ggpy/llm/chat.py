@@ -38,7 +38,7 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]  # bos_token and the like, which templates refer to
 
-    def render(self, messages: Any) -> str:
+    def render(self, messages: Any, **variables: Any) -> str:
         """The conversation as text, ending where the assistant's reply begins."""
         is_list = isinstance(messages, list | tuple) and len(messages) > 0
         if not is_list or not all(map(_is_message, messages)):
@@ -50,6 +50,7 @@ class ChatTemplate:
         if re.fullmatch(r"[\w.-]+", source):
             raise self._failure(f"{source!r} is a name, and ggpy knows only {', '.join(_NAMED)}")
         values = {"messages": messages, "add_generation_prompt": True, "tools": None}
+        values |= {"documents": None, **variables}
         try:
             request = [source, {**self.special_tokens, **values}, MOST_SECONDS]
             line = json.dumps(request, default=_as_dict)

@@ -1,7 +1,6 @@
 """A loaded model: logits, sequences and text."""
 
 import functools
-import itertools
 import logging
 import os
 import sys
@@ -11,12 +10,13 @@ from typing import Any
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats import Checkpoint
+from ggpy.formats import Checkpoint, generation
 from ggpy.llm import saving
-from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_options, check_tokens
+from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
 from ggpy.llm.bursts import Bursts
+from ggpy.llm.reply import Reply
 from ggpy.llm.runner import Runner
-from ggpy.llm.sampling import Sampler, check_best
+from ggpy.llm.sampling import DEFAULTS, Sampler, check_best
 from ggpy.llm.sequence import Sequence, restore_into, step_together
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 from ggpy.rounding import power_above
@@ -81,33 +81,72 @@ class Model:
             ).plan
 
     def generate(
-        self, prompt: Prompt, max_tokens: int | None = 512, **sampling: Any
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 512,
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        documents: list[dict[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
     ) -> Iterator[str]:
         """Stream the text that follows a prompt: text, token ids, or chat messages.
 
-        `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`.
+        `sampling` is as for `sampler`. The other keywords are the chat template's variables.
         """
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise gg.Error(f"chat_template_kwargs: expected a dict, got {chat_template_kwargs!r}")
+        named = {"tools": tools, "documents": documents, "enable_thinking": enable_thinking}
+        variables = dict(chat_template_kwargs or {})
+        variables |= {name: value for name, value in named.items() if value is not None}
         tokenizer = self.tokenizer
-        if isinstance(prompt, str):
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            ids, before = tokenizer.encode_chat(prompt, **variables), []
+        elif variables:
+            raise gg.Error(f"generate: {', '.join(variables)} needs chat messages as the prompt")
+        elif isinstance(prompt, str):
             ids = before = tokenizer.encode(prompt)
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            ids, before = tokenizer.encode_chat(prompt), []
         else:
             ids = before = check_tokens(prompt, self.vocabulary)  # type: ignore[arg-type]
-        return tokenizer.stream(self.generate_tokens(ids, max_tokens, **sampling), before)
+        tokens = self.generate_tokens(ids, max_tokens, **sampling)
+        return tokenizer.stream(tokens, before, self.stop_texts)
 
     def generate_tokens(
         self, prompt: Iterable[int], max_tokens: int | None = 512, **sampling: Any
     ) -> Iterator[int]:
-        """Stream token ids, until an end token, `max_tokens` or the end of the context."""
-        check_options("generate", sampling, Sampler)
+        """Stream token ids, until an end token, a stop text, `max_tokens` or a full context."""
         ids = check_tokens(prompt, self.vocabulary)
+        sampler = self.sampler(ids, **sampling)
         if not ids:
             raise gg.Error("generate: the prompt is empty")
         self._runner.check_room(0, len(ids))
-        if max_tokens is not None:
-            max_tokens = check_integer("max_tokens", max_tokens, least=0)
-        return self._continue(ids, max_tokens, Sampler(**sampling), self.stop_tokens)
+        return self._continue(ids, check_limit("max_tokens", max_tokens), sampler, Reply(self))
+
+    def sampler(self, prompt: Iterable[int], **options: Any) -> Sampler:
+        """One for a reply to this prompt. An option that is left out or None has its default."""
+        check_options("generate", options, Sampler)
+        given = {name: value for name, value in options.items() if value is not None}
+        sampler = Sampler(**self.sampling_defaults | given)
+        sampler.remember(prompt)
+        return sampler
+
+    @functools.cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """`temperature`, `top_k`, `top_p` and `min_p`: the model's own, or else the library's.
+
+        A model that asks for a penalty also has `repetition_penalty` and `repeat_last_n`.
+        """
+        return DEFAULTS | generation.sampling_defaults(self._checkpoint)
+
+    @functools.cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The texts that end a reply, such as RWKV's blank line. See `Reply`."""
+        try:
+            own = self.tokenizer.stop_texts
+        except gg.FileError:  # ids need no tokenizer
+            return ()
+        return own + generation.stop_texts(self._checkpoint)
 
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
@@ -118,11 +157,14 @@ class Model:
             return self._checkpoint.stop_tokens
 
     def _continue(
-        self, ids: list[int], max_tokens: int | None, sampler: Sampler, stops: frozenset[int]
+        self, ids: list[int], max_tokens: int | None, sampler: Sampler, reply: Reply
     ) -> Iterator[int]:
         with self.sequence() as sequence:
-            tokens = self._choices(sequence, ids, sampler, max_tokens)
-            yield from itertools.takewhile(lambda token: token not in stops, tokens)
+            for token in self._choices(sequence, ids, sampler, max_tokens):
+                if reply.add(token):
+                    yield token
+                if reply.stopped:
+                    return
 
     def _choices(
         self, sequence: Sequence, ids: list[int], sampler: Sampler, max_tokens: int | None

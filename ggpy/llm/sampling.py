@@ -2,30 +2,49 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.arguments import check_integer
+from ggpy.llm.arguments import check_integer, check_limit
+
+DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
 class Sampler:
-    """With llama.cpp's defaults and order: top-k, top-p, min-p, then temperature."""
+    """With llama.cpp's defaults and order: the penalty, top-k, top-p, min-p, then temperature.
+
+    `Model.sampler` makes one that has the model's own defaults, and has seen the prompt.
+    """
 
     def __init__(
         self,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
+        temperature: float = DEFAULTS["temperature"],
+        top_k: int = int(DEFAULTS["top_k"]),
+        top_p: float = DEFAULTS["top_p"],
+        min_p: float = DEFAULTS["min_p"],
         seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        repeat_last_n: int = -1,
     ) -> None:
         self.temperature = _check_range("temperature", temperature, math.inf)
         self.top_k = check_integer("top_k", top_k, least=0)
         self.top_p = _check_range("top_p", top_p, 1)
         self.min_p = _check_range("min_p", min_p, 1)
-        seed = None if seed is None else check_integer("seed", seed, least=0)
-        self._random = np.random.default_rng(seed)
+        self._penalty = _check_range("repetition_penalty", repetition_penalty, math.inf)
+        if not self._penalty:
+            raise gg.Error("repetition_penalty: expected more than 0; 1 turns it off")
+        self._last_n = check_limit("repeat_last_n", repeat_last_n)
+        self.penalises = self._penalty != 1 and self._last_n != 0
+        self._seen = np.empty(0, np.intp)
+        self._random = np.random.default_rng(check_limit("seed", seed))
+
+    def remember(self, tokens: Iterable[int]) -> None:
+        """Count these tokens, such as a prompt's, for the penalty. `choose` counts its own."""
+        if self.penalises:
+            seen = np.concatenate([self._seen, np.fromiter(tokens, np.intp)])
+            self._seen = seen[-self._last_n :] if self._last_n else seen
 
     def most_candidates(self, vocabulary: int) -> int:
         return min(self.top_k or vocabulary, vocabulary) if self.temperature else 1
@@ -35,6 +54,15 @@ class Sampler:
         return self._random.random()
 
     def choose(self, logits: np.ndarray) -> int:
+        if not self.penalises:
+            return self._choose(logits)
+        logits, seen = logits.copy(), logits[self._seen]
+        logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
+        token = self._choose(logits)
+        self.remember([token])
+        return token
+
+    def _choose(self, logits: np.ndarray) -> int:
         best = int(logits.argmax())  # a NaN wins this
         check_best(logits[best])
         if self.temperature == 0:

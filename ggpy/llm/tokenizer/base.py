@@ -8,14 +8,14 @@ from typing import Any
 import ggpy as gg
 from ggpy.llm.arguments import check_tokens
 from ggpy.llm.chat import ChatTemplate
-
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+from ggpy.llm.tokenizer.streaming import TextStream
 
 
 class Tokenizer(abc.ABC):
     vocabulary: int
     start_token: int | None = None  # the one that `encode` puts before every text
     stop_tokens: frozenset[int] = frozenset()
+    stop_texts: tuple[str, ...] = ()  # they end a reply, however they are tokenised
     chat_template: ChatTemplate | None = None
 
     @abc.abstractmethod
@@ -37,47 +37,49 @@ class Tokenizer(abc.ABC):
             raise gg.Error(f"encode: character {error.start} is not valid Unicode") from None
         return self._encode(text, add_special, parse_special)
 
-    def render_chat(self, messages: Any) -> str:
-        """A conversation as the model reads it, up to the start of the reply."""
+    def render_chat(
+        self,
+        messages: Any,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Any = None,
+        documents: Any = None,
+        **variables: Any,
+    ) -> str:
+        """A conversation as the model reads it. The keywords are the template's variables."""
         if self.chat_template is None:
             raise gg.Error("chat: this model has no chat template; give it plain text")
-        return self.chat_template.render(messages)
+        variables |= {"tools": tools, "documents": documents}
+        return self.chat_template.render(
+            messages, add_generation_prompt=add_generation_prompt, **variables
+        )
 
-    def encode_chat(self, messages: Any, reply: str = "") -> list[int]:
-        """A conversation, and then `reply` as the start of the answer."""
+    def encode_chat(self, messages: Any, reply: str = "", **variables: Any) -> list[int]:
+        """A conversation, and then `reply` as the start of the answer. See `render_chat`."""
         if not isinstance(reply, str):
             raise gg.Error(f"chat: expected text as the reply, got {reprlib.repr(reply)}")
         # The template writes the start token itself.
-        return self.encode(self.render_chat(messages) + reply, add_special=False)
+        return self.encode(self.render_chat(messages, **variables) + reply, add_special=False)
 
     def decode(self, tokens: Iterable[int], skip_special: bool = False) -> str:
         return self._decode(check_tokens(tokens, self.vocabulary), skip_special)
 
-    def stream(self, tokens: Iterable[int], before: Iterable[int] = ()) -> Iterator[str]:
+    def stream(
+        self, tokens: Iterable[int], before: Iterable[int] = (), stop: Iterable[str] = ()
+    ) -> Iterator[str]:
         """The text of `tokens` as they come, in whole characters and without special tokens.
 
-        A token's text can depend on its neighbour, so each is decoded after what came `before`.
+        They continue the tokens `before`. The text ends where one of the `stop` texts begins.
         """
-        window = list(before)
-        shown = self._length_of_whole_characters(window)
-        fresh = len(window)  # where the tokens since the last whole character begin
+        stream = self.text_stream(before, stop)
         for token in tokens:
-            window.append(token)
-            text = self._decode(window, True)[shown:]
-            whole = text.rstrip(_INCOMPLETE)
-            if not whole:
-                continue
-            yield whole
-            shown += len(whole)
-            if whole == text:
-                # The last piece is context enough, unless it starts inside a character.
-                piece = self._decode(window[fresh:], True)
-                if not piece.startswith(_INCOMPLETE):
-                    window, shown = window[fresh:], len(piece)
-                fresh = len(window)
+            if text := stream.add(token):
+                yield text
+            if stream.stopped:
+                return
+        if text := stream.finish():
+            yield text
 
-    def _length_of_whole_characters(self, ids: list[int]) -> int:
-        # Some decoders spoil a whole run of bytes for one unfinished character, so step back too.
-        ends = range(len(ids), max(len(ids) - 4, 0), -1)
-        texts = (self._decode(ids[:end], True).rstrip(_INCOMPLETE) for end in ends)
-        return max(map(len, texts), default=0)
+    def text_stream(self, before: Iterable[int] = (), stop: Iterable[str] = ()) -> TextStream:
+        """`stream`, for a loop that hands over one token at a time."""
+        return TextStream(lambda ids: self._decode(ids, True), before, stop)

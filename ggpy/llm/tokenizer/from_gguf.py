@@ -4,6 +4,7 @@ import functools
 import string
 from typing import Any
 
+from ggpy.formats.token_lists import BLANK_LINE, ends_turns_with_blank_line
 from ggpy.formats.vocabulary import Kind, Vocabulary
 from ggpy.llm.chat import ChatTemplate
 from ggpy.llm.tokenizer.base import Tokenizer
@@ -29,6 +30,7 @@ class GgufTokenizer(Tokenizer):
         self.start_token = roles["bos"] if source.add_bos else None
         ends = [token for token, text in enumerate(tokens) if text in _ENDS]
         self.stop_tokens = frozenset(ends + [roles[role] for role in _END_ROLES if role in roles])
+        self.stop_texts = (BLANK_LINE,) if ends_turns_with_blank_line(source) else ()
         self._kinds = list(source.kinds)
         for token in ends:
             if self._kinds[token] != Kind.USER_DEFINED:
@@ -55,8 +57,8 @@ class GgufTokenizer(Tokenizer):
             key=lambda each: -len(each[0].encode(errors="surrogateescape")),
         )
 
-    def encode_chat(self, messages: Any, reply: str = "") -> list[int]:
-        ids = super().encode_chat(messages, reply)
+    def encode_chat(self, messages: Any, reply: str = "", **variables: Any) -> list[int]:
+        ids = super().encode_chat(messages, reply, **variables)
         # Converters may take the start token out of a template, as llama.cpp adds it.
         is_missing = self.start_token is not None and ids[:1] != [self.start_token]
         return [self._source.roles["bos"], *ids] if is_missing else ids

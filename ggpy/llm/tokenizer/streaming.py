@@ -1,0 +1,69 @@
+"""From tokens to text, as they come."""
+
+from collections.abc import Callable, Iterable
+
+import ggpy as gg
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class TextStream:
+    """Gives whole characters, and ends before the first stop text, however that is tokenised.
+
+    A token's text can depend on its neighbour, so each is decoded after what came `before`.
+    """
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], before: Iterable[int], stop: Iterable[str]
+    ) -> None:
+        self._stop = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(text, str) and text for text in self._stop):
+            raise gg.Error(f"stop: expected texts that are not empty, got {stop!r}")
+        self.stopped = False
+        self._decode = decode
+        self._window = list(before)
+        self._shown = self._length_of_whole_characters(self._window)
+        self._fresh = len(self._window)  # where the tokens since the last whole character begin
+        self._held = ""  # it may turn out to begin a stop text
+
+    def add(self, token: int) -> str:
+        """The text that this token makes certain."""
+        text = self._held + self._characters(token)
+        if not self._stop:
+            return text
+        if starts := [text.index(stop) for stop in self._stop if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(starts)]
+        nearest = max(len(text) - max(map(len, self._stop)), 0)
+        unsure = (
+            start
+            for start in range(nearest, len(text))
+            if any(stop.startswith(text[start:]) for stop in self._stop)
+        )
+        end = next(unsure, len(text))
+        self._held = text[end:]
+        return text[:end]
+
+    def finish(self) -> str:
+        """What was held back, once no token is to follow."""
+        text, self._held = self._held, ""
+        return text
+
+    def _characters(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)[self._shown :]
+        whole = text.rstrip(_INCOMPLETE)
+        self._shown += len(whole)
+        if whole and whole == text:
+            # The last piece is context enough, unless it starts inside a character.
+            piece = self._decode(self._window[self._fresh :])
+            if not piece.startswith(_INCOMPLETE):
+                self._window, self._shown = self._window[self._fresh :], len(piece)
+            self._fresh = len(self._window)
+        return whole
+
+    def _length_of_whole_characters(self, ids: list[int]) -> int:
+        # Some decoders spoil a whole run of bytes for one unfinished character, so step back too.
+        ends = range(len(ids), max(len(ids) - 4, 0), -1)
+        texts = (self._decode(ids[:end]).rstrip(_INCOMPLETE) for end in ends)
+        return max(map(len, texts), default=0)
