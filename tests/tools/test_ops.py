@@ -73,6 +73,8 @@ def test_ggmls_file_and_another_machines_are_merged_in(ggpy, tmp_path):
         GGML.replace('","', '";"').replace('"1"', "TRUE").replace('"0"', "FALSE").encode(),
         ("sep=,\n" + GGML.replace('"1"', '"1.0"')).encode(),
         f"\n{GGML}\n,,,,,,\n{GGML}".encode(),
+        ("Ops, by case; H100\n\n" + GGML).encode(),
+        ("Ops, of one GPU;;;;;;\n;;;;;;\n" + GGML.replace('","', '";"')).encode(),
     ],
 )
 def test_a_file_that_a_spreadsheet_saved_is_read(tmp_path, saved):

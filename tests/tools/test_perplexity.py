@@ -125,10 +125,33 @@ def test_bad_input_ends_with_its_cause_and_loses_no_file(score, tmp_path):
         (["-c", 64], "has 67 tokens, and two chunks need 128"),
         (["--chunks", 0], "expected 1 or more"),
         (["-f", tmp_path / "absent"], "No such file"),
-        (["--kl-divergence-base", text], "not a file of logits"),
+        (["--kl-divergence-base", text], "a file that is being read"),
         (["--kl-divergence", "--kl-divergence-base", text], "not a file that"),
         (["--kl-divergence", "--kl-divergence-base", saved], "truncated"),
     ]:
         with pytest.raises(SystemExit, match=message):
             score(*flags)
     assert text.read_text() == TEXT + "\n"
+
+
+def test_the_text_and_chunks_must_be_those_of_the_file_of_logits(score, tmp_path):
+    score("--kl-divergence-base", tmp_path / "saved", "--chunks", 3)
+    flags = ["--kl-divergence", "--kl-divergence-base", tmp_path / "saved"]
+    alone = ggpy_output("perplexity", "-m", tmp_path / "model", "-b", "numpy", *flags)
+    assert figure(alone, "Final estimate") == pytest.approx(
+        figure(score(*flags), "Final estimate"), 1e-2
+    )
+    (tmp_path / "other").write_text(TEXT[::-1])
+    for more, message in [
+        (["-f", tmp_path / "absent"], "No such file"),
+        (["-f", tmp_path / "other"], "made from another text"),
+        (["-c", 16], "has chunks of 15 tokens"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            score(*flags, *more)
+
+
+def test_the_logits_never_replace_a_text_that_starts_like_them(score, tmp_path):
+    (tmp_path / "text").write_text("_logits_" + TEXT)
+    with pytest.raises(SystemExit, match="being read"):
+        score("--kl-divergence-base", tmp_path / "text")

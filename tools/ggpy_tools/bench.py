@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from typer import Option
+from typer import Context, Option
 
 import ggpy as gg
 from ggpy_tools import bench_compare, options
@@ -43,6 +43,7 @@ class Case(NamedTuple):
 
 
 def bench(
+    command: Context,
     source: Annotated[str | None, Option("-m", "--model", help="The model to time.")] = None,
     prompts: Annotated[
         str, Option("-p", "--n-prompt", help="Prompt sizes, as in 64,512; 0 is none.")
@@ -70,6 +71,8 @@ def bench(
 ) -> None:
     """Measure tokens a second, for prompts (pp) and for generation (tg)."""
     if compare and source is None:
+        used = {"compare", "output"} if output is Output.MD else {"compare"}
+        options.refuse_flags(command, "--compare", *(command.params.keys() - used))
         return _print_table(bench_compare.compare(*compare))
     if compare or source is None:
         raise gg.Error("give either a model with -m, or two files with --compare")
@@ -81,6 +84,10 @@ def bench(
     cases = [Case(*test, depth) for depth in _sizes("--depth", depths, least=0) for test in tests]
     if not cases:
         raise gg.Error("nothing to time: give -p, or -n and --sequences, a size above 0")
+    if not any(case.n_gen for case in cases) and batches not in ([], [1]):
+        options.refuse_flags(command, "-n 0", "sequences")
+    if not batches and "lengths" in options.given_flags(command) and _sizes("-n", lengths):
+        raise gg.Error("-n needs --sequences above 0")
     results = []
     if profile and stages:
         raise gg.Error("--profile times one plan, and --stages makes several")

@@ -3,11 +3,12 @@
 import contextlib
 import io
 import os
-import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
 
+from ggpy_tools import terminal
 from ggpy_tools.quoting import for_terminal
+from ggpy_tools.signals import exiting_on_signals
 
 if TYPE_CHECKING:
     import typer
@@ -17,12 +18,10 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: with 1 for a `gg.Error`, 2 for wrong usage, 130 for Ctrl-C."""
     if sys.stdout is None:
         sys.exit("ggpy: stdout is closed")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot
-    # By default it skips every `finally`, and would leave workers and half-written files.
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    terminal.set_encodings()
     try:
-        _dispatch(arguments)
+        with exiting_on_signals():
+            _dispatch(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
     except OSError as error:  # such as a full disk under stdout
@@ -31,8 +30,6 @@ def main(arguments: list[str] | None = None) -> None:
             output = sys.stdout.fileno()
             os.dup2(os.open(os.devnull, os.O_WRONLY), output)
         sys.exit(1 if isinstance(error, BrokenPipeError) else _one_line(str(error)))
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def application() -> "typer.Typer":
@@ -78,7 +75,7 @@ def application() -> "typer.Typer":
         devices.devices,
     )
     for command in commands:
-        app.command()(command)
+        app.command()(terminal.guarded(command))
     return app
 
 

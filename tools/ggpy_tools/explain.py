@@ -1,14 +1,14 @@
 """`ggpy explain`: the plan behind a model's step."""
 
-import os
-import sys
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ggpy.files import check_replaceable, write_text
+from ggpy.files import user_path, write_text
 from ggpy_tools import options
+from ggpy_tools.outputs import check_output
 from ggpy_tools.pages.plan import plan_page
 from ggpy_tools.progress import Progress
 
@@ -35,11 +35,12 @@ def explain(
 ) -> None:
     """Show what a step runs, what was fused, and why the rest was not."""
     if file and not html:
-        raise BadParameter(f"only --html takes a file; got {file}")
+        raise BadParameter(f"only --html takes a file; got {str(file)!r}")
     if html and stages:
         raise BadParameter("--html draws one plan, and --stages makes several")
-    if file and os.path.isfile(file):  # a pipe is written into
-        check_replaceable(file, "a page", b"<!doctype html>")
+    file = file and user_path(file)
+    if file and not (file.is_fifo() or file.is_char_device()):  # those are written into
+        check_output(file, "a page of a plan", b"<!doctype html>", [source], _is_plan_page)
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
@@ -54,4 +55,8 @@ def explain(
     if file:
         write_text(file, page)
     else:
-        sys.stdout.buffer.write(page.encode(errors="replace"))  # the page says that it is UTF-8
+        print(page, end="")
+
+
+def _is_plan_page(path: Path) -> bool:
+    return bool(re.search(rb": a step of \d+ x \d+ tokens</title>", path.read_bytes()))

@@ -1,7 +1,6 @@
 """`ggpy ops`: the support matrix, and what a model would fall back on."""
 
 import enum
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typer import Argument, Option
 
 import ggpy as gg
 from ggpy import discovery
-from ggpy_tools import testops
+from ggpy_tools import options, testops
 from ggpy_tools.progress import Progress
 
 if TYPE_CHECKING:
@@ -32,6 +31,7 @@ class Output(enum.StrEnum):
 
 
 def ops(
+    command: typer.Context,
     files: Annotated[
         list[Path] | None, Argument(help="CSVs to merge, from ggpy or test-backend-ops.")
     ] = None,
@@ -59,7 +59,10 @@ def ops(
     if model is not None:
         if files or verify or only or output is not Output.CONSOLE:
             raise typer.BadParameter("--model takes no files, --verify, --ops or --output")
+        options.refuse_flags(command, "--model", "jobs")
         return print("\n".join(_fallbacks(model, classes)))
+    if not verify:
+        options.refuse_flags(command, "a matrix without --verify", "jobs")
     foreign = [(merging.read_columns(path), path) for path in files or []]
     cases = testops.chosen_cases(names, testops.Mode.TEST, only, None, not no_fuse)
     columns, failed = _columns(names, cases, verify, not no_fuse, jobs)
@@ -68,11 +71,7 @@ def ops(
         foreign = [([column.only(asked) for column in more], path) for more, path in foreign]
     for more, path in foreign:
         columns = merging.merged(columns, more, path)
-    text = formats.WRITERS[output](Matrix(columns))
-    if output is Output.CONSOLE:
-        print(text, end="")
-    else:
-        sys.stdout.buffer.write(text.encode(errors="replace"))  # UTF-8, whatever the locale
+    print(formats.WRITERS[output](Matrix(columns)), end="")
     if failed:
         raise typer.Exit(1)
 

@@ -4,7 +4,7 @@ import enum
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import BadParameter, Option
+from typer import BadParameter, Context, Option
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -58,6 +58,22 @@ MinPOption = Annotated[float, Option(help="Drop tokens below this share of the b
 SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
 
 
+def given_flags(command: Context) -> dict[str, str]:
+    """The longest name of each flag on the command line, by its parameter."""
+    sources = {x: command.get_parameter_source(x.name or "") for x in command.command.params}
+    return {
+        x.name or "": max(x.opts, key=len)
+        for x, source in sources.items()
+        if source and source.name == "COMMANDLINE"
+    }
+
+
+def refuse_flags(command: Context, mode: str, *unused: str) -> None:
+    """Refuse these parameters' flags, which `mode` would otherwise ignore."""
+    if flags := [flag for name, flag in given_flags(command).items() if name in unused]:
+        raise BadParameter(f"{mode} has no use for {', '.join(flags)}")
+
+
 def backends(flag: str | None) -> list[str] | str | None:
     return flag.split(",") if flag and "," in flag else flag
 
@@ -79,7 +95,8 @@ def splitting(
         glob, _, backend = text.rpartition("=")
         if not glob or not backend:
             raise BadParameter(f"--pin: expected GLOB=BACKEND, as in '*_exps.*=cpu'; got {text!r}")
-        pinned.setdefault(glob, backend)
+        if pinned.setdefault(glob, backend) != backend:
+            raise BadParameter(f"--pin: {glob!r} is given two backends")
     return {"budgets": sizes, "pin": pinned, "stages": stages, "cluster": address}
 
 

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ggpy.wording import counted
+from ggpy_tools.quoting import for_terminal
+from ggpy_tools.terminal import say
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -19,6 +20,7 @@ class Progress(logging.Handler):
         super().__init__(logging.INFO)
         self._activity = ""
         self._kernels = self._percent = 0
+        self._has_named_compiling = False
         self._spinner: Status | None = None
 
     def __enter__(self) -> "Progress":
@@ -35,20 +37,17 @@ class Progress(logging.Handler):
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
-        self._activity, self._kernels, self._percent = activity, 0, 0
+        self._activity, self._kernels, self._percent = for_terminal(activity), 0, 0
         if sys.stderr.isatty():
             from rich.console import Console
             from rich.text import Text
 
-            self._spinner = Console(stderr=True).status(Text(activity))
+            self._spinner = Console(stderr=True).status(Text(self._activity))
             self._spinner.start()
         try:
             yield
         finally:
             self._stop_spinner()
-        if self._kernels:
-            _say(f"compiled {counted(self._kernels, 'kernel')}")
-        self._kernels = 0
 
     def advance(self, done: int, total: int) -> None:
         """Show how far the activity has come: each percent on a terminal, else each tenth."""
@@ -58,7 +57,7 @@ class Progress(logging.Handler):
             return
         self._percent = percent
         if self._spinner is None:
-            _say(f"{self._activity}: {percent}%")
+            say(f"{self._activity}: {percent}%")
         else:
             from rich.text import Text
 
@@ -68,21 +67,18 @@ class Progress(logging.Handler):
         if record.name != "ggpy.compile":
             if record.name == "ggpy.download":
                 self._stop_spinner()  # the hub draws bars of its own
-            _say(record.getMessage())
+            say(record.getMessage())
             return
         self._kernels += 1
         if self._spinner is not None:
             from rich.text import Text
 
             self._spinner.update(Text(f"{self._activity}: compiling kernel {self._kernels}"))
-        elif self._kernels == 1 and not sys.stderr.isatty():  # a terminal is showing the reply
-            _say("compiling kernels, which later runs will find in the cache")
+        elif not self._has_named_compiling and not sys.stderr.isatty():  # that shows the reply
+            self._has_named_compiling = True
+            say("compiling kernels; later runs will find them compiled")
 
     def _stop_spinner(self) -> None:
         if self._spinner is not None:
             self._spinner.stop()
             self._spinner = None
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -10,14 +10,16 @@ from typer import Option
 
 import ggpy as gg
 from ggpy.wording import counted
-from ggpy_tools import options
+from ggpy_tools import inputs, options
 from ggpy_tools.progress import Progress
 
 
 def run(
     source: options.ModelOption,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="A file with the prompt.")] = None,
+    file: Annotated[
+        Path | None, Option("-f", "--file", help="A file with the prompt; - is stdin.")
+    ] = None,
     system: options.SystemOption = None,
     raw: options.RawOption = False,
     predict: options.PredictOption = 512,
@@ -73,15 +75,17 @@ def run(
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:
-    from ggpy.formats.files import read_text
-
     if prompt is not None and file is None:
         return prompt
-    if file is not None and prompt is None:
-        if text := read_text(file).removesuffix("\n"):  # editors add one
-            return text
-        raise gg.FileError(f"{file}: the file is empty")
-    raise gg.Error("give a prompt with either -p TEXT or -f FILE")
+    if prompt is None and file is not None:
+        return inputs.read_prompt(file)
+    problem = "give a prompt with either -p TEXT or -f FILE, or pipe it in"
+    if prompt is None and inputs.is_piped():
+        try:
+            return inputs.read_prompt(inputs.STDIN)
+        except gg.FileError as error:
+            problem += f" ({error})"
+    raise gg.Error(problem)
 
 
 def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:

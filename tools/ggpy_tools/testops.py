@@ -35,6 +35,7 @@ JobsOption = Annotated[int, Option("-j", "--jobs", min=1, max=256, help="Process
 
 
 def test_ops(
+    command: typer.Context,
     mode: Annotated[Mode, Argument(help="Compare with the reference, time, or only ask.")] = (
         Mode.TEST
     ),
@@ -62,13 +63,18 @@ def test_ops(
     from ggpy_tools import reports
     from ggpy_tools.conformance.workers import Settings
 
+    running = ("seed", "jobs", "threads", "timeout")
+    if list_ops:
+        options.refuse_flags(command, "--list-ops", "output", *running)
+    elif mode is not Mode.TEST:
+        options.refuse_flags(command, mode.value, *(running if mode is Mode.SUPPORT else ["jobs"]))
     names = [backend] if backend else [x for x in gg.backends() if x != "numpy"] or ["numpy"]
     if drawn := _random_cases(graphs, ops, params):
         chosen = dict.fromkeys(names, drawn)
     else:
         chosen = {name: chosen_cases([name], mode, ops, params, not no_fuse) for name in names}
     if list_ops:
-        return _count(chosen[names[0]])
+        return _count(list({x.name: x for cases in chosen.values() for x in cases}.values()))
     described = {name: _description(name, mode) for name in names}
     formats = {Output.CONSOLE: reports.Console, Output.CSV: reports.Csv, Output.SQL: reports.Sql}
     report, failed = formats[output](), False
@@ -103,7 +109,7 @@ def results(cases: Sequence["Case"], settings: "Settings", jobs: int = 1) -> Ite
             supported, reason = claims(case)
             yield Result(name, case.subject.name, case.params, supported, message=reason)
     else:
-        with Workers(settings, jobs if settings.mode == Mode.TEST else 1) as workers:
+        with Workers(settings, jobs) as workers:
             yield from workers.run(cases)
 
 
@@ -142,6 +148,8 @@ def _random_cases(count: int, ops: str | None, params: str | None) -> list["Case
     if count and (ops or params):
         raise gg.Error("--graphs takes neither --ops nor --params")
     named = re.fullmatch(r"RANDOM\(number=([0-9]{1,9})\)", ops or "")
+    if named and params:
+        raise gg.Error("a random graph takes no --params")
     return [random_case(number) for number in ([int(named[1])] if named else range(count))]
 
 

@@ -1,8 +1,6 @@
 """Columns from CSV files: those of `ggpy test-ops`, of `ggpy ops`, and of test-backend-ops."""
 
-import csv
 import io
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,8 +8,10 @@ from pathlib import Path
 from ggpy.errors import FileError
 from ggpy.formats.files import read_text
 from ggpy_tools.conformance.result import Result
+from ggpy_tools.inputs import Input
 from ggpy_tools.matrix import formats
 from ggpy_tools.matrix.table import Cell, Column, column_of
+from ggpy_tools.tables import Table
 
 Row = dict[str, str]
 
@@ -49,25 +49,24 @@ def read_columns(path: Path) -> list[Column]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, Row]]:
-    text = re.sub(r"\Asep=.\n", "", read_text(path).lstrip())  # a hint for Excel
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # as a spreadsheet may save it
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        names = [name.strip().lower() for name in next(reader, [])]
-        if not ({*_CASE_COLUMNS} <= {*names} or {*formats.CSV_COLUMNS} <= {*names}):
-            raise FileError(
-                f"{path}: expected the CSV of `ggpy ops`, or one with {', '.join(_CASE_COLUMNS)}"
-            )
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if not any(cells) or cells == names:  # files that were joined repeat their heading
-                continue
-            if len(cells) != len(names):
-                problem = f"expected {len(names)} cells, found {len(cells)}"
-                raise FileError(f"{path}, line {reader.line_num}: {problem}")
-            yield reader.line_num, dict(zip(names, cells))
-    except csv.Error as error:
-        raise FileError(f"{path}, line {reader.line_num}: {error}") from None
+    with Input(path) as source:
+        table = Table(path, io.StringIO(read_text(source.as_path())), _is_header)
+    if not (names := _spelled(table.names)):
+        raise FileError(
+            f"{path}: expected the CSV of `ggpy ops`, or one with {', '.join(_CASE_COLUMNS)}"
+        )
+    for line, cells in table:
+        if len(cells) != len(names):
+            raise FileError(f"{path}, line {line}: expected {len(names)} cells, found {len(cells)}")
+        yield line, dict(zip(names, map(str.strip, cells)))
+
+
+def _spelled(names: list[str]) -> list[str]:
+    return [name.lower().replace(" ", "_") for name in names]
+
+
+def _is_header(names: list[str]) -> bool:
+    return any({*wanted} <= {*_spelled(names)} for wanted in (_CASE_COLUMNS, formats.CSV_COLUMNS))
 
 
 def _truth(row: Row, name: str) -> bool:

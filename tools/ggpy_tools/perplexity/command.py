@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
-from typer import Option
+from typer import Context, Option
 
 import ggpy as gg
+from ggpy.files import user_path
 from ggpy.wording import counted
-from ggpy_tools import options
+from ggpy_tools import inputs, options
+from ggpy_tools.outputs import check_output
 from ggpy_tools.perplexity import scores
 from ggpy_tools.perplexity.scores import Divergence, Estimate
 from ggpy_tools.progress import Progress
@@ -30,8 +32,9 @@ class Base(NamedTuple):
 
 
 def perplexity(
+    command: Context,
     source: options.ModelOption,
-    file: Annotated[Path | None, Option("-f", "--file", help="The text to score.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="The text; - is stdin.")] = None,
     context: Annotated[int, Option("-c", "--ctx-size", min=4, help="Tokens in a chunk.")] = 512,
     limit: Annotated[int, Option("--chunks", min=-1, help="The most chunks; -1 is all.")] = -1,
     compare: Annotated[
@@ -69,13 +72,21 @@ def perplexity(
     differs = any(
         each is not None for each in (base_source, base_backend, base_precision, base_fuse)
     )
+    logits_path = logits_path and user_path(logits_path)
     saved = logits_file.Saved(logits_path) if compare and logits_path else None
     if saved and differs:
         raise gg.Error("the base is either a file, or what the --base flags say; give only one")
     if limit == 0:
         raise gg.Error("--chunks: expected 1 or more, or -1 for all")
-    text = "" if saved else _read_text(file)
-    context = saved.chunks.shape[1] if saved else context
+    if logits_path and not saved:
+        sources = [file, source, base_source, tokenizer]
+        check_output(logits_path, "a file of logits", logits_file.MAGIC, sources)
+    text = "" if saved and file is None else _read_text(file)
+    if saved:
+        size = saved.chunks.shape[1]
+        if "context" in options.given_flags(command) and context != size:
+            raise gg.Error(f"-c is {context}, and {logits_path} has chunks of {size} tokens")
+        context = size
 
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress, contextlib.ExitStack() as stack:
@@ -84,7 +95,14 @@ def perplexity(
                 source, backend, no_fuse, precision, threads, context, tokenizer, **split
             )
             start_token = model.tokenizer.start_token
-            tokens = saved.chunks.ravel().tolist() if saved else _encode(model, file, text, context)
+            tokens = _encode(model, file, text, context) if text else []
+            if saved:
+                known = saved.chunks.ravel().tolist()
+                if text and tokens[: len(known)] != known:
+                    raise gg.Error(
+                        f"-f: {logits_path} was made from another text, or with another tokenizer"
+                    )
+                tokens = known
             chunks = scores.cut(tokens, context, limit)
             base = Base(saved.vocabulary, saved.predict, -logits_file.RANGE) if saved else None
             if differs or (compare and not saved):
@@ -139,13 +157,9 @@ def _score(
 
 
 def _read_text(file: Path | None) -> str:
-    from ggpy.formats.files import read_text
-
-    if file is None:
-        raise gg.Error("give the text to score with -f FILE")
-    if text := read_text(file).removesuffix("\n"):  # as llama.cpp does
-        return text
-    raise gg.FileError(f"{file}: the file is empty")
+    if file is None and not inputs.is_piped():
+        raise gg.Error("give the text to score with -f FILE, or pipe it in")
+    return inputs.read_prompt(file or inputs.STDIN)
 
 
 def _encode(model: "llm.Model", file: Path | None, text: str, context: int) -> list[int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.files import check_replaceable, replacing
+from ggpy.files import replacing
 from ggpy.formats.cursor import Cursor
 from ggpy_tools.perplexity.scores import targets
 
@@ -54,7 +54,6 @@ def saving(path: Path, chunks: np.ndarray, size: int) -> Iterator[Callable[[np.n
         record["levels"][:size] = np.rint(np.maximum(row - least, 0) / (scale or 1))
         file.write(record.tobytes())
 
-    check_replaceable(path, "a file of logits", MAGIC)
     try:
         with replacing(path.resolve()) as temporary, temporary.open("wb") as file:
             file.write(MAGIC + struct.pack("<3i", chunks.shape[1], size, len(chunks)))
