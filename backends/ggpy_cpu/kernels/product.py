@@ -61,7 +61,8 @@ class Product(NamedTuple):
     ) -> Iterator[tuple[list[Pointer], list[list[Variable]]]]:
         """For each tile of rows: their inputs, and the sums to add to, which are then stored.
 
-        The sums start from zero if `fresh`, and else from what is in `out`.
+        Unless `fresh`, they are added to what is in `out`. That comes last, as a sum that ran on
+        through all of K would drift.
         """
         code, done = self.rows.code, self.rows.like(0)
         for height in sorted({tile.rows, 4, 2, 1}, reverse=True):
@@ -70,12 +71,9 @@ class Product(NamedTuple):
                 rows = [first + row for row in range(height)]
                 starts = [self.out.at(row * self.out_pitch + column) for row in rows]
                 places = [[x.at(v * code.lanes) for v in range(tile.vectors)] for x in starts]
-                totals = [
-                    [Variable(fresh.select(0, place.load(code.lanes))) for place in row]
-                    for row in places
-                ]
+                totals = [[Variable(code.zeros()) for _ in row] for row in places]
                 yield [self.x.at(row * self.x_pitch) for row in rows], totals
                 for row_places, row_totals in zip(places, totals):
                     for place, total in zip(row_places, row_totals):
-                        place.store(total.value)
+                        place.store(fresh.select(0, place.load(code.lanes)) + total.value)
             done = stop

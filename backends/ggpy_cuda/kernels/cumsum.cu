@@ -2,7 +2,7 @@
 __shared__ float of_warp[THREADS / 32];
 const index start = blockIdx.x * width;
 wait_for_earlier_steps();
-float carried = 0;
+double carried = 0;  // in f32 it would drift over a long row
 for (index first = 0; first < width; first += THREADS) {
     const index at = first + threadIdx.x;
     float sum = at < width ? x[start + at] : 0.0f;

@@ -7,7 +7,13 @@ from ggpy.graph import checks
 from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.movement import broadcast, cast, cont, get_rows, read_slots, repeat, zeros
+from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.tensor import Operand, Tensor
+
+MAX_K = 2**16
+"""The longest rows that a kernel multiplies. A longer running sum in f32 would drift."""
+SPLIT_K = 2**12
+"""Longer rows are multiplied in parts of this length, which a row program then adds up."""
 
 
 def _flops(node: Tensor) -> float:
@@ -44,7 +50,23 @@ def _product(declared: AnyOp, w: Tensor, x: Tensor, *ids: Tensor) -> Tensor:
         w = cast(w, "f32")
     elif w.layout.strides[-1] != 1 and w.shape[-1] > 1:
         w = cont(w)  # kernels read a weight along its rows
-    return Tensor(declared, shape, "f32", w, x, *ids)
+    node = Tensor(declared, shape, "f32", w, x, *ids)
+    if w.shape[-1] <= MAX_K or not node.size:
+        return node
+    return _gathered_before_or_after(node) if ids else _split_k(w, x).reshape(shape)
+
+
+def _split_k(w: Tensor, x: Tensor) -> Tensor:
+    x = x.reshape(-1, x.shape[-1]) if w.ndim == 2 else x
+    whole = w.shape[-1] // SPLIT_K * SPLIT_K
+
+    def in_parts(rows: Tensor) -> Tensor:
+        parts = rows[..., :whole].reshape(*rows.shape[:-1], -1, SPLIT_K)
+        return parts.transpose(*range(rows.ndim - 2), -2, -3, -1)
+
+    products = mul_mat(in_parts(w), in_parts(x))
+    total = sum_rows(products.transpose(*range(x.ndim - 2), -2, -1, -3))[..., 0]
+    return total + mul_mat(w[..., whole:], x[..., whole:])
 
 
 @op(Kind.MATMUL, flops=_flops)
