@@ -78,6 +78,7 @@ def _in_f32(node: Tensor) -> _Form:
     k, value_size = node.operands["k"], node.shape[-1]
     shared = 4 * (k.shape[-1] + THREADS // 32 * (2 + round_up(value_size, 32)))
     slots: dict[str, object] = {"run": RUN if in_runs(k, RUN) else 1}
+    slots["has_mask"] = "mask" in node.operands
     return _Form("attention", slots, node.size // value_size, 1, THREADS, THREADS, shared)
 
 

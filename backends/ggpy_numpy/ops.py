@@ -279,7 +279,9 @@ def flash_attn_ext(
         if softcap:
             scores = softcap * np.tanh(scores / softcap)
         if mask is not None:
-            scores += wide(mask[sequence, :, token, : len(seen)])
+            added = wide(mask[sequence, :, token, : len(seen)])
+            scores = np.where(added == -np.inf, added, scores + added)
+            values[added == -np.inf] = 0
         if sinks is not None:
             scores = np.column_stack([scores, wide(sinks)])
             values = np.pad(values, ((0, 0), (0, 1), (0, 0)))

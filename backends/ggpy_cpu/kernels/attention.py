@@ -2,11 +2,13 @@
 
 Keys are taken a block at a time, with a running softmax. Scores and weighted values both come
 from the matmul routines. Values that only some of the block's queries see are weighed query by
-query, so that nothing a query does not see can reach it, NaN included.
+query, so that nothing a query does not see can reach it, NaN included. Under a mask, so is any
+block of values that is not all finite.
 """
 
 import math
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ggpy import Span
@@ -138,11 +140,14 @@ class _Block:
             *(self.queries, self.size, self.rows, self.scores, self.score_pitch, self.panel),
         )
         common = (self.rows > floats.FEW_ROWS).select(common, 0)
+        if "mask" in self.dtypes:
+            values = self.values.at(first * value_stride)
+            common = values.all_finite(common, value_stride, self.value_size).select(common, 0)
         for row in code.loop(0, self.rows):
             seen = (self.seen.at(row).load() - first).at_most(count)
             with code.when(seen > 0):
                 self._soften(row, first, seen)
-                self._weigh(row, self.values.at(first * value_stride), common, seen)
+                self._weigh(row, first, common, seen)
         code.call_address(
             code.field("weigh", "ptr"),
             *(self.values, first * value_stride, value_stride, common, self.value_size),
@@ -161,9 +166,9 @@ class _Block:
                 cap = code.field("softcap", "double").to("float")
                 score = functions.tanh(score / cap) * cap
             if "mask" in self.dtypes:
-                mask = self._operand("mask", self.sequence, *self._query(row), first)
                 keys = ((key + lane).at_most(seen - 1) for lane in range(lanes))
-                score += mask.gather([each * code.field("mask_stride3") for each in keys])
+                mask = self._mask(row, first).gather([x * code.field("mask_stride3") for x in keys])
+                score = mask.equals(-math.inf).select(mask, score + mask)
             score = (code.counting(lanes) < (seen - key).to("i32")).select(score, -math.inf)
             scores.at(key).store(score)
             tops.value = tops.value.at_least(score)
@@ -181,13 +186,28 @@ class _Block:
             place = self.sums.at(row * self.sum_pitch + at)
             place.store(place.load(width) * fade)
 
-    def _weigh(self, row: Value, values: Pointer, start: Value, stop: Value) -> None:
+    def _mask(self, row: Value, key: Value) -> Pointer:
+        return self._operand("mask", self.sequence, *self._query(row), key)
+
+    def _unmasked(self, row: Value, first: Value, start: Value, stop: Value) -> Iterator[Value]:
+        """A loop over the keys that a query sees, counted from the key `first`."""
         code = self.code
+        if "mask" not in self.dtypes:
+            yield from code.loop(start, stop)
+            return
+        mask = self._mask(row, first)
+        for key in code.loop(start, stop):
+            with code.when(~mask.at(key * code.field("mask_stride3")).load().equals(-math.inf)):
+                yield key
+
+    def _weigh(self, row: Value, first_key: Value, start: Value, stop: Value) -> None:
+        code = self.code
+        values = self.values.at(first_key * code.field("v_stride2"))
         weights, sums = self.scores.at(row * self.score_pitch), self.sums.at(row * self.sum_pitch)
         for first, count in code.pieces(self.value_size, 8 * code.lanes):
             parts = [(first + x, min(count - x, code.lanes)) for x in range(0, count, code.lanes)]
             totals = [Variable(sums.at(at).load(lanes)) for at, lanes in parts]
-            for key in code.loop(start, stop):
+            for key in self._unmasked(row, first_key, start, stop):
                 value, weight = values.at(key * code.field("v_stride2")), weights.at(key).load()
                 for total, (at, lanes) in zip(totals, parts):
                     total.value = value.at(at).load(lanes).fma(weight, total.value)

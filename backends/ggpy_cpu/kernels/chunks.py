@@ -63,7 +63,10 @@ def _advance(
     head = _Head(code, rule, size, dict(zip("rwkvab", vectors)))
     with code.when(steps > 0):
         head.exchange(state, store=False)
-        for first, tokens in code.blocks(steps, head.chunk):
+        # An earlier token's share of a value is 0, which would not hide a NaN in it.
+        values = head.block["v"]
+        chunk = values.start.all_finite(steps, values.pitch, size).select(code.index(head.chunk), 1)
+        for first, tokens in code.blocks(steps, chunk):
             head.advance(first, tokens, out)
         head.exchange(state, store=True)
 

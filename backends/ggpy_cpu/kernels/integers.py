@@ -53,7 +53,7 @@ class Rounding(NamedTuple):
 def round_inputs(
     code: Code, source: Pointer, records: Pointer, depth: int, rounding: Rounding
 ) -> None:
-    """A NaN or an infinity goes into its group's scale, and so reaches the results."""
+    """A NaN or an infinity makes its group's scale NaN, and so the results of its row."""
     for group in code.loop(0, depth // GROUP):
         starts = range(0, GROUP, code.lanes)
         values = [source.at(group * GROUP + start).load(code.lanes) for start in starts]
@@ -69,7 +69,7 @@ def round_inputs(
                 vector = vector.shuffle(order)
             element = "i16" if rounding.widened else "i8"
             record.at(_QUANTS).cast(element).at(start).store(vector.to(element))
-        record.at(_SCALE).store(scale)
+        record.at(_SCALE).store(scale.fma(0.0, scale))
         middle = len(quants) // 2
         halves = shuffles.sums([sum(q[1:], q[0]) for q in (quants[:middle], quants[middle:])])
         for at, total in enumerate([halves[0] + halves[1], halves[0], halves[1]]):

@@ -61,6 +61,16 @@ class Pointer(NamedTuple):
         for lane, offset in enumerate(offsets):
             self.at(offset)._store(stored[lane])
 
+    def all_finite(self, rows: Index, pitch: Index, width: int) -> Value:
+        """Whether a matrix of floats that starts here holds no NaN and no infinity."""
+        code = self.address.code
+        marks = Variable(code.constant(0, "i32", code.lanes))
+        for row in code.loop(0, rows):
+            for at, lanes in code.pieces(width, code.lanes):
+                x = self.at(row * pitch + at).load(lanes)
+                marks.value |= (x - x).padded(code.lanes).view("i32")
+        return ~(~marks.value.equals(0)).any()
+
     def copy(self, source: "Pointer", count: Value) -> None:
         """Fill so many elements from a place that does not overlap them."""
         code = self.address.code

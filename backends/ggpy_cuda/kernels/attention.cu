@@ -21,14 +21,16 @@ __syncthreads();
 float top = -INFINITY_F32, total = 0, sums[OWN] = {};
 for (index first = range.first + warp * 32; first < seen; first += THREADS) {
     const index key = min(first + lane, seen - 1);
-    float score = $mask;
+    const float mask = $mask;
+    float score = 0;
 #pragma unroll 8
     for (int at = 0; at < SIZE; at += RUN) {
         float x[RUN];
         read_run<RUN>(x, own_keys + key * k_stride2 + at);
         EACH(i, RUN) score = fmaf(x[i], query[at + i], score);
     }
-    if (first + lane >= seen) score = -INFINITY_F32;
+    score = first + lane < seen ? masked(score, mask) : -INFINITY_F32;
+    const word hidden = $has_mask ? __ballot_sync(~0u, mask == -INFINITY_F32) : 0;
     const float new_top = fmaxf(top, fold<Largest, 32>(score));
     const float shift = shift_of(new_top);
     const float weight = expf(score - shift), decay = expf(top - shift);
@@ -40,7 +42,10 @@ for (index first = range.first + warp * 32; first < seen; first += THREADS) {
     for (int other = 0; other < count; ++other) {
         const float share = __shfl_sync(~0u, weight, other);
         const auto* const values = own_values + (first + other) * v_stride2;
-        EACH(i, OWN) sums[i] = fmaf(share, widen(values[min(i * 32 + lane, VALUE_SIZE - 1)]), sums[i]);
+        EACH(i, OWN) {
+            const float value = widen(values[min(i * 32 + lane, VALUE_SIZE - 1)]);
+            if (!(hidden >> other & 1)) sums[i] = fmaf(share, value, sums[i]);
+        }
     }
 }
 

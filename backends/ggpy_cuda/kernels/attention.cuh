@@ -17,5 +17,8 @@ template <int VALUE_SIZE> struct Unfinished {
     static DEVICE Unfinished* of(void* scratch, index row, int splits) { return (Unfinished*)scratch + row * splits; }
 };
 
+// A mask of -inf hides a score, whatever that is.
+DEVICE float masked(float score, float mask) { return mask == -INFINITY_F32 ? mask : score + mask; }
+
 // What to subtract from scores before `exp`, given the largest.
 DEVICE float shift_of(float top) { return top == -INFINITY_F32 ? 0.0f : top; }

@@ -11,6 +11,7 @@ EACH(i, 2) {
 const float shift = shift_of(fold<Largest, 32>(fmaxf(tops[0], tops[1])));
 EACH(i, 2) decays[i] = expf(tops[i] - shift);
 const float total = fold<Sum, 32>(totals[0] * decays[0] + totals[1] * decays[1]);
+EACH(i, 2) if (totals[i] == 0) decays[i] = -1;  // a split without keys wrote no sums
 for (int first = 0; first < VALUE_SIZE; first += THREADS) {
     const int column = min(first + (int)threadIdx.x, VALUE_SIZE - 1);
     float sum = 0;
@@ -19,7 +20,7 @@ for (int first = 0; first < VALUE_SIZE; first += THREADS) {
         EACH(i, 16) sums[i] = own[min(base + i, (int)splits - 1)].sums[column];
         EACH(i, 16) {
             const float decay = __shfl_sync(~0u, base < 32 ? decays[0] : decays[1], base + i);
-            if (decay != 0) sum = fmaf(sums[i], decay, sum);  // a split without keys wrote no sums
+            if (decay >= 0) sum = fmaf(sums[i], decay, sum);
         }
     }
     if (first + threadIdx.x < VALUE_SIZE) out[(index)blockIdx.x * VALUE_SIZE + column] = total == 0 ? 0.0f : sum / total;

@@ -21,6 +21,12 @@ struct Block {
         }
     }
 
+    DEVICE bool finite() const {
+        float marks[2] = {};
+        EACH(half, 2) EACH(i, 4) marks[half] = fmaf(at[half][i], 0.0f, marks[half]);
+        return marks[0] == marks[1];
+    }
+
     DEVICE void store(float* to) const { EACH(half, 2) write_run<4>(to + row(half) * SIDE + column(), at[half]); }
 };
 

@@ -185,6 +185,18 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
         exchange<true>(memory);
     }
 
+    // An earlier token's share of a value is 0, which would not hide a NaN in it. So what is not
+    // finite is left out of the product, and makes the outputs NaN from its own token on.
+    static DEVICE void read_finite(Block& out, Block values, const float* mixes) {
+        EACH(half, 2) {
+            int first = SIDE;
+            EACH(i, 4) if (!isfinite(values.at[half][i])) first = min(first, Block::column() + i), values.at[half][i] = 0;
+            EACH(step, 2) first = min(first, __shfl_xor_sync(~0u, first, 1 << step));
+            EACH(i, 4) out.at[half][i] = Block::column() + i < first ? 0.0f : float_bits(0x7fc00000);
+        }
+        Operand(values).multiply(out, mixes);
+    }
+
     DEVICE void step(int number, float* outputs) {
         const float *const chunk = Ring::stage(number), *const own = chunk + key_warp() * BLOCKS * BLOCK;
         // What each warp of a pair recalls, and the second's outputs. Steps take two sets in turn.
@@ -192,8 +204,12 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
         Block values = {}, out = {}, recalled = {};
         values.add(chunk + R::VALUES + value_warp() * BLOCK);
         const Operand written(values);
-        if (key_warp() == 0) written.multiply(out, chunk + R::MIXES);
-        else if (R::DELTA) written.multiply(recalled, chunk + R::MIXES + BLOCK);
+        if (key_warp() == 0) {
+            written.multiply(out, chunk + R::MIXES);
+            if (__any_sync(~0u, !values.finite())) read_finite(out, values, chunk + R::MIXES);
+        } else if (R::DELTA) {
+            written.multiply(recalled, chunk + R::MIXES + BLOCK);
+        }
         EACH(block, BLOCKS) {
             const Operand cells(state[block]);
             if constexpr (R::DELTA) cells.multiply(recalled, own + R::RECALLS + block * BLOCK);

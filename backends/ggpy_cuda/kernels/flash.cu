@@ -60,44 +60,70 @@ for (int base = 0; base < min(16, queries - first_row) && range.first < range.en
     }
 }
 
-float top[2] = {-INFINITY_F32, -INFINITY_F32}, total[2] = {}, sums[2][VALUES / 4] = {};
-for (int first = range.first, stage = 0; first < range.end; first += KEYS, stage ^= 1) {
-    await_copies<0>();
+// A weight of 0 would not hide a value that is not finite. So such a value becomes 0, and its key
+// NaN, which reaches only the queries that see it.
+const auto move_nan_to_keys = [&](f16* tile) {
+#pragma unroll 1
+    for (int at = threadIdx.x; at < KEYS * VALUES; at += THREADS) {
+        f16& value = tile[KEYS * KEY_PITCH + at / VALUES * VALUE_PITCH + at % VALUES];
+        if ((value.bits & 0x7c00) == 0x7c00) value.bits = 0, atomicOr((word*)(tile + at / VALUES * KEY_PITCH), 0x7fff);
+    }
     __syncthreads();
-    if (first + KEYS < range.end) start_tile(first + KEYS, stages + (stage ^ 1) * STAGE);
-    if (first_row >= queries) continue;
-    const f16 *const tile_keys = stages + stage * STAGE, *const tile_values = tile_keys + KEYS * KEY_PITCH;
-    float scores[2][KEYS / 4] = {};
-    word left[4], right[4];
-    EACH(step, SIZE / 16) {
-        load_fragments(left, own_queries + lane % 16 * KEY_PITCH + 16 * step + lane / 16 * 8);
-        EACH(n, KEYS / 16) {
-            load_fragments(right, tile_keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * step + lane / 8 % 2 * 8);
-            EACH(j, 2) multiply_fragments<false>(scores[0] + 4 * n + 2 * j, scores[1] + 4 * n + 2 * j, left, right + 2 * j);
-        }
-    }
+};
+
+float top[2], total[2], sums[2][VALUES / 4];
+const auto attend = [&](bool may_hold_nan) {
     EACH(half, 2) {
-        const int token = token_of(lane / 4 + 8 * half), head = head_of(lane / 4 + 8 * half);
-        float* const own = scores[half];
-        float new_top = top[half];
-        EACH(i, KEYS / 4) {
-            const int key = first + i / 2 * 8 + lane % 4 * 2 + i % 2;
-            own[i] = key < seen[half] ? own[i] * scales[half] + $mask : -INFINITY_F32;
-            new_top = fmaxf(new_top, own[i]);
-        }
-        new_top = fold<Largest, 4>(new_top);
-        const float shift = shift_of(new_top), decay = __expf(top[half] - shift);
-        top[half] = new_top, total[half] *= decay;
-        EACH(i, KEYS / 4) total[half] += own[i] = __expf(own[i] - shift);
-        EACH(i, VALUES / 4) sums[half][i] *= decay;
+        top[half] = -INFINITY_F32, total[half] = 0;
+        EACH(i, VALUES / 4) sums[half][i] = 0;
     }
-    EACH(step, KEYS / 16) {
-        EACH(i, 4) left[i] = half_pair(scores[i % 2][4 * step + i / 2 * 2], scores[i % 2][4 * step + i / 2 * 2 + 1]);
-        EACH(n, VALUES / 16) {
-            load_turned_fragments(right, tile_values + (16 * step + lane % 16) * VALUE_PITCH + 16 * n + lane / 16 * 8);
-            EACH(j, 2) multiply_fragments<false>(sums[0] + 4 * n + 2 * j, sums[1] + 4 * n + 2 * j, left, right + 2 * j);
+    for (int first = range.first, stage = 0; first < range.end; first += KEYS, stage ^= 1) {
+        await_copies<0>();
+        __syncthreads();
+        if (first + KEYS < range.end) start_tile(first + KEYS, stages + (stage ^ 1) * STAGE);
+        if (may_hold_nan) move_nan_to_keys(stages + stage * STAGE);
+        if (first_row >= queries) continue;
+        const f16 *const tile_keys = stages + stage * STAGE, *const tile_values = tile_keys + KEYS * KEY_PITCH;
+        float scores[2][KEYS / 4] = {};
+        word left[4], right[4];
+        EACH(step, SIZE / 16) {
+            load_fragments(left, own_queries + lane % 16 * KEY_PITCH + 16 * step + lane / 16 * 8);
+            EACH(n, KEYS / 16) {
+                load_fragments(right, tile_keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * step + lane / 8 % 2 * 8);
+                EACH(j, 2) multiply_fragments<false>(scores[0] + 4 * n + 2 * j, scores[1] + 4 * n + 2 * j, left, right + 2 * j);
+            }
+        }
+        EACH(half, 2) {
+            const int token = token_of(lane / 4 + 8 * half), head = head_of(lane / 4 + 8 * half);
+            float* const own = scores[half];
+            float new_top = top[half];
+            EACH(i, KEYS / 4) {
+                const int key = first + i / 2 * 8 + lane % 4 * 2 + i % 2;
+                own[i] = key < seen[half] ? masked(own[i] * scales[half], $mask) : -INFINITY_F32;
+                new_top = fmaxf(new_top, own[i]);
+            }
+            new_top = fold<Largest, 4>(new_top);
+            const float shift = shift_of(new_top), decay = __expf(top[half] - shift);
+            top[half] = new_top, total[half] *= decay;
+            EACH(i, KEYS / 4) total[half] += own[i] = __expf(own[i] - shift);
+            EACH(i, VALUES / 4) sums[half][i] *= decay;
+        }
+        EACH(step, KEYS / 16) {
+            EACH(i, 4) left[i] = half_pair(scores[i % 2][4 * step + i / 2 * 2], scores[i % 2][4 * step + i / 2 * 2 + 1]);
+            EACH(n, VALUES / 16) {
+                load_turned_fragments(right, tile_values + (16 * step + lane % 16) * VALUE_PITCH + 16 * n + lane / 16 * 8);
+                EACH(j, 2) multiply_fragments<false>(sums[0] + 4 * n + 2 * j, sums[1] + 4 * n + 2 * j, left, right + 2 * j);
+            }
         }
     }
+};
+// Any such value shows in its column of every query's sums. Only then is the work done again.
+attend(false);
+float marks = 0;
+EACH(i, VALUES / 4) marks = fmaf(sums[0][i], 0.0f, marks);
+if (__syncthreads_or(marks != 0 && first_row + lane / 4 < queries)) {
+    start_tile(range.first, stages);
+    attend(true);
 }
 
 EACH(half, 2) {

@@ -82,7 +82,7 @@ struct alignas(16) Bytes {
         Bytes& own = row[k / 32];
         own.words[k / 4 % 8] = packed;
         if (k % 16 == 0) own.sums[k / 16 % 2] = sum;
-        if (k % 32 == 0) own.scale = scale;
+        if (k % 32 == 0) own.scale = fmaf(scale, 0.0f, scale);  // bytes cannot hold an infinity: NaN
     }
 };
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.op import Kind, Limit, Op, op
-from ggpy.graph.ops.elementwise import exp, less, maximum, tanh, where
+from ggpy.graph.ops.elementwise import equal, exp, less, maximum, tanh, where
 from ggpy.graph.ops.masks import additive, sloped
 from ggpy.graph.ops.matmul import mul_mat
 from ggpy.graph.ops.movement import broadcast, cast, cont, dense, get_rows, zeros
@@ -50,8 +50,8 @@ def flash_attn_ext(
     `q` is `[sequences, heads, tokens, size]`; `k` and `v` are `[sequences, kv_heads, keys, size]`,
     or pools in which each sequence has one of the `slots`. Head `h` reads key head
     `h // (heads / kv_heads)`. A sequence sees its first `lengths[s]` keys, and a token the keys up
-    to `positions[s, t]`; keys past all of these may hold anything.
-    A token that sees no key gives zeros.
+    to `positions[s, t]`; a mask of -inf hides a key too. A key or value that a token does not see
+    may hold anything, and a token that sees no key gives zeros.
     `scale` is `1 / sqrt(size)` by default. `max_bias` and `sinks` are as in `soft_max`; a
     `logit_softcap` of `c` turns each scaled score into `c * tanh(score / c)` before the mask.
     """
@@ -101,23 +101,29 @@ def _two_matmuls(node: Tensor) -> Tensor:
     scores = mul_mat(k, q) * node.params["scale"]
     if softcap := node.params.get("softcap"):
         scores = tanh(scores / softcap) * softcap
+    if operands.keys() & {"mask", "lengths", "positions"}:
+        scores, v = _with_nan_in_scores(scores, v)
+    keys = places(k.shape[2])
     if "mask" in operands:
-        scores = scores + operands["mask"]
-    keys, v = places(k.shape[2]), v.mT
-    # Keys that are not seen may hold anything, and a weight of 0 would not hide a NaN.
+        scores = where(equal(operands["mask"], -math.inf), -math.inf, scores + operands["mask"])
     if "lengths" in operands:
-        seen = less(keys, operands["lengths"][:, None, None, None])
-        scores, v = where(seen, scores, -math.inf), where(seen, v, 0.0)
+        scores = where(less(keys, operands["lengths"][:, None, None, None]), scores, -math.inf)
     if "positions" in operands:
-        positions = operands["positions"]
-        scores = where(less(positions[:, None, :, None], keys), -math.inf, scores)
-        v = where(less(max_rows(positions)[:, None, None], keys), 0.0, v)
+        scores = where(less(operands["positions"][:, None, :, None], keys), -math.inf, scores)
     sinks = operands["sinks"][:, None, None] if "sinks" in operands else None
     top = maximum(max_rows(scores), LOWEST if sinks is None else maximum(sinks, LOWEST))
     weights = exp(scores - top)
     total = sum_rows(weights) if sinks is None else sum_rows(weights) + exp(sinks - top)
-    out = mul_mat(v, weights) / where(total, total, 1.0)
+    out = mul_mat(v.mT, weights) / where(total, total, 1.0)
     return dense(out.transpose(0, 2, 1, 3))
+
+
+def _with_nan_in_scores(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight of 0 would not hide a value that is not finite. So such a value becomes 0, and
+    its key's scores NaN, which can be masked."""
+    sequences, kv_heads, keys, _ = v.shape
+    marked = scores.reshape(sequences, kv_heads, -1, keys) + sum_rows(v - v).mT
+    return marked.reshape(scores.shape), where(equal(v - v, 0.0), v, 0.0)
 
 
 def _in_slots(pool: Tensor, slots: Tensor) -> Tensor:

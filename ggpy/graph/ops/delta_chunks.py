@@ -19,6 +19,7 @@ from ggpy.graph.ops.elementwise import equal, exp, less, where
 from ggpy.graph.ops.matmul import mul_mat
 from ggpy.graph.ops.movement import broadcast, dense, joined, read_slots, write_slots
 from ggpy.graph.ops.positional import diag, padded, places, tri
+from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.ops.scans import cumsum, solve_tri
 from ggpy.graph.tensor import Tensor
 from ggpy.rounding import power_above
@@ -48,6 +49,12 @@ def in_chunks(node: Tensor) -> tuple[Tensor, Tensor]:
     pool, slots = operands["state"], operands.get("slots")
     q, k, v, g, beta = (_chunked(node, name) for name in ("q", "k", "v", "g", "beta"))
     q = q * size**-0.5
+    # An earlier token's share of a later one is 0, which would not hide a NaN. So what is not
+    # finite is left out of the products, and makes NaN of what it reaches from its own token on.
+    k_marks, v_marks, g_marks, beta_marks = (x - x for x in (k, v, exp(g), beta))
+    reached = cumsum((v_marks + sum_rows(k_marks + g_marks) + beta_marks).mT)
+    marked = zip((k, v, g, beta), (k_marks, v_marks, g_marks, beta_marks))
+    k, v, g, beta = (where(equal(marks, 0.0), x, 0.0) for x, marks in marked)
     decays = _of_one_gate(q, k, g) if g.shape[-1] == 1 else _of_channel_gates(q, k, g)
 
     inverse = solve_tri(tri(decays.keys_by_keys * beta, "lower"), diag(beta.mT), uni=True)
@@ -59,9 +66,9 @@ def in_chunks(node: Tensor) -> tuple[Tensor, Tensor]:
     state, outputs = read_slots(pool, slots).reshape(*v.shape[1:4], size, size), []
     for at in range(v.shape[0]):
         u = written[at] - mul_mat(recalls[at], state)
-        out = mul_mat(state, reads[at]) + mul_mat(u, mixes[at])
+        out = mul_mat(state, reads[at]) + mul_mat(u, mixes[at]) + reached[at].mT
         outputs.append(out.reshape(sequences, heads, -1, size).transpose(0, 2, 1, 3))
-        state = state * kept[at] + mul_mat(keys[at], u)
+        state = state * kept[at] + mul_mat(keys[at], u) + reached[at][..., -1:]
     out = _without_padding(node, joined(outputs, 1)[:, :tokens])
     return dense(out), write_slots(pool, state.reshape(sequences, heads, size, size), slots)
 
@@ -122,8 +129,8 @@ def work(node: Tensor) -> Work:
     levels = 1 if node.operands["g"].shape[-1] == 1 else length.bit_length()
     values, cells = sequences * heads * chunks * length * size, sequences * heads * size * size
     return Work(
-        steps=12 + 4 * levels + 4 * chunks,
-        nbytes=4 * ((30 + 10 * levels) * values + 5 * chunks * cells),
+        steps=16 + 4 * levels + 4 * chunks,
+        nbytes=4 * ((38 + 10 * levels) * values + 5 * chunks * cells),
         flops=values * (20 * levels + length * length / size) + 2 * chunks * cells,
         matmul_flops=2 * values * (3 * size + (3 + 2 * levels) * length),
     )

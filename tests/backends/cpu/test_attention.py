@@ -10,8 +10,9 @@ def attention(q, k, v, mask, seen):
     """For one sequence, in which token t sees `seen[t]` keys."""
     out = np.zeros((q.shape[1], q.shape[0], v.shape[-1]))
     for head, token in np.ndindex(q.shape[:2]):
-        keys, values = (x[head * len(k) // len(q), : seen[token]].astype(float) for x in (k, v))
-        weights = np.exp(keys @ q[head, token] / np.sqrt(q.shape[-1]) + mask[token, : seen[token]])
+        shown = np.flatnonzero(mask[token, : seen[token]] > -np.inf)
+        keys, values = (x[head * len(k) // len(q), shown].astype(float) for x in (k, v))
+        weights = np.exp(keys @ q[head, token] / np.sqrt(q.shape[-1]) + mask[token, shown])
         out[token, head] = weights @ values / (weights.sum() or 1)
     return out
 
