@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Const(Tensor):
         self._read: Callable[[], np.ndarray] | None = data if callable(data) else None
         self._values: np.ndarray | None = None if callable(data) else data
         self.name = name
-        self._buffers: dict[Backend, Buffer] = {}
+        self._buffers: WeakKeyDictionary[Backend, Buffer] = WeakKeyDictionary()
 
     @property
     def _data(self) -> np.ndarray:
@@ -96,7 +97,7 @@ class State(Tensor):
     def __init__(self, values: np.ndarray | None, shape: Shape, dtype: str) -> None:
         super().__init__(STATE, shape, dtype)
         self._host = values  # until a device holds them; None stands for zeros
-        self._buffers: dict[Backend, Buffer] = {}
+        self._buffers: WeakKeyDictionary[Backend, Buffer] = WeakKeyDictionary()
         self._lock = threading.RLock()
         self.holder: Backend | None = None
 

@@ -70,11 +70,12 @@ def test_python_threads_may_run_plans_at_once():
         assert max(pool.map(error, range(120))) < 1e-10
 
 
-def test_helpers_end_with_their_backend(monkeypatch):
+def test_helpers_end_with_their_backend_while_the_graph_lives_on(monkeypatch):
     monkeypatch.setattr(cores, "logical_cores", lambda: 64)
     before = set(threading.enumerate())
-    plan, x, _ = chain(3, CpuBackend())
-    plan(x=x)
+    y = gg.mul_mat(gg.const(np.ones((1024, 1024))), gg.input("x", (16, 1024)))
+    plan = gg.compile(y, CpuBackend(), threads=3)
+    plan(x=np.ones((16, 1024)))
     helpers = set(threading.enumerate()) - before
     assert len(helpers) == 2
     del plan
@@ -197,3 +198,10 @@ def test_the_default_is_the_physical_cores_that_may_be_used(monkeypatch, tmp_pat
     monkeypatch.setattr(cores, "SYSTEM", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 4, 5})
     assert CpuBackend().threads == expected
+
+
+@pytest.mark.parametrize(("known", "expected"), [({b"hw.perflevel0.physicalcpu": 6}, 6), ({}, 10)])
+def test_the_default_on_a_mac_leaves_out_efficiency_cores(monkeypatch, known, expected):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(cores, "_sysctl", (known | {b"hw.physicalcpu": 10}).get)
+    assert cores.physical_cores() == expected
