@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,13 +11,14 @@ import numpy as np
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
 from ggpy.codegen.planes import plane_blocks, stored_bytes
+from ggpy.forks import pause_for_forks
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
 from ggpy.schedule import tuning
 from ggpy.span import Options
 from ggpy_cuda import driver, weights
-from ggpy_cuda.compiler import compile_all, nvrtc
+from ggpy_cuda.compiler import check_supported, compile_all, nvrtc
 from ggpy_cuda.landing import Landing
 from ggpy_cuda.launch import Card, Code, Launch, Scratch
 from ggpy_cuda.places import with_spare_blocks
@@ -44,8 +46,14 @@ class _Current:
         self._name, self._index, self._runtime = name, index, cupy.cuda.runtime
         self._errors = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
         self._outer: list[int] = []
+        self._process = os.getpid()
 
     def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise gg.BackendError(
+                f"{self._name}: a forked child cannot use the GPU that its parent opened; "
+                "start the process with multiprocessing's 'spawn'"
+            )
         self._outer.append(self._runtime.getDevice())
         self._runtime.setDevice(self._index)
 
@@ -95,6 +103,7 @@ class CudaBackend(gg.Backend):
             raise gg.BackendError(
                 f"{name}: {self.description} is older than compute capability 7.0"
             )
+        check_supported(self.card.architecture)
         has_policies = properties.get("persistingL2CacheMaxSize", 0) > 0
         self._window_bytes = properties.get("accessPolicyMaxWindowSize", 0) * has_policies
         self._recent: dict[Code, Any] = {}  # loaded functions, the oldest first
@@ -102,6 +111,7 @@ class CudaBackend(gg.Backend):
         with self._current:
             self._stream = cupy.cuda.Stream(non_blocking=True)
         self._landing = Landing(cupy)
+        pause_for_forks(self.lock)
 
     def allocate(self, nbytes: int) -> Buffer:
         with self.lock, self._current:
@@ -167,12 +177,19 @@ class CudaBackend(gg.Backend):
                 array = self._cupy.from_dlpack(value)
             except (BufferError, TypeError, ValueError):
                 return False
-            if array.dtype != wanted and (tensor.dtype == "i32" or array.dtype.kind == "c"):
+            if array.dtype != wanted and (tensor.dtype == "i32" or array.dtype.kind in "bc"):
                 return False  # the host checks that every value fits
-            array = self._cupy.ascontiguousarray(array, wanted)
-            self._copy(_address(buffer), array.data.ptr, buffer.nbytes)
+            converted = self._cupy.ascontiguousarray(array, wanted)
+            if array.dtype != wanted and self._overflows(array, converted):
+                return False
+            self._copy(_address(buffer), converted.data.ptr, buffer.nbytes)
             self._stream.synchronize()
         return True
+
+    def _overflows(self, given: Any, converted: Any) -> bool:
+        if np.can_cast(given.dtype, converted.dtype):
+            return False
+        return bool((self._cupy.isinf(converted) & self._cupy.isfinite(given)).any())
 
     def export(self, buffer: Buffer, tensor: gg.Tensor) -> Any:
         with self._current:

@@ -23,15 +23,21 @@ def nvrtc() -> Any:
     return library
 
 
-def compile_all(codes: Collection[Code], architecture: int) -> list[bytes]:
-    """The machine code of each kernel. NVRTC lets go of the GIL, so they compile side by side."""
+def check_supported(architecture: int) -> None:
+    """NVRTC 13 starts at compute capability 7.5, and each release ends at the GPUs of its day."""
     library = nvrtc()
     supported = library.getSupportedArchs()
     if architecture not in supported:
+        extra = "cuda12" if architecture < min(supported) else "cuda13"
         raise BackendError(
-            f"cuda: NVRTC {library.getVersion()} does not know compute capability "
-            f"{architecture / 10}; {INSTALL}"
+            f"cuda: NVRTC {'.'.join(map(str, library.getVersion()))} does not compile for compute "
+            f'capability {architecture / 10}; in the checkout, pip install --upgrade ".[{extra}]"'
         )
+
+
+def compile_all(codes: Collection[Code], architecture: int) -> list[bytes]:
+    """The machine code of each kernel. NVRTC lets go of the GIL, so they compile side by side."""
+    library = nvrtc()
     suffix = "a" if architecture == 90 else ""  # with the instructions that later cards lack
     options = ["-std=c++17", f"-arch=sm_{architecture}{suffix}"]
 

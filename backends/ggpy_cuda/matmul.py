@@ -27,9 +27,10 @@ def matmul_launches(span: Span) -> Launches:
     def launches(card: Card) -> list[Launch]:
         if period <= FEW_ROWS and routing is None:
             shares = min(power_above(rows), MOST_SHARES)
-            code, blocks = matvec_kernel(lowered.program, fast, card, shares)
+            code, blocks, scratch = matvec_kernel(lowered.program, fast, card, shares)
             if code.shared_bytes <= card.shared_bytes:
-                return [program_launch(code, lowered, blocks * rows)._replace(reads_once=True)]
+                launch = program_launch(code, lowered, blocks * rows, scratch=scratch * rows)
+                return [launch._replace(reads_once=True)]
         tensor_cores = fast and card.architecture >= 80
         return _in_tiles(lowered, tensor_cores, card, span.options.form, routing)
 

@@ -30,22 +30,32 @@ STORES = {
 class Generated(NamedTuple):
     code: Code
     blocks: int  # for each row
+    scratch_bytes: int  # likewise
 
 
 @functools.lru_cache(1024)
 def matvec_kernel(program: Program, fast: bool, card: Card, rows: int) -> Generated:
-    """Its blocks all run at once if there are no more than `rows` rows."""
+    """Its blocks all run at once if there are no more than `rows` rows. Activations that are too
+    long for shared memory wait in scratch memory, and so in the L1 and L2 caches."""
+    usual = _generate(program, fast, card, rows, scratch=None)
+    fits = usual.code.shared_bytes <= card.shared_bytes
+    return usual if fits else _generate(program, fast, card, rows, scratch=0)
+
+
+def _generate(
+    program: Program, fast: bool, card: Card, rows: int, scratch: int | None
+) -> Generated:
     sides = [prologue for prologue in program.prologues if prologue.stores]
     bodies = [(at + 1, _side_stores(program, prologue)) for at, prologue in enumerate(sides)]
     # A processor holds two blocks. Where kernels overlap, one of them is the next kernel's.
     places = card.processors * (1 if card.overlaps else 2) // rows
     blocks, shared = len(sides), 0
     for part, columns in zip(program.parts, _columns(program, max(places - len(sides), 1))):
-        streams = Streams(card, THREADS, part.width, columns, IN_FLIGHT * card.overlaps)
+        streams = Streams(card, THREADS, part.width, columns, IN_FLIGHT * card.overlaps, 0, scratch)
         source = _part(program, part, columns, fast, streams, first_block=blocks)
         blocks += ceil_div(part.width, columns)
         bodies.append((blocks, source))
-        shared = max(shared, streams.shared_bytes)
+        shared, scratch = max(shared, streams.shared_bytes), streams.scratch_end
     # Rows vary fastest, so that blocks which share weights run together.
     start = "const index row = blockIdx.x % (word)rows, block = blockIdx.x / (word)rows;\n"
     code = program_kernel(
@@ -57,7 +67,7 @@ def matvec_kernel(program: Program, fast: bool, card: Card, rows: int) -> Genera
         shared_bytes=shared,
         resident=2,
     )
-    return Generated(code._replace(takes_half=True), blocks)
+    return Generated(code._replace(takes_half=True), blocks, scratch or 0)
 
 
 def _columns(program: Program, places: int) -> list[int]:

@@ -30,6 +30,7 @@ class Streams:
 
     Until the kernel before has finished, about `in_flight` bytes of weights are on their way, or
     all that there is room for. A thread may hold `spare_bytes` more of them in registers.
+    Activations lie in shared memory or, given `scratch_start`, from there on in scratch memory.
     """
 
     def __init__(
@@ -40,15 +41,22 @@ class Streams:
         columns: int,
         in_flight: int = 0,
         spare_bytes: int = 0,
+        scratch_start: int | None = None,
     ) -> None:
         self._card, self._threads, self._width, self._columns = card, threads, width, columns
         self._in_flight, self._spare_bytes = in_flight, spare_bytes
         self.shared_bytes = 0
+        self.scratch_end = scratch_start  # for each row
         self.holds = False
 
     def activations(self, type: str, depth: int) -> str:
-        """A pointer to room for a row of them."""
-        return self.reserve(type, ceil_div(depth, GROUP) * GROUP_BYTES[type])
+        """A pointer to room for a row of them. In scratch memory, all of a row's blocks write
+        the same values to it."""
+        nbytes = ceil_div(depth, GROUP) * GROUP_BYTES[type]
+        if self.scratch_end is None:
+            return self.reserve(type, nbytes)
+        start, self.scratch_end = self.scratch_end, self.scratch_end + nbytes
+        return f"(({type}*)(scratch + (int64)rows * {start} + (int64)row * {nbytes}))"
 
     def declare(self, products: Mapping[int, Product], teams: Mapping[int, tuple[int, str]]) -> str:
         """`teams` has the lanes and the type of activations for each product. Call this last: the

@@ -1,10 +1,14 @@
 """Every CUDA kernel compiles, with or without a device."""
 
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy_cuda import CudaBackend
 from tests.backends.cuda.dry_run import ADA, HOPPER, TURING, DryRun
 from tests.recurrences import Recurrence
 from tests.weights import random_weight
@@ -79,3 +83,19 @@ def test_a_models_kernels_compile_and_serve_every_prompt_length(shared, name, ke
     for tokens in (32, 64, 128, 256, 512):
         model.plan(tokens=tokens)
     assert len(backend.binaries) == before
+
+
+def test_llama_8b_decodes_by_a_matvec_in_turings_shared_memory():
+    backend, x = DryRun(TURING), gg.input("x", (1, 14336))
+    gg.compile(gg.mul_mat(gg.input("w", (4096, 14336), "f16"), x), backend, fallback=False)
+    assert compiled(backend) == {"matvec"}
+
+
+def test_a_gpu_that_nvrtc_does_not_compile_for_is_unusable(monkeypatch):
+    library = SimpleNamespace(getSupportedArchs=lambda: [75, 90], getVersion=lambda: (13, 0))
+    monkeypatch.setattr("ggpy_cuda.compiler.nvrtc", lambda: library)
+    volta = {"major": 7, "minor": 0, "name": b"V100", "totalGlobalMem": 16 << 30}
+    volta |= {"multiProcessorCount": 80, "sharedMemPerBlockOptin": 96 << 10}
+    cupy = MagicMock(**{"cuda.runtime.getDeviceProperties.return_value": volta})
+    with pytest.raises(gg.BackendError, match=r"compute capability 7\.0.*cuda12"):
+        CudaBackend("cuda", cupy, 0)

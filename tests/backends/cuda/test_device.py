@@ -1,6 +1,7 @@
 """What only a real card can show."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -103,3 +104,24 @@ def test_a_result_may_change_once_it_has_been_written_to_a_state(cupy):
     state.write(ones)
     ones[:] = 7
     assert (state.read() == 1).all()
+
+
+def test_a_device_array_that_overflows_its_input_is_refused(cupy):
+    plan = compile_on("cuda", -gg.input("x", 2, "f16"))
+    assert plan(x=cupy.array([np.inf, 2], "f4")).tolist() == [-np.inf, -2]
+    with pytest.raises(gg.ShapeError, match="f16"):
+        plan(x=cupy.array([1e5, 2], "f4"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_leaves_the_parent_working(cupy):
+    plan = compile_on("cuda", -gg.input("x", 1))
+    if not (child := os.fork()):
+        try:
+            plan(x=[1])
+        except gg.BackendError as error:
+            os._exit("forked" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert plan(x=[1]) == -1

@@ -44,7 +44,7 @@ def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0", "q5_k"])
-@pytest.mark.parametrize(("width", "depth"), [(40_001, 512), (700, 11_008)])
+@pytest.mark.parametrize(("width", "depth"), [(40_001, 512), (700, 11_008), (70, 57_344)])
 def test_a_matvec_streams_more_weights_than_shared_memory_holds(
     card, launched, dtype, width, depth, precision
 ):
