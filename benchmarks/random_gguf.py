@@ -202,7 +202,48 @@ class Qwen35:
         yield matrix(f"{block}.ssm_out", self.width, values, type, gain)
 
 
-MODELS: dict[str, Rwkv7 | Qwen35] = {
+@dataclass(frozen=True)
+class Llama:
+    """Llama 3."""
+
+    width: int
+    layers: int
+    ffn: int
+    heads: int = 32
+    kv_heads: int = 8
+    vocab: int = 128256
+
+    arch = "llama"
+
+    def add_metadata(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(131072)
+        writer.add_feed_forward_length(self.ffn)
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_rope_dimension_count(self.width // self.heads)
+        writer.add_rope_freq_base(5e5)
+
+    def tensors(self, body: Type, head: Type) -> Iterator[Tensor]:
+        width, keys = self.width, self.width // self.heads * self.kv_heads
+        branch_gain = 1 / math.sqrt(self.layers)
+        yield matrix("token_embd", self.vocab, width, body, math.sqrt(width))
+        for layer in range(self.layers):
+            block = f"blk.{layer}"
+            yield vector(f"{block}.attn_norm.weight", width, 1.0)
+            for name, rows in {"q": width, "k": keys, "v": keys}.items():
+                yield matrix(f"{block}.attn_{name}", rows, width, body)
+            yield matrix(f"{block}.attn_output", width, width, body, branch_gain)
+            yield vector(f"{block}.ffn_norm.weight", width, 1.0)
+            yield matrix(f"{block}.ffn_gate", self.ffn, width, body)
+            yield matrix(f"{block}.ffn_up", self.ffn, width, body)
+            yield matrix(f"{block}.ffn_down", width, self.ffn, body, branch_gain)
+        yield vector("output_norm.weight", width, 1.0)
+        yield matrix("output", self.vocab, width, head)
+
+
+MODELS: dict[str, Rwkv7 | Qwen35 | Llama] = {
+    "llama-8b": Llama(4096, 32, ffn=14336),
     "rwkv7-0.1b": Rwkv7(768, 12, decay_rank=64, iclr_rank=64, value_rank=32, gate_rank=128),
     "rwkv7-1.5b": Rwkv7(2048, 24, decay_rank=96, iclr_rank=96, value_rank=64, gate_rank=256),
     "rwkv7-7.2b": Rwkv7(4096, 32, decay_rank=128, iclr_rank=128, value_rank=96, gate_rank=480),
