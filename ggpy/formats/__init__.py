@@ -1,4 +1,4 @@
-"""Model files: GGUF, rwkv.cpp, RWKV's .pth and safetensors, each read as one `Checkpoint`."""
+"""Model files: GGUF, rwkv.cpp, RWKV's .pth and transformers' folders, each as one `Checkpoint`."""
 
 import os
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.files import user_path
-from ggpy.formats import gguf, hub, pth, rwkv_cpp, transformers
+from ggpy.formats import gguf, gguf_layouts, hub, pth, rwkv_cpp, transformers
 from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import map_file
 
@@ -21,7 +21,7 @@ def read(
     if isinstance(source, str) and hub.is_name(source):
         config = transformers.read_config(hub.fetch_config(source))
         _check_architecture(source, transformers.architecture(config), architectures)
-        return transformers.read(hub.fetch_model(source))
+        return transformers.read(hub.fetch_model(source, config))
     checkpoint = _read_path(user_path(source))
     _check_architecture(source, checkpoint.architecture, architectures)
     return checkpoint
@@ -32,16 +32,22 @@ def _read_path(path: Path) -> Checkpoint:
         return transformers.read(path)
     magic = map_file(path)[:4].tobytes()
     if magic == gguf.MAGIC:
-        return gguf.read(path)
+        return gguf_layouts.standardise(gguf.read(path))
     if magic == rwkv_cpp.MAGIC:
         return rwkv_cpp.read(path)
+    if is_part_of_folder(path):
+        return transformers.read(path.parent, weights=path)
     if magic == pth.MAGIC:
         return pth.read(path)
-    if path.suffix == ".safetensors":
-        return transformers.read(path.parent, weights=path)
     raise FileError(
         f"{path}: expected a GGUF, rwkv.cpp, .pth or safetensors file, but it begins with {magic!r}"
     )
+
+
+def is_part_of_folder(path: Path) -> bool:
+    """Whether a file is named as weights that a config.json beside them describes."""
+    is_archive = path.suffix == ".bin" and path.name.startswith(("pytorch_model", "adapter_model"))
+    return is_archive or path.suffix == ".safetensors"
 
 
 def _check_architecture(source: object, name: str, known: Collection[str] | None) -> None:

@@ -38,6 +38,7 @@ _REMOVED = {
     38: "IQ4_NL_8_8",
 }
 FLOATS = ("f32", "f16", "bf16", "f64")
+F16_OVERFLOW = 65520.0  # the least value that rounds to infinity
 _CHUNK_VALUES = 1 << 18  # small enough that NumPy's temporaries stay in the cache
 
 
@@ -90,6 +91,12 @@ def bits_view(tensor: StoredTensor) -> np.ndarray:
 def to_f32(tensor: StoredTensor) -> np.ndarray:
     if tensor.dtype == "bf16":
         return np.left_shift(bits_view(tensor), 16, dtype=np.uint32).view(np.float32)
+    if tensor.dtype == "f64":
+        try:
+            with np.errstate(over="raise"):
+                return float_view(tensor).astype(np.float32)
+        except FloatingPointError:
+            raise tensor.error("holds a value that does not fit in f32") from None
     if tensor.dtype in FLOATS:
         return float_view(tensor).astype(np.float32, copy=False)
     return _convert(tensor, lambda values: values).reshape(tensor.shape)
@@ -99,7 +106,12 @@ def to_q8_0(tensor: StoredTensor) -> np.ndarray:
     """A quantised tensor as Q8_0 blocks, one row of bytes for each row of values."""
     import gguf
 
-    return _convert(tensor, lambda values: gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
+    def encode(values: np.ndarray) -> np.ndarray:
+        if not (peak := np.abs(values).max()) < 127 * F16_OVERFLOW:  # a block's scale is an F16
+            raise tensor.error(f"holds {peak:g}, which does not fit in q8_0; use precision 'exact'")
+        return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+
+    return _convert(tensor, encode)
 
 
 def _convert(tensor: StoredTensor, encode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -9,9 +9,10 @@ from typing import Any
 
 import gguf
 
-from ggpy.formats.checkpoint import StoredTensor
+from ggpy.errors import Error
+from ggpy.formats.checkpoint import Settings, StoredTensor
 from ggpy.formats.encodings import FLOATS
-from ggpy.formats.gguf_writer import Entry, kind_of
+from ggpy.formats.gguf_writer import TERNARY, Entry, kind_of
 
 # Those that both ggpy and llama.cpp have.
 ARCHITECTURES = ("kimi-linear", "llama", "qwen35", "qwen35moe", "qwen3next", "rwkv6", "rwkv7")
@@ -47,6 +48,20 @@ def pair_rope(settings: dict[str, Any], weights: Weights) -> None:
             weights[name] = dataclasses.replace(weight, rotary_heads=weight.stored.shape[0] // size)
 
 
+def amend_hybrid(architecture: str, settings: Settings, weights: Weights) -> dict[str, Any]:
+    """Give a hybrid model what llama.cpp insists on. Returns the settings that change."""
+    if architecture == "kimi-linear":  # it cannot tie this one's head
+        weights.setdefault("output.weight", weights["token_embd.weight"])
+    if architecture not in ("qwen35", "qwen35moe"):
+        return {}
+    key = "ssm.v_head_reordered"
+    has_groups = settings.size("ssm.group_count") not in (1, settings.size("ssm.time_step_rank"))
+    if has_groups and not settings.get(key, bool, True):
+        raise settings.error(key, "llama.cpp would read the value heads in the wrong order")
+    sections = settings.get("rope.dimension_sections", list, [11, 11, 10])
+    return {"rope.dimension_sections": [*sections, 0, 0, 0, 0][:4]}
+
+
 def choose_types(weights: Weights, outtype: str) -> tuple[str, list[Entry]]:
     """The file's type, with "auto" settled, and its tensors. "auto" keeps a quantised model's."""
     sizes: collections.Counter[str] = collections.Counter()
@@ -63,6 +78,8 @@ def choose_types(weights: Weights, outtype: str) -> tuple[str, list[Entry]]:
             weight.stored.dtype if is_kept and weight.is_matrix else _type(name, weight, outtype)
         )
         entries.append(Entry(name, weight.stored.shape, dtype, weight.load))
+    if outtype in TERNARY and all(entry.dtype != outtype for entry in entries):
+        raise Error(f"no matrix of this model has rows that fill {outtype}'s ternary blocks")
     return outtype, entries
 
 
@@ -71,7 +88,7 @@ def _type(name: str, weight: Weight, outtype: str) -> str:
         return "f32"
     is_table = name in ("token_embd.weight", "output.weight")
     block_values, _ = gguf.GGML_QUANT_SIZES[kind_of(outtype)]
-    if weight.stored.shape[-1] % block_values or (is_table and outtype.startswith("tq")):
+    if weight.stored.shape[-1] % block_values or (is_table and outtype in TERNARY):
         return "f16"
     return outtype
 

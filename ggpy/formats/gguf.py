@@ -19,6 +19,7 @@ from ggpy.formats.encodings import measure
 from ggpy.rounding import round_up
 
 MAGIC = b"GGUF"
+STOP_LIST = "tokenizer.ggml.eos_token_ids"  # Ollama's key for any number of end tokens
 
 _ALIGNMENT = 32
 _MOST_ENTRIES = 1 << 16  # of settings, and of tensors
@@ -69,14 +70,26 @@ def read(path: Path) -> Checkpoint:
         metadata, tensors = _read_shards(path, header.metadata.size("split.count"))
     else:
         metadata, tensors = header.metadata, _tensors(header, _ALIGNMENT)
+    if metadata.get("general.type", str, "model") == "adapter":
+        raise metadata.error(
+            "general.type",
+            "ggpy cannot apply an adapter; merge it into its base model with llama-export-lora",
+        )
     architecture = metadata.get("general.architecture", str)
     return Checkpoint(
         path,
         architecture,
         Settings(metadata.path, metadata.values, prefix=f"{architecture}."),
         tensors,
-        stop_tokens=frozenset(metadata.get(key, int) for key in _STOP_KEYS if key in metadata),
+        stop_tokens=_stop_tokens(metadata),
     )
+
+
+def _stop_tokens(metadata: Settings) -> frozenset[int]:
+    listed = metadata.get(STOP_LIST, list, [])
+    if any(type(token) is not int for token in listed):
+        raise metadata.error(STOP_LIST, "expected integers")
+    return frozenset([*listed, *(metadata.get(key, int) for key in _STOP_KEYS if key in metadata)])
 
 
 def _read_shards(path: Path, count: int) -> tuple[Settings, dict[str, StoredTensor]]:

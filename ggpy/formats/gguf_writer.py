@@ -17,6 +17,10 @@ from ggpy.formats import encodings
 from ggpy.formats.checkpoint import StoredTensor
 from ggpy.formats.translation import Stack
 
+TERNARY = ("tq1_0", "tq2_0")
+
+_TERNARY_SLACK = 2.0**-7  # of the scale: room for a source that was rounded to BF16 or Q8_0
+_BF16_OVERFLOW = 2.0**128 - 2.0**119
 _CHUNK_VALUES = 1 << 18  # small enough that NumPy's temporaries stay in the cache
 
 
@@ -115,9 +119,22 @@ def _chunks(stored: StoredTensor, dtype: str) -> Iterator[np.ndarray]:
             continue
         piece = StoredTensor(stored.path, stored.name, stored.dtype, (len(part), columns), part)
         values = encodings.to_f32(piece)
-        if dtype not in ("f32", "bf16") and not np.abs(values).max() < 65520:
-            raise stored.error(
-                f"holds {np.abs(values).max():g}, which does not fit in {dtype}; "
-                "convert to bf16 or f32"
-            )
+        _check_fit(stored, values, dtype)
         yield gguf.quantize(values, kind_of(dtype))
+
+
+def _check_fit(stored: StoredTensor, values: np.ndarray, dtype: str) -> None:
+    if dtype == "f32":
+        return
+    sizes = np.abs(values)
+    peak = sizes.max()
+    if not peak < (_BF16_OVERFLOW if dtype == "bf16" else encodings.F16_OVERFLOW):
+        wider = "bf16 or f32" if peak < _BF16_OVERFLOW else "f32"
+        raise stored.error(f"holds {peak:g}, which does not fit in {dtype}; convert to {wider}")
+    if dtype in TERNARY:
+        blocks = sizes.reshape(-1, gguf.GGML_QUANT_SIZES[kind_of(dtype)][0])
+        scales = blocks.max(axis=1, keepdims=True)
+        if (np.minimum(blocks, scales - blocks) > _TERNARY_SLACK * scales).any():
+            raise stored.error(
+                f"is not ternary, and {dtype} keeps only -1, 0 and 1 times a scale; convert to q8_0"
+            )

@@ -1,26 +1,37 @@
-"""Models by their Hugging Face names. One that is in the cache never touches the network."""
+"""Models by their Hugging Face names. One that is whole in the cache never touches the network."""
 
 import contextlib
-import hashlib
+import glob
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.files import cache_folder
-from ggpy.formats import safetensors
+from ggpy.formats import transformers, weight_files
+from ggpy.formats.checkpoint import Settings
+from ggpy.formats.files import read_json
 
 _log = logging.getLogger("ggpy.download")
 
 _TOKENIZER_FILES = [
     "tokenizer.json",
     "tiktoken.model",
+    "rwkv_vocab_*.txt",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
-_MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors", safetensors.INDEX]
+# Those above supersede these, so other programs leave them out of a cache that they call whole.
+_OLDER_TOKENIZER_FILES = [
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+]
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors", ".json", ".pth")
 
 
@@ -34,74 +45,51 @@ def is_name(source: str) -> bool:
 
 
 def fetch_config(name: str) -> Path:
-    return _fetch(name, "config.json", ["config.json"], _holds("config.json"))
+    return _fetch(name, "the settings", [transformers.CONFIG, transformers.ADAPTER])
 
 
 def fetch_tokenizer(name: str) -> Path:
-    return _fetch(name, "tokenizer.json", _TOKENIZER_FILES, _holds("tokenizer.json"))
-
-
-def fetch_model(name: str) -> Path:
-    return _fetch(name, "safetensors weights", _MODEL_FILES + _TOKENIZER_FILES, _holds_weights)
-
-
-def _holds(file: str) -> Callable[[Path], bool]:
-    return lambda folder: (folder / file).exists()
-
-
-def _holds_weights(folder: Path) -> bool:
+    folder = _fetch(name, "the tokenizer", _TOKENIZER_FILES)
     try:
-        return all(path.exists() for path in safetensors.list_files(folder))
+        return _fetch(name, "the tokenizer", _OLDER_TOKENIZER_FILES)
     except FileError:
-        return False
+        if not _supersedes_older_files(folder):
+            raise
+        return folder
 
 
-def _fetch(name: str, what: str, patterns: list[str], is_whole: Callable[[Path], bool]) -> Path:
-    """The cache's folder for `name`, after a download if the files are not all there."""
-    with contextlib.suppress(OSError, ValueError):
-        folder = _main_snapshot(name)
-        if _stamp(folder, patterns).exists() and is_whole(folder):
-            return folder
-    folder = _ask_the_library(name, what, patterns, is_whole)
-    with contextlib.suppress(OSError):
-        stamp = _stamp(folder, patterns)
-        stamp.parent.mkdir(parents=True, exist_ok=True)
-        stamp.touch()
-    return folder
+def _supersedes_older_files(folder: Path) -> bool:
+    """Whether transformers would read none of the older files beside these."""
+    config = folder / "tokenizer_config.json"
+    is_current = config.exists() and "added_tokens_decoder" in read_json(config)
+    return is_current and any((folder / file).exists() for file in _TOKENIZER_FILES[:2])
 
 
-def _main_snapshot(name: str) -> Path:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    return repository / "snapshots" / (repository / "refs" / "main").read_text()
-
-
-def _stamp(folder: Path, patterns: list[str]) -> Path:
-    """It exists if the library, which is slow to import, has passed the folder with these files."""
-    files = sorted(path.name for path in folder.glob("*") if path.exists())
-    digest = hashlib.sha256(ascii((str(folder), patterns, files)).encode()).hexdigest()
-    return cache_folder() / "hub-1" / digest[:32]
+def fetch_model(name: str, config: Settings) -> Path:
+    """Its tokenizer, and its weights in the first format that it has."""
+    fetch_tokenizer(name)
+    for files in weight_files.choices(config):
+        folder = _fetch(name, "the weights", ["generation_config.json", *map(glob.escape, files)])
+        if any((folder / file).exists() for file in files):
+            break
+    shards = weight_files.shard_names(weight_files.find(folder, config))
+    return _fetch(name, "the weights", list(map(glob.escape, shards))) if shards else folder
 
 
-def _ask_the_library(
-    name: str, what: str, patterns: list[str], is_whole: Callable[[Path], bool]
-) -> Path:
-    from huggingface_hub import snapshot_download
+def _fetch(name: str, what: str, patterns: Sequence[str]) -> Path:
+    """The cache's folder for `name`, with every file of the model that fits one of `patterns`."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
 
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        if is_whole(folder):
-            return folder
-    except (OSError, ValueError):
-        pass  # not cached, or only in part
-
+    revision, wanted = None, list(patterns)
+    absent = (errors.RevisionResolutionError, errors.CachedRepoTreeNotFoundError)
+    with contextlib.suppress(OSError, ValueError, *absent):
+        revision = hub.resolve_revision(name, local_files_only=True)  # completed, never updated
+        hub.get_cached_repo_tree(name)  # without this list, part of a model would pass for all
+        return Path(hub.snapshot_download(name, allow_patterns=wanted, local_files_only=True))
     _log.info("downloading %s of %s", what, name)
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         reason = " ".join(str(error).split())
         raise FileError(f"{name}: not a local path, and the download failed: {reason}") from error
-    if not is_whole(folder):
-        raise FileError(f"{name}: found no {what} on Hugging Face or in its cache")
-    return folder

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggpy.formats import encodings, translation
+from ggpy.formats import encodings, tensor_names, translation
 from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.translation import Translation, section
 
@@ -17,6 +17,13 @@ _DELTA_PROJECTIONS = {
     **{f"ssm_{name}": f"{name}_proj" for name in ("f_a", "f_b", "g_a", "g_b")},
     "ssm_beta": "b_proj",
 }
+# Moonshot, transformers and mlx-lm each have names of their own for some tensors.
+_NAMES = [
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.mlp\.e_score", ".mlp.gate.e_score"),
+    (r"\.forget_gate\.", "."),
+    (r"_conv\.conv\.", "_conv1d."),
+]
 # Moonshot's name -> transformers' own.
 _SYNONYMS = {
     "model_max_length": "max_position_embeddings",
@@ -33,8 +40,9 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     layers = translation.count_layers(config, checkpoint.tensors)
     settings = _settings(config, layers) | _expert_settings(config)
 
-    moves = Translation(checkpoint.path, checkpoint.tensors)
-    moves.ends("model", config.get("tie_word_embeddings", bool, False))
+    is_tied = config.get("tie_word_embeddings", bool, False)
+    moves = Translation(checkpoint.path, tensor_names.of_decoder(checkpoint, is_tied, _NAMES))
+    moves.ends()
     for index, kv_heads in enumerate(settings["attention.head_count_kv"]):
         block, layer = f"blk.{index}", f"model.layers.{index}"
         moves.vector(f"{block}.attn_norm.weight", f"{layer}.input_layernorm.weight")
@@ -60,6 +68,7 @@ def _settings(config: Settings, layers: int) -> dict[str, Any]:
     config.allow_only("hidden_act", "silu", "swish")
     config.allow_only("mla_use_nope", True)
     linear, eps = section(config, "linear_attn_config"), config.positive("rms_norm_eps", 1e-5)
+    linear.allow_only("gate_lower_bound")
     if "layer_types" in config:
         full = translation.layer_flags(config, "layer_types", "full_attention", "linear_attention")
     else:
@@ -118,10 +127,14 @@ def _delta_attention(moves: Translation, block: str, source: str, settings: dict
     values = -np.exp(encodings.to_f32(rates)).reshape(1, 1, -1, 1)
     moves.put(f"{block}.ssm_a", rates, values)
     channels, taps = values.size * settings["kda.head_dim"], settings["ssm.conv_kernel"]
-    for name in "qkv":
-        tensor = moves.take(f"{source}.{name}_conv1d.weight", channels, taps)
-        values = encodings.to_f32(tensor).reshape(1, channels, 1, taps)
-        moves.put(f"{block}.ssm_conv1d_{name}.weight", tensor, values)
+    if f"{source}.conv1d.weight" in moves:
+        tensors = [moves.taps(f"{source}.conv1d.weight", 3 * channels, taps)] * 3
+        parts = np.split(encodings.to_f32(tensors[0]).reshape(-1), 3)
+    else:
+        tensors = [moves.taps(f"{source}.{name}_conv1d.weight", channels, taps) for name in "qkv"]
+        parts = list(map(encodings.to_f32, tensors))
+    for name, tensor, part in zip("qkv", tensors, parts):
+        moves.put(f"{block}.ssm_conv1d_{name}.weight", tensor, part.reshape(1, channels, 1, taps))
     moves.vector(f"{block}.ssm_dt.bias", f"{source}.dt_bias")
     moves.vector(f"{block}.ssm_norm.weight", f"{source}.o_norm.weight")
 
@@ -137,6 +150,10 @@ def _latent_attention(
         moves.linear(f"{block}.attn_q", f"{source}.q_proj")
     moves.linear(f"{block}.attn_kv_a_mqa", f"{source}.kv_a_proj_with_mqa")
     moves.vector(f"{block}.attn_kv_a_norm.weight", f"{source}.kv_a_layernorm.weight")
+    if f"{source}.embed_q.weight" in moves:  # mlx-lm splits kv_b_proj as GGUF does
+        moves.linear(f"{block}.attn_k_b", f"{source}.embed_q")
+        moves.linear(f"{block}.attn_v_b", f"{source}.unembed_out")
+        return
 
     heads, rank = settings["attention.head_count"], settings["attention.kv_lora_rank"]
     own = settings["attention.key_length_mla"] - settings["rope.dimension_count"]
@@ -149,10 +166,9 @@ def _latent_attention(
 
 
 def _feed_forward(moves: Translation, block: str, layer: str, experts: int) -> None:
-    # Moonshot's files have this name for layers with experts; transformers saves all under it.
-    source = f"{layer}.block_sparse_moe"
+    source = f"{layer}.mlp"
     if not experts:
-        moves.swiglu(block, source if f"{source}.up_proj.weight" in moves else f"{layer}.mlp")
+        moves.swiglu(block, source)
         return
     moves.vector(f"{block}.ffn_gate_inp.weight", f"{source}.gate.weight")
     moves.vector(f"{block}.exp_probs_b.bias", f"{source}.gate.e_score_correction_bias")

@@ -17,7 +17,11 @@ _LOW_RANK = re.compile(r"\.att\.(time_maa_w|time_decay_w|[wavg])[12]$")
 
 
 def read(path: Path) -> Checkpoint:
-    raw = torch_archive.read(path)
+    return translate(path, torch_archive.read(path))
+
+
+def translate(path: Path, raw: dict[str, StoredTensor]) -> Checkpoint:
+    """`raw` has the parameters by the names that they have in training."""
     version = rwkv.version_of(path, raw)
     if "emb.weight" not in raw:
         raise tensor_error(path, "emb.weight", "is missing")
@@ -26,13 +30,12 @@ def read(path: Path) -> Checkpoint:
         "embedding_length": raw["emb.weight"].shape[-1],
         "block_count": sum(name.endswith(".ln1.weight") for name in raw),
     }
-    tensors = {name: _for_inference(tensor, version) for name, tensor in raw.items()}
+    tensors = {name: _for_inference(name, tensor, version) for name, tensor in raw.items()}
     return rwkv.translate(path, tensors, sizes, version_5_eps=64e-5)
 
 
-def _for_inference(tensor: StoredTensor, version: int) -> StoredTensor:
+def _for_inference(name: str, tensor: StoredTensor, version: int) -> StoredTensor:
     """The parameter as rwkv.cpp would keep it."""
-    name = tensor.name
     if _LOW_RANK.search(name) and len(tensor.shape) > 1:
         values = np.ascontiguousarray(float_view(tensor).swapaxes(-1, -2))
         data = values.reshape(-1).view(np.uint8)

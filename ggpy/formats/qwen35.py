@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggpy.formats import encodings, translation
+from ggpy.formats import encodings, tensor_names, translation
 from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.translation import Selection, Translation, section
 
@@ -16,7 +16,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
 }
-_DRAFTING_AND_VISION = ("mtp.", "model.mtp.", "visual.", "model.visual.")
+_DRAFTING_AND_VISION = ("mtp.", "visual.", "vision_tower.")
 _EXPERT_PARTS = {part: f"{part}_proj" for part in ("gate", "up", "down")}
 
 
@@ -27,19 +27,20 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     settings = _settings(config) | _attention_settings(config, architecture)
     settings |= _layer_settings(config, layers) | _feed_forward_settings(config, architecture)
 
-    moves = Translation(checkpoint.path, checkpoint.tensors)
-    prefix = "model" if "model.embed_tokens.weight" in moves else "model.language_model"
     is_tied = any(each.get("tie_word_embeddings", bool, False) for each in (outer, config))
-    # All norms but the delta net's store their weight less 1.
-    moves.ends(prefix, is_tied, norm_offset=1)
+    tensors = tensor_names.of_decoder(checkpoint, is_tied)
+    translation.check_biases(config, "attention_bias", tensors, "self_attn.q_proj")
+    moves, offset = Translation(checkpoint.path, tensors), _norm_offset(tensors)
+    moves.ends(offset)
     for index, is_recurrent in enumerate(settings["attention.recurrent_layers"]):
-        block, layer = f"blk.{index}", f"{prefix}.layers.{index}"
+        block, layer = f"blk.{index}", f"model.layers.{index}"
         for name, source in (("attn", "input"), ("post_attention", "post_attention")):
-            moves.vector(f"{block}.{name}_norm.weight", f"{layer}.{source}_layernorm.weight", 1)
+            norm = f"{layer}.{source}_layernorm.weight"
+            moves.vector(f"{block}.{name}_norm.weight", norm, offset)
         if is_recurrent:
             _delta_net(moves, block, f"{layer}.linear_attn", settings, architecture)
         else:
-            _attention(moves, block, f"{layer}.self_attn")
+            _attention(moves, block, f"{layer}.self_attn", offset)
         _feed_forward(moves, block, f"{layer}.mlp", settings.get("expert_count", 0))
     return dataclasses.replace(
         checkpoint,
@@ -49,9 +50,19 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
+def _norm_offset(tensors: tensor_names.Tensors) -> int:
+    """All norms but the delta net's store their weight less 1, unless mlx-lm saved them.
+
+    It adds the 1 and swaps the convolutions' last two axes, and tells its own files by the second.
+    """
+    shapes = (x.shape for name, x in tensors.items() if name.endswith("linear_attn.conv1d.weight"))
+    return 0 if any(len(shape) == 3 and shape[1] > shape[2] == 1 for shape in shapes) else 1
+
+
 def _settings(config: Settings) -> dict[str, Any]:
     config.allow_only("hidden_act", "silu", "swish")
     config.allow_only("attn_output_gate", True)
+    config.allow_only("output_gate_type", "silu", "swish")
     size, eps = config.size("linear_key_head_dim"), config.positive("rms_norm_eps", 1e-6)
     config.allow_only("linear_value_head_dim", size)
     heads, key_heads = config.size("linear_num_value_heads"), config.size("linear_num_key_heads")
@@ -72,6 +83,8 @@ def _settings(config: Settings) -> dict[str, Any]:
 
 def _attention_settings(config: Settings, architecture: str) -> dict[str, Any]:
     rope, size = translation.rope_section(config), config.size("head_dim", 256)
+    if config.get("use_sliding_window", bool, False):
+        config.allow_only("sliding_window")
     key = "partial_rotary_factor"
     settings = translation.rope_settings(config) | {
         "attention.head_count": config.size("num_attention_heads"),
@@ -118,11 +131,11 @@ def _feed_forward_settings(config: Settings, architecture: str) -> dict[str, Any
     }
 
 
-def _attention(moves: Translation, block: str, source: str) -> None:
+def _attention(moves: Translation, block: str, source: str, offset: int) -> None:
     for name, own in {"q": "q", "k": "k", "v": "v", "output": "o"}.items():
         moves.linear(f"{block}.attn_{name}", f"{source}.{own}_proj")
     for name in "qk":
-        moves.vector(f"{block}.attn_{name}_norm.weight", f"{source}.{name}_norm.weight", 1)
+        moves.vector(f"{block}.attn_{name}_norm.weight", f"{source}.{name}_norm.weight", offset)
 
 
 def _feed_forward(moves: Translation, block: str, source: str, experts: int) -> None:
@@ -146,7 +159,8 @@ def _delta_net(
 
     def move(name: str, own: str, shape: tuple[int, ...], rows: int, axis: int = 0) -> None:
         """The last `heads * rows` entries along the axis belong to the value heads."""
-        tensor = moves.take(f"{source}.{own}", *shape)
+        take = moves.taps if own == "conv1d.weight" else moves.take
+        tensor = take(f"{source}.{own}", *shape)
         start = shape[axis] - heads * rows
         dealt = np.arange(start, shape[axis]).reshape(-1, turns, rows).swapaxes(0, 1)
         order = np.append(np.arange(start), dealt)

@@ -16,6 +16,7 @@ import numpy as np
 from ggpy.errors import FileError
 from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor, tensor_error
 from ggpy.formats.encodings import to_f32
+from ggpy.formats.tensor_names import Tensors, renamed
 
 # No header says the version. The first of these tensors that is present tells it.
 _MARKS = {
@@ -52,8 +53,6 @@ _RANKS = {
     "attention.gate_lora_rank": "g1",
 }
 
-Tensors = dict[str, StoredTensor]
-
 
 def version_of(path: Path, tensors: Tensors) -> int:
     for mark, version in _MARKS.items():
@@ -72,7 +71,7 @@ def translate(
     path: Path, stored: Tensors, sizes: Mapping[str, int], version_5_eps: float
 ) -> Checkpoint:
     """`stored` is as rwkv.cpp keeps it, and `sizes` has the vocabulary, width and layers."""
-    version, tensors = version_of(path, stored), _renamed(stored)
+    version, tensors = version_of(path, stored), renamed(stored, _NAMES)
 
     def shape(name: str, layer: int = 0) -> tuple[int, ...]:
         return _get(path, tensors, f"blk.{layer}.{name}.weight").shape
@@ -125,16 +124,6 @@ def _get(path: Path, tensors: Tensors, name: str) -> StoredTensor:
     if name not in tensors:
         raise tensor_error(path, name, "is missing")
     return tensors[name]
-
-
-def _renamed(stored: Tensors) -> Tensors:
-    tensors: Tensors = {}
-    for name, tensor in stored.items():
-        for pattern, replacement in _NAMES:
-            name = re.sub(pattern, replacement, name)
-        if tensors.setdefault(name, tensor) is not tensor:
-            raise tensor.error(f"has the same place as {tensors[name].name!r}")
-    return tensors
 
 
 def _vector(name: str, tensor: StoredTensor, version: int, width: int, size: int) -> np.ndarray:

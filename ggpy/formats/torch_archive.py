@@ -19,6 +19,7 @@ from ggpy.formats.files import map_file
 
 MAGIC = b"PK\x03\x04"
 
+_OLD_MAGIC = b"\x80\x02\x8a\x0a"
 _STORAGES = {
     "torch.FloatStorage": "f32",
     "torch.HalfStorage": "f16",
@@ -80,6 +81,8 @@ def read(path: Path) -> dict[str, StoredTensor]:
 def _records(path: Path) -> dict[str, np.ndarray]:
     """The bytes of each member of the zip, by its name within the top folder."""
     file, records = map_file(path), {}
+    if file[:4].tobytes() == _OLD_MAGIC:
+        raise FileError(f"{path}: in the format of PyTorch before 1.6; load and save it again")
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             name = member.filename.partition("/")[2]

@@ -78,6 +78,11 @@ class Translation:
             raise tensor.error(f"has shape {tensor.shape}, but the settings call for {shape}")
         return tensor
 
+    def taps(self, source: str, channels: int, count: int) -> StoredTensor:
+        """A convolution's weight. mlx-lm swaps its last two axes, which moves no value."""
+        is_swapped = source in self and self._left[source].shape == (channels, count, 1)
+        return self.take(source) if is_swapped else self.take(source, channels, count)
+
     def put(self, name: str, source: StoredTensor, values: np.ndarray) -> None:
         """Store values made from `source`: of its type, or F32."""
         dtype = "f32" if values.dtype == np.float32 else source.dtype
@@ -104,15 +109,19 @@ class Translation:
             for part in ("gate_up", "down"):
                 self.tensors[f"{block}.ffn_{part}_exps.weight"] = self.take(f"{source}.{part}_proj")
             return
+        stacked = source.removesuffix("experts") + "switch_mlp"  # by mlx-lm
+        if f"{stacked}.up_proj.weight" in self:
+            self.swiglu(block, stacked, "_exps")
+            return
         for part, own in parts.items():
             each = [self.take(f"{source}.{index}.{own}.weight") for index in range(count)]
             self.tensors[f"{block}.ffn_{part}_exps.weight"] = Stack(each)
 
-    def ends(self, prefix: str, is_tied: bool, norm_offset: float = 0.0) -> None:
+    def ends(self, norm_offset: float = 0.0) -> None:
         """The embedding, the last norm and the head."""
-        self.linear("token_embd", f"{prefix}.embed_tokens")
-        self.vector("output_norm.weight", f"{prefix}.norm.weight", norm_offset)
-        if not is_tied or "lm_head.weight" in self:
+        self.linear("token_embd", "model.embed_tokens")
+        self.vector("output_norm.weight", "model.norm.weight", norm_offset)
+        if "lm_head.weight" in self:
             self.linear("output", "lm_head")
 
     def finish(self, *ignored: str) -> dict[str, StoredTensor]:
@@ -154,6 +163,21 @@ def count_layers(config: Settings, tensors: Mapping[str, StoredTensor]) -> int:
     return count
 
 
+def check_biases(
+    config: Settings, flag: str, tensors: Mapping[str, StoredTensor], module: str
+) -> None:
+    """GGUF tells a bias by its presence and transformers by a flag, so the two must agree."""
+    if flag not in config:
+        return
+    is_wanted = config.get(flag, bool)
+    for name in tensors:
+        if name.startswith("model.layers.") and name.endswith(f".{module}.weight"):
+            bias = name.removesuffix("weight") + "bias"
+            if (bias in tensors) != is_wanted:
+                found = "is missing" if is_wanted else "is there"
+                raise tensor_error(config.path.parent, bias, f"{found}, but {flag} is {is_wanted}")
+
+
 def inner_norm_settings(eps: float) -> dict[str, Any]:
     """transformers fixes the eps of unit queries and keys and of latents; llama.cpp does not."""
     return {} if eps == 1e-6 else {"attention.inner_norm_epsilon": 1e-6}
@@ -161,7 +185,19 @@ def inner_norm_settings(eps: float) -> dict[str, Any]:
 
 def rope_section(config: Settings) -> Settings:
     # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
-    return section(config, "rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    key = "rope_scaling" if config.get("rope_scaling", dict, {}) else "rope_parameters"
+    if any(isinstance(value, dict) for value in config.get(key, dict, {}).values()):
+        raise config.error(key, "ggpy supports only one RoPE for all layers")
+    return section(config, key)
+
+
+def original_context(config: Settings) -> int:
+    """The length before RoPE was scaled, from the first place where transformers looks."""
+    key = "original_max_position_embeddings"
+    for settings in (config, rope_section(config)):
+        if key in settings:
+            return settings.size(key)
+    return config.size("max_position_embeddings")
 
 
 def rope_kind(config: Settings, *others: str) -> str:
@@ -182,8 +218,7 @@ def rope_settings(config: Settings, *others: str) -> dict[str, Any]:
         rope.allow_only("truncate", True)
         for option in ("attention_factor", "mscale", "mscale_all_dim"):
             rope.allow_only(option)
-        context = rope.size("original_max_position_embeddings")
-        settings["rope.scaling.original_context_length"] = context
+        settings["rope.scaling.original_context_length"] = original_context(config)
         # llama.cpp does not read these two, so other values would not survive conversion.
         rope.allow_only("beta_fast", 32)
         rope.allow_only("beta_slow", 1)

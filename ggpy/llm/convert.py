@@ -11,11 +11,12 @@ import gguf
 import numpy as np
 
 import ggpy as gg
+from ggpy import formats
 from ggpy.files import check_replaceable, user_path
-from ggpy.formats import export, gguf_writer, tokenizer_source, vocabulary
+from ggpy.formats import export, generation, gguf_writer, tokenizer_source, vocabulary
 from ggpy.formats.checkpoint import Checkpoint, StoredTensor
 from ggpy.formats.export import Weight
-from ggpy.formats.gguf import MAGIC
+from ggpy.formats.gguf import MAGIC, STOP_LIST
 from ggpy.formats.vocabulary import Vocabulary
 from ggpy.llm.architectures import open_checkpoint
 from ggpy.llm.loader import Loader
@@ -78,6 +79,10 @@ def convert(
             export.pair_rope(settings, weights)
         metadata = {"general.architecture": architecture, "general.name": name}
         metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
+        metadata |= generation.metadata(checkpoint)
+        metadata["general.sampling.stop_strings"] = list(generation.stop_texts(checkpoint))
+    amended = export.amend_hybrid(architecture, checkpoint.settings, weights)
+    metadata |= {f"{architecture}.{key}": value for key, value in amended.items()}
 
     is_auto = outtype == "auto"
     outtype, entries = export.choose_types(weights, outtype)
@@ -96,13 +101,15 @@ def convert(
     if tokenizer is not None or not vocabulary.is_in(checkpoint.settings):
         metadata = {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
         metadata |= _tokenizer_metadata(checkpoint, tokenizer, size)
+        # The roles have room for three end tokens, and a file with no tokenizer has no roles.
+        metadata[STOP_LIST] = sorted(x for x in checkpoint.stop_tokens if 0 <= x < size)
     gguf_writer.write(path, metadata, entries, report)
     return path
 
 
 def _name(source: Location) -> str:
     path = Path(os.path.abspath(user_path(source)))
-    if path.suffix == ".safetensors":
+    if path.is_file() and formats.is_part_of_folder(path):
         return path.parent.name
     return path.stem if path.is_file() else path.name
 

@@ -1,5 +1,6 @@
 """Archives as `torch.save` writes them, made without torch."""
 
+import json
 import pickle
 import zipfile
 
@@ -41,3 +42,18 @@ def write_pth(path, tensors):
         for name, x in tensors.items()
     }
     return write_archive(path, entries, tensors)
+
+
+def write_bin_folder(folder, config, tensors, shards=1):
+    """As transformers saved a model before safetensors."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if shards == 1:
+        write_pth(folder / "pytorch_model.bin", tensors)
+        return folder
+    files = [f"pytorch_model-{index + 1:05}-of-{shards:05}.bin" for index in range(shards)]
+    for index, file in enumerate(files):
+        write_pth(folder / file, dict(list(tensors.items())[index::shards]))
+    weight_map = {name: files[index % shards] for index, name in enumerate(tensors)}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder

@@ -1,86 +1,167 @@
-"""The real cache lookup of `huggingface_hub`, with its downloads replaced by a local copy."""
+"""The real `huggingface_hub`, against a hub of one model that the test serves."""
 
-import fnmatch
-import shutil
-from types import SimpleNamespace
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 import ggpy as gg
 from ggpy import formats
+from tests.formats.pth_writer import write_bin_folder
 from tests.formats.writers import write_folder
 
-COMMIT = "0" * 40
+NAME, FIRST, SECOND = "owner/toy", "1" * 40, "2" * 40
+CONFIG, TENSORS = {"model_type": "toy"}, {name: np.ones(4, np.float32) for name in "ab"}
+OLDER = ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
+BESIDE = [
+    *OLDER,
+    *("tokenizer.model", "tokenizer.json", "tiktoken.model", "rwkv_vocab_v20230424.txt"),
+    *("tokenizer_config.json", "generation_config.json", "chat_template.json"),
+    *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+]
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        commit = FIRST if FIRST in path else hub.main
+        if "/resolve/" in path:
+            body = (hub.remote / path.split("/", 5)[5]).read_bytes()
+        elif "/tree/" in path:
+            entry = {"type": "file", "oid": "0" * 40}
+            sizes = {name: (hub.remote / name).stat().st_size for name in files_in(hub.remote)}
+            body = json.dumps([entry | {"path": n, "size": x} for n, x in sizes.items()]).encode()
+        else:
+            body = json.dumps({"id": NAME, "sha": commit}).encode()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha1(path.encode() + body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    tensors = {name: np.ones(4, np.float32) for name in "ab"}
-    remote = write_folder(tmp_path / "remote", {"model_type": "toy"}, tensors, shards=2)
-    (remote / "training_state.bin").write_text("large")
-    repository = tmp_path / "cache" / "models--owner--toy"
-    hub = SimpleNamespace(snapshot=repository / "snapshots" / COMMIT, requests=0, is_online=True)
-    hub.look_ups = 0
-    look_up = huggingface_hub.snapshot_download
-
-    def snapshot_download(name, allow_patterns, local_files_only=False):
-        hub.look_ups += 1
-        if not local_files_only:
-            hub.requests += 1
-            if not hub.is_online:
-                raise ConnectionError("no route\nto the hub")
-            hub.snapshot.mkdir(parents=True, exist_ok=True)
-            (repository / "refs").mkdir(exist_ok=True)
-            (repository / "refs" / "main").write_text(COMMIT)
-            for file in remote.iterdir():
-                if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
-                    shutil.copy(file, hub.snapshot)
-        return look_up(name, cache_dir=repository.parent, local_files_only=True)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setenv("GGPY_CACHE_DIR", str(tmp_path / "ggpy"))
-    monkeypatch.chdir(tmp_path)
-    return hub
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.remote = write_folder(tmp_path / "remote", CONFIG, TENSORS, shards=2)
+        hub.requests, hub.main = 0, FIRST
+        hub.snapshot = tmp_path / "cache" / "models--owner--toy" / "snapshots" / FIRST
+        hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        (hub.remote / "additional_chat_templates").mkdir()
+        for name in BESIDE:
+            (hub.remote / name).write_text("{}")
+        address = f"http://127.0.0.1:{hub.server_port}"
+        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.chdir(tmp_path)
+        huggingface_hub.close_session()
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        yield hub
+        hub.shutdown()
+        huggingface_hub.close_session()
 
 
-def test_a_cached_model_needs_no_network(hub):
-    assert set(formats.read("owner/toy").tensors) == {"a", "b"}
-    assert not (hub.snapshot / "training_state.bin").exists()
-    hub.is_online, hub.requests = False, 0
-    assert set(formats.read("owner/toy").tensors) == {"a", "b"}
+def tensors():
+    return set(formats.read(NAME).tensors)
+
+
+def test_a_model_comes_with_its_tokenizer_and_no_second_copy_and_then_needs_no_network(hub):
+    wanted = files_in(hub.remote)
+    write_bin_folder(hub.remote, CONFIG, TENSORS)
+    for name in ("consolidated.safetensors", "model.fp16.safetensors", "training_args.bin"):
+        (hub.remote / name).write_text("large")
+    assert tensors() == {"a", "b"}
+    assert files_in(hub.snapshot) == wanted
+    hub.requests = 0
+    assert tensors() == {"a", "b"}
     assert hub.requests == 0
 
 
-def test_the_library_is_asked_again_only_when_the_cached_files_change(hub):
-    for _ in range(2):
-        formats.read("owner/toy")
-    hub.look_ups = 0
-    assert set(formats.read("owner/toy").tensors) == {"a", "b"}
-    assert hub.look_ups == 0
-    (hub.snapshot / "tokenizer_config.json").write_text("{}")
-    formats.read("owner/toy")
-    assert hub.look_ups > 0
+@pytest.mark.parametrize("shards", [1, 2])
+def test_pytorch_archives_are_fetched_where_there_are_no_safetensors(hub, shards):
+    for file in hub.remote.glob("model*"):
+        file.unlink()
+    write_bin_folder(hub.remote, CONFIG, TENSORS, shards)
+    assert tensors() == {"a", "b"}
 
 
-def test_an_interrupted_download_is_finished(hub):
-    formats.read("owner/toy")
-    (hub.snapshot / "model-00002-of-00002.safetensors").unlink()
-    assert set(formats.read("owner/toy").tensors) == {"a", "b"}
+def test_a_cache_that_was_filled_file_by_file_is_completed_at_its_own_revision(hub):
+    for name in files_in(hub.remote) - set(BESIDE):
+        huggingface_hub.hf_hub_download(NAME, name)
+    hub.main = SECOND
+    assert formats.read(NAME).path == hub.snapshot
+    assert files_in(hub.snapshot) == files_in(hub.remote)
+
+
+def test_a_whole_cache_that_was_filled_file_by_file_loads_offline(hub):
+    for name in files_in(hub.remote):
+        huggingface_hub.hf_hub_download(NAME, name)
+    hub.go_offline()
+    assert tensors() == {"a", "b"}
+
+
+@pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "chat_template.jinja"])
+def test_an_interrupted_download_is_finished_or_else_refused(hub, name):
+    tensors()
+    (hub.snapshot / name).unlink()
+    tensors()
+    (hub.snapshot / name).unlink()
+    hub.go_offline()
+    with pytest.raises(gg.FileError, match="the download failed"):
+        tensors()
+
+
+def test_offline_the_older_tokenizer_files_are_needed_only_if_nothing_supersedes_them(hub):
+    tensors()
+    for name in OLDER:
+        (hub.snapshot / name).unlink()
+    hub.go_offline()
+    with pytest.raises(gg.FileError, match="the download failed"):
+        tensors()
+    (hub.snapshot / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
+    assert tensors() == {"a", "b"}
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub):
     with pytest.raises(gg.FileError, match="architecture is 'toy'; ggpy has llama"):
-        formats.read("owner/toy", ["llama"])
-    assert [file.name for file in hub.snapshot.iterdir()] == ["config.json"]
+        formats.read(NAME, ["llama"])
+    assert files_in(hub.snapshot) == {"config.json"}
+
+
+def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub):
+    (hub.remote / "adapter_config.json").write_text("{}")
+    with pytest.raises(gg.FileError, match=r"adapter_config\.json: ggpy cannot apply an adapter"):
+        tensors()
+    assert files_in(hub.snapshot) == {"config.json", "adapter_config.json"}
 
 
 def test_a_failed_download_gives_its_reason(hub):
-    hub.is_online = False
-    with pytest.raises(gg.FileError, match=r"owner/toy: .* failed: no route to the hub"):
-        formats.read("owner/toy")
+    hub.go_offline()
+    with pytest.raises(gg.FileError, match=r"owner/toy: .* failed: .*HF_HUB_OFFLINE"):
+        tensors()
 
 
 @pytest.mark.parametrize("source", ["models/toy.gguf", "remote/toy", "./toy", "toy"])

@@ -9,6 +9,7 @@ from ggpy import Tensor
 from ggpy.llm.batch import Batch
 from ggpy.llm.loader import Loader
 from ggpy.llm.models.blocks import Embedding, Linear, RmsNorm, split
+from ggpy.llm.models.variants import refuse_variants
 from ggpy.llm.network import Network
 
 
@@ -29,8 +30,6 @@ def read_sizes(file: Loader) -> Sizes:
         raise settings.error("attention.head_count_kv", f"it must divide the {heads} heads")
     head_size = settings.size("attention.key_length", width // heads)
     settings.allow_only("attention.value_length", head_size)
-    for option in ("sliding_window", "scale", "clamp_kqv", "max_alibi_bias"):
-        settings.allow_only(f"attention.{option}", 0)
     eps = settings.positive("attention.layer_norm_rms_epsilon")
     return Sizes(width, heads, kv_heads, head_size, eps)
 
@@ -105,7 +104,7 @@ class Layer:
 
 def decoder(file: Loader, layer: Callable[[int], Layer], width: int, eps: float) -> Network:
     """An embedding, `layer(index)` for each block, and a head that may be tied."""
-    file.settings.allow_only("attention.causal", True)
+    refuse_variants(file)
     embedding = Embedding(file, width)
     layers = [layer(index) for index in range(_count_layers(file))]
     norm = RmsNorm(file, "output_norm", width, eps)

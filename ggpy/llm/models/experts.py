@@ -13,10 +13,14 @@ SMALLEST_TOTAL = 2.0**-14  # the least normal F16, where llama.cpp clamps a sum 
 class Router:
     """Returns `(ids, weights)`, both `[..., chosen]`. Weights are a softmax over the chosen."""
 
+    gating: tuple[int, ...] = (0, 1)  # GGUF's numbers for "not stated" and for a softmax
+
     def __init__(self, file: Loader, name: str, width: int) -> None:
         settings = file.settings
         settings.allow_only("expert_group_count", 0, 1)
+        settings.allow_only("expert_gating_func", *self.gating)
         settings.allow_only("expert_weights_norm", True)
+        settings.allow_only("norm_top_k_prob", True)  # Ollama's name for the same
         self.count, self.chosen = settings.size("expert_count"), settings.size("expert_used_count")
         if self.chosen > self.count:
             raise settings.error("expert_used_count", f"there are only {self.count} experts")
@@ -35,6 +39,8 @@ class Router:
 
 class SigmoidRouter(Router):
     """Scores each expert by itself. A bias sways the choice, and not the weights."""
+
+    gating = (2,)
 
     def __init__(self, file: Loader, name: str, width: int) -> None:
         super().__init__(file, name, width)

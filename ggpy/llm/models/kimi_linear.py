@@ -10,8 +10,6 @@ from ggpy.llm.models.delta import DeltaMemory, ShortConvolution, inner_eps
 from ggpy.llm.models.experts import Experts, SigmoidRouter
 from ggpy.llm.network import Network
 
-SIGMOID = 2  # GGUF's number for this gating function
-
 
 class LowRank:
     def __init__(
@@ -103,7 +101,6 @@ class SparseFeedForward:
 
     def __init__(self, file: Loader, name: str, width: int) -> None:
         settings = file.settings
-        settings.allow_only("expert_gating_func", SIGMOID)
         self.experts = Experts(file, name, width, SigmoidRouter(file, name, width))
         shared = settings.get("expert_shared_count", int) * self.experts.down.shape[-1]
         self.shared = SwiGlu(file, f"{name}.ffn", width, shared, "_shexp") if shared else None

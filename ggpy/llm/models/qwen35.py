@@ -33,9 +33,9 @@ class DeltaSizes:
 class DeltaInputs:
     """Projects a token to its packed q, k and v, its output gate, beta, and its time step."""
 
-    grouped = False  # value head h reads key head h % key_heads
-
     def __init__(self, file: Loader, name: str, sizes: DeltaSizes) -> None:
+        # Value head h reads key head h % key_heads, unless Ollama says that it left them in groups.
+        self.grouped = not file.settings.get("ssm.v_head_reordered", bool, True)
         outputs = {
             "attn_qkv": 2 * sizes.key_width + sizes.value_width,
             "attn_gate": sizes.value_width,
@@ -59,7 +59,7 @@ class GatedDeltaNet:
         self.step_bias = file.vector(f"{name}.ssm_dt.bias", sizes.heads)
         self.rate = file.vector(f"{name}.ssm_a", sizes.heads)  # -exp(A_log)
         heads, size = sizes.heads, sizes.head_size
-        self.memory = DeltaMemory(file, name, heads, size, sizes.eps, inputs.grouped)
+        self.memory = DeltaMemory(file, name, heads, size, sizes.eps, self.inputs.grouped)
         self.output = Linear(file, f"{name}.ssm_out", sizes.value_width, sizes.width)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

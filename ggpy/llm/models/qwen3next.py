@@ -12,6 +12,7 @@ class GroupedInputs(qwen35.DeltaInputs):
     grouped = True  # value head h reads key head h // (heads / key_heads)
 
     def __init__(self, file: Loader, name: str, sizes: qwen35.DeltaSizes) -> None:
+        file.settings.allow_only("ssm.v_head_reordered", False)
         self.sizes = sizes
         self.beta_and_step = Linear(file, f"{name}.ssm_ba", sizes.width, 2 * sizes.heads)
         qkv = 2 * sizes.key_width + sizes.value_width

@@ -7,6 +7,7 @@ from ggpy import Tensor
 from ggpy.llm.batch import Batch
 from ggpy.llm.loader import Loader
 from ggpy.llm.models.blocks import Embedding, LayerNorm, Linear
+from ggpy.llm.models.variants import refuse_variants
 from ggpy.llm.network import Network
 
 TimeMix = Callable[[Tensor, Tensor, Batch], Tensor]
@@ -107,7 +108,9 @@ def network(
     halve_every: int = 0,
 ) -> Network:
     """`gated` is as in `ChannelMix`. The residual is halved after every `halve_every` layers."""
+    refuse_variants(file)
     file.settings.allow_only("token_shift_count", 2)
+    file.settings.allow_only("rescale_every_n_layers", halve_every)
     width = file.settings.size("embedding_length")
     embedding, first_norm = Embedding(file, width), _norm(file, "token_embd_norm")
     layers = []
