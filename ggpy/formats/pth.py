@@ -30,12 +30,13 @@ def translate(path: Path, raw: dict[str, StoredTensor]) -> Checkpoint:
         "embedding_length": raw["emb.weight"].shape[-1],
         "block_count": sum(name.endswith(".ln1.weight") for name in raw),
     }
-    tensors = {name: _for_inference(name, tensor, version) for name, tensor in raw.items()}
+    tensors = {name: _for_inference(tensor, version, name) for name, tensor in raw.items()}
     return rwkv.translate(path, tensors, sizes, version_5_eps=64e-5)
 
 
-def _for_inference(name: str, tensor: StoredTensor, version: int) -> StoredTensor:
-    """The parameter as rwkv.cpp would keep it."""
+def _for_inference(tensor: StoredTensor, version: int, name: str = "") -> StoredTensor:
+    """The parameter as rwkv.cpp would keep it. `name` is training's, if its file has another."""
+    name = name or tensor.name
     if _LOW_RANK.search(name) and len(tensor.shape) > 1:
         values = np.ascontiguousarray(float_view(tensor).swapaxes(-1, -2))
         data = values.reshape(-1).view(np.uint8)

@@ -99,8 +99,8 @@ def rwkv(version):
     return config, weights, tiny_rwkv.logits(version, raw, TOKENS)
 
 
-def fla(packed=False):
-    """RWKV-7 as flash-linear-attention saves it; its early files have the six mixes `packed`."""
+def fla(saver="fla"):
+    """RWKV-7 as flash-linear-attention saves it ("fla", or "early fla"), or as "mlx-lm" does."""
     settings, stored = tiny.rwkv7()
     weights = renamed(
         {name: x for name, x in stored.items() if not re.match(r"blk\.0\.time_mix_v\d", name)},
@@ -120,9 +120,11 @@ def fla(packed=False):
         ("channel_mix_", "ffn."),
     )
     for layer in ("model.layers.0", "model.layers.1"):
-        weights[f"{layer}.attn.r_k"] = weights[f"{layer}.attn.r_k"].reshape(2, 32)
+        for name in ["r_k"] + ["k_k", "k_a", "g_norm.weight", "g_norm.bias"] * (saver == "mlx-lm"):
+            weights[f"{layer}.attn.{name}"] = weights[f"{layer}.attn.{name}"].reshape(2, 32)
         mixes = weights.pop(f"{layer}.time_mix_lerp_fused.weight")
-        each = {"x": mixes.reshape(6, -1)} if packed else dict(zip("rwkvag", mixes))
+        is_packed = saver == "early fla"
+        each = {"x": mixes.reshape(6, -1)} if is_packed else dict(zip("rwkvag", mixes))
         weights |= {f"{layer}.attn.x_{letter}": x for letter, x in each.items()}
     config = {"model_type": "rwkv7", "hidden_size": 64, "num_hidden_layers": 2, "head_dim": 32}
     config |= {"attn": None, "hidden_act": "sqrelu", "norm_eps": 1e-5, "value_dim": [64, 64]}

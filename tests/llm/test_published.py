@@ -175,10 +175,11 @@ def test_joined_projections_may_be_quantised(tmp_path):
     assert nmse(found, expected) < 1e-8
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_rwkv7_from_fla_gives_the_true_logits(tmp_path, packed):
-    config, weights, expected = published.fla(packed)
-    assert_loads_and_converts(write_folder(tmp_path / "fla", config, weights), expected)
+@pytest.mark.parametrize("saver", ["fla", "early fla", "mlx-lm"])
+def test_rwkv7_from_fla_gives_the_true_logits(tmp_path, saver):
+    config, weights, expected = published.fla(saver)
+    converted = assert_loads_and_converts(write_folder(tmp_path / "fla", config, weights), expected)
+    assert formats.read(converted).tensors["blk.0.time_mix_ln.bias"].shape == (64,)
 
 
 @pytest.mark.parametrize("version", ["4", "5.2", "6"])
