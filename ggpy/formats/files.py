@@ -4,20 +4,19 @@ import codecs
 import contextlib
 import io
 import json
-import mmap
-import re
 import stat
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
 from ggpy.errors import FileError
 from ggpy.files import check_name
+from ggpy.mapped import MappedFile
 
-_HEAD = 512  # bytes that tell a text's encoding
-_CONTROL = re.compile("[\x01-\x08\x0e-\x1a]")  # high bytes of most alphabets, in UTF-16
+_HEAD = 512  # bytes that tell a failed download
 _GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to
 codecs.register_error("ggpy.garbled", lambda error: (_GARBLED, error.end))
 
@@ -33,7 +32,7 @@ def map_file(path: Path) -> np.ndarray:
             raise FileError(f"{path}: the file is empty")
         with path.open("rb") as file:
             _check_downloaded(path, file.read(_HEAD).decode("utf-8-sig", "ignore"))
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(MappedFile(path, file.fileno()), np.uint8)
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from error
 
@@ -47,22 +46,28 @@ def _check_downloaded(path: Path, head: str) -> None:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, -16 or -32, with any line ending read as a newline. See `is_garbled`."""
-    check_name(path)
+def open_text(
+    source: Path | BinaryIO, name: object = None, newline: str | None = None
+) -> Iterator[TextIO]:
+    """A file, or a stream such as stdin or a `gzip.open`, in UTF-8, -16 or -32. See `is_garbled`.
+
+    Errors call it `name`. By default any line ending is read as a newline. A stream is left open.
+    """
     try:
-        with path.open("rb") as file:
-            head = file.peek(_HEAD)[:_HEAD]
-            encoding = _encoding(head)
-            start = head.decode(encoding, "ignore")
-            if "\0" in start or 4 * len(_CONTROL.findall(start)) > len(start) + 3:
-                raise FileError(
-                    f"{path}: not UTF-8 text (it holds control or NUL bytes); "
-                    "save it as UTF-8, or as UTF-16 with a byte order mark"
-                )
-            yield io.TextIOWrapper(file, encoding, "ggpy.garbled")
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror}") from error
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, Path):
+                check_name(source)
+                stream: Any = stack.enter_context(source.open("rb"))
+            else:
+                stream = io.BufferedReader(source)  # type: ignore[type-var]
+                stack.callback(stream.detach)
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            text = io.TextIOWrapper(stream, encoding, "ggpy.garbled", newline)
+            stack.callback(text.detach)
+            yield text
+    except (OSError, EOFError, zlib.error) as error:  # the last two are a damaged gzip file's
+        problem = getattr(error, "strerror", None) or error
+        raise FileError(f"{name or source}: {problem}") from error
 
 
 def is_garbled(text: str) -> bool:
@@ -70,26 +75,16 @@ def is_garbled(text: str) -> bool:
     return _GARBLED in text or "\0" in text
 
 
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
+def read_text(source: Path | BinaryIO, name: object = None) -> str:
+    with open_text(source, name) as file:
         text = file.read()
     if is_garbled(text):
         line = text.count("\n", 0, text.replace("\0", _GARBLED).index(_GARBLED)) + 1
-        raise FileError(f"{path}: not UTF-8 text (on line {line}); save it as UTF-8")
+        raise FileError(
+            f"{name or source}: not UTF-8 text (on line {line}); "
+            "save it as UTF-8, or as UTF-16 with a byte order mark"
+        )
     return text
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-16 without its mark shows by its ASCII characters, whose high bytes are zero.
-    for encoding, high, low in [("utf-16-le", 1, 0), ("utf-16-be", 0, 1)]:
-        zeros = head[high::2].count(0)
-        if 4 * zeros > len(head) and 4 * head[low::2].count(0) < zeros:
-            return encoding
-    return "utf-8-sig"
 
 
 def read_json(path: Path) -> dict[str, Any]:
