@@ -1,11 +1,20 @@
-"""Where ggpy caches files, and writing a file whole or not at all."""
+"""Where ggpy caches files, and writing a file whole or not at all, never over another kind."""
 
 import contextlib
+import errno
+import gc
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ggpy.errors import FileError
+from ggpy.mapped import is_mapped
+from ggpy.temporaries import remove_abandoned, temporary_in
+
+Start = bytes | tuple[bytes, ...] | Callable[[BinaryIO], bool]
+"""How a kind of file begins: with these bytes, with any of several, or so that a test passes."""
 
 
 def cache_folder() -> Path:
@@ -30,23 +39,43 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def check_replaceable(
-    path: Path, kind: str, start: bytes | tuple[bytes, ...], sources: Iterable[Path] = ()
-) -> None:
-    """An output may take the place of an earlier one, which has this `start`, and of no other."""
+def check_replaceable(path: Path, kind: str, start: Start, sources: Iterable[Path] = ()) -> None:
+    """An output may take the place of an earlier one, which has this `start`, and of no other.
+
+    What killed writers left in its folder goes now, as callers go on to ask for the free space.
+    """
     check_name(path)
+    remove_abandoned(Path(os.path.realpath(path)).parent)
+    _check_kind(path, kind, start, sources)
+
+
+def _check_kind(path: Path, kind: str, start: Start, sources: Iterable[Path] = ()) -> None:
     try:
         if not path.exists():
             return
         if any(each.exists() and path.samefile(each) for each in sources):
             raise FileError(f"{path}: this is a file that is being read; name another output")
         if path.is_file():
+            _check_free(path)
             with path.open("rb") as file:
-                if not (head := file.read(64)) or head.startswith(start):
+                if not (head := file.peek(64)):
+                    return
+                if start(file) if callable(start) else head.startswith(start):
                     return
     except OSError as error:
         raise FileError(f"{path}: cannot be written: {error.strerror}") from error
     raise FileError(f"{path}: this exists and is not {kind}; name another output")
+
+
+def _check_free(path: Path) -> None:
+    """A rename would replace a loaded model, or a file that its owner has made read-only."""
+    status = path.stat()
+    if is_mapped(status):
+        gc.collect()  # a model that was dropped may still hold it
+        if is_mapped(status):
+            raise FileError(f"{path}: this is a file that is being read; name another output")
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 @contextlib.contextmanager
@@ -56,9 +85,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     A `durable` file is on the disk before that, so that a power cut cannot leave it empty.
     """
     check_name(path)
-    temporary = path.with_name(f".ggpy-{os.urandom(8).hex()}.tmp")
-    try:
-        if path.exists():
+    if exists := path.exists():
+        _check_free(path)
+    with temporary_in(path.parent) as temporary:
+        if exists:
             temporary.touch(0o600)  # the old one may be private
         yield temporary
         if durable:
@@ -67,27 +97,33 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         with contextlib.suppress(OSError):  # there is no old one, or its file system has no modes
             temporary.chmod(path.stat().st_mode & 0o777)
         os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
+    """For ggpy's own folders, where whatever has the name may go."""
     with replacing(path, durable) as temporary:
         temporary.write_bytes(content)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    write_bytes(path, text.encode(errors="replace"))
+    """It replaces only a file with the same first word, such as `<!doctype` or `{"traceEvents`."""
+    content = text.encode(errors="replace")
+    opening = re.match(rb"\W*\w*", content)
+    assert opening
+    write_bytes(path, content, "an earlier output of this kind", opening[0] or b"\n")
 
 
-def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
-    """Write where a user asked. A link is followed, and a pipe is written into."""
-    check_name(path)
-    target = Path(path)
+def write_bytes(path: str | os.PathLike[str], content: bytes, kind: str, start: Start) -> None:
+    """Write where a user asked, as `check_replaceable` allows.
+
+    A link is followed, and a pipe is written into.
+    """
+    target = user_path(path)
     try:
-        if target.exists() and not target.is_file():
+        if target.is_fifo() or target.is_char_device():
             target.write_bytes(content)
         else:
-            write_atomically(target.resolve(), content)
+            _check_kind(target, kind, start)
+            write_atomically(Path(os.path.realpath(target)), content)
     except OSError as error:
         raise FileError(f"{path}: cannot be written: {error.strerror}") from error

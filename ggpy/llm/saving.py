@@ -5,23 +5,23 @@ import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 import ggpy as gg
 from ggpy.files import user_path, write_bytes
-from ggpy.formats import Checkpoint
-from ggpy.formats.checkpoint import Settings, StoredTensor
+from ggpy.formats.checkpoint import Settings
 from ggpy.formats.files import map_file
+from ggpy.llm.identity import Identity as Identity
+from ggpy.llm.identity import difference
+from ggpy.llm.identity import identify as identify
 from ggpy.llm.runner import Runner
-from ggpy.rounding import ceil_div
 
-VERSION = 1
+VERSION = 2
+"""Version 1 differs only in that it recorded less of the model."""
 _MARK = "ggpy.sequence"  # the key of the version, among the file's metadata
-_SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each weight; hashing them whole would read the model
-
-Identity = dict[str, dict[str, str]]
-"""A model's numeric "settings", and a checksum of each of its "weights", by name."""
+_LONGEST_HEADER = 100_000_000  # that safetensors reads
 
 
 @dataclass(frozen=True)
@@ -35,27 +35,6 @@ class Saved:
     state: np.ndarray
     caches: list[np.ndarray]
     snapshots: dict[int, np.ndarray]  # by position, rising
-
-
-def identify(checkpoint: Checkpoint) -> Identity:
-    prefix = checkpoint.settings.prefix
-    settings = {
-        key.removeprefix(prefix): f"{value:.6g}"
-        for key, value in checkpoint.settings.values.items()
-        if key.startswith(prefix) and isinstance(value, int | float)
-    }
-    weights = {name: _sampled(tensor) for name, tensor in checkpoint.tensors.items()}
-    return {"settings": settings | {"architecture": checkpoint.architecture}, "weights": weights}
-
-
-def _sampled(tensor: StoredTensor) -> str:
-    originals, checksum = tensor.originals, 0
-    chosen = [each.data for each in originals[:: ceil_div(len(originals), _SAMPLES)]]
-    for data in chosen:
-        stride = max(len(data) * len(chosen) // _SAMPLES, _SAMPLE_BYTES)
-        for start in range(0, len(data), stride):
-            checksum = zlib.crc32(data[start : start + _SAMPLE_BYTES].data, checksum)
-    return f"{checksum:08x}"
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
@@ -82,14 +61,21 @@ def write(path: str | os.PathLike[str], identity: Identity, saved: Saved) -> Non
     arrays |= {f"cache.{index}": rows for index, rows in enumerate(saved.caches)}
     arrays |= {f"snapshot.{position}": state for position, state in saved.snapshots.items()}
     metadata = {_MARK: str(VERSION), "header": header, "checksum": _checksum(header, arrays)}
-    write_bytes(path, safetensors.numpy.save(arrays, metadata))
+    write_bytes(path, safetensors.numpy.save(arrays, metadata), "a saved sequence", _is_saved)
+
+
+def _is_saved(file: BinaryIO) -> bool:
+    """Even a damaged one, as long as its header has the mark. Weights are safetensors too."""
+    size = int.from_bytes(file.read(8), "little")
+    return size <= _LONGEST_HEADER and f'"{_MARK}":'.encode() in file.read(size)
 
 
 def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Saved:
     """A file's sequence, which is sure to fit the runner's model."""
     path = _as_path("restore", path)
     header, arrays = _read_file(path)
-    _check_identity(header, identity)
+    if how := difference(header.values, identity):
+        raise gg.FileError(f"{path}: saved from another model: {how}")
     try:
         saved = Saved(
             length=header.get("length", int),
@@ -122,10 +108,10 @@ def _read_file(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
             metadata = file.metadata() or {}
             if _MARK not in metadata:
                 raise gg.FileError(f"{path}: not a saved sequence")
-            if metadata[_MARK] != str(VERSION):
+            if metadata[_MARK] not in map(str, range(1, VERSION + 1)):
                 raise gg.FileError(
                     f"{path}: a saved sequence of version {metadata[_MARK][:20]}; "
-                    f"this ggpy reads version {VERSION}"
+                    f"this ggpy reads versions 1 to {VERSION}"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(metadata["header"], arrays) != metadata["checksum"]:
@@ -133,17 +119,6 @@ def _read_file(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
         return Settings(path, dict(json.loads(metadata["header"]))), arrays
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise gg.FileError(f"{path}: damaged, or not a saved sequence: {error}") from error
-
-
-def _check_identity(header: Settings, identity: Identity) -> None:
-    """Only the names on both sides count, as a later release may read more from a model."""
-    for part, ours in identity.items():
-        theirs = header.get(part, dict)
-        common = [name for name in ours if name in theirs]
-        differing = [name for name in common if ours[name] != theirs[name]]
-        if differing or not common:
-            where = f", first in {differing[0]!r}" if differing else ""
-            raise gg.FileError(f"{header.path}: saved from another model: the {part} differ{where}")
 
 
 def _fits(saved: Saved, runner: Runner) -> bool:

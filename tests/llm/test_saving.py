@@ -8,15 +8,16 @@ import safetensors.numpy
 
 import ggpy as gg
 from ggpy import formats, llm
+from ggpy.formats.checkpoint import Settings
 from ggpy.formats.translation import Selection, Stack
-from ggpy.llm import saving
+from ggpy.llm import identity, saving
 from tests.formats.writers import write_gguf
 from tests.llm import hybrids, tiny
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
-SAMPLE = Path(__file__).with_name("data") / "version-1.sequence"
-"""Tokens 1, 2, 3 and then 0, 2 in the `hybrid` model, with a history of 3. Never rewrite it."""
+SAMPLES = [Path(__file__).with_name("data") / f"version-{n}.sequence" for n in (1, 2)]
+"""Tokens 1, 2, 3 and then 0, 2 in the `hybrid` model, with a history of 3. Never rewrite them."""
 
 
 def build_hybrid(file):
@@ -39,13 +40,14 @@ def hybrid(tmp_path, monkeypatch):
     return llm.load(write_gguf(tmp_path / "a.gguf", "hybrid", {"width": 4}, tensors), "numpy")
 
 
-def test_a_file_of_version_1_opens_with_its_history(hybrid):
-    sequence = hybrid.restore(SAMPLE)
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
+def test_a_file_of_each_version_opens_with_its_history(hybrid, sample):
+    sequence = hybrid.restore(sample)
     assert len(sequence) == 5
     np.testing.assert_allclose(
         sequence.feed([3]), np.array([1, 1, 2, 2]) / 0.6 + [0, 0, 1, 0], 1e-3
     )
-    sequence = hybrid.restore(SAMPLE)
+    sequence = hybrid.restore(sample)
     with pytest.raises(gg.Error, match="only 3"):
         sequence.rollback(4)
     sequence.rollback(3)
@@ -100,6 +102,69 @@ def test_another_model_or_a_short_context_refuses_the_file(tmp_path):
             model.restore(tmp_path / "saved")
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {"rope.scaling.factor": 4.0}),
+        ({"rope.scaling.type": "linear"}, {"rope.scaling.type": "yarn"}),
+        ({"layers": [1, 0]}, {"layers": [0, 1]}),
+        ({"rope": {"factor": 2}}, {"rope": {"factor": 3}}),
+        ({"rope.freq_base": 1000000.0}, {"rope.freq_base": 1000001.0}),
+    ],
+)
+def test_any_setting_tells_two_models_apart(tmp_path, ours, theirs):
+    first, second = (
+        identity.identify(formats.Checkpoint(tmp_path, "own", Settings(tmp_path, values), {}))
+        for values in (ours, theirs)
+    )
+    assert identity.difference(first, first) is None
+    for pair in [(first, second), (second, first)]:
+        assert identity.difference(*pair) == f"the settings differ, first in {min(theirs)!r}"
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
+def test_a_setting_or_a_weight_that_was_added_refuses_a_file_of_any_version(
+    tmp_path, monkeypatch, sample
+):
+    def build(file):
+        file.skip("bias")
+        return build_hybrid(file)
+
+    monkeypatch.setitem(llm.architectures._builds, "hybrid", build)
+    table = np.eye(4, dtype=np.float32)
+    for name, settings, tensors in [("scale", {"scale": 2.0}, {}), ("bias", {}, {"bias": table})]:
+        contents = {"width": 4} | settings, {"table": table} | tensors
+        with pytest.raises(gg.FileError, match=f"another model: .* '{name}'"):
+            llm.load(write_gguf(tmp_path / name, "hybrid", *contents), "numpy").restore(sample)
+
+
+def test_one_changed_value_in_a_large_weight_is_another_model(tmp_path):
+    table, found = np.zeros((4096, 64), np.float32), []
+    for value in (0, 1):
+        table[100, 7] = value
+        path = write_gguf(tmp_path / f"{value}.gguf", "own", {"width": 64}, {"table": table})
+        found.append(identity.identify(formats.read(path)))
+    assert found[0]["weights"] == found[1]["weights"]  # the samples miss it
+    assert identity.difference(*found) == "the weights differ, first in 'table'"
+
+
+def test_a_save_replaces_only_a_saved_sequence(hybrid, tmp_path):
+    safetensors.numpy.save_file({"weight": np.zeros(2)}, tmp_path / "weights", {"header": "{}"})
+    (tmp_path / "notes").write_text("a day's work")
+    (tmp_path / "soft").symlink_to(tmp_path / "a.gguf")
+    (tmp_path / "hard").hardlink_to(tmp_path / "a.gguf")
+    for path in list(tmp_path.iterdir()):
+        before = path.read_bytes()
+        with pytest.raises(gg.FileError, match="name another output"):
+            hybrid.sequence().save(path)
+        assert path.read_bytes() == before
+    for old in (b"", SAMPLES[0].read_bytes()[:-5], SAMPLES[1].read_bytes()):
+        (tmp_path / "saved").write_bytes(old)
+        hybrid.sequence().save(tmp_path / "saved")
+        hybrid.restore(tmp_path / "saved").save(tmp_path / "saved")
+        assert len(hybrid.restore(tmp_path / "saved")) == 0
+
+
 def test_a_model_is_recognised_without_joining_its_experts(tmp_path, monkeypatch):
     config, weights = hybrids.make("qwen3next")
     first = formats.read(hybrids.write_folder(tmp_path / "first", config, weights))
@@ -108,12 +173,12 @@ def test_a_model_is_recognised_without_joining_its_experts(tmp_path, monkeypatch
     assert {Stack, Selection} <= set(map(type, first.tensors.values()))
     for kind in (Stack, Selection):
         monkeypatch.setattr(kind, "data", property(lambda _: pytest.fail("it was built")))
-    ours, theirs = (saving.identify(each)["weights"] for each in (first, second))
+    ours, theirs = (identity.identify(each)["weights"] for each in (first, second))
     assert [name for name in ours if ours[name] != theirs[name]] == ["blk.0.ffn_up_exps.weight"]
 
 
 def test_a_file_with_any_byte_changed_or_cut_off_is_refused(hybrid, tmp_path):
-    data, path = SAMPLE.read_bytes(), tmp_path / "saved"
+    data, path = SAMPLES[-1].read_bytes(), tmp_path / "saved"
     for at in range(len(data)):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             path.write_bytes(damaged)
@@ -124,11 +189,11 @@ def test_a_file_with_any_byte_changed_or_cut_off_is_refused(hybrid, tmp_path):
 
 def test_a_later_version_and_other_files_are_told_apart(hybrid, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(saving, "VERSION", 2)
+        later.setattr(saving, "VERSION", 3)
         hybrid.sequence().save(tmp_path / "later")
     safetensors.numpy.save_file({"weight": np.zeros(2)}, tmp_path / "weights")
     for path, message in [
-        (tmp_path / "later", "of version 2; this ggpy reads version 1"),
+        (tmp_path / "later", "of version 3; this ggpy reads versions 1 to 2"),
         (tmp_path / "weights", "weights: not a saved sequence"),
         (tmp_path / "a.gguf", "or not a saved sequence"),
         (tmp_path / "absent", "No such file"),
@@ -145,9 +210,9 @@ def test_a_save_that_fails_leaves_the_old_file(hybrid, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "saved"
-    path.write_bytes(b"old")
+    path.write_bytes(old := SAMPLES[0].read_bytes())
     monkeypatch.setattr(Path, "write_bytes", full_disk)
     with pytest.raises(gg.FileError, match="saved: cannot be written: No space"):
         hybrid.sequence().save(path)
-    assert path.read_bytes() == b"old"
+    assert path.read_bytes() == old
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.gguf", "saved"]

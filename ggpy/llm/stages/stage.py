@@ -1,6 +1,5 @@
 """What runs in a worker. It keeps no account of sequences, and does as the driver says."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy import discovery, formats
-from ggpy.llm import saving
+from ggpy.llm import identity
 from ggpy.llm.loader import Loader
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pools
@@ -42,11 +41,9 @@ class StepSummary(NamedTuple):
 
 
 def fingerprint(checkpoint: formats.Checkpoint) -> object:
-    """Tells files apart without reading their matrices."""
-    tensors = checkpoint.tensors
-    vectors = {name: each for name, each in tensors.items() if len(each.shape) == 1}
-    layout = {name: (each.dtype, each.shape) for name, each in tensors.items()}
-    return layout, saving.identify(dataclasses.replace(checkpoint, tensors=vectors))
+    """Tells files apart by their settings, shapes and samples, without reading them whole."""
+    layout = {name: (each.dtype, each.shape) for name, each in checkpoint.tensors.items()}
+    return layout, identity.sketch(checkpoint)
 
 
 class Stage:
