@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 from typer import Argument, BadParameter, Option
 
@@ -40,7 +40,7 @@ def explain(
         raise BadParameter("--html draws one plan, and --stages makes several")
     file = file and user_path(file)
     if file and not (file.is_fifo() or file.is_char_device()):  # those are written into
-        check_output(file, "a page of a plan", b"<!doctype html>", [source], _is_plan_page)
+        check_output(file, "a page of a plan", _is_plan_page, [source])
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
@@ -58,5 +58,5 @@ def explain(
         print(page, end="")
 
 
-def _is_plan_page(path: Path) -> bool:
-    return bool(re.search(rb": a step of \d+ x \d+ tokens</title>", path.read_bytes()))
+def _is_plan_page(file: BinaryIO) -> bool:
+    return bool(re.search(rb": a step of \d+ x \d+ tokens</title>", file.read(1 << 14)))

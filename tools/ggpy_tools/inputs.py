@@ -13,7 +13,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, BinaryIO, NamedTuple, TextIO
 
 from ggpy.errors import FileError
 from ggpy.files import user_path
@@ -66,19 +66,12 @@ class Input:
     def __str__(self) -> str:
         return "stdin" if self.path == STDIN else str(self.path)
 
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def as_path(self) -> Path:
-        """For the readers of `formats.files`, which ask a path only to open and to name itself."""
-        return cast(Path, self)
-
     @contextlib.contextmanager
-    def open(self, mode: str = "rb") -> Iterator[IO[bytes]]:
+    def open(self) -> Iterator[BinaryIO]:
         """The bytes from their start, decompressed."""
         with self._reading(), contextlib.ExitStack() as stack:
             source = os.dup(self._copy.fileno()) if self._copy else self.path
-            file = stack.enter_context(open(source, mode))
+            file: BinaryIO = stack.enter_context(open(source, "rb"))
             file.seek(0)
             head = file.read(16)
             file.seek(0)
@@ -86,6 +79,19 @@ class Input:
                 if head.startswith(compression.magic):
                     file = stack.enter_context(io.BufferedReader(compression.module.open(file)))
             yield file
+
+    @contextlib.contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        from ggpy.formats.files import open_text
+
+        with self.open() as file, open_text(file, self) as text:
+            yield text
+
+    def read_text(self) -> str:
+        from ggpy.formats.files import read_text
+
+        with self.open() as file:
+            return read_text(file, self)
 
     def check_unchanged(self) -> None:
         if self._read_stamp() != self._stamp:
@@ -113,9 +119,7 @@ class Input:
 
 def read_prompt(path: Path) -> str:
     """A text without the final newline that editors and `echo` add, as llama.cpp reads it."""
-    from ggpy.formats.files import read_text
-
     with Input(path) as source:
-        if text := read_text(source.as_path()).removesuffix("\n"):
+        if text := source.read_text().removesuffix("\n"):
             return text
     raise FileError(f"{source}: the file is empty")

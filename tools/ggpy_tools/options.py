@@ -1,10 +1,13 @@
 """The options that the commands share, and the model that they describe."""
 
 import enum
+import json
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Context, Option
+
+import ggpy as gg
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -51,11 +54,57 @@ RawOption = Annotated[bool, Option("--raw", help="Skip the chat template.")]
 PredictOption = Annotated[
     int, Option("-n", "--n-predict", min=-1, help="The most tokens to write; -1 is no limit.")
 ]
-TemperatureOption = Annotated[float, Option("--temp", help="0 takes the likeliest token.")]
-TopKOption = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
-TopPOption = Annotated[float, Option(help="Keep this much probability.")]
-MinPOption = Annotated[float, Option(help="Drop tokens below this share of the best.")]
+TemperatureOption = Annotated[
+    float | None, Option("--temp", help="0 takes the likeliest token. By default, the model's.")
+]
+TopKOption = Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")]
+TopPOption = Annotated[float | None, Option(help="Keep this much probability.")]
+MinPOption = Annotated[float | None, Option(help="Drop tokens below this share of the best.")]
+PenaltyOption = Annotated[
+    float | None, Option("--repeat-penalty", help="Make earlier tokens less likely; 1 is off.")
+]
+LastNOption = Annotated[
+    int | None, Option("--repeat-last-n", help="How many tokens the penalty covers; -1 is all.")
+]
+VariablesOption = Annotated[
+    str | None,
+    Option("--chat-template-kwargs", help='As JSON, such as {"enable_thinking": false}.'),
+]
 SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
+
+SAMPLING_FLAGS = {
+    "temperature": "--temp",
+    "top_k": "--top-k",
+    "top_p": "--top-p",
+    "min_p": "--min-p",
+    "repetition_penalty": "--repeat-penalty",
+    "repeat_last_n": "--repeat-last-n",
+}
+
+
+def sampling(command: Context) -> dict[str, Any]:
+    """The sampling flags that were given, checked, as options of `Sampler`."""
+    from ggpy.llm.sampling import Sampler
+
+    given = {x: command.params[x] for x in SAMPLING_FLAGS if command.params[x] is not None}
+    Sampler(**given)
+    return given
+
+
+def template_variables(flag: str | None) -> dict[str, Any]:
+    try:
+        variables = json.loads("{}" if flag is None else flag)
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        raise BadParameter(f"--chat-template-kwargs: expected a JSON object; got {flag!r}")
+    check_variables(variables)
+    return variables
+
+
+def check_variables(variables: dict[str, Any]) -> None:
+    if taken := sorted(variables.keys() & {"messages", "reply", "self"}):
+        raise gg.Error(f"chat_template_kwargs: {taken[0]!r} cannot be set")
 
 
 def given_flags(command: Context) -> dict[str, str]:

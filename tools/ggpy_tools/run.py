@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import ggpy as gg
 from ggpy.wording import counted
@@ -15,18 +15,22 @@ from ggpy_tools.progress import Progress
 
 
 def run(
+    command: Context,
     source: options.ModelOption,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None,
     file: Annotated[
         Path | None, Option("-f", "--file", help="A file with the prompt; - is stdin.")
     ] = None,
     system: options.SystemOption = None,
+    template_flag: options.VariablesOption = None,
     raw: options.RawOption = False,
     predict: options.PredictOption = 512,
-    temperature: options.TemperatureOption = 0.8,
-    top_k: options.TopKOption = 40,
-    top_p: options.TopPOption = 0.95,
-    min_p: options.MinPOption = 0.05,
+    temperature: options.TemperatureOption = None,
+    top_k: options.TopKOption = None,
+    top_p: options.TopPOption = None,
+    min_p: options.MinPOption = None,
+    repetition_penalty: options.PenaltyOption = None,
+    repeat_last_n: options.LastNOption = None,
     seed: options.SeedOption = -1,
     tokenizer: options.TokenizerOption = None,
     backend: options.BackendOption = None,
@@ -40,6 +44,7 @@ def run(
     context: options.ContextOption = 0,
 ) -> None:
     """Stream text, through the model's chat template if it has one."""
+    sampling, variables = options.sampling(command), options.template_variables(template_flag)
     text = _read_prompt(prompt, file)
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
@@ -49,26 +54,19 @@ def run(
             )
             if model.tokenizer.chat_template is not None and not raw:
                 messages = [] if system is None else [{"role": "system", "content": system}]
-                ids = model.tokenizer.encode_chat([*messages, {"role": "user", "content": text}])
-                before = []
-            elif system is None:
+                messages.append({"role": "user", "content": text})
+                ids, before = model.tokenizer.encode_chat(messages, **variables), []
+            elif system is None and not variables:
                 ids = before = model.tokenizer.encode(text)
             else:
-                raise gg.Error("--system-prompt needs a chat template, and none is in use")
-            tokens = model.generate_tokens(
-                ids,
-                None if predict == -1 else predict,
-                temperature=temperature,
-                top_k=top_k,
-                top_p=top_p,
-                min_p=min_p,
-                seed=None if seed == -1 else seed,
-            )
+                flag = "--chat-template-kwargs" if variables else "--system-prompt"
+                raise gg.Error(f"{flag} needs a chat template, and none is in use")
+            tokens = model.generate_tokens(ids, predict, seed=seed, **sampling)
         with progress.doing("preparing the model"):  # now, to keep it out of the speeds
             model.plan(tokens=len(ids))
 
         times = [time.perf_counter()]
-        for piece in model.tokenizer.stream(_timed(tokens, times), before):
+        for piece in model.tokenizer.stream(_timed(tokens, times), before, model.stop_texts):
             print(piece, end="", flush=True)
         print(flush=True)
     print(_speeds(len(ids), times), file=sys.stderr)

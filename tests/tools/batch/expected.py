@@ -36,3 +36,29 @@ def logprob(ids, first):
     logits = tiny.llama_logits(*_MODEL, ids, neox=True)
     table = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
     return sum(table[at - 1, ids[at]] for at in range(first, len(ids)))
+
+
+def _chat(*contents):
+    roles = ["user", "assistant"]
+    return {"messages": [{"role": x, "content": text} for x, text in zip(roles, contents)]}
+
+
+# The flags of the jobs in version-1-*.progress, which ggpy 0.1 wrote; the rows that mean the same
+# today; and those that do not.
+OLD_JOBS = {
+    "replies": (
+        "-n 12 --seed 1",
+        [{"prompt": "a b", "label": 1}, _chat("b"), {"prompt": [5]}],
+        [
+            {"prompt": "a", "max_tokens": 2},
+            {"prompt": "a", "logit_bias": {"5": 9}},
+            _chat([{"type": "text", "text": "a"}]),
+            {"prompt": "a</s>b"},
+        ],
+    ),
+    "scores": (
+        "--score",
+        [{"text": "a</s>b"}, _chat("a") | {"completion": "b"}],
+        [_chat("a", "b"), {"prompt": "a", "Completion": "b"}],
+    ),
+}

@@ -1,7 +1,10 @@
 """A batch job that is stopped, and started again."""
 
 import contextlib
+import json
+import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -10,7 +13,8 @@ from pathlib import Path
 import pytest
 
 import ggpy as gg
-from ggpy.llm import saving
+from ggpy import llm
+from ggpy_tools.batch.job import Setup
 from ggpy_tools.batch.journal import Journal, open_journal
 from tests.llm import tiny
 from tests.tools.batch import expected
@@ -63,17 +67,98 @@ def test_a_killed_job_loses_and_repeats_no_row(batch, folder, added):
     assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "moved", "out.jsonl"]
 
 
-def test_the_progress_of_version_1_is_still_taken_up(batch, added):
-    shutil.copy(Path(__file__).with_name("version-1.progress"), PROGRESS)
-    assert batch(FLAGS, ROWS).results == expected.generated(ROWS, 3)
+def take_up(sample):
+    shutil.copy(Path(__file__).with_name(f"{sample}.progress"), PROGRESS)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_progress_of_each_version_is_still_taken_up(batch, added, version):
+    take_up(f"version-{version}")
+    assert "begun with another input;" in batch(FLAGS, ROWS[1:]).status
+    assert "begun with --temp 0.0;" in batch("-n 3 -o out.jsonl", ROWS).status
+    assert batch(FLAGS).results == expected.generated(ROWS, 3)
     assert sorted(added) == [3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("mode", expected.OLD_JOBS)
+def test_rows_of_version_1_whose_meaning_has_changed_are_computed_again(batch, added, mode):
+    flags, same, changed = expected.OLD_JOBS[mode]
+    take_up(f"version-1-{mode}")
+    resumed = batch(f"{flags} -o out.jsonl", [*same, *changed]).results
+    assert sorted(added) == [len(same) + n for n in range(1, len(changed) + 1)]
+    afresh = batch(f"{flags} -o out.jsonl").results
+    assert resumed == [pytest.approx(result) for result in afresh]
+
+
+@pytest.mark.parametrize(
+    "config", [{"temperature": 0.3}, {"repetition_penalty": 1.5}, {"top_p": 0.5}]
+)
+def test_rows_of_version_1_are_drawn_again_with_the_models_own_defaults(batch, added, config):
+    flags, same, changed = expected.OLD_JOBS["replies"]
+    take_up("version-1-replies")
+    Path("model/generation_config.json").write_text(json.dumps(config))
+    batch(f"{flags} -o out.jsonl", [*same, *changed])
+    assert len(added) == len(same) + len(changed)
+
+
+def test_a_reply_of_version_1_that_ran_past_a_stop_text_is_computed_again(batch, added):
+    flags, same, changed = expected.OLD_JOBS["replies"]
+    before = batch(flags, [*same, *changed]).results[0]["output"]
+    take_up("version-1-replies")
+    Path("model/generation_config.json").write_text(json.dumps({"stop_strings": before[-1]}))
+    first = batch(f"{flags} -o out.jsonl").results[0]
+    assert (first["output"], first["finish"]) == (before[: before.index(before[-1])], "stop")
+
+
+def test_a_job_does_not_go_on_with_other_settings_in_a_row_or_in_the_model(batch, interrupted):
+    assert "another input;" in batch(FLAGS, [*ROWS[:-1], ROWS[-1] | {"max_tokens": 1}]).status
+    Path("model/generation_config.json").write_text('{"repetition_penalty": 1.3}')
+    assert "begun with --repeat-penalty 1.0;" in batch(FLAGS, ROWS).status
+
+
+def test_a_replica_refuses_a_model_that_is_not_the_jobs(batch, folder, monkeypatch):
+    def load_another(*arguments):
+        tiny.write_llama_folder(folder / "other", *tiny.llama(biases=True), attention_bias=True)
+        Path("model").rename("old"), Path("other").rename("model")
+        return load(*arguments)
+
+    load = Setup.load
+    monkeypatch.setattr(Setup, "load", load_another)
+    status, results, _ = batch(FLAGS, ROWS)
+    assert "not the model with which the job began" in status and not results
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [(KeyboardInterrupt, 130), ("SIGTERM", 143), ("SIGHUP", 129), (gg.FileError, "FileError")],
+)
+def test_finished_rows_reach_stdout_however_the_job_ends(batch, monkeypatch, ending, status):
+    def end_at_the_fourth(model, tokens):
+        if len(steps) == 3:
+            if not isinstance(ending, str):
+                raise ending
+            signal.raise_signal(getattr(signal, ending))
+        steps.append(tokens)
+        return step(model, tokens)
+
+    steps, step = [], llm.Model.step
+    monkeypatch.setattr(llm.Model, "step", end_at_the_fourth)
+    rows = [row | {"max_tokens": 9 if row["id"] == 1 else 1} for row in ROWS]
+    before = signal.signal(signal.SIGHUP, lambda *_: None)  # the tests may run under nohup
+    try:
+        ended = batch("--temp 0 -np 2", rows)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    first, _unfinished, *later = expected.generated(ROWS, 1)[:4]
+    assert str(status) in str(ended.status) and ended.results == [first, *later]
 
 
 def test_a_job_goes_on_only_with_its_own_input_model_and_settings(batch, folder, interrupted):
     tiny.write_llama_folder(folder / "other", *tiny.llama(biases=True), attention_bias=True)
     assert "begun with --temp 0.0;" in batch(f"{FLAGS} --temp 1").status
-    assert "begun with --score false;" in batch(f"{FLAGS} --score").status
-    assert "begun with another model;" in batch(f"{FLAGS} -m other").status
+    assert "begun with --score false;" in batch("-o out.jsonl --score").status
+    assert "begun with another model (" in batch(f"{FLAGS} -m other").status
     assert "begun with another input;" in batch(FLAGS, [*ROWS[:-1], ROWS[0]]).status
     assert batch(FLAGS, ROWS)[:2] == (0, expected.generated(ROWS, 3))
 
@@ -94,20 +179,33 @@ def test_a_job_that_had_no_tokenizer_does_not_go_on_with_one():
         pass
 
 
-def test_a_job_goes_on_in_a_release_that_reads_one_more_setting(batch, interrupted, monkeypatch):
-    def one_more(checkpoint):
-        identity = identify(checkpoint)
-        return identity | {"settings": identity["settings"] | {"novelty": "1"}}
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_job_does_not_go_on_after_rope_scaling_is_added(batch, version):
+    take_up(f"version-{version}")
+    config = json.loads(Path("model/config.json").read_text())
+    config["rope_scaling"] = {"type": "linear", "factor": 4.0}
+    Path("model/config.json").write_text(json.dumps(config))
+    assert "begun with another model (the settings differ" in batch(FLAGS, ROWS).status
 
-    identify = saving.identify
-    monkeypatch.setattr(saving, "identify", one_more)
-    assert batch(FLAGS)[:2] == (0, expected.generated(ROWS, 3))
+
+@pytest.mark.skipif(os.name != "posix", reason="elsewhere a mapped file cannot be changed")
+def test_weights_that_change_under_a_job_end_it_with_no_row_of_theirs(batch, monkeypatch):
+    def add_and_change(*call):
+        add(*call)
+        with open("model/model.safetensors", "r+b") as file:
+            file.seek(-256, os.SEEK_END)
+            file.write(bytes(256))
+
+    add = Journal.add
+    monkeypatch.setattr(Journal, "add", add_and_change)
+    status, results, _ = batch("--score", [{"prompt": [1, 2, 3]}] * 3)
+    assert "FileError" in status and "changed" in status and len(results) == 1
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("PRAGMA user_version = 2", "it has version 2, and this ggpy reads 1"),
+        ("PRAGMA user_version = 3", "it has version 3, and this ggpy reads 1 to 2"),
         ("PRAGMA application_id = 7", "not the progress of a batch job"),
         ("UPDATE results SET result = '{'", "progress is damaged"),
         (None, "progress is damaged"),

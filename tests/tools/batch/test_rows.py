@@ -100,10 +100,10 @@ BAD_LINES = {
 }
 
 
-@pytest.mark.parametrize("mode", ["-n 2", "--score"])
+@pytest.mark.parametrize("mode", ["-n 2 --temp 0", "--score"])
 def test_a_bad_row_is_reported_by_its_line_and_the_others_go_on(batch, folder, monkeypatch, mode):
     monkeypatch.setattr(reading, "LONGEST_LINE", 5000)
-    flags, good = f"{mode} --temp 0 -c 64 -np 2", b'{"prompt": [1, 2]}'
+    flags, good = f"{mode} -c 64 -np 2", b'{"prompt": [1, 2]}'
     (alone,) = batch(flags, [json.loads(good)]).results
     (folder / "in.jsonl").write_bytes(b"\n".join([good, b"", *BAD_LINES, good]))
     status, (first, *bad, last), notices = batch(flags)
@@ -145,7 +145,7 @@ def test_parquet_is_read_and_written_with_the_kept_fields(batch):
         ("", '[\n{"prompt": "a"}\n]', "one JSON object on each line"),
         ("", "PAR1 and no more", "in.jsonl: "),
         ("--field question", None, "no row can be used; line 1: it has no 'question'"),
-        ("-f model", None, "model: not a regular file"),
+        ("-f model", None, "model: Is a directory"),
         ("-f absent", None, "absent: No such file"),
         ("-o in.jsonl", '{"line": 1, "prompt": "a"}', "a file that is being read"),
         ("-o model/config.json", None, "this exists and is not a file of results"),
@@ -153,6 +153,10 @@ def test_parquet_is_read_and_written_with_the_kept_fields(batch):
         ("-o out.jsonl --system-prompt a --raw", None, "needs a chat template"),
         ("-n 0", None, "-n: expected 1 or more"),
         ("--top-p 2", None, "top_p: expected"),
+        ("--keep id,labl", '{"id": 1, "label": 1, "prompt": "a"}', "no row has a field 'labl'"),
+        ("-o out.xlsx", None, "cannot write this format"),
+        ("-o out.parquet.gz", None, "cannot write this format"),
+        ("-o out.jsonl.zst", None, "cannot write this format"),
         ("--keep tokens", None, "a field 'tokens' of its own"),
     ],
 )

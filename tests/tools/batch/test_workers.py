@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 import types
 
 import pytest
@@ -45,7 +46,7 @@ def deadly(monkeypatch):
     def run_pass(blocks, *_):
         print("(raylet) a notice, on stdout")
         for lines in ([request.line for request in pickle.loads(block)] for block in blocks):
-            yield from () if 2 in lines else ((line, {"tokens": 0}) for line in lines)
+            yield [] if 2 in lines else [(line, {"tokens": 0}) for line in lines]
 
     monkeypatch.setattr(workers.cluster, "connect", lambda address: ray)
     monkeypatch.setattr(workers, "_run_pass", run_pass)
@@ -59,6 +60,40 @@ def test_a_row_that_kills_every_worker_is_named_and_the_others_are_kept(batch, d
 
 def test_what_ray_prints_stays_out_of_the_results(batch, deadly):
     assert batch("--workers 1", [{"prompt": [1]}])[:2] == (0, [{"line": 1, "tokens": 0}])
+
+
+def test_rows_of_workers_that_stop_answering_are_handed_out_again(batch, deadly, monkeypatch):
+    def silent_at_first(*arguments):
+        passes.append(arguments)
+        if len(passes) > 1:  # before that, the cluster is busy
+            yield []
+        if len(passes) < 3:
+            raise TimeoutError
+        yield from run_pass(*arguments)
+
+    passes, run_pass = [], workers._run_pass
+    monkeypatch.setattr(workers, "_run_pass", silent_at_first)
+    status, results, notices = batch("--workers 1", [{"prompt": [1]}])
+    assert (status, results) == (0, [{"line": 1, "tokens": 0}])
+    assert "waiting for the cluster" in notices and "a worker was lost" in notices
+
+    passes.clear()
+    monkeypatch.setattr(workers, "_PATIENT_SECONDS", -1)
+    assert "no worker has started" in batch("--workers 1").status
+
+
+def test_a_worker_reports_while_a_slow_row_runs(monkeypatch):
+    def slow(requests):
+        go_on.wait()
+        yield 1, {}
+
+    go_on, worker = threading.Event(), workers.Worker(None, Setup("", None, False, 1, 1), {}, 1)
+    worker._replica = types.SimpleNamespace(run=slow)
+    monkeypatch.setattr(workers, "_REPORT_SECONDS", 0.01)
+    reports = worker._reports([])
+    assert next(reports) == []
+    go_on.set()
+    assert [each for report in reports for each in report] == [(1, {})]
 
 
 CPUS, CARDS = [{"CPU": 8}, {"CPU": 6}, {}], [{"CPU": 8, "GPU": 2}, {"CPU": 4}]

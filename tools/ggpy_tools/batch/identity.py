@@ -1,23 +1,89 @@
 """What a job's model and tokenizer are, wherever their files lie."""
 
+import functools
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, tokenizer_json, tokenizer_source
+from ggpy.formats import Checkpoint, generation, tokenizer_json, tokenizer_source
 from ggpy.formats.files import read_text
-from ggpy.llm import architectures, saving
+from ggpy.llm import architectures, identity
+from ggpy.llm.sampling import DEFAULTS
+from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
+from ggpy_tools.batch.job import Job
 
 
-def identify(source: str, tokenizer: str | None) -> dict[str, Any]:
-    checkpoint, _ = architectures.open_checkpoint(source)
-    parts = _tokenizer_parts(checkpoint, tokenizer)
-    digests = {
-        name: hashlib.sha256(json.dumps(x).encode()).hexdigest() for name, x in parts.items()
-    }
-    return {"model": saving.identify(checkpoint), "tokenizer": digests}
+class AnotherJobError(Exception):
+    """Its message says what the stored job had, such as "another model" or "--temp 0.0"."""
+
+
+class ModelFiles:
+    """What a job must know of its model, without putting any weight on a device."""
+
+    def __init__(self, source: str, tokenizer: str | None, whole: bool) -> None:
+        """Unless `whole`, the identity has only samples of the weights, and is quick to make."""
+        self.checkpoint, _ = architectures.open_checkpoint(source)
+        self._tokenizer_source = tokenizer
+        parts = _tokenizer_parts(self.checkpoint, tokenizer)
+        ends = [sorted(self.checkpoint.stop_tokens), list(generation.stop_texts(self.checkpoint))]
+        self.identity: dict[str, Any] = {
+            "model": (identity.identify if whole else identity.sketch)(self.checkpoint),
+            "tokenizer": {name: _digest(part) for name, part in parts.items()},
+            "end of turn": ends,
+        }
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return open_tokenizer(self.checkpoint, self._tokenizer_source)
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        own = self.tokenizer.stop_tokens if self.identity["tokenizer"] else frozenset()
+        return own | self.checkpoint.stop_tokens
+
+    @functools.cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        if not self.identity["tokenizer"]:
+            return ()
+        return self.tokenizer.stop_texts + generation.stop_texts(self.checkpoint)
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        return DEFAULTS | generation.sampling_defaults(self.checkpoint)
+
+    def check_is(self, expected: dict[str, Any]) -> None:
+        try:
+            check_same(self.identity, expected)
+        except AnotherJobError:
+            raise gg.FileError(
+                f"{self.checkpoint.path}: this is not the model with which the job began"
+            ) from None
+
+    def check_template(self, job: Job) -> None:
+        if job.system is None and not job.variables:
+            return
+        if (job.raw and job.system is not None) or self.tokenizer.chat_template is None:
+            flag = "--chat-template-kwargs" if job.system is None else "--system-prompt"
+            raise gg.Error(f"{flag} needs a chat template, and none is in use")
+
+
+def check_same(stored: dict[str, Any], ours: dict[str, Any]) -> None:
+    for name, value in stored.items():
+        if name == "model":
+            if how := identity.difference(value, ours[name]):
+                raise AnotherJobError(f"another model ({how})")
+        elif name == "tokenizer" and isinstance(value, dict) and value:
+            # A later release may read more of it.
+            if not value.items() <= ours[name].items():
+                raise AnotherJobError("another tokenizer")
+        elif value != ours.get(name):
+            is_flag = name.startswith("--")
+            raise AnotherJobError(f"{name} {json.dumps(value)}" if is_flag else f"another {name}")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _tokenizer_parts(checkpoint: Checkpoint, source: str | None) -> dict[str, Any]:
@@ -26,7 +92,8 @@ def _tokenizer_parts(checkpoint: Checkpoint, source: str | None) -> dict[str, An
         if isinstance(found, Path):
             config = tokenizer_json.read_config(found.parent)
             specials = sorted(config.special_tokens.items())
-            return {"tokens": read_text(found), "roles": specials, "chat_template": config.template}
+            parts = {"tokens": read_text(found), "roles": specials}
+            return parts | {"chat_template": config.template}
     except gg.FileError:  # rows of ids need none, and the others will say this
         return {}
     if found is None:

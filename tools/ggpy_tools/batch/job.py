@@ -1,14 +1,12 @@
 """What a batch job is asked to do."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import ggpy as gg
 from ggpy_tools import options
 
 if TYPE_CHECKING:
     from ggpy import llm
-    from ggpy.llm.sampling import Sampler
 
 Result = dict[str, Any]
 
@@ -21,28 +19,28 @@ class Job:
     raw: bool
     system: str | None
     predict: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
+    sampling: dict[str, Any]  # the flags that were given, and the model's defaults for the rest
     seed: int
+    variables: dict[str, Any]  # the chat template's
     tokenizer: str | None
     precision: options.Precision
     context: int
 
-    def sampler(self, line: int) -> "Sampler":
-        """Each row draws its own numbers, whichever worker takes it and whenever."""
-        from ggpy.llm.sampling import Sampler
-
-        seed = None if self.seed == -1 else self.seed << 64 | line
-        return Sampler(self.temperature, self.top_k, self.top_p, self.min_p, seed)
-
     def flags(self) -> dict[str, Any]:
-        names = {"system": "system-prompt", "predict": "n-predict", "temperature": "temp"}
-        names["context"] = "ctx-size"
-        values = asdict(self)
-        del values["tokenizer"]  # it is known by its content, and may move
-        return {f"--{names.get(x, x).replace('_', '-')}": v for x, v in values.items()}
+        """Without the tokenizer, which is known by its content, and may move."""
+        flags = {
+            "--score": self.score,
+            "--raw": self.raw,
+            "--system-prompt": self.system,
+            "--chat-template-kwargs": self.variables,
+            "--precision": self.precision,
+            "--ctx-size": self.context,
+        }
+        if self.score:
+            return flags
+        sampling = {"repetition_penalty": 1.0, "repeat_last_n": -1} | self.sampling
+        flags |= {flag: sampling[name] for name, flag in options.SAMPLING_FLAGS.items()}
+        return flags | {"--n-predict": self.predict, "--seed": self.seed}
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Setup:
     parallel: int
 
     def load(self, job: Job) -> "llm.Model":
-        model = options.load_model(
+        return options.load_model(
             self.source,
             self.backend,
             self.no_fuse,
@@ -66,6 +64,3 @@ class Setup:
             job.tokenizer,
             sequences=self.parallel,
         )
-        if job.system is not None and (job.raw or model.tokenizer.chat_template is None):
-            raise gg.Error("--system-prompt needs a chat template, and none is in use")
-        return model

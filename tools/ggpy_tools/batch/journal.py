@@ -3,14 +3,15 @@
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import ggpy as gg
+from ggpy_tools.batch.identity import AnotherJobError, check_same
 from ggpy_tools.batch.job import Result
 
-VERSION = 1  # SQLite's user_version
+VERSION = 2  # SQLite's user_version
 _MARK = int.from_bytes(b"ggpy")  # its application_id
 
 
@@ -31,24 +32,40 @@ class Journal:
         self._database.execute("INSERT INTO results VALUES (?, ?)", (line, json.dumps(result)))
 
     def __iter__(self) -> Iterator[tuple[int, Result]]:
-        for line, result in self._database.execute("SELECT * FROM results ORDER BY line"):
+        return self.between(0, None)
+
+    def between(self, after: int, before: int | None) -> Iterator[tuple[int, Result]]:
+        query = "SELECT * FROM results WHERE line > ? AND line < ? ORDER BY line"
+        for line, result in self._database.execute(query, (after, before or 1 << 62)):
             yield line, json.loads(result)
 
 
+Upgrader = Callable[[dict[str, Any], dict[str, Any], Journal], Iterable[int]]
+"""From a job's identity as version 1 stored it, that of now, and the results, to the lines that
+must be computed again. It raises `AnotherJobError` if the job is not the same."""
+
+
 @contextlib.contextmanager
-def open_journal(path: Path | None, identity: dict[str, Any]) -> Iterator[Journal]:
+def open_journal(
+    path: Path | None, identity: dict[str, Any], upgrade: Upgrader | None = None
+) -> Iterator[Journal]:
     """Held by one job at a time, and deleted if all goes well. Without a path it is temporary."""
     needless = False
     try:
         connection = sqlite3.connect(path or "", timeout=0, isolation_level=None)
         with contextlib.closing(connection) as database:
-            _prepare(database, path, identity)
+            _prepare(database, path, identity, upgrade)
             journal = Journal(database)
             try:
                 yield journal
                 needless = True
             finally:
                 needless = needless or not len(journal)
+    except AnotherJobError as error:
+        raise gg.FileError(
+            f"{path}: this job was begun with {error}; go on with that, "
+            "or delete this file to start afresh"
+        ) from None
     except (sqlite3.Error, json.JSONDecodeError) as error:
         raise gg.FileError(f"{path or 'the temporary folder'}: {_explain(error)}") from error
     finally:
@@ -56,7 +73,12 @@ def open_journal(path: Path | None, identity: dict[str, Any]) -> Iterator[Journa
             path.unlink(missing_ok=True)
 
 
-def _prepare(database: sqlite3.Connection, path: Path | None, identity: dict[str, Any]) -> None:
+def _prepare(
+    database: sqlite3.Connection,
+    path: Path | None,
+    identity: dict[str, Any],
+    upgrade: Upgrader | None,
+) -> None:
     def ask(query: str) -> Any:
         return database.execute(query).fetchone()[0]
 
@@ -64,8 +86,9 @@ def _prepare(database: sqlite3.Connection, path: Path | None, identity: dict[str
     is_new = not ask("SELECT count(*) FROM sqlite_master")
     if not is_new and ask("PRAGMA application_id") != _MARK:
         raise gg.FileError(f"{path}: not the progress of a batch job; move it away")
-    if not is_new and (version := ask("PRAGMA user_version")) != VERSION:
-        raise gg.FileError(f"{path}: it has version {version}, and this ggpy reads {VERSION}")
+    version = VERSION if is_new else ask("PRAGMA user_version")
+    if version not in (1, VERSION):
+        raise gg.FileError(f"{path}: it has version {version}, and this ggpy reads 1 to {VERSION}")
     # A commit then costs no wait for the disk. A power cut may undo the last ones, but only whole.
     database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = NORMAL")
@@ -77,24 +100,18 @@ def _prepare(database: sqlite3.Connection, path: Path | None, identity: dict[str
         database.execute(
             "CREATE TABLE IF NOT EXISTS results (line INTEGER PRIMARY KEY, result TEXT)"
         )
+        if journal := Journal(database):
+            stored = {name: json.loads(x) for name, x in database.execute("SELECT * FROM job")}
+            # A bad row costs nothing to try again, and --ignore may have mended it.
+            again = [line for line, result in journal if "error" in result]
+            if version == 1 and upgrade:
+                again += upgrade(stored, identity, journal)
+            else:
+                check_same(stored, identity)
+            database.executemany("DELETE FROM results WHERE line = ?", zip(again))
+        database.execute("DELETE FROM job")
         values = {name: json.dumps(value) for name, value in identity.items()}
-        if not ask("SELECT EXISTS (SELECT 1 FROM results)"):
-            database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", values.items())
-        for name, value in database.execute("SELECT * FROM job"):
-            if not _agree(json.loads(value), identity.get(name)):
-                was = f"{name} {value}" if name.startswith("--") else f"another {name}"
-                raise gg.FileError(
-                    f"{path}: this job was begun with {was}; go on with that, "
-                    "or delete this file to start afresh"
-                )
-
-
-def _agree(stored: Any, ours: Any) -> bool:
-    """Only the names on both sides count, as a later release may read more from a model."""
-    are_tables = isinstance(stored, dict) and isinstance(ours, dict)
-    if are_tables and (common := stored.keys() & ours.keys()):
-        return all(_agree(stored[name], ours[name]) for name in common)
-    return bool(stored == ours)
+        database.executemany("INSERT INTO job VALUES (?, ?)", values.items())
 
 
 def _explain(error: Exception) -> str:

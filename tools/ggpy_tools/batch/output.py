@@ -1,90 +1,150 @@
-"""The finished results, as JSON Lines or Parquet."""
+"""The finished results, as JSON Lines, CSV or Parquet."""
 
+import contextlib
+import csv
+import io
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import ggpy as gg
-from ggpy.files import check_replaceable, replacing
-from ggpy_tools.batch.job import Result
-from ggpy_tools.batch.rows import import_arrow
+from ggpy.files import replacing
+from ggpy_tools.batch import parquet
+from ggpy_tools.batch.journal import Journal
+from ggpy_tools.batch.rows import Rows
+from ggpy_tools.inputs import COMPRESSIONS, Input, format_suffix
+from ggpy_tools.outputs import check_output
+from ggpy_tools.quoting import for_csv
 
 FIELDS = ("line", "output", "output_ids", "logprob", "tokens", "finish", "error")
 _GROUP = 16384  # rows of a Parquet file that are held at once
+_PARQUET = (".parquet", ".parq", ".pq")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_OTHER_FORMATS = re.compile(
+    r"\.(xls[xmb]?|ods|numbers|arrows?|feather|ipc|orc|avro|db|sqlite3?|duckdb|sql|pkl|pickle"
+    r"|np[yz]|h5|hdf5|pt|bin|gguf|safetensors|html?|xml|ya?ml|toml|md|pdf|docx?|msgpack"
+    r"|zip|tar|tgz|7z|rar|zstd?|lz4|lzma|br|snappy|gzip|progress)"
+)
+_START_OF_RESULTS = re.compile(
+    rb'\{"line": \d+, .*"(tokens|error)": |(\xef\xbb\xbf)?line[,\t].*\berror\r?$'
+)
 
 
-def check(path: Path, sources: Iterable[Path]) -> None:
-    """Refuse now what would fail, or do harm, after hours of work."""
-    start = b"PAR1" if _is_parquet(path) else b'{"line": '
-    check_replaceable(path, "a file of results", start, sources)
-    if not path.parent.is_dir():
-        raise gg.FileError(f"{path}: its folder does not exist")
-    if _is_parquet(path):
-        import_arrow(path)
+def check_kept(names: Iterable[str]) -> None:
+    if clashes := sorted({*names} & {*FIELDS}):
+        raise gg.Error(f"--keep: the output has a field {clashes[0]!r} of its own")
 
 
-def write(
-    path: Path | BinaryIO, results: Callable[[], Iterator[Result]], kept: Sequence[str]
-) -> None:
-    if not isinstance(path, Path):
-        path.writelines(map(_as_line, results()))
-        return
+def check(path: Path, sources: Iterable[str | Path | None]) -> None:
+    suffix, is_compressed = format_suffix(path), path.suffix.lower() in COMPRESSIONS
+    if _OTHER_FORMATS.fullmatch(suffix) or (suffix in _PARQUET and is_compressed):
+        raise gg.FileError(
+            f"{path}: ggpy cannot write this format; name a .parquet file, or a .jsonl, .csv or "
+            f".tsv file, which may end in {', '.join(COMPRESSIONS)}"
+        )
+    if suffix in _PARQUET:
+        parquet.import_arrow(path)
+    check_output(path, "a file of results", lambda file: _holds_results(path), sources)
+
+
+def _holds_results(path: Path) -> bool:
+    with contextlib.suppress(gg.FileError), Input(path.absolute()) as source:
+        with source.open() as file:
+            if not (line := file.readline(1 << 28)).startswith(parquet.MAGIC):
+                return bool(_START_OF_RESULTS.match(line))
+        with parquet.opened(source) as table:
+            names = table.schema_arrow.names
+            return (names[0], names[-1]) == ("line", "error")
+    return False
+
+
+def write(path: Path, journal: Journal, rows: Rows, kept: Sequence[str]) -> None:
+    suffix = format_suffix(path)
     try:
-        with replacing(path.resolve()) as temporary:
-            if _is_parquet(path):
-                _write_parquet(temporary, results, kept)
+        with replacing(path.resolve()) as temporary, contextlib.ExitStack() as stack:
+            raw = stack.enter_context(temporary.open("wb", buffering=0))
+            raw.name = path.name  # gzip stores it, for unpacking
+            file: IO[bytes] = stack.enter_context(io.BufferedWriter(raw))
+            if suffix in _PARQUET:
+                return _write_parquet(file, journal, rows, kept)
+            if compression := COMPRESSIONS.get(path.suffix.lower()):
+                file = stack.enter_context(compression.module.open(file, "wb"))
+            # Without the mark, Excel reads CSV in the system's code page.
+            encoding = "utf-8-sig" if suffix in _DELIMITERS and not compression else "utf-8"
+            text = stack.enter_context(io.TextIOWrapper(file, encoding, "backslashreplace", ""))
+            results = (
+                {"line": line} | fields | result
+                for (line, result), fields in zip(journal, rows.kept(kept), strict=True)
+            )
+            if suffix in _DELIMITERS:
+                names = ["line", *kept, *_own_fields(journal)]
+                writer = csv.writer(text, delimiter=_DELIMITERS[suffix])
+                writer.writerow(map(for_csv, names))
+                writer.writerows([_as_cell(row.get(name)) for name in names] for row in results)
             else:
-                with temporary.open("wb") as file:
-                    file.writelines(map(_as_line, results()))
+                text.writelines(as_json(result) + "\n" for result in results)
     except OSError as error:
         raise gg.FileError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
-
-
-def _as_json(value: Any) -> bytes:
+def as_json(value: Any) -> str:
     # Half a surrogate pair comes out as the escape that it was read from.
-    return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace")
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def _as_line(result: Result) -> bytes:
-    return _as_json(result) + b"\n"
+def _as_cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else as_json(value)
+    is_number = re.fullmatch(r"-[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?", value)
+    return value if is_number else for_csv(value)
 
 
-def _write_parquet(
-    path: Path, results: Callable[[], Iterator[Result]], kept: Sequence[str]
-) -> None:
-    arrow = import_arrow(path)
+def _own_fields(journal: Journal) -> list[str]:
+    present = {name for _, result in journal for name in result} | {"error"}
+    return [name for name in FIELDS if name in present]
+
+
+def _write_parquet(file: IO[bytes], journal: Journal, rows: Rows, kept: Sequence[str]) -> None:
+    arrow = parquet.import_arrow(file)
     whole, text = arrow.int64(), arrow.string()
-    own = [whole, text, arrow.list_(arrow.int32()), arrow.float64(), whole, text, text]
-    present = {name for result in results() for name in result} | {"error"}
-    types = {name: _common_type(arrow, results(), name) for name in kept if name in present}
-    types = {"line": whole} | types | {x: kind for x, kind in zip(FIELDS, own) if x in present}
-    schema = arrow.schema({name: kind or text for name, kind in types.items()})
-    with arrow.parquet.ParquetWriter(path, schema) as writer:
-        for group in _groups(results()):
-            for name in (name for name, kind in types.items() if kind is None):
-                for result in (result for result in group if name in result):
-                    result[name] = _as_json(result[name]).decode()
-            writer.write_table(arrow.Table.from_pylist(group, schema))
+    types = [whole, text, arrow.list_(arrow.int32()), arrow.float64(), whole, text, text]
+    names = ["line", *_own_fields(journal)]
+    own = arrow.schema([field for field in zip(FIELDS, types) if field[0] in names])
+    results = ({"line": line} | result for line, result in journal)
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for fields in _kept_tables(arrow, rows, kept) if kept else itertools.repeat(None):
+            size = _GROUP if fields is None else fields.num_rows
+            if not (group := list(itertools.islice(results, size))):
+                break
+            table = arrow.Table.from_pylist(group, own)
+            for place, name in enumerate(kept, 1):
+                table = table.add_column(place, fields.field(name), fields[name])
+            writer = writer or stack.enter_context(arrow.parquet.ParquetWriter(file, table.schema))
+            writer.write_table(table)
 
 
-def _common_type(arrow: Any, results: Iterator[Result], name: str) -> Any:
-    """The type that holds all of a field's values, or None if only JSON text can."""
-    schema = arrow.schema([])
+def _kept_tables(arrow: Any, rows: Rows, kept: Sequence[str]) -> Iterator[Any]:
+    """The kept fields, some rows at a time. Parquet's columns are copied, and so never change."""
+    if rows.is_parquet:
+        parts = parquet.batches(rows.source, kept.__contains__)
+        while some := list(itertools.islice(parts, _GROUP // parquet.BATCH)):
+            yield arrow.Table.from_batches(some)
+    else:
+        table = arrow.table({name: _column(arrow, rows, name) for name in kept})
+        yield from (table.slice(start, _GROUP) for start in range(0, len(table), _GROUP))
+
+
+def _column(arrow: Any, rows: Rows, name: str) -> Any:
+    """In the type that Arrow finds for the values, or else as their JSON."""
+    values = [fields.get(name) for fields in rows.kept([name])]
     try:
-        for group in _groups(results):
-            table = arrow.table({name: [result.get(name) for result in group]})
-            schema = arrow.unify_schemas([schema, table.schema], promote_options="permissive")
-        arrow.parquet.write_table(schema.empty_table(), arrow.BufferOutputStream())
+        column = arrow.array(values)
+        # Parquet lacks some of Arrow's types, such as a struct with no fields.
+        arrow.parquet.write_table(arrow.table({name: column[:0]}), arrow.BufferOutputStream())
     except (arrow.ArrowException, ValueError, OverflowError):
-        return None
-    return schema[0].type
-
-
-def _groups(results: Iterator[Result]) -> Iterator[list[Result]]:
-    return iter(lambda: list(itertools.islice(results, _GROUP)), [])
+        column = arrow.array([None if value is None else as_json(value) for value in values])
+    return column

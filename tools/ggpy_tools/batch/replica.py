@@ -1,9 +1,8 @@
 """One copy of the model, working through requests."""
 
 import itertools
-import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,36 @@ import numpy as np
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm.arguments import check_tokens
+from ggpy.llm.reply import Reply
 from ggpy.llm.sampling import Sampler
+from ggpy_tools.batch.fields import SAMPLING, Request
+from ggpy_tools.batch.identity import ModelFiles
 from ggpy_tools.batch.job import Job, Result, Setup
-from ggpy_tools.batch.rows import Request
+from ggpy_tools.batch.prompts import Prompts, is_ids
 from ggpy_tools.perplexity.scores import predict_after
 
 Finished = tuple[int, Result]  # with its row's line
 
 
 @dataclass
-class _Reply:
+class _Running:
     request: Request
     prompt: list[int]
     sampler: Sampler
+    reply: Reply
     sequence: llm.Sequence
-    tokens: list[int] = field(default_factory=list)
 
 
 class Replica:
-    def __init__(self, job: Job, setup: Setup) -> None:
+    def __init__(
+        self, job: Job, setup: Setup, identity: dict[str, Any], is_remote: bool = False
+    ) -> None:
         self._job = job
-        self._model = setup.load(job)
+        self._model = model = setup.load(job)
         self._parallel = setup.parallel
+        self._prompts = Prompts(job, lambda: model.tokenizer)
+        # A worker may start hours into a job, or on a node that has other files under the name.
+        ModelFiles(setup.source, job.tokenizer, whole=is_remote).check_is(identity)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Finished]:
         """A result for every request, as each finishes."""
@@ -44,58 +51,68 @@ class Replica:
 
     def _generate(self, requests: Iterator[Request]) -> Iterator[Finished]:
         """A row joins the batch as soon as another leaves it."""
-        replies: list[_Reply] = []
+        running: list[_Running] = []
         while True:
-            joining = list(itertools.islice(requests, self._parallel - len(replies)))
-            if not joining and not replies:
+            joining = list(itertools.islice(requests, self._parallel - len(running)))
+            if not joining and not running:
                 return
             # All slots are taken before any feed, as a pool that grows builds its plans again.
             begun = [_or_error(self._begin, request) for request in joining]
-            logits = self._model.step({reply.sequence: reply.tokens[-1] for reply in replies})
-            for request, reply in zip(joining, begun):
-                if isinstance(reply, dict):
-                    yield request.line, reply
+            logits = self._step(running)
+            for request, row in zip(joining, begun):
+                if isinstance(row, dict):
+                    yield request.line, row
                 else:
-                    logits[reply.sequence] = reply.sequence.feed(reply.prompt)
-                    replies.append(reply)
-            for reply in list(replies):
-                if result := _or_error(self._extend, reply, logits[reply.sequence]):
-                    reply.sequence.close()
-                    replies.remove(reply)
-                    yield reply.request.line, result
+                    logits[row.sequence] = _or_error(row.sequence.feed, row.prompt)
+                    running.append(row)
+            for row in list(running):
+                result = logits[row.sequence]
+                if isinstance(result, dict) or (result := _or_error(self._extend, row, result)):
+                    row.sequence.close()
+                    running.remove(row)
+                    yield row.request.line, result
 
-    def _begin(self, request: Request) -> _Reply:
-        prompt = self._encode(request, chat=not self._job.raw)
+    def _step(self, running: list[_Running]) -> dict[llm.Sequence, Any]:
+        """Each row's logits, or its error. One row's fault fails a step, which changes nothing."""
+        tokens = {row.sequence: row.reply.tokens[-1] for row in running}
+        if "error" not in (logits := _or_error(self._model.step, tokens)):
+            return logits
+        return {sequence: _or_error(sequence.feed, [token]) for sequence, token in tokens.items()}
+
+    def _begin(self, request: Request) -> _Running:
+        prompt = self._checked(self._prompts.encode(request))
         self._check_length(len(prompt))
-        return _Reply(request, prompt, self._job.sampler(request.line), self._model.sequence())
+        own = {name: request.settings[name] for name in SAMPLING if name in request.settings}
+        # Each row draws its own numbers, whichever worker takes it and whenever.
+        seed = None if self._job.seed == -1 else self._job.seed << 64 | request.line
+        sampler = Sampler(**self._job.sampling | {"seed": seed} | own)
+        sampler.remember(prompt)
+        stop = request.settings.get("stop", ())
+        if stop and is_ids(request.prompt):
+            raise gg.Error("'stop' needs a prompt of text, and this one is token ids")
+        reply = Reply(self._model, [] if self._prompts.conversation(request) else prompt, stop)
+        return _Running(request, prompt, sampler, reply, self._model.sequence())
 
-    def _extend(self, reply: _Reply, logits: np.ndarray) -> Result | None:
+    def _extend(self, row: _Running, logits: np.ndarray) -> Result | None:
         """Choose the next token. Returns the result, if that ends the reply."""
-        token = reply.sampler.choose(logits)
-        if token in self._model.stop_tokens:
-            return self._finish(reply, "stop")
-        reply.tokens.append(token)
-        if len(reply.tokens) == self._job.predict:
-            return self._finish(reply, "length")
-        if len(reply.sequence) == self._model.context:
-            return self._finish(reply, "context")
-        return None
-
-    def _finish(self, reply: _Reply, reason: str) -> Result:
-        prompt = reply.request.prompt
-        if _is_ids(prompt):
-            output: Result = {"output_ids": reply.tokens}
+        reply = row.reply
+        reply.add(row.sampler.choose(logits))
+        if reply.stopped:
+            reason = "stop"
+        elif len(reply.tokens) == row.request.settings.get("max_tokens", self._job.predict):
+            reason = "length"
+        elif len(row.sequence) == self._model.context:
+            reason = "context"
         else:
-            before = [] if self._as_chat(prompt, not self._job.raw) else reply.prompt
-            output = {"output": "".join(self._model.tokenizer.stream(reply.tokens, before))}
+            return None
+        is_text = not is_ids(row.request.prompt)
+        output: Result = {"output": reply.text()} if is_text else {"output_ids": reply.tokens}
         return output | {"tokens": len(reply.tokens), "finish": reason}
 
     def _score(self, request: Request) -> Result:
-        if request.completion is None:
-            ids, first = self._encode(request, chat=False), 1
-        else:
-            prompt = self._encode(request, not self._job.raw)
-            ids = self._encode(request, not self._job.raw, request.completion)
+        ids, first = self._checked(self._prompts.encode(request)), 1
+        if request.completion is not None:
+            prompt, ids = ids, self._checked(self._prompts.encode(request, request.completion))
             # A token that spans the join belongs to the completion.
             first = next((n for n, (a, b) in enumerate(zip(prompt, ids)) if a != b), len(prompt))
         if not 0 < first < len(ids):
@@ -105,35 +122,8 @@ class Replica:
         total = sum(float(row[token]) for row, token in zip(rows, ids[first:], strict=True))
         return {"logprob": total, "tokens": len(ids) - first}
 
-    def _encode(self, request: Request, chat: bool, completion: Any = None) -> list[int]:
-        prompt, model = request.prompt, self._model
-        if request.problem:
-            raise gg.Error(request.problem)
-        if type(prompt) not in (str, list) or not prompt:
-            raise gg.Error(f"expected text, chat messages or token ids, got {reprlib.repr(prompt)}")
-        if _is_ids(prompt):
-            more = [] if completion is None else check_tokens(completion, model.vocabulary)
-            return check_tokens(prompt, model.vocabulary) + more
-        if not isinstance(completion, str | None):
-            raise gg.Error(f"completion: expected text, got {reprlib.repr(completion)}")
-        if messages := self._as_chat(prompt, chat):
-            ids = model.tokenizer.encode_chat(messages, completion or "")
-        else:
-            # A corpus may quote a control token, as `ggpy perplexity` assumes too.
-            is_corpus = self._job.score and request.completion is None
-            ids = model.tokenizer.encode(prompt + (completion or ""), parse_special=not is_corpus)
-        return check_tokens(ids, model.vocabulary)
-
-    def _as_chat(self, prompt: Any, chat: bool) -> list[Any] | None:
-        """The messages to put through the template, if it is to be used."""
-        if not isinstance(prompt, list):
-            if not chat or self._model.tokenizer.chat_template is None:
-                return None
-            prompt = [{"role": "user", "content": prompt}]
-        has_own = isinstance(prompt[0], dict) and prompt[0].get("role") == "system"
-        if self._job.system is None or has_own:
-            return prompt
-        return [{"role": "system", "content": self._job.system}, *prompt]
+    def _checked(self, ids: list[int]) -> list[int]:
+        return check_tokens(ids, self._model.vocabulary)
 
     def _check_length(self, length: int) -> None:
         context = self._model.context
@@ -141,10 +131,6 @@ class Replica:
             raise gg.Error("the prompt has no tokens")
         if context is not None and length > context:
             raise gg.Error(f"its {length} tokens do not fit in the context of {context}; see -c")
-
-
-def _is_ids(prompt: Any) -> bool:
-    return isinstance(prompt, list) and type(prompt[0]) is int
 
 
 def _or_error(work: Callable[..., Any], *arguments: Any) -> Any:

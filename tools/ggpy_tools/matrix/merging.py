@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats.files import read_text
 from ggpy_tools.conformance.result import Result
 from ggpy_tools.inputs import Input
 from ggpy_tools.matrix import formats
@@ -50,7 +49,7 @@ def read_columns(path: Path) -> list[Column]:
 
 def _rows(path: Path) -> Iterator[tuple[int, Row]]:
     with Input(path) as source:
-        table = Table(path, io.StringIO(read_text(source.as_path())), _is_header)
+        table = Table(path, io.StringIO(source.read_text()), _is_header)
     if not (names := _spelled(table.names)):
         raise FileError(
             f"{path}: expected the CSV of `ggpy ops`, or one with {', '.join(_CASE_COLUMNS)}"

@@ -1,0 +1,244 @@
+"""What the fields of a row mean. None that would change its result is passed over in silence."""
+
+import contextlib
+import difflib
+import functools
+import json
+import math
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+PROMPTS = ("prompt", "messages", "text")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "repeat_last_n", "seed")
+VARIABLES = ("tools", "documents", "enable_thinking", "add_generation_prompt")
+_SETTINGS = (*SAMPLING, *VARIABLES, "max_tokens", "stop", "system_prompt", "chat_template_kwargs")
+# Other engines' names for the same settings.
+_SYNONYMS = {
+    **dict.fromkeys(["max_completion_tokens", "max_new_tokens", "max_output_tokens"], "max_tokens"),
+    **dict.fromkeys(["n_predict", "num_predict"], "max_tokens"),
+    **dict.fromkeys(["stop_sequences", "stop_strings"], "stop"),
+    **dict.fromkeys(["system", "system_message"], "system_prompt"),
+    "repeat_penalty": "repetition_penalty",
+}
+# Other engines' settings that ggpy lacks, each with the values that ask for nothing.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["n", "best_of", "num_beams", "num_return_sequences"], (1,)),
+    **dict.fromkeys(["typical_p", "tfs_z", "length_penalty", "guidance_scale"], (1,)),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size"], (0,)),
+    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
+    **dict.fromkeys(["min_tokens", "min_new_tokens", "top_a", "top_logprobs", "n_probs"], (0,)),
+    **dict.fromkeys(["echo", "logprobs", "ignore_eos", "use_beam_search"], (False,)),
+    **dict.fromkeys(["continue_final_message", "include_stop_str_in_output"], (False,)),
+    **dict.fromkeys(["logit_bias", "stop_token_ids", "allowed_token_ids", "bad_words"], ()),
+    **dict.fromkeys(["grammar", "json_schema", "structured_outputs", "suffix", "functions"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["chat_template", "reasoning_effort", "truncate_prompt_tokens", "lora"], ()),
+    **dict.fromkeys(["prompt_logprobs", "top_n_sigma", "samplers"], ()),
+    **dict.fromkeys(["do_sample", "skip_special_tokens"], (True,)),
+    "tool_choice": ("auto",),
+    "response_format": ({"type": "text"},),
+}
+_NEAR_MISSES = {"temp": "temperature", "continuation": "completion", "max_length": "max_tokens"}
+_SWITCHES = ("raw", "think", "thinking")  # settings if true or false, and else data
+_GROUPS = (
+    *("options", "parameters", "params", "settings", "config", "kwargs", "body", "extra_body"),
+    *("sampling", "sampling_params", "generation_config", "generation_kwargs", "gen_kwargs"),
+)
+# A score is that of the model's own distribution, which these values leave as it is.
+NEUTRAL_IN_SCORES = {
+    "temperature": (0, 1),
+    "top_k": (0,),
+    "top_p": (1,),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+}
+_ONLY_FOR_REPLIES = ("max_tokens", "seed", "stop", "n", "repeat_last_n")
+_INTEGERS = ("max_tokens", "seed", "top_k", "repeat_last_n")
+
+
+class Request(NamedTuple):
+    """What the model is asked for one row."""
+
+    line: int
+    prompt: Any = None
+    completion: Any = None
+    settings: Mapping[str, Any] = {}
+    problem: str | None = None  # why the row is bad, if reading it shows that
+
+
+def spelled(name: str) -> str:
+    """The same for `max_tokens`, `maxTokens` and `Max Tokens`."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+_KNOWN = {
+    **{spelled(x): x for x in (*_SETTINGS, *_LACKING, *_SWITCHES, *_GROUPS, "completion")},
+    **{spelled(x): meant for x, meant in _SYNONYMS.items()},
+}
+_LONG_NAMES = [x for x, name in _KNOWN.items() if len(x) >= 8 and name not in _GROUPS]
+
+
+class Fields:
+    """Reads rows for a job with these `--field`, `--score`, `--keep` and `--ignore`."""
+
+    def __init__(
+        self, field: str | None, score: bool, kept: Iterable[str], ignored: Iterable[str]
+    ) -> None:
+        self.prompts = PROMPTS if field is None else (field,)
+        self._score = score
+        self._kept, self._ignored = {*map(spelled, kept)}, {*map(spelled, ignored)}
+        self._meaning = functools.lru_cache(4096)(self._find_meaning)
+
+    def is_prompt(self, name: str) -> bool:
+        return spelled(name) in map(spelled, self.prompts)
+
+    def is_data(self, name: str) -> bool:
+        return self._meaning(name) is None
+
+    def request(self, line: int, row: dict[str, Any]) -> Request:
+        found: dict[str, list[str]] = {}
+        for name, value in row.items():
+            if (meaning := self._meaning(name)) and not _is_missing(value):
+                found.setdefault(meaning, []).append(name)
+        if not (prompts := found.pop("prompt", None)):
+            wanted = " or ".join(map(repr, self.prompts))
+            return Request(line, problem=f"it has no {wanted}; --field names the prompt's field")
+        order = [*map(spelled, self.prompts)]
+        first, *others = sorted(
+            prompts, key=lambda x: (x not in self.prompts, order.index(spelled(x)))
+        )
+        problems = [
+            f"it has both {first!r} and {name!r}; --field names the prompt's field"
+            for name in others
+            if row[name] not in ("", [], row[first])
+            and spelled(name) not in self._kept
+            and self.prompts != (first,)
+        ]
+        values: dict[str, Any] = {}
+        for meaning, names in sorted(found.items()):
+            for name in names:
+                try:
+                    value = self._value(meaning, name, row[name])
+                except _UnusableError as error:
+                    problems.append(f"{name!r} {error}; if it is only data, add --ignore {name}")
+                    continue
+                if value is not None and values.setdefault(meaning, value) != value:
+                    problems.append(f"it has both {names[0]!r} and {name!r}")
+        prompt = row[first]
+        if spelled(first) == "messages" and isinstance(parsed := _parsed(prompt), list):
+            prompt = parsed
+        completion = values.pop("completion", None)
+        return Request(line, prompt, completion, values, problems[0] if problems else None)
+
+    def _find_meaning(self, name: str) -> str | None:
+        """The setting that the name stands for, after a `~` if it only resembles that."""
+        if (word := spelled(name)) in self._ignored:
+            return None
+        if self.is_prompt(name):
+            return "prompt"
+        if word in _KNOWN:
+            return _KNOWN[word]
+        near = [meant for x, meant in _NEAR_MISSES.items() if spelled(x) == word]
+        if word.isalpha() and len(word) < 40:
+            alike = [x for x in _LONG_NAMES if abs(len(x) - len(word)) <= 1]
+            near += [_KNOWN[x] for x in difflib.get_close_matches(word, alike, 1, 0.88)]
+        return f"~{near[0]}" if near else None
+
+    def _value(self, meaning: str, name: str, value: Any) -> Any:
+        """The value to use, or None if the field leaves the result as it is."""
+        is_kept, meant = spelled(name) in self._kept, meaning.lstrip("~")
+        if meant == "completion":
+            if meaning == meant and self._score:
+                return value
+            if is_kept or value == "" or (meaning != meant and not self._score):
+                return None
+            if meaning == meant:
+                raise _UnusableError("needs --score")
+        if value in ("", [], {}) or (self._score and meant in _ONLY_FOR_REPLIES):
+            return None
+        if meaning != meant:
+            raise _UnusableError(f"looks like {meant!r}, but is not")
+        if meaning == "system_prompt":
+            return value
+        if meaning == "stop":
+            return _stop_texts(value)
+        value = _parsed(value)
+        if meaning in _SETTINGS:
+            return self._setting(meaning, value)
+        if meaning in _GROUPS:
+            names = value if isinstance(value, dict) else ()
+            if inside := [x for x in names if not self.is_data(x) and not self.is_prompt(x)]:
+                raise _UnusableError(
+                    f"holds {inside[0]!r}, which must be a field of the row itself"
+                )
+        elif meaning in _SWITCHES:
+            if isinstance(value, bool) and (value or meaning != "raw"):
+                raise _UnusableError("is another engine's switch; see --raw and enable_thinking")
+        elif value not in (*_LACKING[meaning], None, [], {}) and not (meaning == "n" and is_kept):
+            raise _UnusableError("is a setting that ggpy lacks")
+        return None
+
+    def _setting(self, name: str, value: Any) -> Any:
+        if name == "documents":
+            is_for_templates = isinstance(value, list) and all(type(x) is dict for x in value)
+            return value or None if is_for_templates else None
+        if value in (None, [], {}):
+            return None
+        if name in ("enable_thinking", "add_generation_prompt"):
+            _expect(value in (True, False), "true or false", value)
+            return bool(value)
+        if name == "tools":
+            _expect(type(value) is list and all(type(x) is dict for x in value), "objects", value)
+        elif name == "chat_template_kwargs":
+            _expect(type(value) is dict, "an object", value)
+        else:
+            value = _number(name, value)
+        if self._score and name in NEUTRAL_IN_SCORES:
+            if value not in NEUTRAL_IN_SCORES[name]:
+                raise _UnusableError("does not apply to --score")
+            return None
+        return value
+
+
+class _UnusableError(Exception):
+    """Its message follows the field's name."""
+
+
+def _expect(holds: bool, wanted: str, value: Any) -> None:
+    if not holds:
+        raise _UnusableError(f"must hold {wanted}, not {reprlib.repr(value)}")
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas marks it
+
+
+def _parsed(value: Any) -> Any:
+    """CSV holds only text, and data sets keep tools as JSON text."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            word = value.strip().lower()
+            return json.loads(word if word in ("true", "false") else value)
+    return value
+
+
+def _number(name: str, value: Any) -> float:
+    if name not in _INTEGERS and not isinstance(value, int | float):  # text, or a Decimal
+        with contextlib.suppress(ValueError):
+            value = float(str(value).replace(",", "."))
+    if name in _INTEGERS and type(value) is float and value.is_integer() and abs(value) <= 2**53:
+        value = int(value)  # a column with gaps is one of floats
+    if name in _INTEGERS:
+        _expect(type(value) is int, "an integer", value)
+        _expect(name != "max_tokens" or value > 0 or value == -1, "1 or more, or -1", value)
+    _expect(type(value) in (int, float), "a number", value)
+    return 0 if (name, value) == ("top_k", -1) else value  # vLLM's way to keep all
+
+
+def _stop_texts(value: Any) -> list[str] | None:
+    if isinstance(value, str):
+        value = parsed if isinstance(parsed := _parsed(value), list) else [value]
+    _expect(type(value) is list and all(type(x) is str and x for x in value), "texts", value)
+    return value or None

@@ -1,0 +1,114 @@
+"""Going on with progress of version 1: which of its rows would not come out the same today."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+import ggpy as gg
+from ggpy_tools import options
+from ggpy_tools.batch.fields import Request
+from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
+from ggpy_tools.batch.job import Job, Result
+from ggpy_tools.batch.journal import Journal
+from ggpy_tools.batch.prompts import Conversation, Prompts, is_ids
+from ggpy_tools.batch.rows import Rows
+
+# What version 1 stored for a flag that was not given, whatever the model's files said.
+_DEFAULTS = {"--temp": 0.8, "--top-k": 40, "--top-p": 0.95, "--min-p": 0.05}
+_BLANK_LINE = re.compile(r"(^|\n)\s*\n|\n$")  # in a message, it ended an RWKV model's turn
+
+
+class Upgrade:
+    def __init__(self, rows: Rows, files: ModelFiles, job: Job, given: dict[str, Any]) -> None:
+        """`given` holds the sampling flags of the command line."""
+        self._rows, self._files, self._job = rows, files, job
+        self._given = {options.SAMPLING_FLAGS[name]: value for name, value in given.items()}
+        self._prompts = Prompts(job, lambda: files.tokenizer)
+
+    def changed_lines(
+        self, stored: dict[str, Any], ours: dict[str, Any], journal: Journal
+    ) -> Iterator[int]:
+        self._check_same_job(stored, ours)
+        all_changed = not self._job.score and self._sampling_changed(stored, ours)
+        text_changed = self._tokenizer_changed(stored["tokenizer"], ours["tokenizer"])
+        records = self._rows.records()
+        for line, result in journal:
+            row = next((row for at, row in records if at == line), "it is gone")
+            request = self._rows.request(line, row)
+            if (
+                all_changed
+                or "error" in result
+                or request.problem
+                or request.settings
+                or (request.prompt, request.completion) != self._asked(row)
+                or (text_changed and not is_ids(request.prompt))
+                or self._reads_otherwise(request, result)
+            ):
+                yield line
+
+    def _check_same_job(self, stored: dict[str, Any], ours: dict[str, Any]) -> None:
+        digest = hashlib.sha256()
+        for line, row in self._rows.records():
+            digest.update(json.dumps((line, *self._asked(row)), default=str).encode())
+        then = ours | _DEFAULTS | self._given | {"input": digest.hexdigest()}
+        unused = (*_DEFAULTS, "--n-predict", "--seed") if self._job.score else ()
+        check_same({x: stored[x] for x in stored if x not in (*unused, "tokenizer")}, then)
+        # More of a tokenizer's files is read now, so only its tokens tell whether it is another.
+        if stored["tokenizer"].get("tokens") not in (None, ours["tokenizer"].get("tokens")):
+            raise AnotherJobError("another tokenizer")
+
+    def _asked(self, row: dict[str, Any] | str) -> tuple[Any, Any]:
+        """The prompt and the completion, as version 1 found them."""
+        if not isinstance(row, str):
+            for name in self._rows.fields.prompts:
+                if row.get(name) is not None:
+                    return row[name], row.get("completion")
+        return None, None
+
+    def _sampling_changed(self, stored: dict[str, Any], ours: dict[str, Any]) -> bool:
+        flags = ["--temp"] if stored["--temp"] == 0 else _DEFAULTS
+        return ours["--repeat-penalty"] != 1 or any(stored[x] != ours[x] for x in flags)
+
+    def _tokenizer_changed(self, stored: dict[str, str], ours: dict[str, str]) -> bool:
+        if not stored or any(ours.get(name, digest) != digest for name, digest in stored.items()):
+            return True
+        return self._files.checkpoint.settings.values.get("tokenizer.ggml.pre") == "pixtral"
+
+    def _reads_otherwise(self, request: Request, result: Result) -> bool:
+        """Whether the prompt has other tokens now, or the reply another end."""
+        stop_texts = () if self._job.score else self._files.stop_texts
+        try:
+            chat = self._prompts.conversation(request)
+            if is_ids(request.prompt):
+                ids = result.get("output_ids", [])
+                text = self._files.tokenizer.decode(ids) if stop_texts else ""
+                ends = self._files.stop_tokens.intersection(ids)
+                return bool(ends) or any(stop in text for stop in stop_texts)
+            if any(stop in result.get("output", "") for stop in stop_texts):
+                return True
+            completion = request.completion or ""
+            if chat:
+                return self._chat_changed(chat, completion)
+            text, tokenizer = request.prompt + completion, self._files.tokenizer
+            had_two_starts = tokenizer.encode(text[:100], False)[:1] == [tokenizer.start_token]
+            return had_two_starts or not unicodedata.is_normalized("NFC", text)
+        except (gg.Error, TypeError):  # it is a bad row now
+            return True
+
+    def _chat_changed(self, chat: Conversation, completion: str) -> bool:
+        tokenizer = self._files.tokenizer
+        now = tokenizer.encode_chat(chat.messages, completion, **chat.variables)
+        text = tokenizer.render_chat(chat.messages) + completion
+        template = tokenizer.chat_template.source if tokenizer.chat_template else ""
+        texts = [completion, *(x.get("content") for x in chat.messages)]
+        return (
+            now != tokenizer.encode(text, add_special=False)
+            or not unicodedata.is_normalized("NFC", text)
+            or any(x.keys() != {"role", "content"} for x in chat.messages)
+            or not all(isinstance(x, str) for x in texts)
+            or bool(tokenizer.stop_texts and any(map(_BLANK_LINE.search, texts)))
+            or "documents" in template  # it was undefined, and is now None
+        )
