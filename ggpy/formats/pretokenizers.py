@@ -69,7 +69,7 @@ _DEEPSEEK_SIGNS = r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F
 
 TABLE = [
     PreTokenizer(
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2",
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
         [_LLAMA3],
         whole_words=True,
         adds_start=True,
@@ -80,7 +80,7 @@ TABLE = [
     PreTokenizer("kimi-k2", [_KIMI]),
     PreTokenizer("gpt-2 phi-2 gigachat mpt olmo jais trillion exaone4 granite-docling", [GPT2]),
     PreTokenizer("smollm starcoder refact command-r codeshell exaone minerva-7b", [DIGIT, GPT2]),
-    _by_case("tekken", "", DIGIT, whole_words=True, adds_start=True),
+    _by_case("tekken pixtral", "", DIGIT, whole_words=True, adds_start=True),
     _by_case("gpt-4o llama4 minimax-m2", f"{CONTRACTIONS}?", _DIGITS),
     PreTokenizer("bloom poro-chat gpt3-finnish", [_PHRASE]),
     PreTokenizer("viking", [_PHRASE, DIGIT]),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats.files import read_text
-from ggpy.formats.tokenizer_json import number_tokens, read_config
+from ggpy.formats.tokenizer_config import read_config
+from ggpy.formats.tokenizer_json import entry_of, number_tokens
 from ggpy.formats.vocabulary import BYTE_LETTERS, Kind, Vocabulary
 
 WORLD_FILE = "rwkv_vocab_v20230424.txt"
@@ -27,12 +28,17 @@ def of_bytes(path: Path) -> Vocabulary:
 def read_world(path: Path) -> Vocabulary:
     pieces = _read_lines(path, _world_line, "an id, a quoted token and its length in bytes")
     entries = {token: (_escape(piece), Kind.NORMAL) for token, piece in pieces.items()}
-    tokens, kinds = number_tokens(path, entries | {0: ("<s>", Kind.CONTROL)})
+    config = read_config(path.parent)
+    # The file leaves out token 0, the end of a text, to which a config may give its own name.
+    listed = [x for x in config.listed if x["id"] not in pieces and x["content"] != BLANK_LINE]
+    entries |= {0: ("<s>", Kind.CONTROL)} | {each["id"]: entry_of(each) for each in listed}
+    tokens, kinds = number_tokens(path, entries)
     roles = {"bos": 0, "eos": 0}
     if r"\n\n" in tokens:  # a blank line ends a turn
         roles["eot"] = tokens.index(r"\n\n")
-    template = read_config(path.parent).template or WORLD_TEMPLATE
-    return Vocabulary(path, "rwkv", tokens, kinds, roles, chat_template=template)
+    fields = config.as_gguf(tokens, {}, roles)
+    fields["chat_template"] = fields["chat_template"] or WORLD_TEMPLATE
+    return Vocabulary(path, "rwkv", tokens, kinds, **fields)
 
 
 def ends_turns_with_blank_line(vocabulary: Vocabulary) -> bool:
@@ -52,13 +58,7 @@ def read_tiktoken(path: Path, pre: str) -> Vocabulary:
     }
     entries = {token: (text, Kind.NORMAL) for text, token in ranks.items()}
     config = read_config(path.parent)
-    try:
-        for token, added in config.values.get("added_tokens_decoder", {}).items():
-            entries[int(token)] = (str(added["content"]), Kind.CONTROL)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise FileError(
-            f"{path.parent}: the tokenizer's added_tokens_decoder is damaged"
-        ) from error
+    entries |= {each["id"]: (each["content"], Kind.CONTROL) for each in config.listed}
     tokens, kinds = number_tokens(path, entries)
     # tiktoken joins any two pieces that spell a token, in the order of the tokens' ranks.
     merges = [
@@ -67,10 +67,8 @@ def read_tiktoken(path: Path, pre: str) -> Vocabulary:
         for cut in range(1, len(text))
         if text[:cut] in ranks and text[cut:] in ranks
     ]
-    roles, template = config.roles(tokens), config.template
-    return Vocabulary(
-        path, "gpt2", tokens, kinds, roles, chat_template=template, pre=pre, merges=merges
-    )
+    fields = config.as_gguf(tokens, {each["id"]: each["content"] for each in config.listed}, {})
+    return Vocabulary(path, "gpt2", tokens, kinds, pre=pre, merges=merges, **fields)
 
 
 def _read_lines(

@@ -4,61 +4,29 @@ import dataclasses
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ggpy.errors import FileError
 from ggpy.formats import pretokenizers
-from ggpy.formats.files import read_json, read_text
-from ggpy.formats.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary
+from ggpy.formats.files import map_file, read_text
+from ggpy.formats.tokenizer_config import AddedToken, Config, added_token, read_config
+from ggpy.formats.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary, looks_like_control
 
-_ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _MOST_TOKENS = 2_000_000
 _LARGE_NUMBER = re.compile(r":\s*(?:\d{7}|[\d.]+[eE])")
-SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a pair
+_ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*(?=\[|null)')
 _SPACE_RULE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREFIX_RULE = {"type": "Prepend", "prepend": SPACE}
 
 
-class Config(NamedTuple):
-    """tokenizer_config.json, with the template of chat_template.jinja if there is one."""
-
-    values: dict[str, Any]
-    special_tokens: dict[str, str]  # bos_token and the like
-    template: str | None
-    template_path: Path
-
-    def roles(self, tokens: list[str]) -> dict[str, int]:
-        texts = {role: self.special_tokens.get(key) for role, key in _ROLES.items()}
-        return {role: tokens.index(text) for role, text in texts.items() if text and text in tokens}
-
-
-def read_config(folder: Path) -> Config:
-    path = folder / "tokenizer_config.json"
-    values = read_json(path) if path.exists() else {}
-    texts = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in values.items()
-        if key.endswith("_token")
-    }
-    special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
-    if SURROGATE.search("".join(special_tokens.values())):
-        raise FileError(f"{path}: a special token is not valid Unicode")
-    if (own_file := folder / "chat_template.jinja").exists():
-        return Config(values, special_tokens, read_text(own_file), own_file)
-    template = values.get("chat_template")
-    for entry in template if isinstance(template, list) else []:
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            template = entry.get("template")
-    if not isinstance(template, str | None):
-        raise FileError(f"{path}: chat_template is not text, and names no default")
-    if SURROGATE.search(template or ""):
-        raise FileError(f"{path}: chat_template is not valid Unicode")
-    return Config(values, special_tokens, template, path)
+def _text(path: Path) -> str:
+    map_file(path)  # for its checks
+    return read_text(path)
 
 
 def checked_text(path: Path) -> str:
     """For the `tokenizers` library, which allocates by the largest id, and aborts if it cannot."""
-    text = read_text(path)
+    text = _text(path)
     if _LARGE_NUMBER.search(text):  # parsing every file twice would delay the first token
         try:
             description = json.loads(text)
@@ -72,11 +40,64 @@ def checked_text(path: Path) -> str:
     return text
 
 
-def read(path: Path) -> Vocabulary:
-    description, config = read_json(path), read_config(path.parent)
+def added_tokens(path: Path, text: str) -> list[AddedToken]:
+    return _added_tokens(path, text)[0]
+
+
+def _added_tokens(path: Path, text: str) -> tuple[list[AddedToken], int, int]:
+    """And where their list lies in a tokenizer.json's text, of which nothing else is parsed."""
+    if (key := _ADDED_TOKENS.search(text)) is None:
+        return [], 0, 0
     try:
+        entries, end = json.JSONDecoder().raw_decode(text, key.end())
+        return [added_token(each, id=each["id"]) for each in entries or []], key.end(), end
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+
+
+def with_added_tokens(path: Path, text: str, config: Config) -> str:
+    """A tokenizer.json's text, with the tokens that only the files beside it name.
+
+    As in transformers, each has its id in the vocabulary, or else the next that is free.
+    """
+    own, start, end = _added_tokens(path, text)
+    tokens = {each["content"]: each for each in own}
+    for each in config.listed:
+        known = tokens.get(each["content"])
+        if known is None or config.lists_flags:
+            tokens[each["content"]] = each | {"id": known["id"] if known else None}
+    for each in config.named:
+        tokens.setdefault(each["content"], each | {"id": None})
+    tokens.pop("", None)
+    if new := [each for each in tokens.values() if each["id"] is None]:
+        try:
+            description = json.loads(text)
+            vocabulary = description["model"]["vocab"]
+            if isinstance(vocabulary, list):
+                vocabulary = {piece: token for token, (piece, _) in enumerate(vocabulary)}
+            free = max([-1, *vocabulary.values(), *(each["id"] for each in own)]) + 1
+        except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+        for each in new:
+            each["id"] = vocabulary.get(each["content"], free)
+            free = max(free, each["id"] + 1)
+        return json.dumps(description | {"added_tokens": list(tokens.values())})
+    return text[:start] + json.dumps(list(tokens.values())) + text[end:] if tokens else text
+
+
+def read(path: Path, rows: int | None = None) -> Vocabulary:
+    """`rows` is the size of the model's embedding, if known. A config may name tokens beyond it."""
+    text, config = _text(path), read_config(path.parent)
+    try:
+        description = json.loads(with_added_tokens(path, text, config))
+        own = {each["content"] for each in added_tokens(path, text)}
+        description["added_tokens"] = [
+            each
+            for each in description.get("added_tokens") or []
+            if rows is None or each["id"] < rows or each["content"] in own
+        ]
         return _translate(path, description, config)
-    except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
 
 
@@ -89,24 +110,25 @@ def _translate(path: Path, description: dict[str, Any], config: Config) -> Vocab
             raise _refusal(path, option, model[option])
     tokens, kinds = _tokens(path, description)
     around = _added_around(path, description)
+    added = {each["id"]: each["content"] for each in description["added_tokens"]}
     common = Vocabulary(
         path,
         "gpt2",
         tokens,
         kinds,
-        config.roles(tokens) | around,
         add_bos="bos" in around,
         add_eos="eos" in around,
-        chat_template=config.template,
+        **config.as_gguf(tokens, added, around),
     )
     merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
     normalizers = _steps(description.get("normalizer"), "normalizers")
     splitters = _steps(description.get("pre_tokenizer"), "pretokenizers")
+    others = [step for step in normalizers if step["type"] != "NFC"]
+    common = dataclasses.replace(common, nfc=others != normalizers)
     if model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in splitters):
-        return _sentencepiece(common, merges, normalizers + splitters)
-    for step in normalizers:
-        if step["type"] != "NFC":  # llama.cpp drops this one, as nearly all text is composed
-            raise _refusal(path, "normalizer", step)
+        return _sentencepiece(common, merges, others + splitters)
+    if others:
+        raise _refusal(path, "normalizer", others[0])
     patterns = [pattern for step in splitters for pattern in _patterns(path, step)]
     pre = pretokenizers.identify(patterns, bool(model.get("ignore_merges")))
     if pre is None or not any(step["type"] == "ByteLevel" for step in splitters):
@@ -116,11 +138,13 @@ def _translate(path: Path, description: dict[str, Any], config: Config) -> Vocab
 
 def _tokens(path: Path, description: dict[str, Any]) -> tuple[list[str], list[int]]:
     entries = {token: (text, Kind.NORMAL) for text, token in description["model"]["vocab"].items()}
-    for added in description.get("added_tokens") or []:
-        text = added["content"]
-        is_control = added.get("special") or (text.startswith("<|") and text.endswith("|>"))
-        entries[added["id"]] = (text, Kind.CONTROL if is_control else Kind.USER_DEFINED)
+    entries |= {added["id"]: entry_of(added) for added in description["added_tokens"]}
     return number_tokens(path, entries)
+
+
+def entry_of(added: AddedToken) -> tuple[str, Kind]:
+    is_control = added["special"] or looks_like_control(added["content"])
+    return added["content"], Kind.CONTROL if is_control else Kind.USER_DEFINED
 
 
 def number_tokens(path: Path, entries: dict[int, tuple[str, Kind]]) -> tuple[list[str], list[int]]:

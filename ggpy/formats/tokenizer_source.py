@@ -39,17 +39,20 @@ def find(checkpoint: Checkpoint, source: Source) -> Vocabulary | Path | None:
 
 def find_vocabulary(checkpoint: Checkpoint, source: Source) -> Vocabulary | None:
     found = find(checkpoint, source)
-    return tokenizer_json.read(found) if isinstance(found, Path) else found
+    return tokenizer_json.read(found, _rows(checkpoint)) if isinstance(found, Path) else found
 
 
 def _search(folder: Path) -> Path | None:
     return next((folder / name for name in _FILES if (folder / name).exists()), None)
 
 
-def _is_world(checkpoint: Checkpoint) -> bool:
+def _rows(checkpoint: Checkpoint) -> int | None:
     table = checkpoint.tensors.get(checkpoint.stored_name("token_embd.weight"))
-    is_rwkv = checkpoint.architecture.startswith("rwkv")
-    return is_rwkv and table is not None and table.shape[:1] == (_WORLD_SIZE,)
+    return table.shape[0] if table is not None and table.shape else None
+
+
+def _is_world(checkpoint: Checkpoint) -> bool:
+    return checkpoint.architecture.startswith("rwkv") and _rows(checkpoint) == _WORLD_SIZE
 
 
 def _open(path: Path, checkpoint: Checkpoint) -> Vocabulary | Path:

@@ -12,7 +12,17 @@ from ggpy.formats import pretokenizers
 from ggpy.formats.checkpoint import Settings
 
 _PREFIX = "tokenizer.ggml."
-_ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", "fim_pad", "fim_rep", "fim_sep")
+_TEMPLATE = "tokenizer.chat_template"
+# What a chat template calls the token of a role.
+TEMPLATE_VARIABLES = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+}
+# Only templates use these. The first is misspelled in GGUF.
+_OTHER_VARIABLES = {"seperator": "sep_token", "cls": "cls_token", "mask": "mask_token"}
+_ROLES = (*TEMPLATE_VARIABLES, "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 # Byte-level BPE spells each byte as one visible character.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -22,6 +32,15 @@ BYTE_LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {
 }
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+
+
+def byte_token(byte: int) -> str:
+    return f"<0x{byte:02X}>"
+
+
+def looks_like_control(name: str) -> bool:
+    """Publishers often forget to mark these as special. DeepSeek's bars are the wide ones."""
+    return re.fullmatch("<[|\uff5c].*[|\uff5c]>", name) is not None
 
 
 class Kind(enum.IntEnum):
@@ -48,6 +67,9 @@ class Vocabulary:
     scores: list[float] = field(default_factory=list)
     add_space_prefix: bool = False
     name: str = ""  # the model's
+    nfc: bool = False  # whether text is put in Unicode's composed form first
+    named_templates: dict[str, str] = field(default_factory=dict)  # all but the default
+    variables: dict[str, str] = field(default_factory=dict)  # for templates, beside the roles
 
     def padded(self, size: int) -> "Vocabulary":
         """With a token for each row of an embedding, as llama.cpp requires."""
@@ -76,8 +98,13 @@ class Vocabulary:
             "add_space_prefix": self.add_space_prefix,
             **{f"{role}_token_id": token for role, token in self.roles.items()},
         }
-        template = {"tokenizer.chat_template": self.chat_template} if self.chat_template else {}
-        return {_PREFIX + key: value for key, value in values.items()} | template
+        values |= {"normalizer.nfc": True} if self.nfc else {}
+        templates: dict[str, Any] = {_TEMPLATE: self.chat_template} if self.chat_template else {}
+        if self.named_templates:
+            named = {re.sub("[^A-Za-z0-9]", "_", x): y for x, y in self.named_templates.items()}
+            templates |= {f"{_TEMPLATE}.{name}": source for name, source in named.items()}
+            templates[f"{_TEMPLATE}s"] = list(named)
+        return {_PREFIX + key: value for key, value in values.items()} | templates
 
 
 def is_in(metadata: Settings) -> bool:
@@ -89,6 +116,8 @@ def read(metadata: Settings) -> Vocabulary:
     general = Settings(metadata.path, metadata.values)
     settings = Settings(metadata.path, metadata.values, _PREFIX)
     settings.allow_only("model", "gpt2", "llama", "rwkv")
+    for key in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"):
+        settings.allow_only(key, False)
     model = settings.get("model", str)
     tokens = _array(settings, "tokens", {str})
     is_bpe, is_pieces = model == "gpt2", model == "llama"
@@ -115,12 +144,23 @@ def read(metadata: Settings) -> Vocabulary:
         roles,
         add_bos=adds("bos", is_pieces or pretokenizers.BY_NAME[pre].adds_start),
         add_eos=adds("eos", False),
-        chat_template=general.get("tokenizer.chat_template", str, "") or None,
+        chat_template=general.get(_TEMPLATE, str, "") or None,
         pre=pre,
         merges=_array(settings, "merges", {str}) if is_bpe else [],
         scores=_per_token(settings, "scores", {float, int}, len(tokens), 0.0) if is_pieces else [],
         add_space_prefix=is_pieces and settings.get("add_space_prefix", bool, True),
         name=general.get("general.name", str, ""),
+        nfc=settings.get("normalizer.nfc", bool, False),
+        variables={
+            name: tokens[token]
+            for role, name in _OTHER_VARIABLES.items()
+            if 0 <= (token := settings.get(f"{role}_token_id", int, -1)) < len(tokens)
+        },
+        named_templates={
+            key.removeprefix(f"{_TEMPLATE}."): general.get(key, str)
+            for key in metadata.values
+            if key.startswith(f"{_TEMPLATE}.")
+        },
     )
 
 

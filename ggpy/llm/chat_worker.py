@@ -6,16 +6,13 @@ Only a process can be stopped in the middle of either. It imports nothing of ggp
 
 import contextlib
 import faulthandler
-import functools
 import json
-import re
+import os
+import runpy
 import signal
 import sys
-import time
-from typing import TYPE_CHECKING, Any, NoReturn
-
-if TYPE_CHECKING:
-    import jinja2
+from collections.abc import Callable
+from typing import Any
 
 MOST_BYTES = 2 << 30
 LONGEST_TEXT = 1 << 27
@@ -27,50 +24,27 @@ def serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
-    import jinja2.sandbox  # noqa: F401  # now, as it is no part of a template's time
+    render = runpy.run_path(os.path.join(os.path.dirname(__file__), "chat_jinja.py"))["render"]
 
     for line in sys.stdin.buffer:
-        source, values, seconds = json.loads(line)
+        arguments, seconds = json.loads(line)
         # Its thread needs no interpreter lock, and so ends even one long multiplication.
         faulthandler.dump_traceback_later(seconds, exit=True)
-        reply = _reply(source, values)
+        reply = _reply(render, arguments)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(reply), flush=True)
 
 
-def _reply(source: str, values: dict[str, Any]) -> dict[str, str]:
+def _reply(render: Callable[..., dict[str, Any]], arguments: list[Any]) -> dict[str, Any]:
     try:
-        text = _compiled(source).render(values)
+        reply = render(*arguments)
     except MemoryError:
         return {"error": f"it needs more than {MOST_BYTES >> 30} GiB"}
     except Exception as error:  # a template is a program, and may fail in any way
         return {"error": str(error)[:1000]}
-    if len(text) > LONGEST_TEXT:
+    if len(reply["text"]) > LONGEST_TEXT:
         return {"error": f"it gave more than {LONGEST_TEXT:,} characters"}
-    return {"text": text}
-
-
-@functools.lru_cache(16)
-def _compiled(source: str) -> "jinja2.Template":
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
-    # transformers' {% generation %} only marks text for training.
-    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
-    return environment.from_string(source)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+    return reply
 
 
 if __name__ == "__main__":

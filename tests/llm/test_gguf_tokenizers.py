@@ -43,6 +43,7 @@ def small_model(folder, values):
         ("qwen35", "I|'M| | |1|2|3|4|5| aB́中|!\n\n|x"),
         ("kimi-k2", "I'M| | |123|45| aB|́|中|!\n\n|x"),
         ("tekken", "I|'M| | |1|2|3|4|5| a|B|́中|!\n\n|x"),
+        ("pixtral", "I|'M| | |1|2|3|4|5| a|B|́中|!\n\n|x"),
     ],
 )
 def test_each_pre_tokenizer_cuts_words_in_its_own_way(make, pre, expected):
@@ -178,10 +179,12 @@ def test_a_vocabulary_that_cannot_be_followed_fails_only_for_text(tmp_path, chan
         model.generate("ab")
 
 
-def test_a_byte_that_the_vocabulary_lacks_is_dropped_as_in_llama_cpp(make):
+def test_a_byte_that_the_vocabulary_lacks_is_refused_by_name(make):
     values = byte_pairs("ab", "smollm")
     values["tokens"][values["tokens"].index(spell("\x04"))] = "spare"
-    assert words(make(values), "a\x04 b") == ["a", " ", "b"]
+    assert words(make(values), "a b") == ["a", " ", "b"]
+    with pytest.raises(gg.Error, match=r"cannot spell '\\x04' \(U\+0004\)"):
+        make(values).encode("a\x04 b")
 
 
 def test_generating_from_ids_builds_no_encoder(tmp_path):

@@ -1,13 +1,16 @@
 """What every tokenizer offers."""
 
 import abc
+import functools
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ggpy as gg
+from ggpy.formats.token_lists import BLANK_LINE
 from ggpy.llm.arguments import check_tokens
 from ggpy.llm.chat import ChatTemplate
+from ggpy.llm.prompt import REPLY_TAGS, MarkedText, Span, delimiters
 from ggpy.llm.tokenizer.streaming import TextStream
 
 
@@ -17,9 +20,14 @@ class Tokenizer(abc.ABC):
     stop_tokens: frozenset[int] = frozenset()
     stop_texts: tuple[str, ...] = ()  # they end a reply, however they are tokenised
     chat_template: ChatTemplate | None = None
+    _added: Mapping[str, int]  # the tokens that are cut out of a text by their names
+    _special: frozenset[str]  # those of them that the tokenizer marks as control tokens
 
     @abc.abstractmethod
-    def _encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]: ...
+    def _encode(
+        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[Span]
+    ) -> list[int]:
+        """The `hidden` names are plain text, except at the spans `own`."""
 
     @abc.abstractmethod
     def _decode(self, ids: list[int], skip_special: bool) -> str: ...
@@ -29,13 +37,10 @@ class Tokenizer(abc.ABC):
 
         Without `parse_special`, the name of a control token is text like any other.
         """
-        if not isinstance(text, str):
-            raise gg.Error(f"encode: expected text, got {reprlib.repr(text)}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise gg.Error(f"encode: character {error.start} is not valid Unicode") from None
-        return self._encode(text, add_special, parse_special)
+        _check_text("encode", text)
+        ids = self._encode(text, add_special, frozenset() if parse_special else self._special, ())
+        has_two_starts = add_special and ids[:2] == [self.start_token] * 2
+        return ids[1:] if has_two_starts else ids
 
     def render_chat(
         self,
@@ -47,19 +52,31 @@ class Tokenizer(abc.ABC):
         **variables: Any,
     ) -> str:
         """A conversation as the model reads it. The keywords are the template's variables."""
-        if self.chat_template is None:
-            raise gg.Error("chat: this model has no chat template; give it plain text")
-        variables |= {"tools": tools, "documents": documents}
-        return self.chat_template.render(
-            messages, add_generation_prompt=add_generation_prompt, **variables
-        )
+        variables |= {"add_generation_prompt": add_generation_prompt}
+        return self._render(messages, "", variables | {"tools": tools, "documents": documents}).text
 
     def encode_chat(self, messages: Any, reply: str = "", **variables: Any) -> list[int]:
-        """A conversation, and then `reply` as the start of the answer. See `render_chat`."""
-        if not isinstance(reply, str):
-            raise gg.Error(f"chat: expected text as the reply, got {reprlib.repr(reply)}")
+        """A conversation, and then `reply` as the start of the answer. See `render_chat`.
+
+        Control tokens come only from the template: whatever the caller gives stays text.
+        """
+        _check_text("chat: reply", reply)
+        chat = self._render(messages, reply, variables)
+        own = [x for x in chat.own_spans(self._added) if chat.text[slice(*x)] in self._controls]
         # The template writes the start token itself.
-        return self.encode(self.render_chat(messages, **variables) + reply, add_special=False)
+        return self._encode(chat.text, False, self._controls, own)
+
+    def _render(self, messages: Any, reply: str, variables: Mapping[str, Any]) -> MarkedText:
+        if self.chat_template is None:
+            raise gg.Error("chat: this model has no chat template; give it plain text")
+        tags = [tag for tag in REPLY_TAGS if tag in self._added and tag not in self._special]
+        chat = self.chat_template.render_marked(messages, variables, tags).followed_by(reply, tags)
+        return chat.without_callers_blank_lines() if BLANK_LINE in self.stop_texts else chat
+
+    @functools.cached_property
+    def _controls(self) -> frozenset[str]:
+        templates = self.chat_template.sources if self.chat_template else []
+        return self._special | delimiters(self._added, templates)
 
     def decode(self, tokens: Iterable[int], skip_special: bool = False) -> str:
         return self._decode(check_tokens(tokens, self.vocabulary), skip_special)
@@ -83,3 +100,18 @@ class Tokenizer(abc.ABC):
     def text_stream(self, before: Iterable[int] = (), stop: Iterable[str] = ()) -> TextStream:
         """`stream`, for a loop that hands over one token at a time."""
         return TextStream(lambda ids: self._decode(ids, True), before, stop)
+
+
+def between(text: str, spans: Sequence[Span]) -> list[str]:
+    """The text before, between and after the spans."""
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    return [text[start:end] for start, end in zip(edges[::2], edges[1::2])]
+
+
+def _check_text(who: str, text: Any) -> None:
+    if not isinstance(text, str):
+        raise gg.Error(f"{who}: expected text, got {reprlib.repr(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise gg.Error(f"{who}: character {error.start} is not valid Unicode") from None

@@ -1,4 +1,7 @@
-"""The three ways in which a GGUF vocabulary cuts plain text into tokens."""
+"""The three ways in which a GGUF vocabulary cuts plain text into tokens.
+
+Each is given `ids`: the tokens that plain text may spell, among which are no control tokens.
+"""
 
 import heapq
 import json
@@ -8,7 +11,7 @@ from typing import Protocol
 
 import ggpy as gg
 from ggpy.formats import pretokenizers
-from ggpy.formats.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocabulary
+from ggpy.formats.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocabulary, byte_token
 from ggpy.llm.tokenizer.library import Compiled
 
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
@@ -26,7 +29,7 @@ class Codec(Protocol):
 class BytePairs:
     """Words are cut by the model's patterns; then pairs merge, in the order of a list."""
 
-    def __init__(self, source: Vocabulary) -> None:
+    def __init__(self, source: Vocabulary, ids: dict[str, int]) -> None:
         pre = pretokenizers.BY_NAME[source.pre]
         steps = [
             {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
@@ -34,13 +37,16 @@ class BytePairs:
         ]
         flags = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
         steps.append({"type": "ByteLevel", **flags})
-        ids = {text: token for token, text in enumerate(source.tokens)}
-        # The library needs a token for each byte. Those that the model lacks vanish, as in
-        # llama.cpp and transformers.
-        self._size = len(source.tokens)
+        # Version 1 of the library wants a token for each byte. No text gets as far as these.
         lacking = [letter for letter in _LETTER_BYTES if letter not in ids]
-        ids |= {letter: self._size + index for index, letter in enumerate(lacking)}
-        merges = list(dict.fromkeys(source.merges))  # a pair's first rank counts
+        self._lacking = b"".join(_LETTER_BYTES[letter] for letter in lacking)
+        hidden = set(source.tokens) - ids.keys()
+        ids = ids | {letter: len(source.tokens) + index for index, letter in enumerate(lacking)}
+        merges = [
+            pair
+            for pair in dict.fromkeys(source.merges)  # a pair's first rank counts
+            if pair.replace(" ", "") not in hidden and hidden.isdisjoint(pair.split(" "))
+        ]
         description = {
             "version": "1.0",
             "added_tokens": [],
@@ -51,7 +57,8 @@ class BytePairs:
         self._compiled = Compiled(source.path, json.dumps(description))
 
     def encode(self, text: str) -> list[int]:
-        return [token for token in self._compiled.encode(text) if token < self._size]
+        check_bytes(text, self._lacking)
+        return self._compiled.encode(text)
 
     def decode(self, token: str) -> bytes:
         return b"".join(_LETTER_BYTES.get(letter) or _bytes(letter) for letter in token)
@@ -63,17 +70,21 @@ class SentencePiece:
     The library's BPE ranks pairs and not their result, which breaks ties in another order.
     """
 
-    def __init__(self, source: Vocabulary) -> None:
+    def __init__(self, source: Vocabulary, ids: dict[str, int]) -> None:
         self._source = source
-        self._ids = {text: token for token, text in enumerate(source.tokens)}
+        self._ids = ids
 
     def encode(self, text: str) -> list[int]:
         ids = []
         for piece in self._merge(text.replace(" ", SPACE)):
             if piece in self._ids:
                 ids.append(self._ids[piece])
+            elif all(byte_token(byte) in self._ids for byte in piece.encode()):
+                ids += (self._ids[byte_token(byte)] for byte in piece.encode())
+            elif "unknown" in self._source.roles:
+                ids.append(self._source.roles["unknown"])
             else:
-                ids += map(self._byte_token, piece.encode())
+                raise lacking_character(piece)
         return ids
 
     def _merge(self, text: str) -> list[str]:
@@ -99,10 +110,6 @@ class SentencePiece:
                 offer(start)
         return [text[start:end] for start, end in enumerate(ends) if end]
 
-    def _byte_token(self, byte: int) -> int:
-        token = self._ids.get(f"<0x{byte:02X}>")
-        return _unknown(self._source, byte) if token is None else token
-
     def decode(self, token: str) -> bytes:
         if match := BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
@@ -112,9 +119,8 @@ class SentencePiece:
 class LongestMatch:
     """RWKV World: take the longest token that the rest of the text begins with."""
 
-    def __init__(self, source: Vocabulary) -> None:
-        self._source = source
-        self._ids = {self.decode(text): token for token, text in enumerate(source.tokens)}
+    def __init__(self, source: Vocabulary, ids: dict[str, int]) -> None:
+        self._ids = {self.decode(text): token for text, token in ids.items()}
         # By a token's first two bytes, the length of the longest.
         self._longest = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
 
@@ -124,7 +130,9 @@ class LongestMatch:
             piece = data[start : start + self._longest.get(data[start : start + 2], 1)]
             while len(piece) > 1 and piece not in self._ids:
                 piece = piece[:-1]
-            ids.append(self._ids[piece] if piece in self._ids else _unknown(self._source, piece[0]))
+            if piece not in self._ids:
+                raise lacking_character(text[len(data[:start].decode(errors="ignore"))])
+            ids.append(self._ids[piece])
             start += len(piece)
         return ids
 
@@ -141,13 +149,21 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _unknown(source: Vocabulary, byte: int) -> int:
-    if "unknown" not in source.roles:
-        raise gg.FileError(f"{source.path}: the vocabulary has no token for the byte {byte:#04x}")
-    return source.roles["unknown"]
+def check_bytes(text: str, lacking: bytes) -> None:
+    """Byte-level BPE would leave out the bytes that its vocabulary lacks."""
+    data = text.encode()
+    if len(data.translate(None, lacking)) < len(data):
+        raise lacking_character(next(x for x in text if set(x.encode()) & set(lacking)))
 
 
-CODECS: dict[str, Callable[[Vocabulary], Codec]] = {
+def lacking_character(character: str) -> gg.Error:
+    return gg.Error(
+        f"encode: the model's vocabulary cannot spell {character!r} (U+{ord(character):04X}); "
+        "take it out of the text"
+    )
+
+
+CODECS: dict[str, Callable[[Vocabulary, dict[str, int]], Codec]] = {
     "gpt2": BytePairs,
     "llama": SentencePiece,
     "rwkv": LongestMatch,

@@ -2,12 +2,15 @@
 
 import functools
 import string
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 from ggpy.formats.token_lists import BLANK_LINE, ends_turns_with_blank_line
-from ggpy.formats.vocabulary import Kind, Vocabulary
+from ggpy.formats.vocabulary import TEMPLATE_VARIABLES, Kind, Vocabulary
 from ggpy.llm.chat import ChatTemplate
-from ggpy.llm.tokenizer.base import Tokenizer
+from ggpy.llm.prompt import Span
+from ggpy.llm.tokenizer.base import Tokenizer, between
 from ggpy.llm.tokenizer.codecs import CODECS, Codec
 
 # Many files mark only one of their end tokens, so llama.cpp knows these by their text.
@@ -18,7 +21,6 @@ _ENDS = {
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
 _CONTROLS = (Kind.CONTROL, Kind.UNKNOWN)
 
 
@@ -35,27 +37,34 @@ class GgufTokenizer(Tokenizer):
         for token in ends:
             if self._kinds[token] != Kind.USER_DEFINED:
                 self._kinds[token] = Kind.CONTROL
-        if source.chat_template is not None:
+        cut_out = {*_CONTROLS, Kind.USER_DEFINED}
+        added = [token for token, kind in enumerate(self._kinds) if kind in cut_out]
+        added.sort(key=lambda token: -len(tokens[token].encode(errors="surrogateescape")))
+        self._added: dict[str, int] = {}  # the longest are cut out of a text first
+        for token in added:
+            if tokens[token]:
+                self._added.setdefault(tokens[token], token)
+        self._special = frozenset(
+            x for x, at in self._added.items() if self._kinds[at] in _CONTROLS
+        )
+        if source.chat_template is not None or source.named_templates:
             names = {
-                key: tokens[roles[role]] for role, key in _TEMPLATE_NAMES.items() if role in roles
+                x: tokens[roles[role]] for role, x in TEMPLATE_VARIABLES.items() if role in roles
             }
-            self.chat_template = ChatTemplate(source.path, source.chat_template, names)
+            self.chat_template = ChatTemplate(
+                source.path, source.chat_template, names | source.variables, source.named_templates
+            )
 
     @functools.cached_property
     def _codec(self) -> Codec:
         """Built on first use: generating from ids needs only the end tokens."""
-        return CODECS[self._source.model](self._source)
-
-    @functools.cached_property
-    def _specials(self) -> list[tuple[str, int]]:
-        """The tokens that are cut out of a text first, the longest before the others."""
-        kinds = {*_CONTROLS, Kind.USER_DEFINED}
-        texts = self._source.tokens
-        found = [(texts[token], token) for token, kind in enumerate(self._kinds) if kind in kinds]
-        return sorted(
-            (each for each in found if each[0]),
-            key=lambda each: -len(each[0].encode(errors="surrogateescape")),
-        )
+        source = self._source
+        spelled = {
+            text: token
+            for token, text in enumerate(source.tokens)
+            if self._kinds[token] != Kind.UNUSED and text not in self._controls
+        }
+        return CODECS[source.model](source, spelled)
 
     def encode_chat(self, messages: Any, reply: str = "", **variables: Any) -> list[int]:
         ids = super().encode_chat(messages, reply, **variables)
@@ -63,29 +72,37 @@ class GgufTokenizer(Tokenizer):
         is_missing = self.start_token is not None and ids[:1] != [self.start_token]
         return [self._source.roles["bos"], *ids] if is_missing else ids
 
-    def _encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+    def _encode(
+        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[Span]
+    ) -> list[int]:
         source = self._source
         ids = [source.roles["bos"]] if add_special and source.add_bos else []
-        for part in self._partition(text, parse_special):
+        for part in self._partition(text, hidden, own):
             if isinstance(part, int):
                 ids.append(part)
             elif part:
+                part = unicodedata.normalize("NFC", part) if source.nfc else part
                 ids += self._codec.encode(" " + part if source.add_space_prefix else part)
         return [*ids, source.roles["eos"]] if add_special and source.add_eos else ids
 
-    def _partition(self, text: str, parse_special: bool) -> list[str | int]:
-        parts: list[str | int] = [text]
-        for special, token in self._specials:
-            if special not in text or (self._kinds[token] in _CONTROLS and not parse_special):
+    def _partition(self, text: str, hidden: frozenset[str], own: Sequence[Span]) -> list[str | int]:
+        first, *others = between(text, own)
+        parts: list[str | int] = [first]
+        for (start, end), other in zip(own, others):
+            parts += self._token_and_rest(text[start:end], other)
+        for name in self._added:
+            if name in hidden or name not in text:
                 continue
-            spaces = string.whitespace if self._swallows_spaces(special) else ""
             before, parts = parts, []
             for part in before:
-                first, *others = part.split(special) if isinstance(part, str) else [part]
-                parts.append(first)
-                for other in others:
-                    parts += [token, str(other).lstrip(spaces)]
+                head, *tails = part.split(name) if isinstance(part, str) else [part]
+                parts.append(head)
+                for tail in tails:
+                    parts += self._token_and_rest(name, str(tail))
         return parts
+
+    def _token_and_rest(self, name: str, rest: str) -> tuple[int, str]:
+        return self._added[name], rest.lstrip(string.whitespace * self._swallows_spaces(name))
 
     def _swallows_spaces(self, special: str) -> bool:
         """GGUF has no flag for this, so llama.cpp goes by the model's name."""

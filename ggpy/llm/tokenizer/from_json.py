@@ -1,35 +1,111 @@
-"""A tokenizer.json, with the tokenizer_config.json and chat_template.jinja beside it."""
+"""A tokenizer.json, with the files beside it that name its special tokens and templates."""
 
+import json
+import secrets
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from ggpy.errors import FileError
-from ggpy.formats.tokenizer_json import checked_text, read_config
+import ggpy as gg
+from ggpy.formats.tokenizer_config import read_config
+from ggpy.formats.tokenizer_json import added_tokens, checked_text, with_added_tokens
+from ggpy.formats.vocabulary import BYTE_LETTERS, byte_token
 from ggpy.llm.chat import ChatTemplate
-from ggpy.llm.tokenizer.base import Tokenizer
+from ggpy.llm.prompt import Span
+from ggpy.llm.tokenizer.base import Tokenizer, between
+from ggpy.llm.tokenizer.codecs import check_bytes, lacking_character
 from ggpy.llm.tokenizer.library import Compiled
 
 
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
-        self._compiled = Compiled(path, checked_text(path))
-        self._tokenizer = self._compiled.tokenizer
-        self.vocabulary = max(self._tokenizer.get_vocab().values(), default=-1) + 1
-        config = read_config(path.parent)
-        if config.template is not None:
-            self.chat_template = ChatTemplate(
-                config.template_path, config.template, config.special_tokens
-            )
-        stop = self._tokenizer.token_to_id(config.special_tokens.get("eos_token", ""))
-        self.stop_tokens = frozenset() if stop is None else frozenset([stop])
-        sample = self.encode("a")
-        if max(sample, default=0) >= self.vocabulary:
-            raise FileError(f"{path}: it gives the token {max(sample)}, not in its vocabulary")
-        first = sample[:1]
-        if first and first != self.encode("a", add_special=False)[:1]:
-            (self.start_token,) = first
+        self._path, config = path, read_config(path.parent)
+        self._description = with_added_tokens(path, checked_text(path), config)
+        self._compiled = Compiled(path, self._description)
+        self._renamed: dict[frozenset[str], Compiled] = {}
+        self._secret = secrets.token_hex(16)
+        ids = self._compiled.tokenizer.get_vocab()
+        self.vocabulary = max(ids.values(), default=-1) + 1
 
-    def _encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
-        return self._compiled.encode(text, add_special, parse_special)
+        added = [each for each in added_tokens(path, self._description) if each["content"] in ids]
+        self._added = {each["content"]: ids[each["content"]] for each in added}
+        self._special = frozenset(each["content"] for each in added if each["special"])
+        self._normalised = frozenset(each["content"] for each in added if each["normalized"])
+        names = config.names({token: name for name, token in self._added.items()})
+        self.stop_tokens = frozenset([ids[names["eos_token"]]] if "eos_token" in names else [])
+
+        # BPE leaves out what it has no token for, and says nothing.
+        is_byte_level = self._compiled.is_byte_level
+        self._lacking_bytes = bytes(b for b, x in BYTE_LETTERS.items() if x not in ids)
+        self._lacking_bytes *= is_byte_level
+        self._has_all_bytes = is_byte_level or all(byte_token(byte) in ids for byte in range(245))
+
+        sample = self._compiled.encode("a", add_special=True)
+        if max(sample, default=0) >= self.vocabulary:
+            raise gg.FileError(f"{path}: it gives the token {max(sample)}, not in its vocabulary")
+        if sample and sample[:1] != self._compiled.encode("a")[:1]:
+            self.start_token = sample[0]
+            names.setdefault("bos_token", self._decode(sample[:1], False))
+        if config.template is not None or config.named_templates:
+            self.chat_template = ChatTemplate(
+                config.template_path, config.template, names, config.named_templates
+            )
+
+    def _encode(
+        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[Span]
+    ) -> list[int]:
+        self._check_characters(text)
+        ids = self._compiled.encode(text, add_special)
+        if not hidden:
+            return ids
+        names, plain = [text[start:end] for start, end in own], between(text, own)
+        controls = {self._added[name] for name in hidden}
+        allowed = [self._added[name] for name in names] + self._compiled.encode("", add_special)
+        # A name may also appear only once the text is normalised.
+        suspects = plain if own and hidden & self._normalised else []
+        if Counter(token for token in ids if token in controls) <= Counter(allowed) and all(
+            controls.isdisjoint(self._compiled.encode(part)) for part in suspects
+        ):
+            return ids
+        aliases = [*map(self._alias, names), ""]
+        text = "".join(part + alias for part, alias in zip(plain, aliases))
+        return self._with_aliases(hidden).encode(text, add_special)
+
+    def _alias(self, name: str) -> str:
+        return f"\ue000{self._secret}{self._added[name]}\ue000"
+
+    def _with_aliases(self, hidden: frozenset[str]) -> Compiled:
+        """The same tokenizer, with names for these tokens that no caller can write.
+
+        Encoding the pieces of a text one by one would not do: a tokenizer treats the start of a
+        text, and the spaces beside a token, in its own way.
+        """
+        if hidden not in self._renamed:
+            description = json.loads(self._description)
+            model, aliases = description["model"], {name: self._alias(name) for name in hidden}
+            for token in description["added_tokens"]:
+                if alias := aliases.get(token["content"]):
+                    token |= {"content": alias, "normalized": False, "single_word": False}
+            if isinstance(model["vocab"], dict):
+                model["vocab"] = {aliases.get(x, x): token for x, token in model["vocab"].items()}
+            else:
+                model["vocab"] = [[aliases.get(x, x), score] for x, score in model["vocab"]]
+            if model.get("unk_token") in aliases:
+                model["unk_token"] = aliases[model["unk_token"]]
+            if "merges" in model:
+                pairs = (x.split(" ") if isinstance(x, str) else x for x in model["merges"])
+                model["merges"] = [x for x in pairs if hidden.isdisjoint([*x, "".join(x)])]
+            self._renamed[hidden] = Compiled(self._path, json.dumps(description))
+        return self._renamed[hidden]
+
+    def _check_characters(self, text: str) -> None:
+        check_bytes(text, self._lacking_bytes)
+        if not self._has_all_bytes:
+            for name in self._added:
+                text = text.replace(name, "")
+            for character in sorted(set("".join(text.split()))):
+                if not self._decode(self._compiled.encode(character), False).strip():
+                    raise lacking_character(character)
 
     def _decode(self, ids: list[int], skip_special: bool) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=skip_special)
+        return self._compiled.tokenizer.decode(ids, skip_special_tokens=skip_special)
