@@ -8,10 +8,14 @@ import numpy as np
 
 import ggpy_numpy.recurrences  # noqa: F401  (it declares references)
 from ggpy import ShapeError, Span, State, Tensor
-from ggpy.graph import dtypes
+from ggpy.graph import arrays, dtypes
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind
+from ggpy.graph.ops.masks import as_given_mask, masking_inputs
 from ggpy.graph.walk import topological
+from ggpy.schedule import limits
+from ggpy.schedule.graph import Graph
+from ggpy.schedule.simplify import with_limits
 from ggpy_numpy.ops import REFERENCES
 
 
@@ -82,24 +86,27 @@ def evaluate(outputs: Tensor | Sequence[Tensor], inputs: Mapping[str, Any] | Non
     """A whole graph, with no scheduler and no rounding between ops; f32 comes back as float64.
 
     As a plan does, it rounds the inputs to their types, and returns a tuple for a list of outputs.
-    States are read and never changed. Indices out of range are clamped, not reported.
+    States are read and never changed. It refuses the indices and integers that a plan refuses.
     """
     roots = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-    evaluation = Evaluation({})
+    evaluation, masks = Evaluation({}), masking_inputs(roots)
+    graph = with_limits(Graph(tuple(roots), {}))
     with np.errstate(all="ignore"):
-        for node in topological(roots):
+        for node in topological(graph.roots):
             if node.kind is Kind.LEAF:
-                evaluation.values[node] = _leaf(node, inputs or {})
+                evaluation.values[node] = _leaf(node, inputs or {}, masks)
             elif not node.size:
                 evaluation.values[node] = np.zeros(node.shape)
             elif node.kind is not Kind.VIEW:
                 evaluation.compute(node)
+    for limit in graph.limits:
+        limits.check(limit, evaluation[limit.values.base])
     kinds = [x.dtype if x.dtype in dtypes.PLAIN else "f32" for x in roots]
     results = [_typed(evaluation[x], kind).copy() for x, kind in zip(roots, kinds)]
     return results[0] if isinstance(outputs, Tensor) else tuple(results)
 
 
-def _leaf(leaf: Tensor, inputs: Mapping[str, Any]) -> np.ndarray:
+def _leaf(leaf: Tensor, inputs: Mapping[str, Any], masks: Mapping[str, bool]) -> np.ndarray:
     if isinstance(leaf, State):
         return leaf.read()
     if isinstance(leaf, Const):
@@ -108,7 +115,9 @@ def _leaf(leaf: Tensor, inputs: Mapping[str, Any]) -> np.ndarray:
     who = f"evaluate: the input {leaf.name!r}"
     if leaf.name not in inputs:
         raise ShapeError(f"{who} is missing")
-    values = dtypes.as_numbers(who, inputs[str(leaf.name)])
+    values = arrays.as_numbers(who, inputs[str(leaf.name)])
     if values.shape != leaf.shape:
         raise ShapeError(f"{who} must have the shape {leaf.shape}; it has {values.shape}")
+    if leaf.name in masks:
+        values = as_given_mask(who, values, masks[str(leaf.name)])
     return dtypes.convert(who, values, leaf.dtype)

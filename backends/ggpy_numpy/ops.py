@@ -30,6 +30,11 @@ def wide(x: ndarray) -> ndarray:
     return x.astype(np.float64, copy=False)
 
 
+def summands(x: ndarray) -> ndarray:
+    """Integers stay integers, so that their sums wrap as a kernel's do."""
+    return x.astype(np.int64) if x.dtype.kind == "i" else wide(x)
+
+
 @reference(gg.repeat)
 def repeat(node: Tensor, x: ndarray) -> ndarray:
     shape = (1,) * (node.ndim - x.ndim) + x.shape
@@ -116,7 +121,7 @@ def pool_2d(node: Tensor, x: ndarray, mode: str, windows: tuple[Window, ...]) ->
 
 @reference(gg.sum_rows)
 def sum_rows(node: Tensor, x: ndarray) -> ndarray:
-    return wide(x).sum(-1, keepdims=True)
+    return summands(x).sum(-1, keepdims=True)
 
 
 @reference(gg.max_rows)
@@ -142,7 +147,7 @@ def l2_norm(node: Tensor, x: ndarray, eps: float) -> ndarray:
 
 @reference(gg.sum)
 def total(node: Tensor, x: ndarray) -> ndarray:
-    return wide(x).sum()
+    return summands(x).sum()
 
 
 @reference(gg.mean)
@@ -152,7 +157,7 @@ def mean(node: Tensor, x: ndarray) -> ndarray:
 
 @reference(gg.cumsum)
 def cumsum(node: Tensor, x: ndarray) -> ndarray:
-    return wide(x).cumsum(-1)
+    return summands(x).cumsum(-1)
 
 
 @reference(gg.argsort)
@@ -167,7 +172,6 @@ def top_k(node: Tensor, x: ndarray) -> ndarray:
 
 @reference(gg.argmax)
 def argmax(node: Tensor, x: ndarray) -> ndarray:
-    x = x.astype(np.float32) if x.dtype.kind == "i" else x  # arithmetic is in f32
     return np.argmax(wide(x) == max_rows(node, x), -1)
 
 
@@ -197,6 +201,7 @@ def soft_max(
     scores = wide(x) * scale
     if mask is not None:
         scores += wide(mask) * (_slopes(x.shape[-3], max_bias)[:, None, None] if max_bias else 1)
+        scores = np.where(wide(mask) == -np.inf, -np.inf, scores)
     if sinks is not None:
         column = np.broadcast_to(wide(sinks)[:, None, None], (*x.shape[:-1], 1))
         scores = np.concatenate([scores, column], -1)

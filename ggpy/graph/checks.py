@@ -1,29 +1,69 @@
 """The checks that ops make on their arguments, with their messages."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ggpy.errors import ShapeError
+from ggpy.graph import dtypes
 from ggpy.graph.layout import Shape
-from ggpy.graph.leaves import as_tensor, const
+from ggpy.graph.leaves import as_tensor, const, scalar
+from ggpy.graph.op import Kind, Limit
 from ggpy.graph.tensor import Operand, Tensor
 
 
 def number(who: str, name: str, value: Any, least: float = -math.inf) -> float:
-    if not isinstance(value, int | float | np.integer | np.floating) or not value >= least:
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    if not is_number or isinstance(value, bool) or not value >= least:
         wanted = "a number" if least == -math.inf else f"a number of at least {least:g}"
         raise ShapeError(f"{who}: {name} must be {wanted}; got {value!r}")
+    scalar(f"{who}: {name}", value)
     return float(value)
 
 
 def integer(who: str, name: str, value: Any, least: int, most: float = math.inf) -> int:
-    if not isinstance(value, int | np.integer) or not least <= value <= most:
+    if not is_integer(value) or not least <= value <= most:
         wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ShapeError(f"{who}: {name} must be an integer {wanted}; got {value!r}")
     return int(value)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def flag(who: str, name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ShapeError(f"{who}: {name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def no_axis(who: str, name: str, value: Any, x: Tensor, instead: str) -> None:
+    """Refuse an integer that reads as an axis, in the place where NumPy or torch takes one."""
+    if is_integer(value) and x.ndim > 1 and -x.ndim <= value < x.ndim:
+        raise ShapeError(
+            f"{who}: it works along the last axis, and its second argument is {name}, not an axis; "
+            f"got {value}. Transpose the input, or write {instead}"
+        )
+
+
+def preserved(who: str, x: Tensor, dtype: str) -> Iterator[Limit]:
+    """The limit under which values stay the same when an op takes them to or from i32."""
+    if dtype == "i32" and x.dtype != "i32":
+        # A computed float that is any larger may have been rounded.
+        stop = dtypes.I32.stop if x.base.kind is Kind.LEAF else dtypes.WHOLE_UP_TO["f32"]
+        if x.dtype in dtypes.QUANTISED:
+            raise ShapeError(
+                f"{who}: {x.dtype} cannot be stored as i32; use gg.cast to truncate it"
+            )
+        fault = "i32 cannot take the float {} exactly; use gg.cast to truncate it, or a float type"
+        yield Limit(who, x, stop, start=-stop, fault=fault)
+    elif x.dtype == "i32" and dtype != "i32":
+        most = dtypes.WHOLE_UP_TO[dtype]
+        fault = f"{dtype} may round the integer {{}}; keep all operands in i32, or use gg.cast"
+        yield Limit(who, x, most + 1, start=-most, fault=fault)
 
 
 def choice(who: str, name: str, value: Any, choices: Mapping[Any, str]) -> str:

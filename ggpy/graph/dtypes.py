@@ -34,6 +34,10 @@ QUANTISED = {
 }
 BLOCKS = PLAIN | QUANTISED
 
+WHOLE_UP_TO = {"f32": 2**24, "f16": 2**11, "bf16": 2**8}
+"""Each float type holds every integer up to this."""
+I32 = range(-(2**31), 2**31)
+
 _NUMPY_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
 
 
@@ -69,28 +73,24 @@ def natural_dtype(array: np.ndarray) -> str:
     return {"float16": "f16", "bfloat16": "bf16"}.get(array.dtype.name, "f32")
 
 
-def as_numbers(who: str, value: object) -> np.ndarray:
-    """`value` as an array of real numbers, without a copy where it is one already."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ShapeError(f"{who}: expected an array of numbers ({error})") from None
-    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
-        came = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
-        raise ShapeError(f"{who}: expected real numbers, got {came}")
-    return array
-
-
 def convert(who: str, array: np.ndarray, dtype: str) -> np.ndarray:
-    """`array` in a plain type. Integers must survive unchanged."""
+    """`array` in a plain type. Floats may be rounded, but no finite value may become infinite, and
+    an integer must come through i32 and f32 unchanged."""
     wanted = numpy_type(dtype)
     if array.dtype == wanted:
         return array
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(wanted)
-    if dtype == "i32" and not np.array_equal(converted, array):
-        bad = array[converted != array].flat[0]
-        raise ShapeError(f"{who}: expected 32-bit integers, got {bad}")
+        if dtype == "i32":
+            lost, fault = converted != array, "expected 32-bit integers, got {}"
+        elif dtype == "f32" and array.dtype.kind in "iu":
+            lost = (converted != array) | (converted.astype(array.dtype) != array)
+            fault = "f32 cannot hold the integer {} exactly; use i32, or give floats to round it"
+        else:
+            lost, fault = np.isinf(converted), f"{dtype} cannot hold a value as large as {{:g}}"
+            lost = lost & np.isfinite(array) if lost.any() else lost
+    if lost.any():
+        raise ShapeError(f"{who}: {fault.format(array[lost].flat[0].item())}")
     return converted
 
 

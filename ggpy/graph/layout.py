@@ -144,7 +144,8 @@ def too_large(who: str, shape: Shape) -> ShapeError:
 
 
 def as_axis(who: str, axis: Any, shape: Shape) -> int:
-    if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
+    is_integer = isinstance(axis, int | np.integer) and not isinstance(axis, bool)
+    if not is_integer or not -len(shape) <= axis < len(shape):
         raise ShapeError(f"{who}: the shape {shape} has no axis {axis!r}")
     return int(axis) % len(shape)
 

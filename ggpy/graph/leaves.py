@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ggpy.errors import ShapeError
-from ggpy.graph import dtypes
+from ggpy.graph import arrays, dtypes
 from ggpy.graph.layout import Layout, Shape, as_shape
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Operand, Tensor
@@ -26,7 +26,7 @@ STATE = structural("STATE", Kind.LEAF)
 class Const(Tensor):
     """Fixed values."""
 
-    __slots__ = ("_buffers", "_read", "_values")
+    __slots__ = ("_buffers", "_read", "_values", "boolean")
 
     def __init__(
         self,
@@ -34,12 +34,20 @@ class Const(Tensor):
         shape: Shape,
         dtype: str,
         name: str | None = None,
+        boolean: bool = False,
     ) -> None:
         super().__init__(CONST, shape, dtype)
         self._read: Callable[[], np.ndarray] | None = data if callable(data) else None
         self._values: np.ndarray | None = None if callable(data) else data
         self.name = name
+        self.boolean = boolean  # made from booleans, so that as a mask it selects
         self._buffers: WeakKeyDictionary[Backend, Buffer] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Const, (self._data, self.shape, self.dtype, self.name, self.boolean)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Const":
+        return self
 
     @property
     def _data(self) -> np.ndarray:
@@ -84,6 +92,9 @@ class Literal(Const):
     def __init__(self, value: float, dtype: str = "f32") -> None:
         super().__init__(dtypes.convert("scalar", np.asarray(value), dtype), (), dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Literal, (self.literal, self.dtype)
+
     @property
     def literal(self) -> float:
         return self._data.item()
@@ -92,14 +103,32 @@ class Literal(Const):
 class State(Tensor):
     """Values that stay on the device between calls, and that `updates=` changes."""
 
-    __slots__ = ("_buffers", "_host", "_lock", "holder")
+    __slots__ = ("_buffers", "_host", "_lock", "boolean", "holder", "is_added_to_scores")
 
-    def __init__(self, values: np.ndarray | None, shape: Shape, dtype: str) -> None:
+    def __init__(
+        self,
+        values: np.ndarray | None,
+        shape: Shape,
+        dtype: str,
+        name: str | None = None,
+        boolean: bool = False,
+        is_added_to_scores: bool = False,
+    ) -> None:
         super().__init__(STATE, shape, dtype)
+        self.name = name
+        self.boolean = boolean  # made from booleans, so that as a mask it selects
+        self.is_added_to_scores = is_added_to_scores  # some graph has it as a mask of floats
         self._host = values  # until a device holds them; None stands for zeros
         self._buffers: WeakKeyDictionary[Backend, Buffer] = WeakKeyDictionary()
         self._lock = threading.RLock()
         self.holder: Backend | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the current values, and memory of its own."""
+        with self._still():
+            values = None if self.holder is None and self._host is None else self.read()
+        traits = self.name, self.boolean, self.is_added_to_scores
+        return _restored, (values, self.shape, self.dtype, *traits)
 
     def buffer(self, backend: "Backend") -> "Buffer":
         """Its one buffer on a device. Only the holder's has the current values."""
@@ -144,9 +173,16 @@ class State(Tensor):
     def write(self, value: Any, index: Any = ...) -> None:
         """Set `state[index]` to `value`, which is broadcast to fit."""
         who = f"state {self.name!r}" if self.name else "state"
-        value = dtypes.convert(who, dtypes.as_numbers(who, value), self.dtype)
+        given = arrays.as_numbers(who, value)
+        if given.dtype == bool and self.is_added_to_scores:
+            raise ShapeError(
+                f"{who}: it is a mask that is added to scores, so write 0 and -inf, not booleans"
+            )
+        converted = dtypes.convert(who, given, self.dtype)
         with self._still():
-            self._write(who, value, index)
+            self._write(who, converted, index)
+            if index is ...:
+                self.boolean |= given.dtype == bool
 
     def _write(self, who: str, value: np.ndarray, index: Any) -> None:
         layout = self._layout_of(index)
@@ -192,6 +228,11 @@ class State(Tensor):
             self.holder.write(part, values)
 
 
+def _restored(values: np.ndarray | None, *traits: Any) -> State:
+    # A pickle's out-of-band buffers may be read-only, or loaded twice.
+    return State(None if values is None else values.copy(), *traits)
+
+
 def _fitted(who: str, value: np.ndarray, shape: Shape) -> np.ndarray:
     try:
         return np.broadcast_to(value, shape)
@@ -214,8 +255,9 @@ def const(
 ) -> Tensor:
     """Fixed values, such as weights.
 
-    Numbers are converted or quantised to `dtype`, and copied unless the array is read-only.
-    Bytes that are already quantised come as uint8 with their `shape`, and are never copied.
+    Numbers are converted or quantised to `dtype`. Bytes that are already quantised come as uint8
+    with their `shape`. Both are copied unless their memory is read-only, as a mapped file's is;
+    but an array that owns such bytes is made read-only instead.
     A function that returns the values comes with `dtype` and `shape`, and is called only when a
     device needs them.
     """
@@ -225,28 +267,48 @@ def const(
             raise ShapeError(f"{who}: a function needs the dtype= and shape= of its values")
         dtype, shape = dtypes.check_dtype(who, dtype), as_shape(who, shape)
         _check_rows(who, shape, dtype)
-        return Const(lambda: _made(who, values(), dtype, shape, name)._data, shape, dtype, name)
-    return _made(who, values, dtype, shape, name)
+        return Const(lambda: _called(who, values, dtype, shape)._data, shape, dtype, name)
+    return _made(who, _given(who, values), dtype, shape, name)
 
 
-def _made(who: str, values: Any, dtype: str | None, shape: Any, name: str | None) -> Const:
+def _given(who: str, values: Any) -> np.ndarray:
     if isinstance(values, bytes | bytearray | memoryview):
         values = np.frombuffer(values, np.uint8)
-    array = dtypes.as_numbers(who, values)
+    return arrays.as_numbers(who, values)
+
+
+def _called(who: str, function: Callable[[], Any], dtype: str, shape: Shape) -> Const:
+    """Bytes that a function returns are the const's to keep, as a model's weights are."""
+    array = _given(who, function())
+    is_raw = array.dtype == np.uint8 and array.size == dtypes.nbytes(shape, dtype)
+    keeps = is_raw and (dtype in dtypes.QUANTISED or not array.flags.writeable)
+    return _made(who, array, dtype, shape, None, keeps)
+
+
+def _made(
+    who: str,
+    array: np.ndarray,
+    dtype: str | None,
+    shape: Any,
+    name: str | None,
+    keeps: bool = False,
+) -> Const:
     dtype = dtypes.check_dtype(who, dtypes.natural_dtype(array) if dtype is None else dtype)
     sizes = array.shape if shape is None else as_shape(who, shape)
     if dtype in dtypes.QUANTISED:
         if array.dtype == np.uint8 and shape is None:
             raise ShapeError(f"{who}: bytes of {dtype} need shape=, the shape of their values")
-        return Const(_blocks(who, array, sizes, dtype), sizes, dtype, name)
-    if array.dtype == np.uint8 and array.size != Layout.dense(sizes).size:
+        data = _blocks(who, array, sizes, dtype)
+        if array.base is None and not keeps and np.may_share_memory(data, array):
+            array.flags.writeable = False
+    elif array.dtype == np.uint8 and array.size != Layout.dense(sizes).size:
         kind = np.uint16 if dtype == "bf16" else dtypes.numpy_type(dtype)  # see `Const.bytes`
         data = _checked_bytes(who, array, sizes, dtype).view(kind).reshape(sizes)
     else:
         data = dtypes.convert(who, _reshaped(who, array, sizes), dtype)
-    if np.may_share_memory(data, array) and array.flags.writeable:
+    if np.may_share_memory(data, array) and not keeps and not arrays.is_immutable(array):
         data = data.copy()
-    return Const(np.require(data, requirements=("C", "A")), sizes, dtype, name)
+    return Const(np.require(data, requirements=("C", "A")), sizes, dtype, name, array.dtype == bool)
 
 
 def _reshaped(who: str, array: np.ndarray, shape: Shape) -> np.ndarray:
@@ -285,30 +347,35 @@ def state(values: Any, dtype: str | None = None, name: str | None = None) -> Sta
     A zero that `np.broadcast_to` spreads over the shape takes no memory on the host.
     """
     who = f"state {name!r}" if name else "state"
-    array = dtypes.as_numbers(who, values)
+    array = arrays.as_numbers(who, values)
     dtype = dtypes.natural_dtype(array) if dtype is None else dtype
     dtypes.check_dtype(who, dtype, dtypes.PLAIN)
     spread = all(stride == 0 or size == 1 for size, stride in zip(array.shape, array.strides))
     zeros = not array.size or (spread and not any(array.flat[:1].tobytes()))
     start = None if zeros else np.array(dtypes.convert(who, array, dtype), order="C")
-    tensor = State(start, array.shape, dtype)
-    tensor.name = name
-    return tensor
+    return State(start, array.shape, dtype, name, array.dtype == bool)
 
 
 def as_tensor(who: str, value: Operand, target: str = "f32") -> Tensor:
     """An op's operand: a tensor as it is, a number as a literal, an array as a const.
 
-    An integer stays one if the `target` that it is written to is i32.
+    A number must be an integer, and stays one, if the `target` that it is written to is i32.
     """
     if isinstance(value, Tensor):
         return value
     if isinstance(value, bool):
         raise ShapeError(f"{who}: got {value}, not a number; to compare values, use gg.equal")
-    if target == "i32" and isinstance(value, int | np.integer):
-        return Literal(value, "i32")
     if isinstance(value, int | float | np.integer | np.floating):
-        return Literal(float(value))
-    if isinstance(value, np.ndarray):
-        return const(value)
+        return scalar(who, value, "i32" if target == "i32" else "f32")
+    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
+        return _made(who, arrays.as_numbers(who, value), None, None, None)
     raise ShapeError(f"{who}: expected a tensor, an array or a number; got {type(value).__name__}")
+
+
+def scalar(who: str, value: Any, dtype: str = "f32") -> Literal:
+    """A caller's number. A float type may round it, but not to infinity."""
+    try:
+        wide = np.asarray(float(value))
+    except OverflowError:
+        raise ShapeError(f"{who}: {dtype} cannot hold an integer of that size") from None
+    return Literal(dtypes.convert(who, wide, dtype).item(), dtype)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import importlib
 import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -29,20 +30,18 @@ class Kind(enum.Enum):
 
 
 class Limit(NamedTuple):
-    """What an i32 operand may hold. Plans check it; kernels also clamp, to stay in bounds."""
+    """Values that must be integers from `start` to below `stop`, or the call is refused.
+
+    Most are indices, which kernels also clamp, to stay in bounds.
+    """
 
     what: str
     values: "Tensor"
     stop: int
     distinct: bool = False  # along the last `axes` axes
     axes: int = 1
-
-    @property
-    def assured(self) -> bool:
-        """Whether the op that computes the values keeps them within it, so that none need check."""
-        source = self.values.base
-        bound = source.op.bound(source)
-        return bound is not None and bound <= self.stop and not self.distinct
+    start: int = 0
+    fault: str | None = None  # for values that are no indices: the message, with {} for the value
 
 
 def _last_axis(node: "Tensor") -> tuple[int, int]:
@@ -103,6 +102,11 @@ class Op(Generic[Arguments, Result]):
         self.bound = bound
         self.decompose: Decomposition = lambda node: None
         self.alternative: Alternative | None = None
+        _NAMESAKES.setdefault(self.name, []).append(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By reference, as ops are compared by identity."""
+        return _declared, (self.__module__, self.name, _NAMESAKES[self.name].index(self))
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self.build(*args, **kwargs)
@@ -120,6 +124,12 @@ AnyOp = Op[..., Any]
 
 OPS: dict[str, AnyOp] = {}
 """Every op that a backend can declare, by name."""
+_NAMESAKES: dict[str, list[AnyOp]] = {}  # all ops, in the order in which they were made
+
+
+def _declared(module: str, name: str, place: int) -> AnyOp:
+    importlib.import_module(module)
+    return _NAMESAKES[name][place]
 
 
 def op(kind: Kind, **traits: Any) -> Callable[[Callable[Arguments, Result]], Op[Arguments, Result]]:

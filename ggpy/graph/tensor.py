@@ -41,6 +41,11 @@ class Tensor:
         name = f" {self.name!r}" if self.name else ""
         return f"<{self.op.name}{name} {self.shape} {self.dtype}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ggpy.graph.pickling import reduced
+
+        return reduced(self)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

@@ -85,7 +85,8 @@ class Bound:
             for backend, tensors in wanted.items()
             if tensors
         }
-        self.calls = list(self.record(self.steps, budget))
+        self.unchecked_calls = list(self.record(self.steps[: memory.unchecked_steps], budget))
+        self.calls = list(self.record(self.steps[memory.unchecked_steps :], budget))
 
     def _charge(self, budget: Budget) -> None:
         """All at once, so that a plan that cannot fit is refused before anything is loaded."""

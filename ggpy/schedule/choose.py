@@ -21,6 +21,7 @@ from ggpy.fusion.registry import Kernel
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
 from ggpy.schedule import cost
+from ggpy.schedule.order import ahead_of_the_checks
 from ggpy.schedule.place import TRANSFER, Placement, unit_of
 from ggpy.schedule.step import Refusal, Step
 from ggpy.span import Options, Span, extent
@@ -73,7 +74,13 @@ class _Chooser:
         self.options = options
         self.results = {root.base for root in placement.graph.roots}
         self.kept = set(self.results)
-        self.flow = Dataflow(nodes, self.kept, placement.places)
+        # No span holds both a node that runs ahead of the checks and one that waits for them.
+        self.ahead = ahead_of_the_checks(placement.graph)
+        self.ahead.update(
+            x for x in nodes if x.kind is Kind.NEW_STATE and x.inputs[1] in self.ahead
+        )
+        sides = {x: (placement.places[x], x in self.ahead) for x in nodes}
+        self.flow = Dataflow(nodes, self.kept, sides)
         self.queue: list[tuple[tuple[float, ...], Candidate, Price]] = []
         self.ticket = itertools.count()
         self.tried: set[tuple[Pattern, Match | frozenset[Tensor]]] = set()
@@ -242,7 +249,8 @@ class _Chooser:
             own = (step.pattern, tuple(step.ops))
             step.refusals = [r for r in refusals if (r.pattern, r.ops) != own]
             steps.append(step)
-        return steps[::-1]
+        steps.reverse()
+        return sorted(steps, key=lambda step: step.span.node not in self.ahead)
 
 
 def _peers(node: Tensor, seed: Tensor) -> bool:

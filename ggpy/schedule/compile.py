@@ -10,6 +10,7 @@ from ggpy.errors import Error, ShapeError
 from ggpy.fusion.pattern import Pattern
 from ggpy.graph.leaves import INPUT, State, as_tensor
 from ggpy.graph.op import Kind
+from ggpy.graph.ops.masks import masking_inputs
 from ggpy.graph.tensor import Operand, Tensor
 from ggpy.graph.walk import topological
 from ggpy.schedule.binding import Bound
@@ -56,6 +57,7 @@ def compile(
     options = _options(precision, threads, _form(form, backends))
     graph = _graph(outputs, updates or {})
     inputs = {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
+    masks = masking_inputs(graph.roots)
     graph = simplify(with_limits(graph))
     inputs |= {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
 
@@ -68,7 +70,7 @@ def compile(
     steps = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
     memory = plan_memory(steps, placement.graph, placement.places)
     bound = Bound(steps, placement, memory, options, budget)
-    return Plan(bound, placement, inputs, single=isinstance(outputs, Tensor))
+    return Plan(bound, placement, inputs, masks, single=isinstance(outputs, Tensor))
 
 
 def _options(precision: str, threads: int | None, form: str | None) -> Options:

@@ -21,6 +21,12 @@ class Graph:
     def roots(self) -> list[Tensor]:
         return [*self.outputs, *self.updates.values(), *(limit.values for limit in self.limits)]
 
+    @property
+    def guards(self) -> list[Tensor]:
+        """The computed values that must pass their checks before any state may change."""
+        checked = (limit.values.base for limit in self.limits)
+        return [x for x in checked if x.inputs] if self.updates else []
+
     def rewritten(self, change: Callable[[Tensor], Tensor]) -> "Graph":
         return self.with_roots(rewrite(self.roots, change).__getitem__)
 

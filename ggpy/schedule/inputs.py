@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from ggpy.errors import ShapeError
-from ggpy.graph import dtypes
+from ggpy.graph import arrays, dtypes
+from ggpy.graph.ops.masks import as_given_mask
 from ggpy.graph.tensor import Tensor
 from ggpy.schedule.binding import InputBlock
 
-_ON_THE_HOST = 1  # DLPack's device type
-
 
 class Inputs:
-    def __init__(self, tensors: Mapping[str, Tensor], blocks: Iterable[InputBlock]) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], blocks: Iterable[InputBlock], masks: Mapping[str, bool]
+    ) -> None:
+        self._masks = masks
         self._tensors = tensors
         self._blocks = [block for block in blocks if block.staging.size]
         self._kinds = {name: (x.shape, dtypes.numpy_type(x.dtype)) for name, x in tensors.items()}
@@ -37,7 +39,7 @@ class Inputs:
         values = dict(given)
         for name, value in given.items():
             if type(value) is not np.ndarray or (value.shape, value.dtype) != self._kinds[name]:
-                values[name] = _converted(self._tensors[name], value)
+                values[name] = _converted(self._tensors[name], value, self._masks.get(name))
         return values
 
     def send(self, values: Mapping[str, Any]) -> None:
@@ -62,29 +64,22 @@ def on_the_host(tensor: Tensor, value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     who = f"input {tensor.name!r}"
-    return np.ascontiguousarray(dtypes.convert(who, _from_dlpack(who, value), tensor.dtype))
+    return np.asarray(dtypes.convert(who, arrays.as_numbers(who, value), tensor.dtype), order="C")
 
 
-def _converted(tensor: Tensor, value: Any) -> Any:
+def _converted(tensor: Tensor, value: Any, only_masks: bool | None) -> Any:
     who = f"input {tensor.name!r}"
-    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__"):
-        if value.__dlpack_device__()[0] != _ON_THE_HOST and hasattr(value, "shape"):
-            _check_shape(who, tensor, tuple(value.shape))
-            return value
-        value = _from_dlpack(who, value)
-    array = dtypes.as_numbers(who, value)
+    may_select = only_masks is not None and "float" not in str(getattr(value, "dtype", ""))
+    if arrays.is_on_a_device(value) and hasattr(value, "shape") and not may_select:
+        _check_shape(who, tensor, tuple(value.shape))
+        return arrays.detached(value)
+    array = arrays.as_numbers(who, value)
     _check_shape(who, tensor, array.shape)
+    if only_masks is not None:
+        array = as_given_mask(who, array, only_masks)
     return dtypes.convert(who, array, tensor.dtype)
 
 
 def _check_shape(who: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if shape != tensor.shape:
         raise ShapeError(f"{who}: expected the shape {tensor.shape}, got {shape}")
-
-
-def _from_dlpack(who: str, value: Any) -> np.ndarray:
-    try:
-        on_host = value.__dlpack_device__()[0] == _ON_THE_HOST
-        return np.from_dlpack(value) if on_host else np.from_dlpack(value, device="cpu")
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ShapeError(f"{who}: cannot be read through DLPack ({error})") from None

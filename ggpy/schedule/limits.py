@@ -1,4 +1,4 @@
-"""Checking indices against what their ops allow."""
+"""Checking indices and other integers against what their ops allow."""
 
 import math
 
@@ -15,17 +15,26 @@ def check(limit: Limit, base: np.ndarray) -> None:
     """`base` holds the values of the tensor under `limit.values`."""
     tensor = limit.values
     values = base if tensor.whole else tensor.layout.of(np.ascontiguousarray(base))
+    if tensor.dtype != "i32":
+        values = values.astype(np.float64)
+        if (broken := values[np.floor(values) != values]).size:
+            raise _refusal(limit, broken[0])
     if values.size <= FEW:
         few = values.ravel().tolist()
         low, high = min(few), max(few)
         doubtful = limit.distinct and len(set(few)) < len(few)
     else:
         low, high, doubtful = values.min(), values.max(), limit.distinct
-    if low < 0 or high >= limit.stop:
-        bad = low if low < 0 else high
-        raise ShapeError(f"{limit.what} must be from 0 to {limit.stop - 1}; got {bad}")
+    if low < limit.start or high >= limit.stop:
+        raise _refusal(limit, low if low < limit.start else high)
     if doubtful:
         lists = np.sort(values.reshape(-1, math.prod(tensor.shape[-limit.axes :])))
         repeated = lists[:, 1:][lists[:, 1:] == lists[:, :-1]]
         if repeated.size:
             raise ShapeError(f"{limit.what} must be distinct; got {repeated[0]} twice")
+
+
+def _refusal(limit: Limit, value: float) -> ShapeError:
+    if limit.fault:
+        return ShapeError(f"{limit.what}: {limit.fault.format(value)}")
+    return ShapeError(f"{limit.what} must be from {limit.start} to {limit.stop - 1}; got {value}")

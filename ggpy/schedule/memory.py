@@ -23,6 +23,7 @@ class Memory:
     homes: dict[Tensor, Tensor] = field(default_factory=dict)  # whose memory a value takes over
     offsets: dict[Tensor, int] = field(default_factory=dict)
     arena_sizes: dict[Backend, int] = field(default_factory=dict)
+    unchecked_steps: int = 0  # how many run before the guards are checked, and write to no state
 
     def home(self, tensor: Tensor) -> Tensor:
         return self.homes.get(tensor, tensor)
@@ -34,7 +35,9 @@ def plan_memory(steps: Sequence[Step], graph: Graph, places: Mapping[Tensor, Bac
         last_read.update(dict.fromkeys(step.span.inputs + step.span.outputs, at))
     results = (root.base for root in graph.roots if root.base.kind is not Kind.LEAF)
     last_read.update(dict.fromkeys(results, math.inf))
-    memory = Memory()
+    guards = set(graph.guards)
+    guarding = (at for at, step in enumerate(steps, 1) if not guards.isdisjoint(step.span.outputs))
+    memory = Memory(unchecked_steps=max(guarding, default=0))
     _work_in_place(memory, steps, graph, last_read)
     _lay_out_arenas(memory, steps, places, last_read)
     return memory
@@ -58,7 +61,7 @@ def _work_in_place(
     taken: set[Tensor] = set()
     for at, step in enumerate(steps):
         for output in step.span.outputs:
-            state_to_be = destined.get(output)
+            state_to_be = destined.get(output) if at >= memory.unchecked_steps else None
             if output.op.overwrites:
                 target = output.inputs[0].base
                 home = memory.home(target)

@@ -14,6 +14,7 @@ Key = tuple[int, int]
 def running_order(graph: Graph) -> list[Tensor]:
     """The computed nodes: those of the deepest result depth first, and each other result's as
     soon as they can run. A state's update thus stays beside its layer, after the state's readers.
+    All that the graph's guards need comes first.
     """
     everything = topological(graph.roots)
     depth: dict[Tensor, int] = {}
@@ -31,13 +32,18 @@ def running_order(graph: Graph) -> list[Tensor]:
             for source in tensor.inputs:
                 last_read[source.base] = max(last_read[source.base], anchor)
     states = {x.inputs[1]: x for x in everything if x.kind is Kind.NEW_STATE}
-    order = []
-    for node in sorted(keys, key=keys.__getitem__):
+    order, ahead = [], ahead_of_the_checks(graph)
+    for node in sorted(keys, key=lambda x: (x not in ahead, keys[x])):
         if node.kind not in (Kind.LEAF, Kind.VIEW, Kind.NEW_STATE):
             order.append(node)
         if node.kind is Kind.RECURRENCE:
             order.append(states[node] if node in states else new_state(node))
     return order
+
+
+def ahead_of_the_checks(graph: Graph) -> set[Tensor]:
+    """The nodes that compute the guards. They run first, and write to no state."""
+    return set(topological(graph.guards))
 
 
 def _is_computed(tensor: Tensor, keys: dict[Tensor, Key]) -> bool:

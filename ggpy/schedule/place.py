@@ -10,6 +10,7 @@ from ggpy.discovery import host_backends
 from ggpy.errors import BackendError
 from ggpy.graph.leaves import Const, State
 from ggpy.graph.op import Decomposition, Kind, structural
+from ggpy.graph.ops.integers import exact_form
 from ggpy.graph.ops.recurrence import new_state
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import rebuilt, topological
@@ -126,6 +127,9 @@ class _Placer:
 
     def _placed(self, node: Tensor, backend: Backend) -> Tensor | str:
         """The node or what replaces it, on this backend; or the reason why it cannot run there."""
+        if (exact := exact_form(node)) is not None:
+            result = self._decomposed(node, backend, lambda _: exact)
+            return f"no kernels for {node.op.name} of integers" if result is None else result
         choices = self.forms.choices(Span.unfused(unit_of(node), self.options), backend)
         for choice in () if isinstance(choices, str) else choices:
             if choice.way.kernel:

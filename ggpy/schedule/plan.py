@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,7 +30,12 @@ class Plan:
     """Call it with the inputs by name. `steps` lists what runs, and `inputs` what it takes."""
 
     def __init__(
-        self, bound: Bound, placement: Placement, inputs: Mapping[str, Tensor], single: bool
+        self,
+        bound: Bound,
+        placement: Placement,
+        inputs: Mapping[str, Tensor],
+        masks: Mapping[str, bool],
+        single: bool,
     ) -> None:
         self.steps: Sequence[Step] = bound.steps
         self.inputs = dict(inputs)
@@ -41,10 +46,12 @@ class Plan:
         self._states = [(x, b) for x, b in placement.places.items() if isinstance(x, State)]
         backends = sorted(set(placement.places.values()), key=lambda backend: backend.lock_order)
         self._locks = [backend.lock for backend in backends]
-        self._inputs = Inputs(inputs, bound.blocks.values())
+        self._inputs = Inputs(inputs, bound.blocks.values(), masks)
         self._outputs = [self._reader(tensor) for tensor in self._graph.outputs]
         self._early: list[tuple[Limit, Reader]] = []
+        self._guards: list[tuple[Limit, Reader]] = []
         self._late: list[tuple[Limit, Reader]] = []
+        computed = self._guards if self._graph.guards else self._late
         for limit in self._graph.limits:
             base = limit.values.base
             if isinstance(base, Const):
@@ -52,11 +59,17 @@ class Plan:
             elif base.op is INPUT:
                 self._early.append((limit, _as_given(base)))
             else:
-                (self._late if base.inputs else self._early).append((limit, self._reader(base)))
+                (computed if base.inputs else self._early).append((limit, self._reader(base)))
 
     def __repr__(self) -> str:
         inputs = ", ".join(self.inputs) or "nothing"
         return f"<Plan of {counted(len(self.steps), 'step')}, taking {inputs}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            "a plan holds a device's memory and kernels, so it cannot be pickled or copied; "
+            "pickle or copy its outputs and updates, and compile those"
+        )
 
     def __call__(self, /, **inputs: Any) -> Any:
         return self.run(inputs)
@@ -64,7 +77,7 @@ class Plan:
     def run(self, inputs: Mapping[str, Any] | None = None, device: bool = False) -> Any:
         """The outputs, as arrays of the caller's own; with `device`, left where they were made.
 
-        Inputs are checked first, so a call that they fail changes no state.
+        A call that fails a check, of its inputs or of what it computes, changes no state.
         """
         values = self._inputs.accept({} if inputs is None else inputs)
         with Uninterrupted():
@@ -77,6 +90,10 @@ class Plan:
             for limit, read in self._early:
                 limits.check(limit, read(values, False))
             self._inputs.send(values)
+            for call in self._bound.unchecked_calls:
+                call()
+            for limit, read in self._guards:
+                limits.check(limit, read(values, False))
             for call in self._bound.calls:
                 call()
             for limit, read in self._late:

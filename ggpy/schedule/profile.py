@@ -109,7 +109,7 @@ def profile(bound: Bound, repeats: int) -> Profile:
     passes, wholes = [], []
     for _ in range(repeats + 1):
         passes.append([clocks[b].seconds(replay) for b, replay in zip(backends, alone)])
-        wholes.append(clocks[backends[-1]].seconds(*bound.calls))
+        wholes.append(clocks[backends[-1]].seconds(*bound.unchecked_calls, *bound.calls))
     samples = [list(times) for times in zip(*passes[1:])]  # the first warms up
 
     for alike in _alike(bound.steps):

@@ -116,8 +116,3 @@ def test_a_long_sum_of_like_terms_does_not_drift(tuned_backend):
     plan = compile_on(tuned_backend, [gg.sum(x), gg.mean(gg.sqr(x))], precision="exact")
     total, mean = plan(x=np.full(x.shape, 0.1, np.float32))
     assert (total, *mean) == pytest.approx([0.1 * x.size, 0.01], 2e-5)
-
-
-def test_argmax_compares_integers_as_f32(backend):
-    plan = compile_on(backend, gg.argmax(gg.input("x", (3,), "i32")))
-    assert plan(x=[2**24, 2**24 + 1, 2]) == 0

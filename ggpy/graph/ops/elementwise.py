@@ -6,40 +6,63 @@ compare with `m.less` and `m.equal`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.dtypes import I32, WHOLE_UP_TO
 from ggpy.graph.layout import broadcast_shape
-from ggpy.graph.leaves import Literal, as_tensor
-from ggpy.graph.op import AnyOp, Arguments, Kind, Op, op
+from ggpy.graph.leaves import as_tensor
+from ggpy.graph.op import AnyOp, Arguments, Kind, Limit, Op, op
 from ggpy.graph.ops.formulas import Functions
 from ggpy.graph.ops.movement import cast
+from ggpy.graph.ranges import ANY_I32
 from ggpy.graph.tensor import Operand, Tensor
 from ggpy.graph.walk import topological
 
 TRANSCENDENTAL = 16
 """What an exponential or the like costs, in flops."""
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def apply(declared: AnyOp, *operands: Operand, integers: bool = False, **params: Any) -> Tensor:
     """The node of an elementwise op. It is f32, or i32 if the op and all operands allow that."""
     who = declared.name.lower()
     inputs = [as_tensor(who, operand) for operand in operands]
-    whole = [isinstance(operand, int | np.integer) for operand in operands]
-    dtype = "f32"
-    if integers and not all(whole) and all(w or x.dtype == "i32" for w, x in zip(whole, inputs)):
-        dtype = "i32"
+    numbers = [x for x in operands if checks.is_integer(x)]
+    tensors = [x for x, operand in zip(inputs, operands) if not checks.is_integer(operand)]
+    is_whole = all(x.dtype == "i32" for x in tensors) if tensors else needs_i32(*numbers)
+    dtype = "i32" if integers and is_whole else "f32"
+    if dtype == "i32":
         inputs = [
-            Literal(operand, "i32") if isinstance(operand, int | np.integer) else tensor
+            as_tensor(who, operand, dtype) if checks.is_integer(operand) else tensor
             for operand, tensor in zip(operands, inputs)
         ]
     shape = broadcast_shape(who, *(tensor.shape for tensor in inputs))
-    numbers = {name: checks.number(who, name, value) for name, value in params.items()}
-    return Tensor(declared, shape, dtype, *inputs, **numbers)
+    checked = {name: checks.number(who, name, value) for name, value in params.items()}
+    return Tensor(declared, shape, dtype, *inputs, **checked)
+
+
+def needs_i32(*numbers: Any) -> bool:
+    """Whether these are integers that i32 holds, and f32 does not."""
+    fit = all(checks.is_integer(x) and int(x) in I32 for x in numbers)
+    return fit and any(int(np.float32(x)) != int(x) for x in numbers)
+
+
+def _mixed_operands(node: Tensor) -> Iterator[Limit]:
+    """Rounding a large integer would lose all of a small difference from it."""
+    for x in node.inputs:
+        yield from checks.preserved(node.op.name.lower(), x, node.dtype)
+
+
+def _no_overflow(node: Tensor, low: int, high: int) -> Iterator[Limit]:
+    if node.dtype == "i32":
+        fault = "the result for {} does not fit in i32; cast the input to f32"
+        yield Limit(node.op.name.lower(), node.inputs[0], high + 1, start=low, fault=fault)
 
 
 def elementwise(
@@ -64,10 +87,26 @@ def _in_primitives(node: Tensor) -> Tensor | None:
 
 
 def unary(
-    name: str, formula: Callable[[Any, Any], Any], flops: float = 1, integers: bool = False
+    name: str,
+    formula: Callable[[Any, Any], Any],
+    flops: float = 1,
+    integers: bool = False,
+    **traits: Any,
 ) -> Op[[Operand], Tensor]:
     def build(x: Operand) -> Tensor:
         return apply(declared, x, integers=integers)
+
+    build.__name__ = build.__qualname__ = name
+    declared = elementwise(formula, flops, **traits)(build)
+    return declared
+
+
+def rounding(
+    name: str, formula: Callable[[Any, Any], Any], flops: float = 1
+) -> Op[[Operand], Tensor]:
+    def build(x: Operand) -> Tensor:
+        node = apply(declared, x, integers=True)
+        return node.inputs[0] if node.dtype == "i32" else node
 
     build.__name__ = build.__qualname__ = name
     declared = elementwise(formula, flops)(build)
@@ -83,6 +122,46 @@ def binary(
     build.__name__ = build.__qualname__ = name
     declared = elementwise(formula, **traits)(build)
     return declared
+
+
+def comparison(
+    name: str, formula: Callable[[Any, Any, Any], Any], **traits: Any
+) -> Op[[Operand, Operand], Tensor]:
+    def build(a: Operand, b: Operand) -> Tensor:
+        sides = [x if _is_number(x) else as_tensor(name, x) for x in (a, b)]
+        for at, (x, number) in enumerate([sides, sides[::-1]]):
+            if isinstance(x, Tensor) and x.dtype == "i32" and _is_awkward(number):
+                result = _against_a_number(declared, x, number, number_first=bool(at))
+                return result if checks.is_integer(number) else cast(result, "f32")
+        return apply(declared, *sides, integers=True)
+
+    build.__name__ = build.__qualname__ = name
+    declared = elementwise(formula, **traits)(build)
+    return declared
+
+
+def _is_number(value: Any) -> bool:
+    return checks.is_integer(value) or isinstance(value, float | np.floating)
+
+
+def _is_awkward(value: Any) -> bool:
+    """Whether this is a number that the type in which it meets an i32 does not hold."""
+    if checks.is_integer(value):
+        return int(value) not in I32
+    if not _is_number(value) or not math.isfinite(value):
+        return False
+    return math.fabs(value) >= WHOLE_UP_TO["f32"] or float(np.float32(value)) != float(value)
+
+
+def _against_a_number(declared: AnyOp, x: Tensor, number: Any, number_first: bool) -> Tensor:
+    """Compare integers with the integer next to the number, or give the one possible answer."""
+    number = int(number) if checks.is_integer(number) else float(number)
+    nearest = math.floor(number) if number_first else math.ceil(number)
+    if declared is equal:
+        return equal(x, nearest) if nearest == number and nearest in I32 else less(x, x)
+    if nearest in I32:
+        return less(nearest, x) if number_first else less(x, nearest)
+    return equal(x, x) if (nearest < 0) == number_first else less(x, x)
 
 
 def _sign(m: Any, x: Any) -> Any:
@@ -107,29 +186,36 @@ def _softplus(m: Any, x: Any) -> Any:
     return m.maximum(x, 0.0) + m.log1p(m.exp(-m.abs(x)))
 
 
-add = binary("add", lambda m, a, b: a + b, integers=True, commutative=True)
-sub = binary("sub", lambda m, a, b: a - b, integers=True)
+add = binary("add", lambda m, a, b: a + b, integers=True, commutative=True, limits=_mixed_operands)
+sub = binary("sub", lambda m, a, b: a - b, integers=True, limits=_mixed_operands)
 mul = binary("mul", lambda m, a, b: a * b, integers=True, commutative=True)
 div = binary("div", lambda m, a, b: a / b, flops=4)
 maximum = binary(
-    "maximum", lambda m, a, b: m.where(m.equal(b, b), m.maximum(a, b), b), commutative=True
+    "maximum",
+    lambda m, a, b: m.where(m.equal(b, b), m.maximum(a, b), b),
+    integers=True,
+    commutative=True,
+    limits=_mixed_operands,
 )
-less = binary("less", lambda m, a, b: m.where(m.less(a, b), 1, 0), integers=True)
-equal = binary(
-    "equal", lambda m, a, b: m.where(m.equal(a, b), 1, 0), integers=True, commutative=True
-)
+less = comparison("less", lambda m, a, b: m.where(m.less(a, b), 1, 0))
+equal = comparison("equal", lambda m, a, b: m.where(m.equal(a, b), 1, 0), commutative=True)
 
 neg = unary("neg", lambda m, x: -x, integers=True)
-abs = unary("abs", lambda m, x: m.abs(x))
-sgn = unary("sgn", _sign)
-step = unary("step", lambda m, x: m.where(m.less(0.0, x), 1.0, 0.0))
-floor = unary("floor", lambda m, x: m.floor(x))
-ceil = unary("ceil", lambda m, x: m.ceil(x))
-trunc = unary("trunc", lambda m, x: m.trunc(x), flops=4)
-round = unary("round", _half_away_from_zero, flops=8)
+abs = unary(
+    "abs",
+    lambda m, x: m.abs(x),
+    integers=True,
+    limits=lambda node: _no_overflow(node, -I32[-1], I32[-1]),
+)
+sgn = unary("sgn", _sign, integers=True)
+step = unary("step", lambda m, x: m.where(m.less(0.0, x), 1.0, 0.0), integers=True)
+floor = rounding("floor", lambda m, x: m.floor(x))
+ceil = rounding("ceil", lambda m, x: m.ceil(x))
+trunc = rounding("trunc", lambda m, x: m.trunc(x), flops=4)
+round = rounding("round", _half_away_from_zero, flops=8)
 sqr = unary("sqr", lambda m, x: x * x)
 sqrt = unary("sqrt", lambda m, x: m.sqrt(x), flops=4)
-relu = unary("relu", lambda m, x: m.maximum(x, 0.0))
+relu = unary("relu", lambda m, x: m.maximum(x, 0.0), integers=True)
 hardsigmoid = unary("hardsigmoid", _hard_sigmoid, flops=6)
 hardswish = unary("hardswish", lambda m, x: x * _hard_sigmoid(m, x), flops=7)
 exp = unary("exp", lambda m, x: m.exp(x), TRANSCENDENTAL)
@@ -147,7 +233,16 @@ gelu_quick = unary("gelu_quick", lambda m, x: x / (1.0 + m.exp(x * -1.702)), TRA
 gelu_erf = unary("gelu_erf", lambda m, x: 0.5 * x * m.erfc(x * -(0.5**0.5)), 3 * TRANSCENDENTAL)
 
 
-@elementwise(lambda m, condition, a, b: m.where(m.equal(condition, 0), b, a))
+def _chosen_integers(node: Tensor) -> Iterator[Limit]:
+    condition, a, b = node.inputs
+    if node.dtype != "i32" and "i32" in (a.dtype, b.dtype):
+        chosen = where(condition, *(x if x.dtype == "i32" else 0 for x in (a, b)))
+        yield from checks.preserved("where", chosen, node.dtype)
+
+
+@elementwise(
+    lambda m, condition, a, b: m.where(m.equal(condition, 0), b, a), limits=_chosen_integers
+)
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """`a` where the condition is not zero, else `b`. The side not chosen may hold anything."""
     condition, sides = as_tensor("where", condition), apply(where, a, b, integers=True)
@@ -155,24 +250,53 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     return Tensor(where, shape, sides.dtype, condition, *sides.inputs)
 
 
-@elementwise(lambda m, x, s, b: x * s + b if b else x * s)
+def _scaled_integers(node: Tensor) -> Iterator[Limit]:
+    if node.dtype == "i32" and (factor := int(node.params["s"])):
+        low, high = sorted(Fraction(end - int(node.params["b"]), factor) for end in ANY_I32)
+        yield from _no_overflow(node, math.ceil(low), math.floor(high))
+    elif node.params["b"]:
+        yield from _mixed_operands(node)
+
+
+@elementwise(lambda m, x, s, b: x * s + b if b else x * s, limits=_scaled_integers)
 def scale(x: Operand, s: float, b: float = 0.0) -> Tensor:
     """`x * s + b`."""
-    return apply(scale, x, s=s, b=b)
+    is_whole = all(checks.is_integer(term) and int(term) in I32 for term in (s, b or 0))
+    return apply(scale, x, integers=is_whole, s=s, b=b)
 
 
 def _clamped_bound(node: Tensor) -> int | None:
     low, high = node.params["low"], node.params["high"]
-    return math.ceil(high) + 1 if low >= 0 and high <= 2**24 else None
+    return math.ceil(high) + 1 if 0 <= low <= high <= 2**24 else None
 
 
-@elementwise(lambda m, x, low, high: m.clip(x, low, high), flops=2, bound=_clamped_bound)
+def _unclamped_integers(node: Tensor) -> Iterator[Limit]:
+    """Between fractional bounds, integers become floats. Those that are cut off may be any size."""
+    most = WHOLE_UP_TO["f32"]
+    for limit in _mixed_operands(node):
+        start = limit.start if node.params["low"] < -most else I32.start
+        yield limit._replace(
+            start=start, stop=limit.stop if node.params["high"] > most else I32.stop
+        )
+
+
+@elementwise(
+    lambda m, x, low, high: m.clip(x, low, high),
+    flops=2,
+    bound=_clamped_bound,
+    limits=_unclamped_integers,
+)
 def clamp(x: Operand, low: float, high: float) -> Tensor:
     """`x` held between two numbers. NaN stays NaN."""
-    node = apply(clamp, x, low=low, high=high)
+    # A bound that is past every f32 holds nothing back.
+    low = -math.inf if _is_number(low) and low < -_LARGEST else low
+    high = math.inf if _is_number(high) and high > _LARGEST else high
+    low, high = checks.number("clamp", "low", low), checks.number("clamp", "high", high)
     if low > high:
         raise ShapeError(f"clamp: low must not exceed high; got {low!r} and {high!r}")
-    return node
+    is_whole = all(math.isinf(end) or end.is_integer() for end in (low, high))
+    integers = is_whole and low <= I32[-1] and high >= I32[0]
+    return apply(clamp, x, integers=integers, low=low, high=high)
 
 
 @elementwise(lambda m, x, slope: m.where(m.less(x, 0.0), x * slope, x), flops=2)

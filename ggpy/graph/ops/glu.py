@@ -18,6 +18,7 @@ from ggpy.graph.ops.elementwise import (
     relu,
     silu,
 )
+from ggpy.graph.ops.movement import as_floats
 from ggpy.graph.tensor import Operand, Tensor
 
 
@@ -25,6 +26,11 @@ def _gated(
     declared: AnyOp, gate: Operand, up: Operand | None, swapped: bool, **params: Any
 ) -> Tensor:
     who = declared.name.lower()
+    swapped = checks.flag(who, "swapped", swapped)
+    if checks.is_integer(up):
+        raise ShapeError(
+            f"{who}: it splits the last axis, and its second argument is up, not an axis; got {up}"
+        )
     if up is None:
         packed = checks.ranked(who, "the input", gate)
         half = packed.shape[-1] // 2
@@ -47,7 +53,7 @@ def glu(name: str, activation: AnyOp) -> AnyOp:
     build.__name__ = build.__qualname__ = name
     build.__doc__ = f"`{activation.name.lower()}(gate) * up`, of two tensors or the halves of one."
     declared = elementwise(lambda m, gate, up: formula(m, gate) * up, flops)(build)
-    declared.decomposition(lambda node: activation(node.inputs[0]) * node.inputs[1])
+    declared.decomposition(lambda node: activation(as_floats(node.inputs[0])) * node.inputs[1])
     return declared
 
 

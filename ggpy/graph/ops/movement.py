@@ -58,6 +58,17 @@ def dense(x: Tensor, dtype: str | None = None) -> Tensor:
     return x if x.whole else cont(x)
 
 
+def as_floats(x: Tensor) -> Tensor:
+    """For a decomposition that computes in f32, with ops that would keep i32."""
+    return cast(x, "f32") if x.dtype == "i32" else x
+
+
+def copied_operands(node: Tensor) -> Iterator[Limit]:
+    """The limits of an op that puts its first two inputs' values in one tensor."""
+    for x in node.inputs[:2]:
+        yield from checks.preserved(node.op.name.lower(), x, node.dtype)
+
+
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
     """A view; the caller has checked that the shapes fit."""
     return x if x.shape == shape else x.viewed(x.layout.broadcast(shape))
@@ -86,7 +97,7 @@ def _copied_from_a_broadcast(node: Tensor) -> Tensor:
     return cont(broadcast(x[(None, slice(None)) * x.ndim], tuple(shape))).reshape(node.shape)
 
 
-@op(Kind.GATHER, flops=0)
+@op(Kind.GATHER, flops=0, limits=copied_operands)
 def concat(a: Operand, b: Operand, axis: int = -1) -> Tensor:
     """`a` and then `b` along an axis, counted as NumPy does."""
     a, b = checks.ranked("concat", "a", a), checks.ranked("concat", "b", b)
@@ -97,7 +108,7 @@ def concat(a: Operand, b: Operand, axis: int = -1) -> Tensor:
     dtype = moved_dtype(a, b)
     if not a.shape[axis] or not b.shape[axis]:
         only = a if a.shape[axis] else b
-        return only if only.dtype == dtype else cast(only, dtype)
+        return only if only.dtype in (dtype, "i32") else cast(only, dtype)
     return Tensor(concat, (*before, a.shape[axis] + b.shape[axis], *after), dtype, a, b, axis=axis)
 
 
@@ -144,6 +155,7 @@ def _rows_written(node: Tensor) -> Iterator[Limit]:
     table, _, ids = node.inputs
     axes = ids.ndim if table.ndim == 2 else 1
     yield Limit("set_rows: ids", ids, table.shape[-2], distinct=True, axes=axes)
+    yield from copied_operands(node)
 
 
 @op(Kind.SCATTER, flops=0, limits=_rows_written)

@@ -9,10 +9,20 @@ import numpy as np
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
 from ggpy.graph.layout import Layout, as_shape, broadcast_shape
-from ggpy.graph.leaves import Literal, as_tensor, const
+from ggpy.graph.leaves import Literal, as_tensor, const, scalar
 from ggpy.graph.op import Kind, Limit, op
-from ggpy.graph.ops.elementwise import equal, less, where
-from ggpy.graph.ops.movement import broadcast, cast, cont, dense, get_rows, joined, moved_dtype
+from ggpy.graph.ops.elementwise import equal, less, needs_i32, where
+from ggpy.graph.ops.movement import (
+    as_floats,
+    broadcast,
+    cast,
+    cont,
+    copied_operands,
+    dense,
+    get_rows,
+    joined,
+    moved_dtype,
+)
 from ggpy.graph.tensor import Operand, Tensor
 
 Margins = tuple[tuple[int, int], ...]
@@ -37,8 +47,17 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: str 
     if not step or not all(map(math.isfinite, (*numbers, (stop - start) / step))):
         raise ShapeError(f"arange: expected finite numbers and a step that is not 0; got {given}")
     count = max(math.ceil((stop - start) / step), 0)
-    dtypes.convert("arange", np.array([start, step, start + step * max(count - 1, 0)]), dtype)
-    return Tensor(arange, (count,), dtype, Literal(start, dtype), Literal(step, dtype))
+    ends = [start, start + step * max(count - 1, 0)]
+    dtypes.convert("arange", np.array([step, *ends], float), dtype)
+    node = Tensor(arange, (count,), dtype, *(scalar("arange", x, dtype) for x in (start, step)))
+    if dtype == "f32" and checks.is_integer(start) and checks.is_integer(step):
+        # Far from zero, f32 holds only the multiples of a power of two.
+        shared = math.gcd(int(start), int(step) if count > 1 else 0)
+        if max(abs(int(x)) for x in ends) > dtypes.WHOLE_UP_TO["f32"] * (shared & -shared):
+            raise ShapeError(
+                f'arange: f32 cannot hold these integers; use dtype="i32"; got {given}'
+            )
+    return node
 
 
 @arange.decomposition
@@ -59,7 +78,8 @@ def fill(x: Any, value: float) -> Tensor:
     shape = like[0].shape if like else as_shape("fill", x)
     if not isinstance(value, int | float | np.integer | np.floating):
         raise ShapeError(f"fill: value must be a number; got {value!r}")
-    return Tensor(fill, shape, "f32", Literal(float(value)), *like)
+    dtype = "i32" if needs_i32(value) else "f32"
+    return Tensor(fill, shape, dtype, scalar("fill", value, dtype), *like)
 
 
 @fill.decomposition
@@ -74,6 +94,7 @@ def pad(x: Operand, widths: Sequence[Any], value: float = 0.0, *, circular: bool
     `widths` has an entry for each of the last axes: `(before, after)`, or a number to go after.
     """
     x = checks.ranked("pad", "the input", x)
+    circular = checks.flag("pad", "circular", circular)
     listed = list(widths) if isinstance(widths, list | tuple) else None
     pairs = [as_shape("pad", w if np.iterable(w) else (0, w)) for w in listed or ()]
     if listed is None or len(pairs) > x.ndim or any(len(pair) != 2 for pair in pairs):
@@ -89,7 +110,7 @@ def pad(x: Operand, widths: Sequence[Any], value: float = 0.0, *, circular: bool
     shape = tuple(size + sum(pair) for pair, size in zip(margins, x.shape))
     if not x.size:
         return broadcast(Literal(filler, dtype), shape)
-    return Tensor(pad, shape, dtype, x, margins=margins, value=filler, circular=bool(circular))
+    return Tensor(pad, shape, dtype, x, margins=margins, value=filler, circular=circular)
 
 
 def padded(x: Tensor, margins: Margins, value: float = 0.0) -> Tensor:
@@ -148,7 +169,7 @@ def _where_places_compare(node: Tensor) -> Tensor:
     return where(strictly, 0, x) if part.endswith("diag") else where(strictly, x, 0)
 
 
-@op(Kind.GATHER)
+@op(Kind.GATHER, limits=copied_operands)
 def set(a: Operand, b: Operand, index: Any) -> Tensor:
     """`a` with `a[index] = b`, for an index of integers and slices. `b` is broadcast to fit."""
     a = checks.ranked("set", "a", a)
@@ -165,8 +186,6 @@ def set(a: Operand, b: Operand, index: Any) -> Tensor:
     picked = [range(size)[item] for size, item in zip(a.shape, items)]
     ranges = tuple(at if isinstance(at, range) else range(at, at + 1) for at in picked)
     dtype = moved_dtype(a)
-    if dtype == "i32" and b.dtype != "i32":
-        b = cast(b, "i32")
     b = broadcast(b, shape).reshape(tuple(map(len, ranges)))
     return Tensor(set, a.shape, dtype, a, b, ranges=ranges)
 
@@ -174,6 +193,8 @@ def set(a: Operand, b: Operand, index: Any) -> Tensor:
 @set.decomposition
 def _where_the_patch_lies(node: Tensor) -> Tensor:
     a, b = node.inputs
+    if a.dtype == "i32" and b.dtype != "i32":
+        b = cast(b, "i32")
 
     def laid_over(patch: Tensor) -> Tensor:
         for axis, picked in enumerate(node.params["ranges"]):
@@ -214,4 +235,4 @@ def add_id(x: Operand, table: Operand, ids: Operand) -> Tensor:
 @add_id.decomposition
 def _plus_gathered_rows(node: Tensor) -> Tensor:
     x, table, ids = node.inputs
-    return dense(x + get_rows(table, ids), "f32")
+    return dense(as_floats(x) + get_rows(table, ids), "f32")

@@ -17,6 +17,7 @@ from ggpy.graph.op import Alternative, AnyOp, Kind, Limit, op, structural
 from ggpy.graph.ops import delta_chunks
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, softplus, where
 from ggpy.graph.ops.movement import (
+    as_floats,
     broadcast,
     dense,
     joined,
@@ -138,7 +139,7 @@ def _nodes(
     sequences, _, heads, size = shape
     cells = (sequences, heads, size, size if state_width is None else state_width)
     state = dense(checks.pool(who, state, cells, slots), "f32")
-    operands = vectors | {"state": state}
+    operands = {name: as_floats(x) for name, x in vectors.items()} | {"state": state}
     operands |= checks.per_sequence(who, sequences, slots=slots, lengths=lengths)
     out = Tensor(declared, shape, "f32", *operands.values(), roles=tuple(operands), **params)
     return (out, new_state(out)) if out.size and state.size else (zeros(shape), state)
@@ -250,7 +251,8 @@ def gated_delta_net(
     _check_shared_heads(who, "q and k", vectors["q"], v.shape)
     vectors["g"] = checks.shaped(who, "g", g, (*v.shape[:3], 1) if g.shape[3] == 1 else v.shape)
     vectors["beta"] = checks.shaped(who, "beta", beta, (*v.shape[:3], 1))
-    return _nodes(gated_delta_net, v.shape, vectors, state, slots, lengths, grouped=bool(grouped))
+    grouped = checks.flag("gated_delta_net", "grouped", grouped)
+    return _nodes(gated_delta_net, v.shape, vectors, state, slots, lengths, grouped=grouped)
 
 
 @_rule(gated_delta_net)

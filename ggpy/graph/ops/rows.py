@@ -1,19 +1,20 @@
 """Ops over the last axis. All but the two reductions are written in simpler ops."""
 
 import math
+from collections.abc import Iterator
 
 from ggpy.errors import ShapeError
-from ggpy.graph import checks
+from ggpy.graph import checks, dtypes
 from ggpy.graph.leaves import as_tensor
-from ggpy.graph.op import AnyOp, Kind, op
+from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
 from ggpy.graph.ops.masks import additive, sloped
-from ggpy.graph.ops.movement import cast, concat, zeros
+from ggpy.graph.ops.movement import as_floats, cast, concat, zeros
 from ggpy.graph.ops.positional import arange
+from ggpy.graph.ranges import ANY_I32, integer_range
 from ggpy.graph.tensor import Operand, Tensor
 
-MAX_EXACT = 2**24
-"""f32 holds every integer up to this."""
+MAX_EXACT = dtypes.WHOLE_UP_TO["f32"]
 
 
 def _filled_rows(who: str, x: Operand) -> Tensor:
@@ -23,26 +24,39 @@ def _filled_rows(who: str, x: Operand) -> Tensor:
     return x
 
 
-@op(Kind.ROW)
+def reduced_dtype(x: Tensor) -> str:
+    return "i32" if x.dtype == "i32" else "f32"
+
+
+def sums_fit(node: Tensor) -> Iterator[Limit]:
+    """A sum of integers that has wrapped is a multiple of 2**32 away from the sum in f32."""
+    if node.dtype == "i32" and integer_range(node) == ANY_I32:
+        gap = node.op(cast(node.inputs[0], "f32")) - cast(node, "f32")
+        wraps = cast(gap * 2.0**-31, "i32")
+        fault = "a sum does not fit in i32; cast the input to f32"
+        yield Limit(node.op.name.lower(), wraps, 1, fault=fault)
+
+
+@op(Kind.ROW, limits=sums_fit)
 def sum_rows(x: Operand) -> Tensor:
     """The sum over the last axis, which stays, with size 1."""
     x = checks.ranked("sum_rows", "the input", x)
-    shape = (*x.shape[:-1], 1)
-    return Tensor(sum_rows, shape, "f32", x) if x.shape[-1] else zeros(shape)
+    shape, dtype = (*x.shape[:-1], 1), reduced_dtype(x)
+    return Tensor(sum_rows, shape, dtype, x) if x.shape[-1] else zeros(shape, dtype)
 
 
 @op(Kind.ROW)
 def max_rows(x: Operand) -> Tensor:
     """The largest value that is not NaN in each row, or -inf."""
     x = _filled_rows("max_rows", x)
-    return Tensor(max_rows, (*x.shape[:-1], 1), "f32", x)
+    return Tensor(max_rows, (*x.shape[:-1], 1), reduced_dtype(x), x)
 
 
-@op(Kind.ROW, rows=lambda node: (1, node.inputs[0].size))
+@op(Kind.ROW, rows=lambda node: (1, node.inputs[0].size), limits=sums_fit)
 def sum(x: Operand) -> Tensor:
     """The sum of all values, with the shape `()`."""
     x = as_tensor("sum", x)
-    return Tensor(sum, (), "f32", x) if x.size else zeros(())
+    return Tensor(sum, (), reduced_dtype(x), x) if x.size else zeros((), reduced_dtype(x))
 
 
 @sum.decomposition
@@ -60,7 +74,7 @@ def mean(x: Operand) -> Tensor:
 @mean.decomposition
 def _sum_over_width(node: Tensor) -> Tensor:
     (x,) = node.inputs
-    return sum_rows(x) / x.shape[-1]
+    return sum_rows(as_floats(x)) / x.shape[-1]
 
 
 @op(Kind.ROW, flops=4, bound=lambda node: node.inputs[0].shape[-1])
@@ -74,7 +88,7 @@ def argmax(x: Operand) -> Tensor:
 
 @argmax.decomposition
 def _first_place_of_the_largest(node: Tensor) -> Tensor:
-    (x,) = node.inputs
+    x = as_floats(node.inputs[0])
     width = x.shape[-1]
     first = -max_rows(where(equal(x, max_rows(x)), arange(0, -width, -1), -width))
     return cast(where(less(first, width), first, 0.0), "i32").reshape(node.shape)
@@ -83,7 +97,9 @@ def _first_place_of_the_largest(node: Tensor) -> Tensor:
 def _normalisation(declared: AnyOp, x: Operand, eps: float) -> Tensor:
     who = declared.name.lower()
     x = checks.ranked(who, "the input", x)
-    return Tensor(declared, x.shape, "f32", x, eps=checks.number(who, "eps", eps, least=0))
+    checked = checks.number(who, "eps", eps, least=0)
+    checks.no_axis(who, "eps", eps, x, "eps as a float")
+    return Tensor(declared, x.shape, "f32", x, eps=checked)
 
 
 @op(Kind.ROW, flops=5)
@@ -168,7 +184,8 @@ def soft_max(
     """The softmax of each row of `x * scale + mask`.
 
     For `x[..., heads, tokens, keys]`, a `max_bias` gives each head its ALiBi slope, which scales
-    the mask, and `sinks[heads]` are scores that take a share and have no column.
+    the mask, and `sinks[heads]` are scores that take a share and have no column. A boolean mask
+    keeps the scores where it is true. A score that is masked by -inf or False may hold anything.
     """
     x = checks.ranked("soft_max", "the input", x)
     operands = {"x": x}
@@ -189,7 +206,8 @@ def _shifted_exponentials(node: Tensor) -> Tensor:
     x, mask, sinks = node.inputs[0], node.operands.get("mask"), node.operands.get("sinks")
     scores, max_bias = x * node.params["scale"], node.params["max_bias"]
     if mask is not None:
-        scores = scores + (sloped(mask, x.shape[-3], max_bias) if max_bias else mask)
+        added = sloped(mask, x.shape[-3], max_bias) if max_bias else mask
+        scores = where(equal(mask, -math.inf), -math.inf, scores + added)  # it may hide a NaN
     top = max_rows(scores)
     if sinks is not None:
         top = maximum(top, sinks[:, None, None])

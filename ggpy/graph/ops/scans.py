@@ -7,22 +7,26 @@ from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, where
 from ggpy.graph.ops.movement import broadcast, cont, dense, joined
 from ggpy.graph.ops.positional import pad, places
+from ggpy.graph.ops.rows import reduced_dtype, sums_fit
 from ggpy.graph.tensor import Operand, Tensor
 
 
-@op(Kind.OTHER)
+@op(Kind.OTHER, limits=sums_fit)
 def cumsum(x: Operand) -> Tensor:
     """The running sum along each row, each value included in its own."""
     x = checks.ranked("cumsum", "the input", x)
-    return Tensor(cumsum, x.shape, "f32", dense(x, "f32"))
+    return Tensor(cumsum, x.shape, reduced_dtype(x), dense(x, reduced_dtype(x)))
 
 
-@cumsum.decomposition
-def _by_doubling(node: Tensor) -> Tensor:
-    (x,) = node.inputs
+def by_doubling(x: Tensor) -> Tensor:
+    """The running sums, from additions alone."""
+    total = x
     for power in range((x.shape[-1] - 1).bit_length()):
-        x = x + pad(x[..., : -(2**power)], [(2**power, 0)])
-    return cont(x) if x is node.inputs[0] else x
+        total = total + pad(total[..., : -(2**power)], [(2**power, 0)])
+    return cont(x) if total is x else total
+
+
+cumsum.decomposition(lambda node: by_doubling(node.inputs[0]))
 
 
 @op(Kind.OTHER, flops=lambda node: node.size * node.shape[-2])
@@ -35,6 +39,8 @@ def solve_tri(
     A kernel always solves the default form, for `a[..., n, n]` and `b[..., n, k]` of one batch.
     """
     a, b = checks.ranked("solve_tri", "a", a, 2), checks.ranked("solve_tri", "b", b, 2)
+    flags = {"left": left, "lower": lower, "uni": uni}
+    left, lower, uni = (checks.flag("solve_tri", name, value) for name, value in flags.items())
     size = b.shape[-2 if left else -1]
     if a.shape[-2:] != (size, size):
         raise ShapeError(f"solve_tri: b {b.shape} needs matrices of {(size, size)}; a is {a.shape}")

@@ -11,7 +11,7 @@ from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, less, where
 from ggpy.graph.ops.movement import cast, dense
 from ggpy.graph.ops.positional import arange
-from ggpy.graph.ops.rows import sum_rows
+from ggpy.graph.ops.rows import reduced_dtype, sum_rows
 from ggpy.graph.tensor import Operand, Tensor
 
 MAX_COMPARISONS = 2**26
@@ -29,10 +29,11 @@ def _row_length(node: Tensor) -> int:
 
 @op(Kind.OTHER, flops=_flops, bound=_row_length)
 def argsort(x: Operand, order: str | int = "asc") -> Tensor:
-    """The i32 indices that sort each row: "asc" (ggml's 0) or "desc" (1)."""
+    """The i32 indices that sort each row: "asc" or "desc"."""
     x = checks.ranked("argsort", "the input", x)
+    checks.no_axis("argsort", "the order", order, x, '"asc" or "desc"')
     order = checks.choice("argsort", "order", order, checks.numbered(("asc", "desc")))
-    return Tensor(argsort, x.shape, "i32", dense(x, "f32"), descending=order == "desc")
+    return Tensor(argsort, x.shape, "i32", dense(x, reduced_dtype(x)), descending=order == "desc")
 
 
 @argsort.decomposition
@@ -57,7 +58,7 @@ def top_k(x: Operand, k: int) -> Tensor:
     """The i32 indices of the `k` largest values of each row, the largest first."""
     x = checks.ranked("top_k", "the input", x)
     k = checks.integer("top_k", "k", k, 0, x.shape[-1])
-    return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, "f32"))
+    return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, reduced_dtype(x)))
 
 
 @top_k.decomposition

@@ -64,7 +64,12 @@ def _slid(x: Tensor, windows: tuple[Window, ...], filler: float = 0.0) -> Tensor
     return x.viewed(Layout(shape, (*strides[:outer], *moves, *taps), x.layout.offset))
 
 
-@op(Kind.GATHER, flops=0)
+def _copied_input(node: Tensor) -> Iterator[Limit]:
+    if node.params.get("mode") != "avg":
+        yield from checks.preserved(node.op.name.lower(), node.inputs[0], node.dtype)
+
+
+@op(Kind.GATHER, flops=0, limits=_copied_input)
 def im2col(
     kernel: Operand,
     x: Operand,
@@ -82,6 +87,7 @@ def im2col(
     The kernel `[outputs, channels, height, width]` gives only its shape. The arguments are strides,
     paddings and dilations. Without `is_2d`, neither tensor has a height.
     """
+    is_2d = checks.flag("im2col", "is_2d", is_2d)
     axes = "channels, height, width" if is_2d else "channels, width"
     kernel = checks.laid_out("im2col", "the kernel", kernel, f"outputs, {axes}")
     x = checks.laid_out("im2col", "the input", x, f"batch, {axes}")
@@ -108,7 +114,7 @@ def _pooled_rows(node: Tensor) -> tuple[int, int]:
     return node.size, math.prod(window.size for window in node.params["windows"])
 
 
-@op(Kind.ROW, rows=_pooled_rows)
+@op(Kind.ROW, rows=_pooled_rows, limits=_copied_input)
 def pool_2d(
     x: Operand, mode: str | int, k0: int, k1: int, s0: int, s1: int, p0: int = 0, p1: int = 0
 ) -> Tensor:

@@ -77,6 +77,11 @@ def _causal(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.broadcast_to(np.where(seen, 0, -np.inf), shape)
 
 
+def _wild_where_masked(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    wild = rng.choice([np.nan, np.inf], shape)
+    return np.where(_causal(rng, shape) == 0, rng.standard_normal(shape), wild)
+
+
 def _rows_apart(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.standard_normal(shape) * 10.0 ** rng.integers(-6, 7, (*shape[:-1], 1))
 
@@ -92,6 +97,7 @@ UNIT_ROWS = Values("unit_rows", _unit_rows)
 ROWS_APART = Values("rows_apart", _rows_apart)
 MASK = Values("mask", _mask)
 CAUSAL = Values("causal", _causal)
+WILD_WHERE_MASKED = Values("wild_where_masked", _wild_where_masked)  # by CAUSAL
 # Where exponentials overflow, where f16 does, and where f32 stops holding fractions.
 EXTREME = one_of(
     "extreme", *_signed(1e-30, 1e-7, 0.5, 9, 17, 45, 87, 89, 104, 7e4, 2**23 + 1, 1e12), uneven=True

@@ -75,5 +75,8 @@ def _soft_max() -> Iterator[Case]:
         x, mask = Data((2, heads, 4, 100)), Data((4, 100), "f16", values.MASK)
         sinks = Data((heads,), values=values.normal(mean=4)) if has_sinks else None
         yield call(gg.soft_max, x=x, mask=mask, max_bias=max_bias, sinks=sinks)
+    for width in (5, 100):
+        x = Data((3, 4, width), values=values.WILD_WHERE_MASKED)
+        yield call(gg.soft_max, x=x, mask=Data((4, width), values=values.CAUSAL))
     for scale in (0.0, -2.0, 50.0):
         yield call(gg.soft_max, x=Data((3, 100)), scale=scale)

@@ -54,6 +54,7 @@ def _with_indices(case: Case) -> Case:
     allowed = {
         x.values.base.name: (values.distinct if x.distinct else values.below)(x.stop)
         for x in limits
+        if x.fault is None
     }
     whole = {name: x for name, x in case.operands.items() if x.dtype == "i32"}
     drawn = {name: allowed.get(name, values.below(64)) for name in whole}
