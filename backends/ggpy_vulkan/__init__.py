@@ -1,4 +1,4 @@
-"""The "vulkan" backend: generated GLSL compute shaders, replayed as one command buffer."""
+"""The "vulkan" backend: generated GLSL compute shaders, replayed from recorded command buffers."""
 
 from ggpy_vulkan.backend import VulkanBackend
 

@@ -7,6 +7,7 @@ from ggpy.codegen.arguments import attention_arguments, attention_options, in_ru
 from ggpy.codegen.skeletons import float_literal
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.launch import Argument, Card, Counters, Launch, Launches, Scratch
+from ggpy_vulkan.shares import joined, use_shares
 from ggpy_vulkan.source import RUN, Shader, filled
 
 FEW_QUERIES = 16
@@ -78,8 +79,9 @@ def attention_launches(span: Span) -> Launches:
         slots: dict[str, object] = {**tile._asdict(), "matrices": int(tile.matrices)}
         slots |= _readers("q", q) | _readers("k", k) | _readers("v", v)
         scale = float_literal(node.params["scale"])
+        slots["masked"] = "mask" in node.operands
+        use_shares(shader)
         shader.headers += [
-            filled("shares.comp"),
             filled("attention_tile.comp", size=size, value_size=value_size, scale=scale, **slots),
             filled("attend_matrices.comp" if tile.matrices else "attend_exactly.comp"),
         ]
@@ -103,6 +105,6 @@ def attention_launches(span: Span) -> Launches:
             "scratch": Scratch(shared_tiles * shares * own_quads * shader.threads * 16),
             "counters": Counters(shared_tiles),
         }
-        return [shader.launch("attention", source, arguments, tiles * shares)]
+        return joined(shader.launch("attention", source, arguments, tiles * shares), shares, card)
 
     return launches

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 import ggpy as gg
 from ggpy.backend import Buffer, Buffers, Rates, Task
 from ggpy.codegen.planes import in_planes
+from ggpy.forks import pause_for_forks
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.span import Options
-from ggpy_vulkan.compiler import INSTALL, find_compiler
+from ggpy_vulkan.compiler import find_compiler, within_reach
 from ggpy_vulkan.dispatches import Dispatches
+from ggpy_vulkan.driver.loader import load_binding
 from ggpy_vulkan.registry import registry
 from ggpy_vulkan.scales import f16_scale
 
@@ -27,15 +30,10 @@ LARGEST_MAPPED = 4096
 
 def adapters() -> "list[Adapter]":
     """The devices that the drivers list, best first."""
-    try:
-        from ggpy_vulkan.driver import adapter
-    except ImportError as error:
-        raise gg.BackendError(f"vulkan: {error}; {INSTALL}") from None
-    except OSError:
-        raise gg.BackendError(
-            "vulkan: the Vulkan loader is missing; install your GPU's driver "
-            "(with libvulkan1 on Debian and Ubuntu, or MoltenVK and vulkan-loader on macOS)"
-        ) from None
+    load_binding()
+    from ggpy_vulkan.driver import adapter, instance
+
+    instance.refuse_in_a_fork("vulkan")
     return adapter.adapters()
 
 
@@ -61,12 +59,14 @@ class VulkanBackend(gg.Backend):
             raise gg.BackendError(
                 f"{name}: {adapter.name} lacks {adapter.lacks}; a newer driver may have that"
             )
-        self.adapter, self.card = adapter, adapter.card
         self._compiler = find_compiler()
+        self.card = within_reach(adapter.card, self._compiler)
+        self.adapter = replace(adapter, card=self.card)
         self.description = f"{adapter.name}, {adapter.heap_bytes >> 20} MiB"
         self.hardware = adapter.name  # a new driver may report another size
         if adapter.kind == "software":
             self.priority = -1
+        pause_for_forks(self.lock)
 
     @functools.cached_property
     def device(self) -> "Device":
@@ -106,4 +106,7 @@ class VulkanBackend(gg.Backend):
         dispatches = Dispatches(tasks, buffers, self.card)
         self.claim_scratch(dispatches.scratch_bytes)
         scratch = self._allocate(dispatches.scratch_bytes)
-        return self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])
+        replay = self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])
+        if self.card.limits_loops and (endangered := dispatches.endangered()):
+            return functools.partial(self.device.run_or_undo, replay, [scratch, *endangered])
+        return replay

@@ -8,13 +8,18 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ggpy.codegen.cache import cached
 from ggpy.errors import BackendError
-from ggpy_vulkan.launch import Code
+from ggpy_vulkan.launch import Card, Code
 
-INSTALL = 'in the checkout, pip install ".[vulkan]"'
+NO_COMPILER = (
+    "vulkan: a GLSL compiler is needed; install glslc (the package glslc on Debian, Ubuntu and "
+    "Fedora, shaderc in Homebrew and conda-forge, or the Vulkan SDK), or, where slangpy has a "
+    'wheel, pip install ".[vulkan]" in the checkout'
+)
 SPIRV_VERSION = (1, 5, 0)
 _COMPUTE_STAGE = 6
 _Receiver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
@@ -55,7 +60,23 @@ def find_compiler() -> Path:
             return library
     if program := shutil.which("glslc"):
         return Path(program)
-    raise BackendError(f"vulkan: a GLSL compiler is needed; {INSTALL}")
+    raise BackendError(NO_COMPILER)
+
+
+def within_reach(card: Card, compiler: Path) -> Card:
+    """The card, without the features that a system's glslc is too old to express."""
+    if compiler.stem != "glslc":
+        return card
+
+    def knows(extension: str) -> bool:
+        source = f"#version 460\n#extension {extension} : require\nvoid main() {{}}\n"
+        return bool(_through_program(compiler, source.encode())[0])
+
+    return replace(
+        card,
+        byte_dots=card.byte_dots and knows("GL_EXT_integer_dot_product"),
+        matrices=card.matrices and knows("GL_KHR_cooperative_matrix"),
+    )
 
 
 def spirv(code: Code, compiler: Path) -> bytes:

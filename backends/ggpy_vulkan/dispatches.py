@@ -1,15 +1,20 @@
 """From a plan's tasks to dispatches, with their arguments as numbers and their barriers."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from ggpy import Backend, BackendError, Tensor
-from ggpy.backend import Buffer, Buffers, Copy, Task
+from ggpy import Backend, BackendError, Span, Tensor
+from ggpy.backend import Buffer, Buffers, Copy, Run, Task
 from ggpy.graph import dtypes
 from ggpy.rounding import ceil_div, round_up
+from ggpy.schedule import cost
 from ggpy_vulkan.hazards import Hazards, Range
-from ggpy_vulkan.launch import Argument, Card, Code, Counters, Launch, Scale, Scratch
+from ggpy_vulkan.launch import MOST_TRIPS, Argument, Card, Code, Counters, Launch, Scale, Scratch
 from ggpy_vulkan.source import Shader, filled
+
+PLAIN_FLOP = 4
+"""The work of an operation outside a matmul. One inside it, or a byte moved, counts as 1."""
 
 
 class Dispatch(NamedTuple):
@@ -17,6 +22,8 @@ class Dispatch(NamedTuple):
     blocks: int
     values: dict[str, float]
     waits: bool  # whether a barrier comes first
+    work: float
+    first_block: int = 0
 
 
 class Dispatches:
@@ -24,19 +31,20 @@ class Dispatches:
 
     def __init__(self, tasks: Sequence[Task], buffers: Buffers, card: Card) -> None:
         self._buffers = buffers
-        self._launches: list[tuple[Launch, Sequence[Argument]]] = []  # with what each writes
+        self._launches: list[tuple[Launch, Sequence[Argument], float]] = []  # outputs, and work
         for task in tasks:
             if isinstance(task, Copy):
-                self._launches.append((_copy(task, card), [task.destination]))
+                self._launches.append((_copy(task, card), [task.destination], task.source.nbytes))
             else:
-                self._launches += ((x, task.span.outputs) for x in task.launch(card))
-        for code in (launch.code for launch, _ in self._launches):
+                work = _work(task.span)
+                self._launches += ((x, task.span.outputs, work) for x in self._of(task, card))
+        for code in (launch.code for launch, *_ in self._launches):
             if code.shared_bytes > card.shared_bytes:
                 raise BackendError(
                     f"vulkan: the shader {code.name} needs {code.shared_bytes:,} bytes of shared "
                     f"memory, and this device has {card.shared_bytes:,}; try fuse=False"
                 )
-        arguments = [x for launch, _ in self._launches for x in launch.arguments.values()]
+        arguments = [x for launch, *_ in self._launches for x in launch.arguments.values()]
         words = max((x.words for x in arguments if isinstance(x, Counters)), default=0)
         self._counter_bytes = round_up(4 * words, Backend.alignment)  # they come first
         most = max((x.stop for x in arguments if isinstance(x, Scratch)), default=0)
@@ -44,9 +52,17 @@ class Dispatches:
         self.used = [buffers(x.base) for x in arguments if isinstance(x, Tensor)]
         self.used += (x for x in arguments if isinstance(x, Buffer))
 
+    def endangered(self) -> list[Buffer]:
+        """All that is written, if a block has enough work for a thread to make MOST_TRIPS."""
+        if all(work < MOST_TRIPS * launch.blocks for launch, _, work in self._launches):
+            return []
+        outputs = (x for _, own, _ in self._launches for x in own)
+        written = (self._buffers(x) if isinstance(x, Tensor) else x for x in outputs)
+        return list(dict.fromkeys(x for x in written if isinstance(x, Buffer)))
+
     def resolved(self, scratch: Buffer) -> Iterator[Dispatch]:
         hazards = Hazards()
-        for launch, outputs in self._launches:
+        for launch, outputs, work in self._launches:
             reads: list[Range] = []
             writes: list[Range] = []
             values: dict[str, float] = {}
@@ -54,7 +70,7 @@ class Dispatches:
                 if isinstance(argument, int):
                     values[name] = argument
                 elif isinstance(argument, Scale):
-                    values[name] = self._buffers(argument.weights).memory.f16_scale
+                    values[name] = self._f16_scale(argument)
                 else:
                     buffer, first = self._place(argument, scratch)
                     start = buffer.memory.address + buffer.offset
@@ -62,7 +78,19 @@ class Dispatches:
                     written = own or any(argument is x for x in outputs)
                     (writes if written else reads).append((start, start + buffer.nbytes))
                     values[name] = start + first
-            yield Dispatch(launch.code, launch.blocks, values, hazards.must_wait(reads, writes))
+            waits = hazards.must_wait(reads, writes)
+            yield Dispatch(launch.code, launch.blocks, values, waits, 0 if launch.light else work)
+
+    def _of(self, task: Run, card: Card) -> list[Launch]:
+        """A matmul stays in f32 if f16 cannot hold all rows of its weights."""
+        launches = task.launch(card)
+        scales = (x for each in launches for x in each.arguments.values() if isinstance(x, Scale))
+        if all(map(self._f16_scale, scales)):
+            return launches
+        return task.launch(replace(card, matrices=False))
+
+    def _f16_scale(self, scale: Scale) -> float:
+        return self._buffers(scale.weights).memory.f16_scale
 
     def _place(
         self, argument: Tensor | Buffer | Scratch | Counters, scratch: Buffer
@@ -76,6 +104,11 @@ class Dispatches:
             return argument, 0
         first = dtypes.nbytes((argument.layout.offset,), argument.dtype)
         return self._buffers(argument.base), first
+
+
+def _work(span: Span) -> float:
+    plain, matmul = cost.flops(span)
+    return max(PLAIN_FLOP * plain + matmul, cost.traffic(span))
 
 
 def _copy(task: Copy, card: Card) -> Launch:

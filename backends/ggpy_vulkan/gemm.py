@@ -1,6 +1,7 @@
 """A matmul program for many rows: a kernel for the prologues, and one for tiles of the rest."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from ggpy.codegen.lower import Lowered
@@ -9,10 +10,12 @@ from ggpy.codegen.program import PERIOD, ROWS, Program, RowProgram
 from ggpy.codegen.scratch import SCALES, STEP, Planes
 from ggpy.codegen.skeletons import branches
 from ggpy.codegen.writer import Team
+from ggpy.graph.leaves import Const
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.groups import Groups
-from ggpy_vulkan.launch import Argument, Card, Code, Counters, Field, Launch, Scratch
+from ggpy_vulkan.launch import MOST_TRIPS, Argument, Card, Code, Counters, Field, Launch, Scratch
 from ggpy_vulkan.prologues import SCRATCH, Prologues, plane_address
+from ggpy_vulkan.shares import joined, use_shares
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, weights_slots
 
 BAND = 16
@@ -28,6 +31,11 @@ PROCESSOR_THREADS = 256
 LEAST_STEPS = 4
 """In a share of the depth, for each of a thread's rows; fewer would not pay for the joining."""
 MOST_SHARES = 8
+LONG_EXACT, LONG_MATRICES = 16 << 10, 64 << 10
+"""Up to this K, a tile keeps one f32 sum, which then takes 4,096 additions."""
+SEGMENTS = 32
+"""Past that, it sums segments of K that are this many times shorter."""
+EXACT_STEP = 32
 
 
 class Tile(NamedTuple):
@@ -63,6 +71,7 @@ def _tile(program: Program, card: Card, matrices: bool, short: bool) -> Tile:
         team = card.subgroup // BAND
         depth = min(prologue.width for prologue in program.prologues)
         tall = most_dots == 1 and max(sum(part.width for part in program.parts), depth) >= WIDE
+        tall &= max(prologue.width for prologue in program.prologues) <= LONG_MATRICES
         shapes = [(2, 1)] if short else [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
         tiles = [Tile(team, 2, across, own_rows, 8 // team) for across, own_rows in shapes]
     else:
@@ -84,12 +93,13 @@ def _tile(program: Program, card: Card, matrices: bool, short: bool) -> Tile:
 def gemm_launches(lowered: Lowered, groups: Groups | None, fast: bool, card: Card) -> list[Launch]:
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
     short = (rows // groups.experts if groups else period) <= SHORT
-    gemm = _generated(lowered.program, fast and card.matrices, short, bool(groups), card)
+    matrices = fast and card.matrices and _scales_hold(lowered)
+    gemm = _generated(lowered.program, matrices, short, bool(groups), card)
     tile = gemm.tile
     row_tiles = groups.tiles(tile.rows) if groups else ceil_div(period, tile.rows)
     tiles = row_tiles * gemm.column_tiles * (1 if groups else rows // period)
     most = min(gemm.most_shares, PROCESSOR_THREADS * card.processors // (tiles * tile.threads))
-    shares = max(most, 1)
+    shares = max(most, gemm.least_shares)
     shared_tiles = tiles * (shares > 1)
     tile_bytes = 4 * tile.rows * tile.columns * _most_dots(lowered.program)
     parts = Scratch(shared_tiles * shares * tile_bytes, rows * gemm.planes.row_bytes)
@@ -97,7 +107,8 @@ def gemm_launches(lowered: Lowered, groups: Groups | None, fast: bool, card: Car
     more["counters"] = Counters(shared_tiles)
     if groups:
         more |= groups.lists(tile.rows, parts.stop)
-    launches = gemm.prologues.before(gemm.tiles, lowered, tiles * shares, **more)
+    *launches, last = gemm.prologues.before(gemm.tiles, lowered, tiles * shares, **more)
+    launches += joined(last, shares, card)
     return [groups.launch(card, tile.rows, parts.stop), *launches] if groups else launches
 
 
@@ -111,7 +122,9 @@ class _Gemm:
         self.tile = _tile(program, card, self.matrices, short)
         steps = max(product.dot.depth for product in products) // STEP
         shares = min(steps // (LEAST_STEPS * self.tile.own_rows), MOST_SHARES)
-        self.most_shares = 1 if card.software else shares
+        trips = sum(product.dot.depth for product in products) // 2  # more than a thread makes
+        self.least_shares = ceil_div(trips + 1, MOST_TRIPS) if card.limits_loops else 1
+        self.most_shares = max(1 if card.software else shares, self.least_shares)
         self.column_tiles = 0
         self.tiles = self._tiles_kernel(grouped)
         self.prologues = Prologues(program, self.planes, card)
@@ -126,7 +139,7 @@ class _Gemm:
         if self.most_shares > 1:
             shader.fields += [Field("shares", "int"), Field("parts", "address")]
             shader.fields.append(Field("counters", "address"))
-            shader.headers.append(filled("shares.comp"))
+            use_shares(shader)
             shader.headers.append(filled("tile_shares.comp", most_dots=_most_dots(self.program)))
         if self.matrices:
             shader.use_matrices()
@@ -138,6 +151,7 @@ class _Gemm:
             "tiles.comp",
             column_tiles=self.column_tiles,
             shares="shares" if self.most_shares > 1 else 1,
+            joining="JOINING" if self.most_shares > 1 else False,
             grouped=int(grouped),
             parts=branches("tile", bodies),
         )
@@ -153,10 +167,10 @@ class _Gemm:
         for at, product in products.items():
             slots = weights_slots(product) | {"sums": f"sums{at}", "width": part.width}
             slots["offset"] = offsets.name(part.values[at].args[0])
-            source, factor = self._product(shader, product, slots)
+            source, unscaled = self._product(shader, product, slots)
             multiply.append(source)
             results.append(f"vec4 own{at}[OWN_QUADS] = picked(sums{at}, r);")
-            results.append(epilogue.supply(at, f"own{at}[i / 4][i % 4]{factor}"))
+            results.append(epilogue.supply(at, unscaled.format(f"own{at}[i / 4][i % 4]")))
         return filled(
             "gemm.comp",
             first_tile=self.column_tiles,
@@ -170,16 +184,19 @@ class _Gemm:
     def _product(
         self, shader: Shader, product: Product, slots: dict[str, object]
     ) -> tuple[str, str]:
-        """The code that multiplies, and the factor that undoes its scaling."""
+        """The code that multiplies, and the format of a sum with its scaling undone."""
         dot = product.dot
         if not self.matrices or not _fits_f16(product):
             plane = plane_address(self.planes.start(dot, "f32", 4))
-            return filled("multiply_exactly.comp", plane=plane, **slots), ""
+            return _multiply("exactly", EXACT_STEP, LONG_EXACT, product, plane=plane, **slots), "{}"
         scale = "1.0" if product.dtype == "f16" else f"p{dot.weights.buffer}_scale"
         if product.dtype != "f16" and Field(scale, "float") not in shader.fields:
             shader.fields.append(Field(scale, "float"))
-        source = filled(
-            "multiply_matrices.comp",
+        source = _multiply(
+            "matrices",
+            STEP,
+            LONG_MATRICES,
+            product,
             plane=plane_address(self.planes.start(dot, "f16", 2)),
             scale=scale,
             direct=int(product.dtype == "f16" and in_whole_pieces(dot)),
@@ -187,10 +204,26 @@ class _Gemm:
             **slots,
         )
         scales = plane_address(self.planes.start(dot, SCALES, 4))
-        return source, f" * (read_f32({scales}, row) * inverse_power({scale}))"
+        if product.dtype == "f16":
+            return source, f"{{}} * read_f32({scales}, row)"
+        return source, f"times_powers({{}}, read_f32({scales}, row), inverse_power({scale}))"
 
 
 _generated = functools.lru_cache(1024)(_Gemm)
+
+
+def _multiply(how: str, step: int, longest: int, product: Product, **slots: object) -> str:
+    slots["segment"] = longest // SEGMENTS // step if product.dot.depth > longest else 0
+    return filled("multiply.comp", step=step, body=filled(f"multiply_{how}.comp", **slots), **slots)
+
+
+def _scales_hold(lowered: Lowered) -> bool:
+    """A const's scale suits its whole rows. A part of a row may be too small for it."""
+    program = lowered.program
+    dots = (part.values[at].data for part in program.parts for at in part.find("dot"))
+    weights = ((dot.depth, lowered.tensors[dot.weights.buffer]) for dot in dots)
+    scaled = ((depth, w) for depth, w in weights if isinstance(w, Const) and w.dtype != "f16")
+    return all(depth % math.prod(w.shape[-1:]) == 0 for depth, w in scaled)
 
 
 def _fits_f16(product: Product) -> bool:

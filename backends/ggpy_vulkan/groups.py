@@ -44,4 +44,5 @@ class Groups(NamedTuple):
             "experts": self.experts,
             "tile_rows": tile_rows,
         }
-        return shader.launch("groups", filled("groups.comp"), arguments, self.experts)
+        launch = shader.launch("groups", filled("groups.comp"), arguments, self.experts)
+        return launch._replace(light=True)

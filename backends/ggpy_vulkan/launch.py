@@ -7,6 +7,9 @@ from typing import NamedTuple
 from ggpy import Tensor
 from ggpy.backend import Buffer
 
+MOST_TRIPS = 65_535
+"""Where a device `limits_loops`, a thread's loops get this many iterations in all."""
+
 
 @dataclass(frozen=True)
 class Card:
@@ -20,9 +23,9 @@ class Card:
     short_stores: bool  # of 16 bits
     byte_dots: bool
     matrices: bool  # cooperative ones, 16 x 16 x 16, from f16 to f32
-    keeps_nan: bool  # whether a shader can ask for IEEE's NaN, infinity and signed zero
+    device_fences: bool  # whether a block can see what another block of its launch has stored
     software: bool  # it compiles slowly, so short code beats quick code
-    limits_loops: bool  # it silently ends a shader's loops after some number of trips
+    limits_loops: bool  # it silently ends a shader's loops after MOST_TRIPS
 
     @property
     def threads(self) -> int:
@@ -87,6 +90,7 @@ class Launch(NamedTuple):
     code: Code
     blocks: int
     arguments: Mapping[str, Argument]
+    light: bool = False  # whether another launch does nearly all of its span's work
 
 
 Launches = Callable[[Card], list[Launch]]

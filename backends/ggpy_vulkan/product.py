@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ggpy.codegen.products import Product
-from ggpy.codegen.program import Access
+from ggpy.codegen.program import LONGEST_SUM, Access
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.source import RUN, Shader, filled, weights_slots
 
@@ -41,6 +41,7 @@ class Multiplier:
         columns: int,
         held: float,
     ) -> None:
+        self._long_sum = product.dot.depth > LONGEST_SUM * lanes
         self._early = not shader.card.software
         self._subgroups = ceil_div(lanes, shader.card.subgroup)
         self._partials = RUN * shader.take(shader.threads // lanes * columns * self._subgroups)
@@ -58,6 +59,7 @@ class Multiplier:
         return filled(
             "product.comp",
             early=self._early,
+            long_sum=self._long_sum,
             fetch_more=filled("fetch.comp", first_trip="first_trip", **self._slots),
             activations=activations.expression,
             in_bytes=int(activations.in_bytes),

@@ -41,10 +41,8 @@ class Prologues:
         rows = lowered.sizes[ROWS]
         scratch = rows * self._planes.row_bytes
         own = max((body.blocks(rows) for body in self._bodies), default=0) * len(self._bodies)
-        launches = ((self._code, own), (code, blocks))
-        return [
-            program_launch(x, lowered, count, scratch, **more) for x, count in launches if count
-        ]
+        first = program_launch(self._code, lowered, own, scratch, **more)._replace(light=True)
+        return [first] * bool(own) + [program_launch(code, lowered, blocks, scratch, **more)]
 
     def _body(self, which: int) -> RowBody:
         planes = self._planes.of_prologue(which)

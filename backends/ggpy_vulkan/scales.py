@@ -6,32 +6,46 @@ import numpy as np
 
 from ggpy.codegen.planes import plane_blocks, plane_starts
 from ggpy.codegen.quants import FORMATS
+from ggpy.graph.dtypes import BLOCKS
 from ggpy.graph.leaves import Const
 
 LARGEST_GROUP_SCALE = 128
 """The most by which a group's own integer multiplies its block's `d` or `m`."""
+LEAST_NORMAL_F16 = 2.0**-14
 
 
 def f16_scale(const: Const, stored: np.ndarray) -> float:
-    """`stored` is what the device holds: the values, or their planes."""
-    bound = _quantised_bound(const, stored) if const.dtype in FORMATS else _largest_finite(stored)
-    return 2.0 ** min(max(14 - math.frexp(bound)[1], -126), 126)
+    """It is 0 if one scale cannot suit all rows. `stored` is the values, or their planes."""
+    if not const.size:
+        return 1.0
+    rows = math.prod(const.shape[:-1])
+    if const.dtype in FORMATS:
+        bounds = _quantised_bounds(const, stored, rows)
+    else:
+        bounds = _largest_finite(stored.reshape(rows, -1))
+    scale = 2.0 ** min(max(14 - math.frexp(bounds.max())[1], -126), 126)
+    return 0.0 if ((bounds > 0) & (bounds * scale < LEAST_NORMAL_F16)).any() else scale
 
 
-def _largest_finite(values: np.ndarray) -> float:
+def _largest_finite(rows: np.ndarray) -> np.ndarray:
     # As integers, floats sort by size within each sign, and NumPy compares them far more quickly.
-    flat, size = values.reshape(-1), values.itemsize
-    ends = [flat.view(f"{kind}{size}").max(initial=0, keepdims=True) for kind in "iu"]
-    sizes = np.abs([float(end.view(values.dtype)[0]) for end in ends])
-    return sizes.max() if np.isfinite(sizes).all() else _largest_finite(flat[np.isfinite(flat)])
+    ends = [rows.view(f"{kind}{rows.itemsize}").max(1, initial=0) for kind in "iu"]
+    with np.errstate(invalid="ignore"):
+        sizes = np.maximum(*(np.abs(end.view(rows.dtype).astype(float)) for end in ends))
+        if (spoilt := ~np.isfinite(sizes)).any():
+            finite = rows[spoilt]
+            finite[~np.isfinite(finite)] = 0
+            sizes[spoilt] = _largest_finite(finite)
+    return sizes
 
 
-def _quantised_bound(const: Const, planes: np.ndarray) -> float:
-    form, room, bound = FORMATS[const.dtype], plane_blocks(const), 0.0
+def _quantised_bounds(const: Const, planes: np.ndarray, rows: int) -> np.ndarray:
+    form, room, bounds = FORMATS[const.dtype], plane_blocks(const), np.zeros(rows)
+    blocks = const.size // BLOCKS[const.dtype].values
     for field, start in plane_starts(const.dtype).items():
-        plane = planes[start * room : (start + form.fields[field]) * room]
+        plane = planes[start * room :][: blocks * form.fields[field]].reshape(rows, -1)
         if field in ("d", "m"):
-            bound += _largest_finite(plane.view(np.float16))
-        elif field == "exponent":
-            bound += 2.0 ** (int(plane.max(initial=0)) - 128)
-    return bound * form.levels * (LARGEST_GROUP_SCALE if form.groups > 1 else 1)
+            bounds += _largest_finite(plane.view(np.float16))
+        elif field == "exponent":  # a block of zeros has 0
+            bounds += np.where((top := plane.max(1)) > 0, 2.0 ** (top - 128.0), 0)
+    return bounds * form.levels * (LARGEST_GROUP_SCALE if form.groups > 1 else 1)

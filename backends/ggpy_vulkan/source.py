@@ -69,7 +69,6 @@ class Shader:
             quads=max(self._most, 1),
             short_stores=int(card.short_stores),
             byte_dots=int(card.byte_dots),
-            keeps_nan=int(card.keeps_nan),
             matrices=int(self._matrices),
         )
         libraries = ("memory.comp", "subgroups.comp", "functions.comp", "weights.comp")

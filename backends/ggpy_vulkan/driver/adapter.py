@@ -33,6 +33,11 @@ BYTE_DOTS = "VK_KHR_shader_integer_dot_product"
 MATRICES = "VK_KHR_cooperative_matrix"
 BUDGET = "VK_EXT_memory_budget"
 USUAL_PROCESSORS = 24
+DISCRETE_WORK, INTEGRATED_WORK = 4e9, 2e9
+"""The operations in one submission, for each processor: about a tenth of a second on a slow GPU."""
+WEAK_PROCESSORS = 8
+"""What a GPU that is not discrete is trusted with in a submission, if it reports no number."""
+APPLE = 0x106B
 MOST_PUSH_BYTES = 256
 STAGING_BYTES = 32 << 20
 _VISIBLE, _COHERENT = (
@@ -60,6 +65,7 @@ class Adapter:
     driver: str  # changes whenever compiled pipelines go stale
     card: Card
     most_blocks: int  # in one dispatch
+    submission_work: float  # the most in one submission
     heap_bytes: int
     most_allocation_bytes: int
     staging_bytes: int
@@ -106,6 +112,9 @@ def _examined(handle: Any) -> Adapter:
         "Vulkan 1.2": ask.version >= VERSION_1_2,
         "buffer device addresses": ask("Vulkan12Features").bufferDeviceAddress,
         "64-bit integers in shaders": vk.vkGetPhysicalDeviceFeatures(handle).shaderInt64,
+        "NaN and infinity in shaders (SignedZeroInfNanPreserve)": (
+            ask("Vulkan12Properties").shaderSignedZeroInfNanPreserveFloat32
+        ),
     }
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     device_memory, host_memory, mapped_memory = _memory_types(memory, kind)
@@ -120,6 +129,7 @@ def _examined(handle: Any) -> Adapter:
         driver=f"{basics.deviceName} {basics.driverVersion} {list(basics.pipelineCacheUUID)}",
         card=_card(ask, kind == "software"),
         most_blocks=basics.limits.maxComputeWorkGroupCount[0],
+        submission_work=_submission_work(kind, _processors(ask)),
         heap_bytes=heap_bytes,
         most_allocation_bytes=min(ask("Vulkan11Properties").maxMemoryAllocationSize, heap_bytes),
         staging_bytes=STAGING_BYTES,
@@ -148,42 +158,63 @@ def _memory_types(memory: Any, kind: str) -> list[tuple[MemoryType, ...]]:
 def _card(ask: _Query, software: bool) -> Card:
     limits, groups = ask.basics.limits, ask("Vulkan11Properties")
     most = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024)
+    properties = ask("Vulkan12Properties")
+    on_metal = properties.driverID == vk.VK_DRIVER_ID_MOLTENVK
     shuffles = (
         groups.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         and groups.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
         and ask("SubgroupSizeControlFeatures", FULL_SUBGROUPS).computeFullSubgroups
         and groups.subgroupSize <= (64 if software else most)
+        # MoltenVK may report wider subgroups than Metal runs on AMD's and Intel's GPUs.
+        and (not on_metal or ask.basics.vendorID == APPLE)
     )
     subgroup = groups.subgroupSize if shuffles else 1
     dots = ask("ShaderIntegerDotProductProperties", BYTE_DOTS)
     quick_dots = dots.integerDotProduct4x8BitPackedSignedAccelerated
     has_dots = ask("ShaderIntegerDotProductFeatures", BYTE_DOTS).shaderIntegerDotProduct
-    properties = ask("Vulkan12Properties")
     return Card(
         subgroup=subgroup,
         most_threads=power_below(most),
         shared_bytes=limits.maxComputeSharedMemorySize,
         push_bytes=min(limits.maxPushConstantsSize, MOST_PUSH_BYTES),
-        processors=_processors(ask),
+        processors=_processors(ask) or USUAL_PROCESSORS,
         short_stores=bool(ask("Vulkan11Features").storageBuffer16BitAccess),
         byte_dots=bool(has_dots and quick_dots),
         matrices=subgroup in (32, 64) and most >= 4 * subgroup and _has_matrices(ask),
-        keeps_nan=bool(properties.shaderSignedZeroInfNanPreserveFloat32),
+        device_fences=not on_metal,  # they need Metal 3.2, and no property gives the version
         software=software,
         limits_loops=properties.driverID == vk.VK_DRIVER_ID_MESA_LLVMPIPE,
     )
 
 
 def _processors(ask: _Query) -> int:
+    """It is 0 where the driver does not say."""
     nvidia = ask("ShaderSMBuiltinsPropertiesNV", "VK_NV_shader_sm_builtins")
     amd = ask("ShaderCoreProperties2AMD", "VK_AMD_shader_core_properties2")
-    return nvidia.shaderSMCount or amd.activeComputeUnitCount or USUAL_PROCESSORS
+    return nvidia.shaderSMCount or amd.activeComputeUnitCount
+
+
+def _submission_work(kind: str, processors: int) -> float:
+    if kind == "discrete":
+        return DISCRETE_WORK * (processors or USUAL_PROCESSORS)
+    return INTEGRATED_WORK * (processors or WEAK_PROCESSORS)
+
+
+def _claims_matrices_falsely(ask: _Query) -> bool:
+    """AMD's own drivers claim them for every GPU. They came with RDNA3, as mixed byte dots did."""
+    own_drivers = (vk.VK_DRIVER_ID_AMD_PROPRIETARY, vk.VK_DRIVER_ID_AMD_OPEN_SOURCE)
+    dots = ask("ShaderIntegerDotProductProperties", BYTE_DOTS)
+    rdna = ask("SubgroupSizeControlProperties", FULL_SUBGROUPS).minSubgroupSize == 32
+    rdna3 = rdna and dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+    return ask("Vulkan12Properties").driverID in own_drivers and not rdna3
 
 
 def _has_matrices(ask: _Query) -> bool:
     features = ask("Vulkan12Features")
     offered = ask("CooperativeMatrixFeaturesKHR", MATRICES).cooperativeMatrix
     if not (offered and features.shaderFloat16 and features.vulkanMemoryModel):
+        return False
+    if _claims_matrices_falsely(ask):
         return False
     list_shapes = extension_function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
     count = ffi.new("uint32_t*")

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import itertools
+import os
 import threading
 import weakref
 from collections import deque
@@ -17,14 +19,17 @@ from ggpy.backend import Buffer
 from ggpy.errors import BackendError
 from ggpy_vulkan.dispatches import Dispatch
 from ggpy_vulkan.driver.adapter import Adapter
-from ggpy_vulkan.driver.instance import check
+from ggpy_vulkan.driver.instance import check, refuse_in_a_fork
 from ggpy_vulkan.driver.memory import Allocation, Heap
 from ggpy_vulkan.driver.opening import opened
 from ggpy_vulkan.driver.pipelines import Pipeline, Pipelines
-from ggpy_vulkan.driver.queue import Queue, after_all_work, between_shaders
+from ggpy_vulkan.driver.queue import Queue, Submission, after_all_work, between_shaders
 from ggpy_vulkan.fields import packed
-from ggpy_vulkan.launch import Code
+from ggpy_vulkan.launch import MOST_TRIPS, Code
+from ggpy_vulkan.submissions import submissions
 
+BLOCKS_PER_PROCESSOR = 4
+"""A submission is not made smaller than this, which would leave the device partly idle."""
 FAULTS = {
     vk.VkErrorDeviceLost: "the device was lost, as it is after a reset or a time-out of its "
     "driver; its plans and states are gone, so start the program again",
@@ -51,10 +56,28 @@ class _Guard:
             raise BackendError(f"{self._name}: {fault}") from None
 
 
+class _ParentsLock:
+    """A device's lock in a forked child. Nobody gets it, so nobody reaches the driver."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        return False
+
+    def __enter__(self) -> None:
+        refuse_in_a_fork(self._name)
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
 class Device:
     def __init__(self, name: str, adapter: Adapter, compiler: Path) -> None:
+        refuse_in_a_fork(name)
         self._name, self._adapter = name, adapter
-        self._lock = threading.Lock()
+        self._lock: Any = threading.Lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", _ParentsLock(name)))
         self._dropped: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._guard = _Guard(name, self._release_dropped)
         with self._guard:
@@ -83,11 +106,27 @@ class Device:
             data = self.queue.read(buffer.memory, buffer.offset, buffer.nbytes)
             if self.queue.alarm[0]:
                 self.queue.alarm[0] = 0
-                raise BackendError(
-                    f"{self._name}: {self._adapter.name} ends a shader's loops after 65,535 trips, "
-                    "so the last results and states are wrong; use shorter rows or the cpu backend"
-                )
+                raise self._cut_short()
         return data
+
+    def run_or_undo(self, replay: Callable[[], None], written: Sequence[Buffer]) -> None:
+        """For a driver that limits loops. If it ends one early, the buffers get their old bytes."""
+        wholes = [Buffer(x, 0, x.nbytes) for x in {buffer.memory for buffer in written}]
+        saved = [self.read(whole) for whole in wholes]
+        replay()
+        with self._lock, self._guard:
+            self.queue.finish()
+            if self.queue.alarm[0]:
+                self.queue.alarm[0] = 0
+                for whole, data in zip(wholes, saved):
+                    self.queue.write(whole.memory, 0, data)
+                raise self._cut_short()
+
+    def _cut_short(self) -> BackendError:
+        return BackendError(
+            f"{self._name}: {self._adapter.name} ends a shader's loops after {MOST_TRIPS:,} "
+            "iterations, and this call needs more; use shorter rows or the cpu backend"
+        )
 
     def record(self, dispatches: Sequence[Dispatch], used: Sequence[Buffer]) -> Callable[[], None]:
         with self._lock, self._guard:
@@ -98,37 +137,41 @@ class Device:
             tables = [table + bytes(-len(table) % 16) for table in tables]
             memory = self._allocate(sum(map(len, tables)))
             self.queue.write(memory, 0, np.frombuffer(b"".join(tables), np.uint8))
-            commands, latest = self.queue.new_commands(), 0
+            starts = itertools.accumulate(map(len, tables), initial=memory.address)
+            placed = (
+                x._replace(values=x.values | {"table": at}) for x, at in zip(dispatches, starts)
+            )
+            least_blocks = BLOCKS_PER_PROCESSOR * self._adapter.card.processors
+            groups = submissions(placed, self._adapter.submission_work, least_blocks)
+            recordings = [self.queue.new_commands() for _ in groups]
+            first, rest, latest = recordings[0], [Submission(x) for x in recordings[1:]], 0
 
             def replay(alive: object = (used, memory, pipelines)) -> None:
                 nonlocal latest
                 with self._lock, self._guard:
                     self.queue.wait(latest)  # a command buffer is in the queue only once
-                    latest = self.queue.submit(commands)
+                    latest = self.queue.submit(first, rest)
 
-            self._when_dropped(replay, self.queue.free_commands, commands)
-            self.queue.begin(commands)
-            after_all_work(commands)
-            address = memory.address
-            for dispatch, table in zip(dispatches, tables):
-                self._dispatch(commands, dispatch, pipelines, address)
-                address += len(table)
-            check(lib.vkEndCommandBuffer(commands))
+            for commands, group in zip(recordings, groups):
+                self._when_dropped(replay, self.queue.free_commands, commands)
+                self.queue.begin(commands)
+                after_all_work(commands)
+                for dispatch in group:
+                    self._dispatch(commands, dispatch, pipelines)
+                check(lib.vkEndCommandBuffer(commands))
         return replay
 
     def _values(self, dispatch: Dispatch) -> dict[str, float]:
         return dispatch.values | {"alarm": self.queue.alarm_address}
 
-    def _dispatch(
-        self, commands: Any, dispatch: Dispatch, pipelines: dict[Code, Pipeline], table: int
-    ) -> None:
+    def _dispatch(self, commands: Any, dispatch: Dispatch, pipelines: dict[Code, Pipeline]) -> None:
         if dispatch.waits:
             between_shaders(commands)
         pipeline, most = pipelines[dispatch.code].handle, self._adapter.most_blocks
         layout, stage = self._pipelines.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT
         lib.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
         for first in range(0, dispatch.blocks, most):
-            values = self._values(dispatch) | {"table": table, "first_block": first}
+            values = self._values(dispatch) | {"first_block": dispatch.first_block + first}
             pushed = packed(dispatch.code.pushed, values)
             lib.vkCmdPushConstants(commands, layout, stage, 0, len(pushed), pushed)
             lib.vkCmdDispatch(commands, min(dispatch.blocks - first, most), 1, 1)

@@ -19,6 +19,16 @@ VERSION_1_2, VERSION_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3,
 _DEBUG_UTILS, _PORTABILITY = "VK_EXT_debug_utils", "VK_KHR_portability_enumeration"
 
 _log = logging.getLogger("ggpy.vulkan")
+_owners: set[int] = set()  # the process that made the instance, if one has
+
+
+def refuse_in_a_fork(name: str) -> None:
+    """A child inherits a driver's memory but not its threads, and would wait for them for ever."""
+    if _owners - {os.getpid()}:
+        raise BackendError(
+            f"{name}: a forked process cannot use the driver that its parent has loaded; "
+            'start it with "spawn", or fork before any device is listed or used'
+        )
 
 
 def check(result: int) -> None:
@@ -40,6 +50,7 @@ def extension_function(name: str) -> Any:
 
 @functools.cache
 def instance() -> Any:
+    _owners.add(os.getpid())
     offered = {each.extensionName for each in vk.vkEnumerateInstanceExtensionProperties(None)}
     layered = {"VK_INSTANCE_LAYERS", "VK_LOADER_LAYERS_ENABLE"} & os.environ.keys()
     extensions = sorted(offered & ({_PORTABILITY, _DEBUG_UTILS} if layered else {_PORTABILITY}))

@@ -1,6 +1,8 @@
 """The device's queue: transfers through a staging buffer, submission, and waiting."""
 
+import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,14 @@ class _Batch:
         self.request.pCommandBuffers = self.commands
         self.pointer = ffi.addressof(self.request)
         self.fence = ffi.new("VkFence[1]", [vk.vkCreateFence(device, vk.VkFenceCreateInfo(), None)])
+
+
+class Submission:
+    """A command buffer that is sent by itself."""
+
+    def __init__(self, commands: Any) -> None:
+        self._request = vk.VkSubmitInfo(pCommandBuffers=[commands])
+        self.pointer = ffi.addressof(self._request)
 
 
 class Queue:
@@ -119,8 +129,8 @@ class Queue:
             part[:] = self._mapped[start : start + part.size]
         return data
 
-    def submit(self, commands: Any = None) -> int:
-        """Send the transfers and then the commands. Returns the number to `wait` for."""
+    def submit(self, commands: Any = None, rest: Sequence[Submission] = ()) -> int:
+        """Send the transfers, the commands and the rest. Returns the number to `wait` for."""
         batch, count = self._next_batch(), 0
         if self._recording:
             check(lib.vkEndCommandBuffer(batch.transfers))
@@ -130,7 +140,13 @@ class Queue:
         if not self._staging.type.coherent:
             check(lib.vkFlushMappedMemoryRanges(self._device, 1, ffi.addressof(self._whole)))
         batch.request.commandBufferCount = count
-        check(lib.vkQueueSubmit(self._queue, 1, batch.pointer, batch.fence[0]))
+        if rest:  # a call for each, as drivers merge those of one call; `map` admits no interrupt
+            requests = [batch.pointer, *(each.pointer for each in rest)]
+            fences = [ffi.NULL] * len(rest) + [batch.fence[0]]
+            queues, counts = itertools.repeat(self._queue), itertools.repeat(1)
+            check(min(map(lib.vkQueueSubmit, queues, counts, requests, fences)))
+        else:
+            check(lib.vkQueueSubmit(self._queue, 1, batch.pointer, batch.fence[0]))
         self._submitted += 1
         self._next_batch()  # while the device works
         return self._submitted

@@ -30,14 +30,23 @@ void own_scores(Scores scores[SCORES], out vec4 own[OWN_ROWS]) {
     own = scores;
 }
 
-void share_weights(int r, vec4 weights) { EACH(j, OWN_KEYS) share(4 * query_line(r) + own_key(j), weights[j]); }
+// A key that a query does not see may hold anything, and a weight of 0 would not hide a NaN. So its
+// weight is -0, which tells it from a key that is seen and whose weight has underflowed.
+const uint HIDDEN = 0x80000000u;
+
+void share_weights(int r, vec4 weights, bvec4 hidden) {
+    EACH(j, OWN_KEYS) share(4 * query_line(r) + own_key(j), MASKED && hidden[j] ? float_bits(HIDDEN) : weights[j]);
+}
+
+void add_value(inout vec4 sum, float weight, vec4 value) {
+    if (!MASKED || floatBitsToUint(weight) != HIDDEN) sum += weight * value;
+}
 
 void share_values(uvec4 values[LOADS]) {
     EACH(i, LOADS) share(4 * (key_line(i * TEAMS + team) + lane), widen_value(values[i]));
 }
 
-// A key that a query does not see may hold anything, and a weight of 0 would not hide a NaN.
-void add_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {
+void weigh_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {
     int least = KEYS, most = 0;
     EACH_ROW least = min(least, seen[r]), most = max(most, seen[r]);
     for (int four = 0; four < least / 4; ++four) {
@@ -45,11 +54,11 @@ void add_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {
         EACH_ROW weights[r] = shared_quad(query_line(r) + four);
         EACH(i, 4) {
             const vec4 y = shared_quad(key_line(4 * four + i) + lane);
-            EACH_ROW sums[r] += weights[r][i] * y;
+            EACH_ROW add_value(sums[r], weights[r][i], y);
         }
     }
     for (int key = least & ~3; key < most; ++key) {
         const vec4 y = shared_quad(key_line(key) + lane);
-        EACH_ROW if (key < seen[r]) sums[r] += shared_float(4 * query_line(r) + key) * y;
+        EACH_ROW if (key < seen[r]) add_value(sums[r], shared_float(4 * query_line(r) + key), y);
     }
 }

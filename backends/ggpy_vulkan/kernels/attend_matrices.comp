@@ -47,14 +47,38 @@ void own_scores(Scores scores[SCORES], out vec4 own[OWN_ROWS]) {
     EACH_ROW own[r] = own_results(r) * inverse_power(query_scales[r]);
 }
 
-void share_weights(int r, vec4 weights) { share_halves(r * TEAMS + team, narrowed(weights * WEIGHT_SCALE)); }
+// The weight of a key that the query does not see is -0, which tells it from one that has underflowed.
+const uint HIDDEN = 0x8000u;
+
+void share_weights(int r, vec4 weights, bvec4 hidden) {
+    const uvec4 marks = uvec4(hidden) * HIDDEN;
+    share_halves(r * TEAMS + team, narrowed(weights * WEIGHT_SCALE) | marks.xz | marks.yw << 16);
+}
 
 void share_values(uvec4 values[LOADS]) { EACH(i, LOADS) share_halves(ROWS + i * TEAMS + team, values[i].xy); }
 
-void add_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {
+// This thread's quad of a product again, over only the keys that its query sees.
+vec4 seen_values(int r) {
+    vec4 sum = vec4(0);
+    [[dont_unroll]] for (int key = 0; key < KEYS; ++key) {
+        const uint weight = quads[(r * TEAMS + team) * PITCH + key / 8][key / 2 % 4] >> key % 2 * 16 & 0xffffu;
+        const uvec4 eight = quads[KEY_LINES + key * PITCH + lane / 2];
+        if (weight != HIDDEN) sum += half_bits(weight) * widen_f16(lane % 2 == 0 ? eight.xy : eight.zw);
+    }
+    return sum;
+}
+
+// A hidden value may be anything, and a matrix multiplies it too, which makes NaN of all but a number.
+void weigh_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {
     Sums totals[ACROSS];
     EACH(n, ACROSS) totals[n] = NO_SUMS;
     MULTIPLY(totals, LOAD_ROWS(right, KEY_LINES + 16 * sixteen * PITCH + group_column(n) / 8))
     HAND_OVER(totals)
-    EACH_ROW if (seen[r] > 0) sums[r] += own_results(r) * (1 / WEIGHT_SCALE);
+    float probe = 0;
+    EACH_ROW {
+        sums[r] = own_results(r);
+        probe += (sums[r].x + sums[r].y) + (sums[r].z + sums[r].w);
+    }
+    if (!is_finite(probe)) EACH_ROW if (!all_finite(sums[r])) sums[r] = seen_values(r);
+    EACH_ROW sums[r] *= 1 / WEIGHT_SCALE;
 }

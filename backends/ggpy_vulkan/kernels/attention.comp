@@ -28,7 +28,7 @@ if (lane == 0) atomicMax(quads[0].x, uint(most_seen));
 barrier();
 const int reach = int(quads[0].x);
 const int sharers = clamp(CEIL_DIV(reach, KEYS), 1, int(shares));
-if (own_share >= sharers) return;
+if (own_share >= sharers || JOINING && (own_share > 0 || sharers == 1)) return;
 
 // Each slice is asked for while the one before it is multiplied.
 uvec4 fetched[LOADS], fetched_queries[OWN_ROWS];
@@ -63,7 +63,7 @@ EACH_ROW {
 }
 #endif
 if (reach > 0) FETCH_KEYS(own_share * KEYS, 0)
-for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
+for (int first = own_share * KEYS; first < reach && !JOINING; first += sharers * KEYS) {
     Scores scores[SCORES];
     EACH(i, SCORES) scores[i] = NO_SCORES;
     [[dont_unroll]] for (int slice = 0; slice < SLICES; ++slice) {
@@ -80,9 +80,13 @@ for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
     EACH_ROW {
         QUERY
         float best = top[r];
+        bvec4 hidden = bvec4(true);
         EACH(j, OWN_KEYS) {
             const index key = min(first + own_key(j), reach - 1);
-            weights[r][j] = first + own_key(j) < seen[r] ? weights[r][j] + $mask : -INFINITY;
+            const float mask = $mask;
+            hidden[j] = first + own_key(j) >= seen[r] || MASKED && mask == -INFINITY;
+            // An infinite key must not pass for a hidden one, by a score of minus infinity.
+            weights[r][j] = hidden[j] ? -INFINITY : is_finite(weights[r][j]) ? weights[r][j] + mask : NAN;
             if (!is_nan(weights[r][j])) best = max(best, weights[r][j]);
         }
         best = $team_largest;
@@ -93,7 +97,7 @@ for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
         total[r] *= decay[r];
         EACH(j, OWN_KEYS) weights[r][j] = exp_f32(weights[r][j] - shift);
         EACH(j, OWN_KEYS) total[r] += weights[r][j];
-        share_weights(r, weights[r]);
+        share_weights(r, weights[r], hidden);
     }
 
     int own_seen[OWN_ROWS];
@@ -105,9 +109,9 @@ for (int first = own_share * KEYS; first < reach; first += sharers * KEYS) {
         if (slice + 1 < VALUE_SLICES) FETCH_VALUES(first, slice + 1)
         else if (first + sharers * KEYS < reach) FETCH_KEYS(first + sharers * KEYS, 0)
         vec4 own[OWN_ROWS];
-        EACH_ROW own[r] = sums[slice][r] * decay[r];
-        if (busy) add_values(own, own_seen);
-        EACH_ROW sums[slice][r] = own[r];
+        EACH_ROW own[r] = vec4(0);
+        if (busy) weigh_values(own, own_seen);
+        EACH_ROW sums[slice][r] = sums[slice][r] * decay[r] + own[r];
     }
 }
 EACH_ROW {
@@ -118,7 +122,7 @@ EACH_ROW {
 #define PART(block, slice) part_of(scratch, block, (VALUE_SLICES + 1) * OWN_ROWS, (slice) * OWN_ROWS + r).values
 #define EACH_SLICE [[$unrolling]] for (int slice = 0; slice < VALUE_SLICES; ++slice)
 if ($joins && sharers > 1) {
-    if (busy) EACH_ROW {
+    if (busy && !JOINING) EACH_ROW {
         PART(block, VALUE_SLICES) = vec4(top[r], total[r], 0, 0);
         EACH_SLICE PART(block, slice) = sums[slice][r];
     }

@@ -2,6 +2,7 @@
 const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, OWN_ROWS = $own_rows, KEYS = $tile_keys;
 const int TEAMS = THREADS / LANES, ROWS = TEAMS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / TEAMS;
 const int QUADS = CEIL_DIV(SIZE, 4), SLICES = CEIL_DIV(QUADS, LANES), VALUE_SLICES = CEIL_DIV(VALUE_SIZE, 4 * LANES);
+const bool MASKED = $masked;
 #define MATRICES $matrices
 #define EACH_ROW EACH(r, OWN_ROWS)
 int team, lane;

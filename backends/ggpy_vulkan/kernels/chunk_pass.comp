@@ -7,6 +7,7 @@ const int STATE = team * QUADS * (PADDED + 2 * CHUNK), WRITTEN = STATE + QUADS *
 const int VALUE_LOADS = CEIL_DIV(CHUNK * QUADS, PADDED);
 const index head = block / SHARES, row = head / HEADS * period * HEADS + head % HEADS;
 const int first_value = (block % SHARES * TEAMS + team) * ROWS, probe = lane % PROBES, split = lane / PROBES;
+const int tokens_mixed = probe % CHUNK + int(probe < CHUNK ? !LAGGED : !REWRITES);
 $ready
 const int chunks = int(CEIL_DIV($length, CHUNK));
 if (chunks == 0) return;
@@ -50,7 +51,11 @@ for (int chunk = 0; chunk < chunks; ++chunk, record += RECORD_BYTES) {
         if (q >= QUADS) break;
         vec4 found = vec4(0);
         STEPS(other, SPLITS) found += shared_quad(STATE + q * PADDED + other * PROBES + probe);
-        STEPS(token, CHUNK) found += mixes[token / 4][token % 4] * shared_quad(WRITTEN + token * QUADS + q);
+        // A later token's value may be anything, and its mix of 0 would not hide a NaN.
+        STEPS(token, CHUNK) {
+            const vec4 more = found + mixes[token / 4][token % 4] * shared_quad(WRITTEN + token * QUADS + q);
+            found = mix(found, more, bvec4(token < tokens_mixed));
+        }
         if (probe < CHUNK) write_quad_f32(record, VALUE_PLACE(probe * QUADS + q), found);
         else share(4 * (RECALLED + (probe - CHUNK) * QUADS + q), found);
     }
@@ -59,7 +64,7 @@ for (int chunk = 0; chunk < chunks; ++chunk, record += RECORD_BYTES) {
 
     EACH(q, QUADS) state[q] *= decay;
     STEPS(token, CHUNK) EACH(q, QUADS) {
-        state[q] += keys[token / 4][token % 4] * shared_quad((REWRITES ? WRITTEN : RECALLED) + token * QUADS + q);
+        state[q] += keys[token / 4][token % 4] * shared_quad((DELTA && !REWRITES ? RECALLED : WRITTEN) + token * QUADS + q);
         if (REWRITES) state[q] += rewrite_keys[token / 4][token % 4] * shared_quad(RECALLED + token * QUADS + q);
     }
     FETCH_KEYS(next)

@@ -3,6 +3,7 @@
 
 bool is_nan(float x) { return (floatBitsToUint(x) & 0x7fffffffu) > 0x7f800000u; }
 bool is_finite(float x) { return (floatBitsToUint(x) & 0x7fffffffu) < 0x7f800000u; }
+bool all_finite(vec4 x) { return all(lessThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u))); }
 float power_of_two(int exponent) { return float_bits(uint(exponent + 127) << 23); }
 float inverse_power(float power) { return float_bits(0x7f000000u - floatBitsToUint(power)); }
 float with_sign(float size, uint bits) { return float_bits(floatBitsToUint(size) ^ bits & 0x80000000u); }
@@ -16,6 +17,13 @@ float divide(float a, float b) {
     precise const float rough = top / bottom;
     precise const float better = fma(fma(-rough, bottom, top), 1.0 / bottom, rough);
     return is_finite(better) && rough != 0 ? better : rough;
+}
+
+// Moves a long sum's latest terms into its total. What the total rounds off stays in `latest` (Kahan).
+void compensate(inout float total, inout float latest) {
+    precise const float sum = total + latest, rest = latest - (sum - total);
+    total = sum;
+    latest = is_finite(rest) ? rest : 0.0;
 }
 
 float sqrt_f32(float x) { return x < 0 ? NAN : x == 0 || x == INFINITY ? x : sqrt(x); }
@@ -73,3 +81,10 @@ int to_i32(float x) { return is_nan(x) ? 0 : x >= 2147483648.0 ? 0x7fffffff : in
 
 // The power of two that brings a row's largest value near 2^14, where f16 is safe and precise.
 float f16_scale(float largest) { return power_of_two(141 - clamp(int(floatBitsToUint(largest) >> 23), 32, 254)); }
+
+// Multiplies by two powers of two, whose own product may lie outside the range of f32.
+float times_powers(float x, float a, float b) {
+    const int twos = (floatBitsToInt(a) >> 23) + (floatBitsToInt(b) >> 23) - 254;
+    precise const float result = x * power_of_two(twos >> 1) * power_of_two(twos + 1 >> 1);
+    return result;
+}

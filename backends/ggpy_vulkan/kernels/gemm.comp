@@ -5,7 +5,7 @@ $starts
 $multiply
 #if $shares
 if (SHARES > 1) {
-#define DO(sums, dot) leave_sums(sums, parts, dot, last_row - first_row + 1, block);
+#define DO(sums, dot) if (!JOINING) leave_sums(sums, parts, dot, last_row - first_row + 1, block);
     $each_matmul
 #undef DO
     if (!arrives_last(counters + 4 * place, SHARES)) return;

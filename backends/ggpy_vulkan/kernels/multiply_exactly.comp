@@ -1,7 +1,5 @@
 // In f32 throughout, 32 values of each line at a time.
-vec4 $sums[OWN_ROWS][OWN_QUADS];
-EACH(r, OWN_ROWS) EACH(c, OWN_QUADS) $sums[r][c] = vec4(0);
-for (int now = FIRST_OF(CEIL_DIV($depth, 32), own_share); now < STOP_OF(CEIL_DIV($depth, 32), own_share); ++now) {
+for (int now = start; now < stop; ++now) {
     const int k = 32 * now, PIECES = 32 / $piece, QUADS = $piece / 4;
     EACH(i, ROWS * 8 / THREADS) {
         const int line = (i * THREADS + thread) / 8;

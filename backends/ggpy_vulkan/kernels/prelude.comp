@@ -21,10 +21,8 @@
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #endif
-#if $keeps_nan
 #extension GL_EXT_spirv_intrinsics : require
 spirv_execution_mode(capabilities = [4466], 4461, 32);  // SignedZeroInfNanPreserve
-#endif
 
 layout(local_size_x = THREADS) in;
 

@@ -1,8 +1,8 @@
 // Each team multiplies its COLUMNS rows of weights, and each of its subgroups leaves their sums in shared memory.
 {
     const int LANES = $lanes, COLUMNS = $columns, AHEAD = $ahead, PIECE = $piece, QUADS = PIECE / 4;
-    float sums[COLUMNS];
-    EACH(c, COLUMNS) sums[c] = 0;
+    float sums[COLUMNS], earlier[COLUMNS];
+    EACH(c, COLUMNS) sums[c] = earlier[c] = 0;
     for (int first_trip = 0; first_trip < CEIL_DIV($depth, LANES * PIECE); first_trip += AHEAD) {
         if (first_trip > 0 || !$early) {
             $fetch_more
@@ -23,7 +23,9 @@
 #endif
             }
         }
+        if ($long_sum) EACH(c, COLUMNS) compensate(earlier[c], sums[c]);
     }
+    if ($long_sum) EACH(c, COLUMNS) sums[c] += earlier[c];
 
     // While a lane has several sums, it hands half of them to its partner, so that the work halves too.
     const int SHARING = min(LANES, SUBGROUP), KEPT = CEIL_DIV(COLUMNS, SHARING), COPIES = CEIL_DIV(SHARING, COLUMNS);

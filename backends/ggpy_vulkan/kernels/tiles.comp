@@ -2,6 +2,7 @@
 // Where tiles are too few for the device, `shares` blocks each take a part of the depth.
 const int SHARES = $shares;
 const int own_share = block % SHARES, place = block / SHARES;
+if ($joining && own_share > 0) return;
 const int tile = place / row_tiles % $column_tiles;
 #if $grouped
 const ivec4 range = read_quad_i32(ranges, 4 * (place % row_tiles));
@@ -14,5 +15,5 @@ const index first_row = matrix * period + index(place % row_tiles) * ROWS, last_
 #define ROW_AT(line) min(first_row + (line), last_row)
 #endif
 #define FIRST_OF(steps, share) (CEIL_DIV(steps, SHARES) * (share))
-#define STOP_OF(steps, share) min(FIRST_OF(steps, share + 1), steps)
+#define STOP_OF(steps, share) ($joining ? 0 : min(FIRST_OF(steps, share + 1), steps))
 $parts

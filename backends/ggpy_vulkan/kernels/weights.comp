@@ -60,9 +60,9 @@ struct Bytes { int words[8]; ivec2 sums; float scale; };
 // Eight neighbouring threads each bring four of the values.
 void share_bytes(int start, int k, vec4 x, bool inside) {
     const uvec4 sizes = floatBitsToUint(x) & 0x7fffffffu;  // compared as bits, so that a NaN wins and spreads
-    uint top = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), floatBitsToUint(1e-30));
+    uint top = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), floatBitsToUint(2e-36));
     EACH(level, 3) top = max(top, floatBitsToUint(of_partner(float_bits(top), 1 << level)));
-    const float scale = float_bits(top) * (1.0 / 127);
+    const float scale = top < 0x7f800000u ? float_bits(top) * (1.0 / 127) : NAN;  // no byte stands for an infinity
     const uvec4 bytes = (uvec4(ivec4(roundEven(x * (1.0 / scale)))) & 255) << uvec4(0, 8, 16, 24);
     const int quad = start + (k >> 5) * 3;
     if (inside) quads[quad + (k >> 4 & 1)][k >> 2 & 3] = bytes.x | bytes.y | bytes.z | bytes.w;

@@ -15,7 +15,7 @@ HOPPER = Card(
     short_stores=True,
     byte_dots=True,
     matrices=True,
-    keeps_nan=True,
+    device_fences=True,
     software=False,
     limits_loops=False,
 )

@@ -14,11 +14,14 @@ from ggpy_vulkan import VulkanBackend
 from tests.graphs import compile_on
 
 
+def python_runs(script, **environment):
+    command, environment = [sys.executable, "-c", script], os.environ | environment
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
 def problem_where(prelude="", **environment):
     script = f"{prelude}\nimport ggpy as gg\ngg.compile(-gg.input('x', 1), 'vulkan')"
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True
-    )
+    done = python_runs(script, **environment)
     assert done.stderr.splitlines()[-1].startswith("ggpy.errors.BackendError: vulkan: ")
     return done.stderr.splitlines()[-1]
 
@@ -79,6 +82,65 @@ def test_loops_that_the_driver_cuts_short_are_an_error(vulkan):
     with pytest.raises(gg.BackendError, match="ends a shader's loops"):
         plan(a=np.eye(size), b=np.ones((size, 1)))
     assert compile_on("vulkan", -gg.input("x", 1))(x=[1]) == -1
+
+
+def test_a_call_whose_loops_are_cut_short_fails_at_once_and_changes_no_state(vulkan):
+    if not vulkan.card.limits_loops:
+        pytest.skip("this driver runs loops to their end")
+    size, calls = 400, gg.state(np.zeros(1, np.float32))
+    b = gg.state(np.ones((size, 1), np.float32))
+    updates = {calls: calls + 1, b: gg.solve_tri(gg.input("a", (size, size)), b)}
+    with pytest.raises(gg.BackendError, match="ends a shader's loops"):
+        compile_on("vulkan", [], updates=updates)(a=2 * np.eye(size))
+    assert (calls.read(), np.unique(b.read())) == (0, 1)
+
+
+FORKING = """
+import gc, os, signal, sys, threading
+import numpy as np
+import ggpy as gg
+
+def in_a_child(*uses):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        return
+    signal.alarm(20)
+    for use in uses:
+        try:
+            use()
+        except gg.Error as error:
+            print("refused" if "forked" in str(error) else error)
+    globals().pop("plan", None), gc.collect()
+    assert "vulkan" not in gg.backends()
+    sys.exit()
+
+def compile_anew():
+    gg.compile(gg.input("x", 4) * 3, "vulkan")
+
+def call():
+    plan(x=np.ones(4))
+
+def keep_calling():
+    while not done.is_set():
+        call()
+
+gg.discovery.backend("vulkan")
+in_a_child(compile_anew)
+total, done = gg.state(np.zeros(4, np.float32)), threading.Event()
+plan = gg.compile(total + 1, "vulkan", updates={total: total + gg.input("x", 4)})
+call()
+busy = threading.Thread(target=keep_calling, daemon=True)
+busy.start()
+in_a_child(call, compile_anew, total.read, lambda: total.write(np.ones(4)))
+done.set(), busy.join()
+call()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_child_is_refused_every_use_and_exits(vulkan):
+    done = python_runs(FORKING)
+    assert (done.stdout.split("\n"), done.returncode) == (["refused"] * 5 + [""], 0), done.stderr
 
 
 def test_memory_that_is_used_again_starts_as_zeros(claiming):

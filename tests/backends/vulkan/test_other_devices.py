@@ -1,69 +1,20 @@
 """The shaders of other devices, run on this one: the least that Vulkan allows, and large GPUs."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import ggpy as gg
 from tests import graphs
 from tests.backends.test_attention import attend
-from tests.backends.vulkan.emulation import HOPPER, emulated
 from tests.graphs import Inputs
 from tests.measures import nmse
 from tests.recurrences import Recurrence
 from tests.weights import random_weight
 
 
-@pytest.fixture(scope="module")
-def least(vulkan, claiming):
-    """No optional feature, the lowest limits, and memory that is not coherent."""
-    masked = dict.fromkeys(("short_stores", "byte_dots", "matrices"), False)
-    lowered = {"subgroup": 1, "most_threads": 128, "shared_bytes": 16 << 10, "push_bytes": 32}
-    return claiming(
-        card=replace(vulkan.card, **masked, **lowered, software=False),
-        most_blocks=3,
-        staging_bytes=4096,
-        mapped_memory=(),
-        host_memory=tuple(replace(x, coherent=False) for x in vulkan.adapter.host_memory),
-    )
-
-
-@pytest.fixture(scope="module")
-def large(vulkan, claiming):
-    if vulkan.adapter.kind != "software":
-        return vulkan
-    return claiming(card=replace(HOPPER, shared_bytes=24 << 10, push_bytes=128, limits_loops=True))
-
-
-@pytest.fixture(params=["least", "large"])
-def device(request, vulkan, claiming, monkeypatch):
-    """The backend, with the names of the shaders that it has been given in `ran`, and in
-    `shares` among how many blocks the last one shares out a sum."""
-    from ggpy_vulkan.driver import pipelines
-
-    if isinstance(request.param, int):  # a size of subgroup
-        if vulkan.adapter.kind != "software":
-            pytest.skip("a real device runs only its own size of subgroup")
-        card = replace(vulkan.card, subgroup=request.param, matrices=False, software=False)
-        backend = claiming(card=card)
-    else:
-        backend = request.getfixturevalue(request.param)
-    spirv, emulates = pipelines.spirv, backend.card.subgroup not in (1, vulkan.card.subgroup)
-    monkeypatch.setattr(backend, "ran", [], raising=False)
-    monkeypatch.setattr(backend, "shares", None, raising=False)
-    record = backend.device.record
-
-    def noting(dispatches, used):
-        backend.ran += [dispatch.code.name for dispatch in dispatches]
-        backend.shares = dispatches[-1].values.get("shares") if dispatches else None
-        return record(dispatches, used)
-
-    monkeypatch.setattr(backend.device, "record", noting)
-    if emulates:
-        real = vulkan.card.subgroup
-        monkeypatch.setattr(pipelines, "spirv", lambda x, tool: spirv(emulated(x, real), tool))
-    return backend
+def join_on(device):
+    """Without fences, a launch of its own adds up the parts of a sum."""
+    return [] if device.card.device_fences else ["join"]
 
 
 def test_a_row_program_reduces_and_stores_halves_side_by_side(device):
@@ -101,7 +52,7 @@ def test_blocks_share_out_the_depth_of_a_few_tiles(device):
     plan = gg.compile(gg.mul_mat(gate, x) * gg.mul_mat(up, x), device, fallback=False)
     first = inputs.run(plan)
     assert nmse(first, (xs @ gates.T) * (xs @ ups.T)) < (1e-6 if device.card.matrices else 1e-12)
-    assert (device.ran, device.shares > 2) == (["prologues", "gemm"], True)
+    assert (device.ran, device.shares > 2) == (["prologues", "gemm", *join_on(device)], True)
     assert (plan(**{x.name: 2 * xs}) == 4 * first).all()  # the same bits, and counters at zero
 
 
@@ -169,7 +120,7 @@ def test_blocks_share_out_the_keys_that_each_token_sees(device, tokens):
         actual = plan(**inputs.values, v=spoilt[None], positions=places[None])[0]
         assert np.isnan(actual[-1]).all() == (tokens > 1)
         assert nmse(actual[: max(tokens - 1, 1)], expected[: max(tokens - 1, 1)]) < 1e-11
-    assert (device.ran, device.shares > 1) == (["attention"], True)
+    assert (device.ran, device.shares > 1) == (["attention", *join_on(device)], True)
 
 
 @pytest.mark.parametrize("device", ["large"], indirect=True)
