@@ -23,6 +23,8 @@ _TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "config.json",  # these two may name its special tokens
+    "generation_config.json",
 ]
 # Those above supersede these, so other programs leave them out of a cache that they call whole.
 _OLDER_TOKENIZER_FILES = [
@@ -61,7 +63,7 @@ def fetch_tokenizer(name: str) -> Path:
 def _supersedes_older_files(folder: Path) -> bool:
     """Whether transformers would read none of the older files beside these."""
     config = folder / "tokenizer_config.json"
-    is_current = config.exists() and "added_tokens_decoder" in read_json(config)
+    is_current = config.exists() and read_json(config).get("added_tokens_decoder") is not None
     return is_current and any((folder / file).exists() for file in _TOKENIZER_FILES[:2])
 
 
@@ -69,7 +71,7 @@ def fetch_model(name: str, config: Settings) -> Path:
     """Its tokenizer, and its weights in the first format that it has."""
     fetch_tokenizer(name)
     for files in weight_files.choices(config):
-        folder = _fetch(name, "the weights", ["generation_config.json", *map(glob.escape, files)])
+        folder = _fetch(name, "the weights", list(map(glob.escape, files)))
         if any((folder / file).exists() for file in files):
             break
     shards = weight_files.shard_names(weight_files.find(folder, config))
@@ -87,9 +89,25 @@ def _fetch(name: str, what: str, patterns: Sequence[str]) -> Path:
         revision = hub.resolve_revision(name, local_files_only=True)  # completed, never updated
         hub.get_cached_repo_tree(name)  # without this list, part of a model would pass for all
         return Path(hub.snapshot_download(name, allow_patterns=wanted, local_files_only=True))
-    _log.info("downloading %s of %s", what, name)
+    is_offline = revision is not None and not _answers(name)
+    if not is_offline:
+        _log.info("downloading %s of %s", what, name)
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
+        folder = hub.snapshot_download(
+            name, revision=revision, allow_patterns=wanted, local_files_only=is_offline
+        )
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         reason = " ".join(str(error).split())
         raise FileError(f"{name}: not a local path, and the download failed: {reason}") from error
+    return Path(folder)
+
+
+def _answers(name: str) -> bool:
+    """Asks once. A download at a known revision would go on retrying for minutes."""
+    from huggingface_hub import HfApi, constants
+
+    try:
+        HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception:
+        return False
+    return True

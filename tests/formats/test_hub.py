@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 import ggpy as gg
 from ggpy import formats
+from ggpy.formats.hub import fetch_tokenizer
 from tests.formats.pth_writer import write_bin_folder
 from tests.formats.writers import write_folder
 
@@ -35,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
+        if hub.is_down:
+            return  # the connection closes with no answer
         commit = FIRST if FIRST in path else hub.main
         if "/resolve/" in path:
             body = (hub.remote / path.split("/", 5)[5]).read_bytes()
@@ -62,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.remote = write_folder(tmp_path / "remote", CONFIG, TENSORS, shards=2)
-        hub.requests, hub.main = 0, FIRST
+        hub.requests, hub.main, hub.is_down = 0, FIRST, False
         hub.snapshot = tmp_path / "cache" / "models--owner--toy" / "snapshots" / FIRST
         hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         (hub.remote / "additional_chat_templates").mkdir()
@@ -100,6 +103,10 @@ def test_a_model_comes_with_its_tokenizer_and_no_second_copy_and_then_needs_no_n
     assert hub.requests == 0
 
 
+def test_a_tokenizer_comes_with_every_file_that_names_its_tokens_and_no_weights(hub):
+    assert files_in(fetch_tokenizer(NAME)) == {"config.json", *BESIDE}
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_pytorch_archives_are_fetched_where_there_are_no_safetensors(hub, shards):
     for file in hub.remote.glob("model*"):
@@ -119,6 +126,9 @@ def test_a_cache_that_was_filled_file_by_file_is_completed_at_its_own_revision(h
 def test_a_whole_cache_that_was_filled_file_by_file_loads_offline(hub):
     for name in files_in(hub.remote):
         huggingface_hub.hf_hub_download(NAME, name)
+    hub.is_down, hub.requests = True, 0
+    assert tensors() == {"a", "b"}
+    assert 0 < hub.requests <= 5  # one for each group of files, and no retries
     hub.go_offline()
     assert tensors() == {"a", "b"}
 
