@@ -1,6 +1,7 @@
 """The tensors that nothing computes: inputs, consts and states."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -26,21 +27,21 @@ STATE = structural("STATE", Kind.LEAF)
 class Const(Tensor):
     """Fixed values."""
 
-    __slots__ = ("_buffers", "_read", "_values", "boolean")
+    __slots__ = ("_boolean", "_buffers", "_read", "_values")
 
     def __init__(
         self,
-        data: np.ndarray | Callable[[], np.ndarray],
+        data: np.ndarray | Callable[[], "Const"],
         shape: Shape,
         dtype: str,
         name: str | None = None,
         boolean: bool = False,
     ) -> None:
         super().__init__(CONST, shape, dtype)
-        self._read: Callable[[], np.ndarray] | None = data if callable(data) else None
+        self._read: Callable[[], Const] | None = data if callable(data) else None
         self._values: np.ndarray | None = None if callable(data) else data
         self.name = name
-        self.boolean = boolean  # made from booleans, so that as a mask it selects
+        self._boolean = None if callable(data) else boolean
         self._buffers: WeakKeyDictionary[Backend, Buffer] = WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,8 +54,17 @@ class Const(Tensor):
     def _data(self) -> np.ndarray:
         if (values := self._values) is None:
             assert self._read
-            values = self._values = self._read()
+            made = self._read()
+            self._boolean = made.boolean
+            values = self._values = made._data
         return values
+
+    @property
+    def boolean(self) -> bool:
+        """Whether it was made from booleans, so that as a mask it selects."""
+        if self._boolean is None:
+            self._data  # noqa: B018  (only its function can tell)
+        return bool(self._boolean)
 
     def has_buffer(self, backend: "Backend") -> bool:
         return backend in self._buffers
@@ -122,6 +132,9 @@ class State(Tensor):
         self._buffers: WeakKeyDictionary[Backend, Buffer] = WeakKeyDictionary()
         self._lock = threading.RLock()
         self.holder: Backend | None = None
+
+    def __copy__(self) -> "State":
+        return copy.deepcopy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the current values, and memory of its own."""
@@ -267,7 +280,7 @@ def const(
             raise ShapeError(f"{who}: a function needs the dtype= and shape= of its values")
         dtype, shape = dtypes.check_dtype(who, dtype), as_shape(who, shape)
         _check_rows(who, shape, dtype)
-        return Const(lambda: _called(who, values, dtype, shape)._data, shape, dtype, name)
+        return Const(lambda: _called(who, values, dtype, shape), shape, dtype, name)
     return _made(who, _given(who, values), dtype, shape, name)
 
 

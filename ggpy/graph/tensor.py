@@ -41,6 +41,9 @@ class Tensor:
         name = f" {self.name!r}" if self.name else ""
         return f"<{self.op.name}{name} {self.shape} {self.dtype}>"
 
+    def __copy__(self) -> "Tensor":
+        return self  # it is immutable
+
     def __reduce__(self) -> tuple[Any, ...]:
         from ggpy.graph.pickling import reduced
 

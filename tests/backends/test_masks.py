@@ -32,6 +32,7 @@ ops = pytest.mark.parametrize("op", [by_soft_max, by_attention])
         lambda: KEEP,
         lambda: KEEP.astype(np.int64),
         lambda: gg.const(KEEP.T, "f16").T,
+        lambda: gg.const(lambda: KEEP, "f32", KEEP.shape),
         lambda: gg.state(KEEP),
         lambda: 1 - gg.const(~KEEP),
         lambda: gg.get_rows(KEEP[::-1], [2, 1, 0]) * gg.const(np.ones(4, bool)),

@@ -45,6 +45,12 @@ def test_a_deep_graph_keeps_its_shared_nodes_and_its_states(duplicate):
     assert [x.read() for x in (*updates, total)] == [602, 0]
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled])
+def test_a_copy_of_a_tensor_computes_the_same(duplicate):
+    y = duplicate(gg.input("x", 2)[::-1] * duplicate(gg.const([2, 3])))
+    assert gg.compile(y, "numpy")(x=[1, 10]).tolist() == [20, 3]
+
+
 def test_every_op_is_loaded_as_itself():
     ops = [*OPS.values(), EXTENDED, gg.input("x", 2).op, gg.input("x", 2)[1:].op]
     assert pickled(ops) == copy.deepcopy(ops) == ops

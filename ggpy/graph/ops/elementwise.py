@@ -261,7 +261,8 @@ def _scaled_integers(node: Tensor) -> Iterator[Limit]:
 @elementwise(lambda m, x, s, b: x * s + b if b else x * s, limits=_scaled_integers)
 def scale(x: Operand, s: float, b: float = 0.0) -> Tensor:
     """`x * s + b`."""
-    is_whole = all(checks.is_integer(term) and int(term) in I32 for term in (s, b or 0))
+    terms = (s, b) if checks.number("scale", "b", b) else (s,)
+    is_whole = all(checks.is_integer(term) and int(term) in I32 for term in terms)
     return apply(scale, x, integers=is_whole, s=s, b=b)
 
 
@@ -289,8 +290,8 @@ def _unclamped_integers(node: Tensor) -> Iterator[Limit]:
 def clamp(x: Operand, low: float, high: float) -> Tensor:
     """`x` held between two numbers. NaN stays NaN."""
     # A bound that is past every f32 holds nothing back.
-    low = -math.inf if _is_number(low) and low < -_LARGEST else low
-    high = math.inf if _is_number(high) and high > _LARGEST else high
+    low = -math.inf if isinstance(low, int | float) and low < -_LARGEST else low
+    high = math.inf if isinstance(high, int | float) and high > _LARGEST else high
     low, high = checks.number("clamp", "low", low), checks.number("clamp", "high", high)
     if low > high:
         raise ShapeError(f"clamp: low must not exceed high; got {low!r} and {high!r}")
