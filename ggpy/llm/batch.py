@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import ggpy as gg
 from ggpy import Tensor
+from ggpy.llm import overflow
 from ggpy.llm.pools import Pool, Pools
 
 
@@ -71,7 +72,8 @@ class Batch:
         """Store the new rows, and view the whole cache as `[slots, heads, length, size]`."""
         slots, length, width = self._states[pool].shape
         table = self._states[pool].reshape(-1, width)
-        table = gg.set_rows(table, x.reshape(*x.shape[:2], width), self._cache_rows)
+        rows = overflow.marked(x) if table.dtype == "f16" else x
+        table = gg.set_rows(table, rows.reshape(*x.shape[:2], width), self._cache_rows)
         self._update(pool, table.reshape(slots, length, width))
         return table.reshape(slots, length, *x.shape[2:]).transpose(0, 2, 1, 3)
 

@@ -91,9 +91,7 @@ class Pools:
     def write_caches(self, slot: int, caches: list[np.ndarray]) -> None:
         for pool, rows in zip(self.caches, caches, strict=True):
             self.written[slot] = max(self.written[slot], len(rows))
-            largest = np.finfo(pool.dtype).max  # narrowed rows saturate, as in a step
-            rows = rows if rows.dtype == pool.dtype else rows.astype("f4").clip(-largest, largest)
-            self.states[pool].write(rows, (slot, slice(len(rows))))
+            self.states[pool].write(rows.astype(pool.dtype, copy=False), (slot, slice(len(rows))))
 
 
 class Lease:

@@ -58,6 +58,7 @@ class Runner:
         self.context = context or network.context
         self.lock = threading.RLock()
         self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
+        self.can_overflow = any(pool.dtype is np.float16 for pool in self.pools.caches)
         self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
         self._steps: dict[tuple[int, int, Logits], Step] = {}
 
@@ -117,7 +118,7 @@ class Runner:
         pieces, done = [], 0
         for size in self.split(start, len(tokens)):
             done += size
-            wanted = "none" if logits == "last" and done < len(tokens) else logits
+            wanted = "none" if logits != "all" and done < len(tokens) else logits
             try:
                 step = self.step(1, power_above(size), wanted)
             except NoRoomError:

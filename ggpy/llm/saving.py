@@ -13,6 +13,7 @@ import ggpy as gg
 from ggpy.files import user_path, write_bytes
 from ggpy.formats.checkpoint import Settings
 from ggpy.formats.files import map_file
+from ggpy.llm import overflow
 from ggpy.llm.identity import Identity as Identity
 from ggpy.llm.identity import difference
 from ggpy.llm.identity import identify as identify
@@ -95,6 +96,11 @@ def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Sa
         raise gg.FileError(
             f"{path}: its {saved.length} tokens do not fit in a context of {runner.context}; "
             "load the model with a larger context"
+        )
+    if not all(overflow.fits(x, pool.dtype) for x, pool in zip(saved.caches, runner.pools.caches)):
+        raise gg.FileError(
+            f"{path}: a key or a value in it is beyond the F16 cache's limit of 65504; "
+            'load the model with precision="exact", which keeps caches in F32'
         )
     return saved
 

@@ -1,6 +1,7 @@
 """One stream of tokens through a model."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, overload
@@ -12,6 +13,7 @@ from ggpy.interrupts import Uninterrupted
 from ggpy.llm import saving
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.history import History, Snapshot
+from ggpy.llm.overflow import CacheOverflowError
 from ggpy.llm.pools import Lease
 from ggpy.llm.runner import Runner
 from ggpy.llm.step import Logits, Step
@@ -28,6 +30,7 @@ class Sequence:
         self._identity = identity
         self._length = 0
         self._is_torn = False
+        self._began_at_zero = True  # its recurrent states
         self._history = History(history)
         self._takes_snapshots = history > 0 and bool(runner.pools.recurrent)
         with runner.lock:
@@ -71,6 +74,7 @@ class Sequence:
         with self._runner.lock, _InUse(self), Uninterrupted():
             self._runner.pools.write_recurrent(self._slot, flat)
             self._history = History(self._history.limit, floor=self._length)
+            self._began_at_zero = False
 
     @overload
     def feed(self, tokens: Iterable[int], logits: Literal[True, "all"] = True) -> np.ndarray: ...
@@ -85,8 +89,10 @@ class Sequence:
         if not ids:
             raise gg.Error("feed: expected at least one token, got none")
         with runner.lock, _InUse(self):
-            wanted: Logits = "all" if logits == "all" else "last" if logits else "none"
-            joined = None
+            wanted: Logits = "all" if logits == "all" else "last"
+            if not logits:
+                wanted = "probe" if runner.can_overflow else "none"
+            start, joined = self._length, None
             if len(ids) == 1 and wanted != "all":  # decoding, where every microsecond shows
                 runner.check_room(self._length, 1)
                 runner.reserve_length(self._length + 1)
@@ -100,9 +106,15 @@ class Sequence:
                     self._history.before_steps(runner, len(pieces))
                 results = [self._advance(*piece) for piece in pieces]
         if joined is not None:
-            return self._join(joined, results, [len(piece.tokens) for piece in pieces])
-        padded = runner.wait(results[-1])
-        return None if padded is None else padded[0]
+            rows = self._join(joined, results, [len(piece.tokens) for piece in pieces])
+        elif (padded := runner.wait(results[-1])) is not None:
+            rows = padded[0]
+        else:
+            return None
+        if runner.can_overflow and math.isnan(rows.item(-1)):
+            self._undo(start, len(ids))
+            raise CacheOverflowError([self])
+        return rows if logits else None
 
     def fork(self) -> "Sequence":
         """An independent copy, with the same history."""
@@ -110,6 +122,7 @@ class Sequence:
             twin = Sequence(self._runner, self._identity, history.limit)
             self._runner.copier.fork(self._slot, twin._slot, self._length)
             twin._length, twin._history = self._length, history.copy()
+            twin._began_at_zero = self._began_at_zero
             return twin
 
     def rollback(self, count: int) -> None:
@@ -156,6 +169,28 @@ class Sequence:
             )
         saving.write(path, self._identity(), saved)
 
+    def _can_undo(self, start: int, count: int) -> bool:
+        if self._length != start + count:  # another thread has moved it since
+            return False
+        is_blank = start == 0 and self._began_at_zero
+        in_history = self._history.earliest(self._length) <= start
+        return not self._runner.pools.recurrent or is_blank or in_history
+
+    def _undo(self, start: int, count: int) -> None:
+        """Take back a feed that overflowed, or else lose the sequence."""
+        runner = self._runner
+        with runner.lock, _InUse(self), _Moving([self]):
+            if not self._can_undo(start, count):
+                self._is_torn = True
+            elif not runner.pools.recurrent:
+                runner.copier.rewind(self._slot, start, runner.shelf, None)
+                self._length = start
+            elif start == 0 and self._began_at_zero:
+                runner.copier.clear(self._slot)
+                self._length, self._history = 0, History(self._history.limit)
+            else:
+                self.rollback(count)
+
     def _join(self, joined: np.ndarray, results: list[Any], sizes: list[int]) -> np.ndarray:
         """Each result is dropped as it is copied, so that the logits are never held twice."""
         for size, end in zip(sizes, itertools.accumulate(sizes)):
@@ -186,7 +221,7 @@ class _InUse:
             raise gg.Error("the sequence is closed")
         if any(sequence._is_torn for sequence in sequences):
             self._leases.clear()
-            raise gg.Error("the sequence's state is lost, as one of its steps ended half way")
+            raise gg.Error("the sequence's state is lost, as a step failed and could not be undone")
 
     def __enter__(self) -> list[History]:
         return self._histories
@@ -218,7 +253,7 @@ def restore_into(sequence: Sequence, saved: saving.Saved) -> None:
         for position, state in saved.snapshots.items():
             snapshots.append(Snapshot(runner, position))
             runner.shelf.write_recurrent(snapshots[-1].slot, state)
-        sequence._length = saved.length
+        sequence._length, sequence._began_at_zero = saved.length, not saved.state.any()
         sequence._history = History(saved.history, saved.earliest, snapshots, saved.tokens)
 
 
@@ -261,4 +296,23 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         logits = runner.wait(result)
         assert logits is not None
         rows.update(zip(sequences[group], logits))  # views: they are copied once, from the device
+    if runner.can_overflow and (failed := [x for x in sequences if math.isnan(rows[x].item(-1))]):
+        raise _undo_step(runner, dict(zip(sequences, starts)), failed, rows)
     return rows
+
+
+def _undo_step(
+    runner: Runner,
+    starts: dict[Sequence, int],
+    failed: list[Sequence],
+    rows: dict[Sequence, np.ndarray],
+) -> CacheOverflowError:
+    """The sequences that did not overflow go back too if they all can, or else keep their token."""
+    with runner.lock:
+        kept = {sequence: row for sequence, row in rows.items() if sequence not in failed}
+        if all(sequence._can_undo(starts[sequence], 1) for sequence in kept):
+            kept = {}
+        for sequence, start in starts.items():
+            if sequence not in kept and sequence._lease:
+                sequence._undo(start, 1)
+    return CacheOverflowError(failed, kept)

@@ -1,18 +1,23 @@
 """A network compiled for one size of step, and the filling of its inputs."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 import ggpy as gg
+from ggpy.llm import overflow
 from ggpy.llm.batch import Batch
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pools
 from ggpy.llm.relay import Relay
 
-Logits = Literal["last", "all", "none", "relayed"]
-"""A relayed step takes its token from the relay, and leaves its logits there."""
+Logits = Literal["last", "all", "none", "probe", "relayed"]
+"""A probe is one number in place of the last logits, which is NaN if they would be.
+
+A relayed step takes its token from the relay, and leaves its logits there.
+"""
 HANDED = "handed."
 """Starts the names of the inputs that come from an earlier stage."""
 
@@ -30,6 +35,8 @@ class Step:
         batch = Batch(pools, *shape)
         if logits == "relayed":
             batch.tokens = relay.ids
+        elif logits == "probe":
+            network = dataclasses.replace(network, head=overflow.probe)
         outputs = network.outputs(batch, logits)
         if logits == "relayed":
             batch.updates[relay.logits] = outputs.pop()

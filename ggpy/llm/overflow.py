@@ -1,0 +1,48 @@
+"""Noticing that a key or a value did not fit in an F16 cache, at no cost to a step.
+
+The kernel that stores a row writes NaN for what overflows. Every later token attends to that row,
+so its logits are all NaN, and the host need look at only one. Infinity would not do: a key could
+get a score of -inf, and drop out unseen.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import ggpy as gg
+from ggpy import Tensor
+
+_ROUNDS_TO_INFINITY = 65520.0
+
+
+class CacheOverflowError(gg.Error):
+    """`sequences` overflowed. `logits` has those of any others in their step that kept its token."""
+
+    def __init__(
+        self, sequences: Iterable[Any] = (), logits: Mapping[Any, np.ndarray] | None = None
+    ) -> None:
+        super().__init__(
+            "the logits are nan: a key or a value is beyond the F16 cache's limit of 65504, or else "
+            'the weights may be damaged; precision="exact" (--precision exact) keeps caches in F32'
+        )
+        self.sequences = list(sequences)
+        self.logits = dict(logits or {})
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # sequences do not leave their process
+
+
+def marked(rows: Tensor) -> Tensor:
+    return gg.where(gg.less(gg.abs(rows), _ROUNDS_TO_INFINITY), rows, math.nan)
+
+
+def probe(rows: Tensor) -> Tensor:
+    """Takes the place of the head where no logits are wanted."""
+    return gg.sum_rows(rows)
+
+
+def fits(rows: np.ndarray, dtype: type[np.floating]) -> bool:
+    is_narrowed = dtype is np.float16 and rows.dtype != dtype
+    return not (is_narrowed and (abs(rows) >= _ROUNDS_TO_INFINITY).any())
