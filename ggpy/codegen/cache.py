@@ -1,15 +1,24 @@
-"""Compiled kernels on disk."""
+"""Compiled kernels on disk. When they take too much room, the least recently used go."""
 
+import contextlib
 import hashlib
 import logging
+import os
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 from ggpy.files import cache_folder, write_atomically
+from ggpy.rounding import round_up
 
 FORMAT = "kernels-1"
-"""Each file is the SHA-256 digest of its code, and then the code."""
+"""Each file is the SHA-256 digest of its code, and then the code. Its time is that of its use."""
+MOST_BYTES = 512 << 20
+_BLOCK_BYTES = 4096  # the least that a file takes from a disk
+_SECONDS_TO_RENEW = 600  # so that a warm start writes nothing
 
 _log = logging.getLogger("ggpy.compile")
+_room: dict[Path, int] = {}  # what this process may write before it measures the folder again
 
 
 def cached(backend: str, name: str, key: str, build: Callable[[], bytes]) -> bytes:
@@ -17,19 +26,44 @@ def cached(backend: str, name: str, key: str, build: Callable[[], bytes]) -> byt
 
     A damaged file is built again, and a folder that cannot be written costs only time.
     """
-    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-    path = cache_folder() / FORMAT / backend / f"{name}-{digest}"
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        stored = b""
+    digest, folder = hashlib.sha256(key.encode()).hexdigest()[:32], cache_folder() / FORMAT
+    path, stored = folder / backend / f"{name}-{digest}", b""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        stored = file.read()
+        if time.time() - os.fstat(file.fileno()).st_mtime > _SECONDS_TO_RENEW:
+            os.utime(path)
     if hashlib.sha256(stored[32:]).digest() == stored[:32]:
         return stored[32:]
     _log.info("compiling %s for %s", name, backend)
     code = build()
     try:
+        _make_room(folder, round_up(32 + len(code), _BLOCK_BYTES))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, hashlib.sha256(code).digest() + code, durable=False)
     except OSError as error:
         _log.debug("the kernel was not cached: %s", error)
     return code
+
+
+def _make_room(folder: Path, nbytes: int) -> None:
+    """Processes need no lock for this: a kernel that goes too soon is only compiled again."""
+    if _room.get(folder, 0) < nbytes:
+        _room[folder] = max(MOST_BYTES // 16, nbytes)
+        _trim(folder, MOST_BYTES - _room[folder])
+    _room[folder] -= nbytes
+
+
+def _trim(folder: Path, most: int) -> None:
+    kernels = []
+    for backend in folder.glob("*/"):
+        with os.scandir(backend) as entries:
+            for entry in entries:
+                if not entry.name.startswith("."):  # or it is being written
+                    with contextlib.suppress(OSError):
+                        status = entry.stat()
+                        kernels.append((status.st_mtime_ns, status.st_size, entry.path))
+    for _, size, path in sorted(kernels, reverse=True):
+        most -= round_up(size, _BLOCK_BYTES)
+        if most < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

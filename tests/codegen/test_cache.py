@@ -1,4 +1,5 @@
 import logging
+import os
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.codegen import cache
 from ggpy.codegen.cache import cached
 from ggpy.codegen.lower import lower
 
@@ -33,6 +35,28 @@ def test_a_damaged_file_is_built_again(folder):
 def test_a_folder_that_cannot_be_made_costs_only_time(folder):
     folder.write_text("a file is in the way")
     assert cached("test", "k", "key", lambda: b"code") == b"code"
+
+
+def test_the_least_recently_used_kernels_go_when_the_cache_is_full(folder, monkeypatch):
+    def stored():
+        return {path.name.partition("-")[0]: path for path in folder.glob("*/*/*")}
+
+    monkeypatch.setattr(cache, "MOST_BYTES", 3 * 4096)
+    for age, name in enumerate("abc"):
+        cached(f"backend {name}", name, "key", lambda: b"code")
+        os.utime(stored()[name], (age, age))
+    assert cached("backend a", "a", "key", pytest.fail) == b"code"
+    cached("backend a", "d", "key", lambda: b"code")
+    assert stored().keys() == {"a", "c", "d"}
+    cached("backend a", "e", "key", lambda: bytes(5000))
+    assert len(stored()) == 2 and "e" in stored() and "c" not in stored()
+
+
+def test_a_start_that_compiles_nothing_does_not_list_the_cache(folder, monkeypatch):
+    cached("test", "k", "key", lambda: b"code")
+    monkeypatch.setattr(cache, "_room", {})
+    monkeypatch.setattr(cache, "_trim", lambda *_: pytest.fail("it was listed"))
+    assert cached("test", "k", "key", pytest.fail) == b"code"
 
 
 SOFT_MAX = """
