@@ -11,6 +11,7 @@ from typing import Any
 from ggpy import discovery
 from ggpy.backend import Backend
 from ggpy.errors import BackendError, Error
+from ggpy.forks import pause_for_forks
 from ggpy.graph.tensor import Tensor
 
 
@@ -35,6 +36,8 @@ class Budget:
         self.backends = discovery.listed(names)
         self.limits = {self._named(name): int(size) for name, size in budgets.items()}
         self.pins = {glob: self._named(name) for glob, name in pin.items()}
+        for backend in (*self.backends, *self.pins.values()):
+            pause_for_forks(backend.lock)
         self.homes: dict[Tensor, Backend] | None = None  # of weights, if all plans must agree
         self.make_room: Callable[[], None] = lambda: None  # drops what can be built again
         self.advice = ""  # ends a refusal

@@ -10,17 +10,27 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from ggpy import discovery
-from ggpy.errors import Error
+from ggpy.errors import BackendError, Error
 
 LOCAL = "local"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _SECONDS_TO_ANSWER = 5
+
+_owners: set[int] = set()  # the process that connected, which a forked child is not
 
 
 def may_use_gpus(backends: Any) -> bool:
     """Whether a worker with this `backend=` should get a GPU, if the cluster has any."""
     names = backends if isinstance(backends, list | tuple) else [backends]
     return any(x is None or not discovery.backend_class(x.partition(":")[0]).host for x in names)
+
+
+def refuse_in_a_fork() -> None:
+    """Ray's threads stay with the parent, so a child would wait for them for ever."""
+    if _owners and os.getpid() not in _owners:
+        raise BackendError(
+            'ray: a forked child cannot use its parent\'s cluster; start the process with "spawn"'
+        )
 
 
 def connect(address: str = LOCAL, **local: Any) -> Any:
@@ -30,6 +40,9 @@ def connect(address: str = LOCAL, **local: Any) -> Any:
     `ray.init` for a new cluster, which ends with this process.
     """
     ray = _import_ray()
+    if ray.is_initialized():
+        refuse_in_a_fork()
+    _owners.add(os.getpid())
     if ray.is_initialized():
         joined = ray.get_runtime_context().gcs_address
         if address != LOCAL and _resolved(address) != _resolved(joined):

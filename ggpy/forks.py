@@ -1,9 +1,12 @@
 """Keeping a forked child from finding a lock held for ever, by a thread that it does not have."""
 
+# A fork takes the locks of modules that were imported later first. A thread that it waits for may
+# need those of this one, and of `logging`, which it imports.
+import concurrent.futures.thread  # noqa: F401
 import functools
 import os
+import threading
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,15 +22,38 @@ else:
             return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
+_FIRST_PATIENCE = 0.05  # seconds
+
+_locks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
 def pause_for_forks(lock: Any) -> None:
-    """A fork waits for this lock. It takes those that were named later first."""
-    if hasattr(os, "register_at_fork"):
-        reference = weakref.ref(lock)
+    """A fork waits until no other thread holds this lock, so that the child finds it free."""
+    _locks[id(lock)] = lock
 
-        def on_lock(method: str) -> Callable[[], None]:
-            return lambda: getattr(alive, method)() if (alive := reference()) else None
 
-        release = on_lock("release")
-        os.register_at_fork(
-            before=on_lock("acquire"), after_in_parent=release, after_in_child=release
-        )
+def _take_all() -> None:
+    """A lock that does not come may have a holder who needs one of ours, so it goes first next."""
+    held = _forking.held = []
+    first, patience = [], _FIRST_PATIENCE
+    while True:
+        newest_first = (reference() for reference in reversed(_locks.valuerefs()))
+        wanted = [x for x in dict.fromkeys([*first, *newest_first]) if x and x not in held]
+        if not wanted:  # nor was one made while we waited
+            return
+        for lock in wanted:
+            if not lock.acquire(timeout=patience if held else -1):
+                _release_all()
+                first, patience = [lock, *first], 2 * patience
+                break
+            held.append(lock)
+
+
+def _release_all() -> None:
+    while _forking.held:
+        _forking.held.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)

@@ -18,14 +18,15 @@ _ROUNDS_TO_INFINITY = 65520.0
 
 
 class CacheOverflowError(gg.Error):
-    """`sequences` overflowed. `logits` has those of any others in their step that kept its token."""
+    """`sequences` overflowed. `logits` is for any others of the step that kept their token."""
 
     def __init__(
         self, sequences: Iterable[Any] = (), logits: Mapping[Any, np.ndarray] | None = None
     ) -> None:
         super().__init__(
-            "the logits are nan: a key or a value is beyond the F16 cache's limit of 65504, or else "
-            'the weights may be damaged; precision="exact" (--precision exact) keeps caches in F32'
+            "the logits are nan: a key or a value is beyond the F16 cache's limit of 65504, or "
+            'else the weights may be damaged; precision="exact" (--precision exact) keeps caches '
+            "in F32"
         )
         self.sequences = list(sequences)
         self.logits = dict(logits or {})

@@ -8,6 +8,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.budget import Budget, NoRoomError
+from ggpy.forks import pause_for_forks
 from ggpy.llm.copier import Copier
 from ggpy.llm.fitting import USUAL_LENGTH, Wish, fit
 from ggpy.llm.network import Network
@@ -50,6 +51,7 @@ class Runner:
         wish = Wish(sequences, context or self._within_context(USUAL_LENGTH))
         homes, self.largest_step = fit(self._budget, network, self.pools, weights, wish)
         self.copier = Copier(self.pools, homes, self.options)
+        pause_for_forks(self.lock)
 
     def _set_up(self, network: Network, pools: list[Pool], context: int | None) -> None:
         if context and network.context and context > network.context:

@@ -5,6 +5,8 @@ import gc
 import itertools
 import signal
 import sys
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +14,9 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import discovery, llm
+from ggpy import discovery, forks, llm
 from ggpy.llm import arguments, runner
+from tests.forking import passes_in_a_fork
 from tests.llm import tiny
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
@@ -160,6 +163,34 @@ def test_a_dropped_generator_frees_its_slot_without_waiting_for_the_model(writte
     with ThreadPoolExecutor(1) as thread, model._runner.lock:
         thread.submit(stream.close).result(timeout=20)
         assert not model._runner.pools.taken
+
+
+@pytest.mark.parametrize("name", ["numpy", "cpu"])
+def test_a_forked_child_can_use_a_model_that_another_thread_was_using(
+    tmp_path, need, monkeypatch, name
+):
+    path, true_logits = tiny.write(tmp_path, "llama")
+    model, run = load(path, need(name)), runner.Runner.run
+    sequence, inside = model.sequence(), threading.Event()
+    forks.pause_for_forks(newer := threading.Lock())
+
+    def slow(*arguments):
+        """It goes on once the fork holds a lock that it needs, which the fork must then give up."""
+        if not inside.is_set():
+            inside.set()
+            for _ in range(2000):
+                if newer.locked():
+                    break
+                time.sleep(0.001)
+        with newer:
+            return run(*arguments)
+
+    monkeypatch.setattr(runner.Runner, "run", slow)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(sequence.feed, TOKENS[:1])
+        inside.wait()
+        expected = true_logits(TOKENS[:2])[-1]
+        assert passes_in_a_fork(lambda: nmse(sequence.feed(TOKENS[1:2]), expected) < 1e-8)
 
 
 def test_a_sequence_that_is_closed_amid_its_fork_leaves_a_whole_twin(written, monkeypatch):

@@ -12,12 +12,15 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm.architectures import open_checkpoint
+from ggpy.llm.stages import heartbeat
 from ggpy.llm.stages.stage import Recipe, Stage, fingerprint
+from tests.forking import passes_in_a_fork
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_gguf
 from tests.llm import tiny, tiny_rwkv
 from tests.llm.splits import check_fork_and_rollback, reference
 from tests.llm.test_interleaving import SHARED, Session
+from tests.llm.test_overflow import LOUD, write_llama
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -101,6 +104,34 @@ def test_workers_hold_their_halves_overlap_and_do_not_hang_when_one_dies(ray_clu
     assert not psutil.wait_procs([first], 60)[1]
 
 
+def test_a_slow_stage_is_waited_for_and_a_stopped_one_is_not(ray_cluster, tmp_path, monkeypatch):
+    import psutil
+
+    path, true_logits = write_llama(tmp_path)
+    model = llm.load(path, "numpy", fuse=False, stages=2, cluster=ray_cluster)
+    sequence = model.sequence()
+    with pytest.raises(gg.Error, match="F16 cache"):
+        sequence.feed([LOUD])
+
+    def is_refused():
+        with pytest.raises(gg.BackendError, match="forked child"):
+            sequence.feed([5])
+        with pytest.raises(gg.BackendError, match="forked child"):
+            load(path, ray_cluster)
+        model._runner._workers.close()
+        return True
+
+    assert passes_in_a_fork(is_refused)
+    workers = list(map(psutil.Process, in_workers(model, lambda _: os.getpid())))
+    monkeypatch.setattr(heartbeat, "MOST_MISSED", 4)
+    model._runner._workers._actors[0].__ray_call__.remote(lambda _: time.sleep(6))
+    assert nmse(sequence.feed([5]), true_logits([5])[-1]) < 1e-4
+    workers[1].suspend()
+    with pytest.raises(gg.BackendError, match=r"stage 2 of 2, on .* has not answered for 4 s"):
+        sequence.feed([6])
+    assert not psutil.wait_procs(workers, 60)[1]
+
+
 def stages_here(path, runs):
     checkpoint, build = open_checkpoint(path)
     options = {"backend": "numpy", "precision": "exact", "fuse": False}
@@ -146,10 +177,11 @@ def test_layers_that_share_a_value_behind_the_batchs_back_are_refused(tmp_path):
         stage.prepare((1, 1, "last"))
 
 
-def test_a_worker_with_another_model_at_the_path_is_refused(tmp_path):
+@pytest.mark.parametrize("name", ["blk.1.ffn_norm.weight", "blk.0.attn_q.weight"])
+def test_a_worker_with_another_model_at_the_path_is_refused(tmp_path, name):
     _, recipe = stages_here(tiny.write(tmp_path, "llama")[0], [])
     settings, weights = tiny.llama()
-    weights["blk.1.ffn_norm.weight"] += np.float32(1)
+    weights[name] += np.float32(1)
     other = write_gguf(tmp_path / "other.gguf", "llama", settings, weights)
     with pytest.raises(gg.FileError, match="a worker has another model there"):
         Stage().load(recipe._replace(source=other), range(1), 1)

@@ -4,12 +4,14 @@ Calls are queued under the runner's lock and awaited outside it, so the stages o
 """
 
 import collections
+import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 import ggpy as gg
+from ggpy import cluster
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pool, Pools
 from ggpy.llm.runner import Runner
@@ -26,6 +28,7 @@ class StagedRunner(Runner):
         self, network: Network, pools: list[Pool], recipe: Recipe, stages: int, address: str
     ) -> None:
         self._set_up(network, pools, recipe.context)
+        self.lock = _Lock()  # type: ignore[assignment]
         contents = survey(network, pools)
         runs = cut(contents, stages)
         workers = self._workers = Workers(address, stages, recipe.options["backend"])
@@ -62,6 +65,20 @@ class StagedRunner(Runner):
     def _new_step(self, shape: tuple[int, int], logits: Logits) -> Any:
         self._workers.ask_all("prepare", (*shape, logits))
         return _Step(self._chain, shape, logits)
+
+
+class _Lock:
+    """A forked child never waits for it, as the thread that held it may have stayed behind."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        cluster.refuse_in_a_fork()
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
 
 
 class _Chain:

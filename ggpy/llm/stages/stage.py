@@ -13,6 +13,7 @@ from ggpy.llm.loader import Loader
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pools
 from ggpy.llm.runner import Runner
+from ggpy.llm.stages import heartbeat
 from ggpy.llm.stages.parts import Part, survey
 from ggpy.llm.step import Logits, Step
 
@@ -49,7 +50,9 @@ def fingerprint(checkpoint: formats.Checkpoint) -> object:
 class Stage:
     """Calls come in the driver's order, through `answer` or `obey`."""
 
-    def __init__(self) -> None:
+    def __init__(self, heartbeat_key: str | None = None) -> None:
+        if heartbeat_key:
+            heartbeat.start(heartbeat_key)
         self._failure: Exception | None = None
         self._runs = 0
 

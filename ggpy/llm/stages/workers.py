@@ -2,12 +2,14 @@
 
 import collections
 import math
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import ggpy as gg
 from ggpy import cluster
+from ggpy.llm.stages import heartbeat
 from ggpy.llm.stages.stage import Stage
 
 SECONDS_TO_START = 60
@@ -31,7 +33,8 @@ class Workers:
         share = 10**4 // math.ceil(count / gpus) / 10**4 if gpus else 0  # Ray's smallest unit
         bundle = {"CPU": 1.0, "GPU": share} if share else {"CPU": 1.0}
         group = ray.util.placement_group([bundle] * count, "SPREAD")
-        self._end = weakref.finalize(self, _end, ray, self._job, group)
+        self._keys = heartbeat.new_keys(count)
+        self._end = weakref.finalize(self, _end, ray, os.getpid(), self._job, group, self._keys)
         self._end.atexit = False  # they end with the job
         if not group.wait(SECONDS_TO_START):
             self._end()
@@ -48,7 +51,10 @@ class Workers:
         ]
         actor = ray.remote(num_cpus=1, num_gpus=share, max_restarts=0)(Stage)
         strategies = (PlacementGroupSchedulingStrategy(group, at) for at in range(count))
-        self._actors = [actor.options(scheduling_strategy=each).remote() for each in strategies]
+        self._actors = [
+            actor.options(scheduling_strategy=each).remote(key)
+            for each, key in zip(strategies, self._keys)
+        ]
 
     def __len__(self) -> int:
         return len(self._actors)
@@ -69,7 +75,7 @@ class Workers:
         """The result of a `send`."""
         self._check()
         try:
-            return self._ray.get(future)
+            return self._get(future)
         except self._ray.exceptions.RayError as error:
             self._fail(self._culprit() or f"a stage failed: {_cause(error)}")
 
@@ -78,7 +84,7 @@ class Workers:
         self._check()
         calls = [self._actors[at].answer.remote(method, *own) for at, own in arguments.items()]
         try:
-            return self._ray.get(calls)
+            return self._get(calls)
         except self._ray.exceptions.RayError as error:
             cause, culprit = getattr(error, "cause", None), self._culprit()
             if isinstance(cause, gg.Error) and not culprit:
@@ -87,6 +93,22 @@ class Workers:
 
     def ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return self.ask(method, dict.fromkeys(range(len(self)), arguments))
+
+    def _get(self, futures: Any) -> Any:
+        """It waits for as long as every worker's heart beats."""
+        listener = heartbeat.Listener(self._keys)
+        while True:
+            try:
+                return self._ray.get(futures, timeout=heartbeat.SECONDS_A_BEAT)
+            except self._ray.exceptions.GetTimeoutError:
+                pass
+            self._check()
+            if silence := listener.silent():
+                at, seconds = silence
+                self._fail(f"{self._named(at)} has not answered for {seconds:g} s")
+
+    def _named(self, at: int) -> str:
+        return f"stage {at + 1} of {len(self)}, on {self.hosts[at]},"
 
     def _check(self) -> None:
         if self._failure:
@@ -103,7 +125,7 @@ class Workers:
         """The first stage that is dead or has failed. Those after it only miss its results."""
         errors = self._ray.exceptions
         for at, actor in enumerate(self._actors):
-            who = f"stage {at + 1} of {len(self)}, on {self.hosts[at]},"
+            who = self._named(at)
             try:
                 self._ray.get(actor.answer.remote("ping"), timeout=_SECONDS_TO_PING)
             except errors.GetTimeoutError:
@@ -126,6 +148,7 @@ def _job(ray: Any) -> object:
     return context.gcs_address, context.get_job_id()
 
 
-def _end(ray: Any, job: object, group: Any) -> None:
-    if _job(ray) == job:
+def _end(ray: Any, process: int, job: object, group: Any, keys: list[str]) -> None:
+    if os.getpid() == process and _job(ray) == job:  # a forked child leaves them to its parent
         ray.util.remove_placement_group(group)
+        heartbeat.forget(keys)
