@@ -116,7 +116,7 @@ def read(metadata: Settings) -> Vocabulary:
     general = Settings(metadata.path, metadata.values)
     settings = Settings(metadata.path, metadata.values, _PREFIX)
     settings.allow_only("model", "gpt2", "llama", "rwkv")
-    for key in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"):
+    for key in ("normalizer.lowercase", "normalizer.strip_accents"):
         settings.allow_only(key, False)
     model = settings.get("model", str)
     tokens = _array(settings, "tokens", {str})

@@ -52,7 +52,7 @@ class Marked(str):
     def __add__(self, other: Any) -> "Marked":
         if isinstance(other, Markup) or not isinstance(other, str):
             return NotImplemented
-        return _concatenate([self, other])
+        return Marked(super().__add__(other), self._marks + _marks_of(other))
 
     def __radd__(self, other: Any) -> "Marked":
         return _concatenate([other, self]) if isinstance(other, str) else NotImplemented
@@ -76,7 +76,8 @@ class Marked(str):
         return self[: len(super().rstrip(chars))]
 
     def strip(self, chars: str | None = None) -> "Marked":
-        return self.lstrip(chars).rstrip(chars)
+        start = len(self) - len(super().lstrip(chars))
+        return self[start : len(super().rstrip(chars))]
 
     def removeprefix(self, prefix: str) -> "Marked":
         return self[len(self) - len(super().removeprefix(prefix)) :]
@@ -140,6 +141,7 @@ def _marks_of(text: str) -> str:
     return text._marks if isinstance(text, Marked) else CALLERS * len(text)
 
 
+@functools.lru_cache(4096)
 def _own(text: str) -> Marked:
     return Marked(text, OWN * len(text))
 
@@ -204,6 +206,9 @@ class _MarkLiterals(NodeTransformer):
 
     def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Expr:
         return _filtered(nodes.Const(node.data, lineno=node.lineno), "ggpy.own")
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Expr:
+        return node  # it gives no text, and marks cost time
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
         self.generic_visit(node)
@@ -274,7 +279,7 @@ def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
 
 def _marked(value: Any) -> Any:
     if isinstance(value, dict):
-        return {Marked(key): _marked(item) for key, item in value.items()}
+        return {key: _marked(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_marked, value))
     return Marked(value) if isinstance(value, str) else value
@@ -295,11 +300,13 @@ def render(
             message["role"] = _own(message["role"])
         if message["role"] == "assistant" and isinstance(message.get("content"), str):
             for tag in reply_tags:
-                message["content"] = message["content"].replace(tag, _own(tag))
+                if tag in message["content"]:
+                    message["content"] = message["content"].replace(tag, _own(tag))
     text = template.render(values)
-    marks = list(_marks_of(text))
-    for number in re.finditer("[0-9]+", text):  # as in <|image_{{ loop.index }}|>
-        start, end = number.span()
-        if marks[start - 1 : start] == marks[end : end + 1] == [OWN]:
-            marks[start:end] = OWN * (end - start)
-    return {"text": text, "marks": "".join(marks), "names": sorted(names)}
+
+    def with_numbers(run: re.Match[str]) -> str:
+        """A number may be part of a name, as in <|image_{{ loop.index }}|>."""
+        return OWN * len(run[0]) if text[run.start() : run.end()].isdigit() else run[0]
+
+    marks = re.sub(f"(?<={OWN}){CALLERS}+(?={OWN})", with_numbers, _marks_of(text))
+    return {"text": text, "marks": marks, "names": sorted(names)}

@@ -44,6 +44,16 @@ def check_objects(name: str, values: Any) -> None:
         raise gg.Error(f"chat: expected a list of dicts as {name}, got {reprlib.repr(values)}")
 
 
+def check_variables(variables: Any) -> dict[str, Any]:
+    """For `chat_template_kwargs`, which become keywords of `encode_chat`."""
+    if not isinstance(variables, Mapping | None):
+        raise gg.Error(f"chat_template_kwargs: expected a dict, got {reprlib.repr(variables)}")
+    for name in variables or {}:
+        if not isinstance(name, str) or name in ("self", "messages", "reply"):
+            raise gg.Error(f"chat_template_kwargs: {name!r} cannot name a template's variable")
+    return dict(variables or {})
+
+
 def has_parts(message: Message) -> bool:
     """Whether its content is a list of parts. A tool's result may also be a list of data."""
     content = message.get("content")

@@ -14,6 +14,7 @@ from ggpy.formats import Checkpoint, generation
 from ggpy.llm import saving
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
 from ggpy.llm.bursts import Bursts
+from ggpy.llm.messages import check_variables
 from ggpy.llm.reply import Reply
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import DEFAULTS, Sampler, check_best
@@ -95,10 +96,8 @@ class Model:
 
         `sampling` is as for `sampler`. The other keywords are the chat template's variables.
         """
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise gg.Error(f"chat_template_kwargs: expected a dict, got {chat_template_kwargs!r}")
+        variables = check_variables(chat_template_kwargs)
         named = {"tools": tools, "documents": documents, "enable_thinking": enable_thinking}
-        variables = dict(chat_template_kwargs or {})
         variables |= {name: value for name, value in named.items() if value is not None}
         tokenizer = self.tokenizer
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):

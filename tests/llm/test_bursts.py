@@ -129,6 +129,7 @@ def test_only_one_accelerator_and_few_candidates_get_bursts(tmp_path, backend):
     on_a_gpu = backend in ("cuda", "vulkan")
     assert suits(Sampler()) == suits(Sampler(temperature=0, top_k=0)) == on_a_gpu
     assert not suits(Sampler(top_k=0))
+    assert not suits(Sampler(repetition_penalty=1.1))
     assert llm.load(path, [backend, "numpy"])._bursts.suits(Sampler()) == on_a_gpu
     split = llm.load(path, [backend, "numpy"], pin={"blk.1.*": "numpy"})
     assert not split._bursts.suits(Sampler())

@@ -138,10 +138,11 @@ def test_a_text_that_begins_with_the_start_token_gets_no_second(tmp_path, open_f
 def test_a_character_that_a_tokenizer_json_lacks_is_refused_by_name(tmp_path, write):
     path = write(tmp_path)
     text = path.read_text().replace('"<0xC3>"', '"spare"').replace(json.dumps("Ã"), '"spare"')
-    path.write_text(text)
-    assert JsonTokenizer(path).encode(f"b ж{NAMES[1]}")[-3:-1] == [*"ж".encode()]
+    path.write_text(text.replace('"byte_fallback": true', '"byte_fallback": false'))
+    tokenizer = JsonTokenizer(path)
+    assert tokenizer.decode(tokenizer.encode(f"b a{NAMES[1]}")).lstrip() == f"b a{NAMES[1]}"
     with pytest.raises(gg.Error, match=r"cannot spell 'é' \(U\+00E9\)"):
-        JsonTokenizer(path).encode("aéb")
+        tokenizer.encode("aéb")
 
 
 def test_a_damaged_list_of_tokens_is_named(tmp_path):

@@ -36,9 +36,11 @@ class JsonTokenizer(Tokenizer):
 
         # BPE leaves out what it has no token for, and says nothing.
         is_byte_level = self._compiled.is_byte_level
-        self._lacking_bytes = bytes(b for b, x in BYTE_LETTERS.items() if x not in ids)
-        self._lacking_bytes *= is_byte_level
-        self._has_all_bytes = is_byte_level or all(byte_token(byte) in ids for byte in range(245))
+        letters = BYTE_LETTERS.items() if is_byte_level else ()
+        self._lacking_bytes = bytes(byte for byte, letter in letters if letter not in ids)
+        self._spells_bytes = is_byte_level or all(
+            byte_token(byte) in ids or (byte < 128 and chr(byte) in ids) for byte in range(256)
+        )
 
         sample = self._compiled.encode("a", add_special=True)
         if max(sample, default=0) >= self.vocabulary:
@@ -100,7 +102,7 @@ class JsonTokenizer(Tokenizer):
 
     def _check_characters(self, text: str) -> None:
         check_bytes(text, self._lacking_bytes)
-        if not self._has_all_bytes:
+        if not self._spells_bytes:
             for name in self._added:
                 text = text.replace(name, "")
             for character in sorted(set("".join(text.split()))):

@@ -15,7 +15,7 @@ class Compiled:
         self._path = path
         try:
             tokenizer: Any = tokenizers.Tokenizer.from_str(description)
-            self.is_byte_level = "ByteLevel" in repr(tokenizer.pre_tokenizer)
+            self.is_byte_level = "ByteLevel" in repr([tokenizer.pre_tokenizer, tokenizer.decoder])
             # Settings left over from training would cut or pad a prompt in silence.
             if hasattr(tokenizer, "compile"):
                 tokenizer.truncation = tokenizer.padding = None
