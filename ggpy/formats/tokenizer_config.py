@@ -129,7 +129,8 @@ def _special_tokens(
 
     # Tokens that the vocabulary lacks get new ids in this order.
     order = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-    by_name, extra = {}, []
+    by_name = {}
+    extra: list[AddedToken | None] = []
     for source in sources:
         for key, value in source.items():
             if key.endswith("_token") and isinstance(value, str | dict | None):

@@ -30,7 +30,7 @@ _BUILT_IN = {
 @dataclass(frozen=True)
 class ChatTemplate:
     path: Path
-    source: str | None  # the default; a model may have only named templates
+    source: str  # the default, which is empty if a model has only named templates
     special_tokens: Mapping[str, str]  # bos_token and the like, which templates refer to
     named: Mapping[str, str] = field(default_factory=dict)  # such as "tool_use"
 
@@ -71,7 +71,7 @@ class ChatTemplate:
     def _source(self, name: Any, tools: Any) -> str:
         if name is None:
             name = "tool_use" if tools is not None and "tool_use" in self.named else "default"
-        choices = {**self.named, **({} if self.source is None else {"default": self.source})}
+        choices = {**self.named, **({"default": self.source} if self.source else {})}
         if not isinstance(name, str) or name not in choices:
             raise gg.Error(
                 f"chat: {self.path} has no template named {name!r}; "

@@ -185,7 +185,7 @@ for _name in ("capitalize", "lower", "title", "upper", "center", "ljust", "rjust
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    concat = staticmethod(_concatenate)  # type: ignore[assignment]
+    concat = staticmethod(_concatenate)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         sandboxed = super().wrap_str_format

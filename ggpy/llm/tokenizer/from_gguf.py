@@ -47,12 +47,15 @@ class GgufTokenizer(Tokenizer):
         self._special = frozenset(
             x for x, at in self._added.items() if self._kinds[at] in _CONTROLS
         )
-        if source.chat_template is not None or source.named_templates:
+        if source.chat_template or source.named_templates:
             names = {
                 x: tokens[roles[role]] for role, x in TEMPLATE_VARIABLES.items() if role in roles
             }
             self.chat_template = ChatTemplate(
-                source.path, source.chat_template, names | source.variables, source.named_templates
+                source.path,
+                source.chat_template or "",
+                names | source.variables,
+                source.named_templates,
             )
 
     @functools.cached_property

@@ -48,9 +48,9 @@ class JsonTokenizer(Tokenizer):
         if sample and sample[:1] != self._compiled.encode("a")[:1]:
             self.start_token = sample[0]
             names.setdefault("bos_token", self._decode(sample[:1], False))
-        if config.template is not None or config.named_templates:
+        if config.template or config.named_templates:
             self.chat_template = ChatTemplate(
-                config.template_path, config.template, names, config.named_templates
+                config.template_path, config.template or "", names, config.named_templates
             )
 
     def _encode(
