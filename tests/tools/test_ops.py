@@ -116,6 +116,8 @@ def test_the_matrix_reads_its_own_csv(tmp_path):
     assert statuses(matrix.columns[0]) == {"ADD": "partial", "MUL": "none", "lerp": "none"}
     (path := tmp_path / "a.csv").write_text(formats.as_csv(matrix))
     assert read_columns(path) == matrix.columns
+    path.write_text(path.read_text().replace(",1,", ",1.0,"))
+    assert read_columns(path) == matrix.columns
     names = [column.name for column in merged(matrix.columns, matrix.columns * 2, path)]
     assert names == ["mine", "mine in a.csv", "mine 2"]
 

@@ -112,6 +112,7 @@ def test_a_completion_is_known_however_it_is_capitalised(batch):
         (False, {"temp": 0}),
         (False, {"max_tokens": 0}),
         (False, {"max_tokens": 2.5}),
+        (False, {"max_tokens": "1.000"}),
         (False, {"temperature": "warm"}),
         (False, {"max_new_tokens": 1, "max_tokens": 2}),
         (False, {"tools": ["saw"]}),
@@ -133,7 +134,7 @@ def test_data_and_settings_that_ask_for_nothing_are_harmless(score):
     row = dict.fromkeys(["label", "speed", "context", "prompt_id", "completion_id", "model"], 7)
     row |= {"competition": "x", "options": {"A": "x"}, "answer": "x", "thinking": "x", "raw": "x"}
     row |= {"n": 1, "stop": [], "logit_bias": None, "frequency_penalty": 0.0, "tool_choice": "auto"}
-    row |= {"max_tokens": float("nan"), "text": None, "documents": ["a.pdf"]}
+    row |= {"max_tokens": float("nan"), "top_p": "NaN", "text": None, "documents": ["a.pdf"]}
     assert read(row, score) == (1, "a", None, {}, None)
 
 

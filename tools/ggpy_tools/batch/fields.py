@@ -55,6 +55,7 @@ NEUTRAL_IN_SCORES = {
     "repetition_penalty": (1,),
 }
 _ONLY_FOR_REPLIES = ("max_tokens", "seed", "stop", "n", "repeat_last_n")
+_WORDS = {"true": "true", "false": "false", "nan": "null"}
 _INTEGERS = ("max_tokens", "seed", "top_k", "repeat_last_n")
 
 
@@ -164,7 +165,10 @@ class Fields:
             return value
         if meaning == "stop":
             return _stop_texts(value)
-        value = _parsed(value)
+        if meaning in _INTEGERS and re.fullmatch(r" *[1-9]\d{0,2}[.,]\d{3} *", str(value)):
+            raise _UnusableError(f"must hold an integer with no separator, not {value!r}")
+        if _is_missing(value := _parsed(value)):
+            return None
         if meaning in _SETTINGS:
             return self._setting(meaning, value)
         if meaning in _GROUPS:
@@ -176,7 +180,7 @@ class Fields:
         elif meaning in _SWITCHES:
             if isinstance(value, bool) and (value or meaning != "raw"):
                 raise _UnusableError("is another engine's switch; see --raw and enable_thinking")
-        elif value not in (*_LACKING[meaning], None, [], {}) and not (meaning == "n" and is_kept):
+        elif value not in (*_LACKING[meaning], [], {}) and not (meaning == "n" and is_kept):
             raise _UnusableError("is a setting that ggpy lacks")
         return None
 
@@ -184,7 +188,7 @@ class Fields:
         if name == "documents":
             is_for_templates = isinstance(value, list) and all(type(x) is dict for x in value)
             return value or None if is_for_templates else None
-        if value in (None, [], {}):
+        if value in ([], {}):
             return None
         if name in ("enable_thinking", "add_generation_prompt"):
             _expect(value in (True, False), "true or false", value)
@@ -219,8 +223,7 @@ def _parsed(value: Any) -> Any:
     """CSV holds only text, and data sets keep tools as JSON text."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
-            word = value.strip().lower()
-            return json.loads(word if word in ("true", "false") else value)
+            return json.loads(_WORDS.get(value.strip().lower(), value))
     return value
 
 

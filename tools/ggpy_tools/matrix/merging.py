@@ -1,5 +1,6 @@
 """Columns from CSV files: those of `ggpy test-ops`, of `ggpy ops`, and of test-backend-ops."""
 
+import contextlib
 import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -74,6 +75,13 @@ def _truth(row: Row, name: str) -> bool:
     return _TRUTHS[row[name].lower()]
 
 
+def _count(row: Row, name: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (number := float(row[name])).is_integer():  # pandas writes 67.0
+            return int(number)
+    raise ValueError(f"{name} must be a whole number; got {row[name]!r}")
+
+
 def _result(row: Row) -> Result:
     backend, message = row["backend_name"], row["error_message"]
     supported, tested = _truth(row, "supported"), row["test_mode"] == "test"
@@ -88,7 +96,7 @@ def _result(row: Row) -> Result:
 def _cell(row: Row) -> Cell:
     if row["format"] != formats.FORMAT:
         raise ValueError(f"the format is {row['format']!r}, and this ggpy reads {formats.FORMAT}")
-    cases, good, decomposed = (int(row[name]) for name in ("cases", "good", "decomposed"))
+    cases, good, decomposed = (_count(row, name) for name in ("cases", "good", "decomposed"))
     if not 0 <= decomposed <= good <= cases:
         raise ValueError(f"{good} of {cases} cases, {decomposed} decomposed, cannot be")
     return Cell(
