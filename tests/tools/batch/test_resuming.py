@@ -87,7 +87,9 @@ def test_rows_of_version_1_whose_meaning_has_changed_are_computed_again(batch, a
     resumed = batch(f"{flags} -o out.jsonl", [*same, *changed]).results
     assert sorted(added) == [len(same) + n for n in range(1, len(changed) + 1)]
     afresh = batch(f"{flags} -o out.jsonl").results
-    assert resumed == [pytest.approx(result) for result in afresh]
+    for result in afresh if mode == "scores" else ():
+        result["logprob"] = pytest.approx(result["logprob"])
+    assert resumed == afresh
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, generation, tokenizer_json, tokenizer_source
+from ggpy.formats import Checkpoint, generation, tokenizer_config, tokenizer_source
 from ggpy.formats.files import read_text
 from ggpy.llm import architectures, identity
 from ggpy.llm.sampling import DEFAULTS
@@ -90,10 +90,15 @@ def _tokenizer_parts(checkpoint: Checkpoint, source: str | None) -> dict[str, An
     try:
         found = tokenizer_source.find(checkpoint, source)
         if isinstance(found, Path):
-            config = tokenizer_json.read_config(found.parent)
+            config = tokenizer_config.read_config(found.parent)
             specials = sorted(config.special_tokens.items())
-            parts = {"tokens": read_text(found), "roles": specials}
-            return parts | {"chat_template": config.template}
+            parts = {
+                "tokens": read_text(found),
+                "roles": specials,
+                "chat_template": config.template,
+            }
+            more = ("listed", "lists_flags", "named", "guesses", "named_templates")
+            return parts | {name: getattr(config, name) for name in more}
     except gg.FileError:  # rows of ids need none, and the others will say this
         return {}
     if found is None:

@@ -28,7 +28,7 @@ class Job:
 
     def flags(self) -> dict[str, Any]:
         """Without the tokenizer, which is known by its content, and may move."""
-        flags = {
+        flags: dict[str, Any] = {
             "--score": self.score,
             "--raw": self.raw,
             "--system-prompt": self.system,

@@ -116,7 +116,8 @@ def _write_parquet(file: IO[bytes], journal: Journal, rows: Rows, kept: Sequence
     results = ({"line": line} | result for line, result in journal)
     with contextlib.ExitStack() as stack:
         writer = None
-        for fields in _kept_tables(arrow, rows, kept) if kept else itertools.repeat(None):
+        tables: Iterable[Any] = _kept_tables(arrow, rows, kept) if kept else itertools.repeat(None)
+        for fields in tables:
             size = _GROUP if fields is None else fields.num_rows
             if not (group := list(itertools.islice(results, size))):
                 break

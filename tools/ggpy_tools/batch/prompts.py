@@ -31,11 +31,13 @@ class Prompts:
             raise gg.Error(request.problem)
         if type(prompt) not in (str, list) or not prompt:
             raise gg.Error(f"expected text, chat messages or token ids, got {reprlib.repr(prompt)}")
-        if completion is not None and type(completion) is not (list if is_ids(prompt) else str):
+        kind: type = list if is_ids(prompt) else str
+        if completion is not None and type(completion) is not kind:
             wanted = "token ids" if is_ids(prompt) else "text"
             raise gg.Error(f"completion: expected {wanted}, got {reprlib.repr(completion)}")
         if chat := self.conversation(request):
-            return self._tokenizer().encode_chat(chat.messages, completion or "", **chat.variables)
+            reply = str(completion or "")
+            return self._tokenizer().encode_chat(chat.messages, reply, **chat.variables)
         if is_ids(prompt):
             return prompt + (completion or [])
         # A corpus may quote a control token, as `ggpy perplexity` assumes too.
@@ -57,7 +59,7 @@ class Prompts:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         template = self._tokenizer().chat_template
-        if documents and template and "documents" in template.source:  # else they are just data
+        if documents and template and "documents" in "".join(template.sources):  # else, data
             variables["documents"] = documents
         if self._is_scored_whole(request):
             variables.setdefault("add_generation_prompt", False)

@@ -85,7 +85,8 @@ class Replica:
         own = {name: request.settings[name] for name in SAMPLING if name in request.settings}
         # Each row draws its own numbers, whichever worker takes it and whenever.
         seed = None if self._job.seed == -1 else self._job.seed << 64 | request.line
-        sampler = Sampler(**self._job.sampling | {"seed": seed} | own)
+        options: dict[str, Any] = self._job.sampling | {"seed": seed} | own
+        sampler = Sampler(**options)
         sampler.remember(prompt)
         stop = request.settings.get("stop", ())
         if stop and is_ids(request.prompt):

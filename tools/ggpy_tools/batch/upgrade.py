@@ -1,13 +1,16 @@
 """Going on with progress of version 1: which of its rows would not come out the same today."""
 
+import functools
 import hashlib
 import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ggpy as gg
+from ggpy.formats import tokenizer_json, tokenizer_source
 from ggpy_tools import options
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
@@ -57,7 +60,9 @@ class Upgrade:
         unused = (*_DEFAULTS, "--n-predict", "--seed") if self._job.score else ()
         check_same({x: stored[x] for x in stored if x not in (*unused, "tokenizer")}, then)
         # More of a tokenizer's files is read now, so only its tokens tell whether it is another.
-        if stored["tokenizer"].get("tokens") not in (None, ours["tokenizer"].get("tokens")):
+        # RWKV's files may even name more tokens.
+        is_same = stored["tokenizer"].get("tokens") in (None, ours["tokenizer"].get("tokens"))
+        if not is_same and not self._files.checkpoint.architecture.startswith("rwkv"):
             raise AnotherJobError("another tokenizer")
 
     def _asked(self, row: dict[str, Any] | str) -> tuple[Any, Any]:
@@ -89,26 +94,50 @@ class Upgrade:
                 return bool(ends) or any(stop in text for stop in stop_texts)
             if any(stop in result.get("output", "") for stop in stop_texts):
                 return True
+            now = self._prompts.encode(request, request.completion)
             completion = request.completion or ""
             if chat:
-                return self._chat_changed(chat, completion)
-            text, tokenizer = request.prompt + completion, self._files.tokenizer
-            had_two_starts = tokenizer.encode(text[:100], False)[:1] == [tokenizer.start_token]
-            return had_two_starts or not unicodedata.is_normalized("NFC", text)
+                text = self._files.tokenizer.render_chat(chat.messages) + completion
+                return self._chat_changed(chat, completion) or now != self._old_ids(text, False)
+            is_corpus = self._job.score and request.completion is None
+            return now != self._old_ids(request.prompt + completion, True, not is_corpus)
         except (gg.Error, TypeError):  # it is a bad row now
             return True
 
     def _chat_changed(self, chat: Conversation, completion: str) -> bool:
+        """Whether the template is given something else now."""
         tokenizer = self._files.tokenizer
-        now = tokenizer.encode_chat(chat.messages, completion, **chat.variables)
-        text = tokenizer.render_chat(chat.messages) + completion
-        template = tokenizer.chat_template.source if tokenizer.chat_template else ""
+        sources = tokenizer.chat_template.sources if tokenizer.chat_template else []
         texts = [completion, *(x.get("content") for x in chat.messages)]
         return (
-            now != tokenizer.encode(text, add_special=False)
-            or not unicodedata.is_normalized("NFC", text)
-            or any(x.keys() != {"role", "content"} for x in chat.messages)
+            any(x.keys() != {"role", "content"} for x in chat.messages)
             or not all(isinstance(x, str) for x in texts)
             or bool(tokenizer.stop_texts and any(map(_BLANK_LINE.search, texts)))
-            or "documents" in template  # it was undefined, and is now None
+            or "documents" in "".join(sources)  # it was undefined, and is now None
         )
+
+    def _old_ids(
+        self, text: str, add_special: bool, parse_special: bool = True
+    ) -> list[int] | None:
+        """The tokens that version 1 gave a text, or None if that cannot be told."""
+        if bare := self._bare_tokenizer:
+            bare.encode_special_tokens = not parse_special
+            return bare.encode(text, add_special_tokens=add_special).ids
+        tokenizer = self._files.tokenizer
+        starts = tokenizer.encode(text[:100], False, parse_special)[:1] == [tokenizer.start_token]
+        if (add_special and starts) or not unicodedata.is_normalized("NFC", text):
+            return None
+        return tokenizer.encode(text, add_special, parse_special)
+
+    @functools.cached_property
+    def _bare_tokenizer(self) -> Any:
+        """The model's tokenizer.json if it has one, without what the files beside it add."""
+        import tokenizers
+
+        found = tokenizer_source.find(self._files.checkpoint, self._job.tokenizer)
+        if not isinstance(found, Path):
+            return None
+        bare = tokenizers.Tokenizer.from_str(tokenizer_json.checked_text(found))
+        bare.no_padding()
+        bare.no_truncation()
+        return bare
