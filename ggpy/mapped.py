@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import weakref
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -52,6 +53,18 @@ class MappedFile(mmap.mmap):
             if isinstance(self._handle, int):  # as when a network file system has lost it
                 return True
         return self.size() != len(self)
+
+
+@contextlib.contextmanager
+def unchanged(files: Sequence[MappedFile]) -> Iterator[None]:
+    """What this block reads of the files is what was mapped, or it raises a `FileError`."""
+    for file in files:
+        file.check()
+    try:
+        yield
+    finally:  # a change also explains any other error
+        for file in files:
+            file.check()
 
 
 def is_mapped(status: os.stat_result) -> bool:

@@ -1,15 +1,14 @@
 """What a model is, wherever its files lie, so that stored work is never mixed with another's."""
 
-import contextlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ggpy.formats import Checkpoint
 from ggpy.formats.checkpoint import StoredTensor
-from ggpy.mapped import MappedFile, mapping_of, release_pages
+from ggpy.mapped import MappedFile, mapping_of, release_pages, unchanged
 from ggpy.rounding import ceil_div
 
 Identity = dict[str, dict[str, str]]
@@ -34,10 +33,8 @@ _PROVENANCE = ("_name_or_path", "transformers_version")  # in a config, and in n
 
 def identify(checkpoint: Checkpoint) -> Identity:
     """It reads every weight once, since a fine-tune may change only a few rows."""
-    from concurrent.futures import ThreadPoolExecutor
-
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    with unchanged(checkpoint):
+    with unchanged(mapped_files(checkpoint)):
         try:
             checksums = list(threads.map(_checksum, checkpoint.tensors.values()))
         finally:
@@ -54,7 +51,7 @@ def sketch(checkpoint: Checkpoint) -> Identity:
         if key.startswith(prefix) and value is not None and key not in _PROVENANCE
     }
     numbers = {key: f"{x:.6g}" for key, x in own.items() if isinstance(x, int | float)}
-    with unchanged(checkpoint):
+    with unchanged(mapped_files(checkpoint)):
         return {
             "settings": {"architecture": checkpoint.architecture} | numbers,
             "values": {key: json.dumps(x, sort_keys=True, default=str) for key, x in own.items()},
@@ -82,17 +79,6 @@ def mapped_files(checkpoint: Checkpoint) -> list[MappedFile]:
     originals = (each for tensor in checkpoint.tensors.values() for each in tensor.originals)
     mappings = (mapping_of(each.data) for each in originals)
     return list({id(each): each for each in mappings if isinstance(each, MappedFile)}.values())
-
-
-@contextlib.contextmanager
-def unchanged(checkpoint: Checkpoint) -> Iterator[None]:
-    """The weights that this block reads are those that were loaded, or it raises a `FileError`."""
-    files = mapped_files(checkpoint)
-    for file in files:
-        file.check()
-    yield
-    for file in files:
-        file.check()
 
 
 def _checksum(tensor: StoredTensor) -> str:

@@ -15,6 +15,7 @@ from ggpy.llm.network import Network
 from ggpy.llm.pools import Pool, Pools, slots_for
 from ggpy.llm.relay import Relay
 from ggpy.llm.step import Logits, Step
+from ggpy.mapped import MappedFile, unchanged
 from ggpy.rounding import power_above
 
 _log = logging.getLogger("ggpy.load")
@@ -59,6 +60,7 @@ class Runner:
         self.network = network
         self.context = context or network.context
         self.lock = threading.RLock()
+        self.files: list[MappedFile] = []  # that the weights lie in
         self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
         self.can_overflow = any(pool.dtype is np.float16 for pool in self.pools.caches)
         self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
@@ -139,8 +141,13 @@ class Runner:
         key = (sequences, tokens, logits)
         if key not in self._steps:
             self._reserve_slots(sequences)
-            self._steps[key] = self._new_step((sequences, tokens), logits)
-        return self._steps[key]
+            with unchanged(self.files):  # a device takes its weights now
+                step = self._new_step((sequences, tokens), logits)
+            self._steps[key] = step
+        step = self._steps[key]
+        for file in step.files:
+            file.check()
+        return step
 
     def run(self, step: Step, slots: list[int], starts: list[int], tokens: list[int]) -> Any:
         """As `Step.run`, with a batch padded by free slots. The result is for `wait`."""
@@ -152,7 +159,10 @@ class Runner:
             for slot, start in zip(slots, starts):
                 if written[slot] < start + width:
                     written[slot] = start + width
-        return step.run(slots, starts, tokens)
+        result = step.run(slots, starts, tokens)
+        for file in step.files:
+            file.check()
+        return result
 
     def wait(self, result: Any) -> np.ndarray | None:
         """The logits of a run, with their padding. This alone is called without the lock."""
@@ -172,7 +182,12 @@ class Runner:
             self.grow(self.pools, slots, self.pools.length)
 
     def _new_step(self, shape: tuple[int, int], logits: Logits) -> Step:
-        return Step(self.network, self.pools, self.relay, shape, logits, self.options)
+        step = Step(self.network, self.pools, self.relay, shape, logits, self.options)
+        backends = (*self._budget.backends, *self._budget.pins.values())
+        with_copies = {backend.name for backend in backends if not backend.host}
+        if any(each.backend not in with_copies for each in step.plan.steps):
+            step.files = self.files
+        return step
 
     def _within_context(self, length: int) -> int:
         return length if self.context is None else min(length, self.context)

@@ -12,6 +12,7 @@ from ggpy.llm.batch import Batch
 from ggpy.llm.network import Network
 from ggpy.llm.pools import Pools
 from ggpy.llm.relay import Relay
+from ggpy.mapped import MappedFile
 
 Logits = Literal["last", "all", "none", "probe", "relayed"]
 """A probe is one number in place of the last logits, which is NaN if they would be.
@@ -42,6 +43,7 @@ class Step:
             batch.updates[relay.logits] = outputs.pop()
         self.plan = gg.compile(outputs, updates=batch.updates, **options)
         self.shape = shape
+        self.files: Sequence[MappedFile] = ()  # that a run may read weights from
         self._cache_length = pools.length
         self._offsets = np.arange(shape[1], dtype=np.int32)
         # Made once and only for the inputs in use, as this is on the path of every token.

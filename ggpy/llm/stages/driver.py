@@ -120,6 +120,7 @@ class _Step(NamedTuple):
     chain: _Chain
     shape: tuple[int, int]
     logits: Logits
+    files: tuple[()] = ()  # each worker checks its own
 
     @property
     def plan(self) -> StagedPlan:

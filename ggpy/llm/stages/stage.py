@@ -92,6 +92,7 @@ class Stage:
         runner = self._runner = Runner(
             self._part, pools, weights, recipe.context, recipe.sequences, options
         )
+        runner.files = identity.mapped_files(checkpoint)
         runner.copier.prepare()
         on_a_host = discovery.listed(options["backend"])[0].host
         return min(runner.largest_step, _LARGEST_HOST_STEP if on_a_host else _LARGEST_GPU_STEP)

@@ -24,6 +24,7 @@ class Workers:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         self._failure: str | None = None
+        self._kind: type[gg.Error] = gg.BackendError
         self._job = _job(ray)
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         cpus, gpus = (sum(x["Resources"].get(k, 0) for x in nodes.values()) for k in ("CPU", "GPU"))
@@ -77,6 +78,8 @@ class Workers:
         try:
             return self._get(future)
         except self._ray.exceptions.RayError as error:
+            if isinstance(getattr(error, "cause", None), gg.FileError):  # the model has changed
+                self._kind = gg.FileError
             self._fail(self._culprit() or f"a stage failed: {_cause(error)}")
 
     def ask(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> list[Any]:
@@ -119,7 +122,7 @@ class Workers:
     def _fail(self, failure: str) -> NoReturn:
         self._failure = self._failure or failure
         self.close()
-        raise gg.BackendError(f"{self._failure}. All sequences are lost; load the model again")
+        raise self._kind(f"{self._failure}. All sequences are lost; load the model again")
 
     def _culprit(self) -> str | None:
         """The first stage that is dead or has failed. Those after it only miss its results."""
