@@ -6,7 +6,7 @@ get a score of -inf, and drop out unseen.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,15 @@ _ROUNDS_TO_INFINITY = 65520.0
 
 
 class CacheOverflowError(gg.Error):
-    """`sequences` overflowed. `logits` is for any others of the step that kept their token."""
+    """`sequences` are those of the call that overflowed."""
 
-    def __init__(
-        self, sequences: Iterable[Any] = (), logits: Mapping[Any, np.ndarray] | None = None
-    ) -> None:
+    def __init__(self, sequences: Iterable[Any] = ()) -> None:
         super().__init__(
             "the logits are nan: a key or a value is beyond the F16 cache's limit of 65504, or "
             'else the weights may be damaged; precision="exact" (--precision exact) keeps caches '
             "in F32"
         )
         self.sequences = list(sequences)
-        self.logits = dict(logits or {})
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # sequences do not leave their process

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
 
@@ -20,6 +20,16 @@ from ggpy.llm.step import Logits, Step
 from ggpy.rounding import power_above
 
 
+class _Ahead(NamedTuple):
+    """A token that recurrent states took in a step that failed on another sequence's overflow.
+
+    They cannot give it back, so the sequence hands over these logits when it is fed again.
+    """
+
+    token: int
+    logits: np.ndarray
+
+
 class Sequence:
     """Holds a slot of the model's pools until it is closed or collected."""
 
@@ -30,6 +40,7 @@ class Sequence:
         self._identity = identity
         self._length = 0
         self._is_torn = False
+        self._ahead: _Ahead | None = None
         self._began_at_zero = True  # its recurrent states
         self._history = History(history)
         self._takes_snapshots = history > 0 and bool(runner.pools.recurrent)
@@ -88,6 +99,9 @@ class Sequence:
         ids = check_tokens(tokens, runner.network.vocabulary)
         if not ids:
             raise gg.Error("feed: expected at least one token, got none")
+        if self._ahead and len(ids) == 1 and self._is_ahead_by(ids[0]):
+            row = self._catch_up()
+            return row[None] if logits == "all" else row if logits else None
         with runner.lock, _InUse(self):
             wanted: Logits = "all" if logits == "all" else "last"
             if not logits:
@@ -169,6 +183,14 @@ class Sequence:
             )
         saving.write(path, self._identity(), saved)
 
+    def _is_ahead_by(self, token: int) -> bool:
+        return bool(self._ahead and self._lease and self._ahead.token == token)
+
+    def _catch_up(self) -> np.ndarray:
+        assert self._ahead
+        logits, self._ahead, self._length = self._ahead.logits, None, self._length + 1
+        return logits
+
     def _can_undo(self, start: int, count: int) -> bool:
         if self._length != start + count:  # another thread has moved it since
             return False
@@ -222,6 +244,13 @@ class _InUse:
         if any(sequence._is_torn for sequence in sequences):
             self._leases.clear()
             raise gg.Error("the sequence's state is lost, as a step failed and could not be undone")
+        for sequence in sequences:
+            if sequence._ahead:
+                self._leases.clear()
+                raise gg.Error(
+                    "the sequence was in a step that overflowed, and its recurrent states cannot "
+                    f"go back; feed it that step's token, {sequence._ahead.token}, again"
+                )
 
     def __enter__(self) -> list[History]:
         return self._histories
@@ -272,6 +301,8 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
     for sequence in sequences:
         if not isinstance(sequence, Sequence) or sequence._runner is not runner:
             raise gg.Error(f"step: {sequence!r} is not a sequence of this model")
+    if any(x._ahead and x._is_ahead_by(token) for x, token in zip(sequences, ids)):
+        return _step_again(runner, dict(zip(sequences, ids)))
     with runner.lock, _InUse(*sequences):
         slots, starts = [x._slot for x in sequences], [x._length for x in sequences]
         longest = max(starts, default=0)
@@ -297,22 +328,19 @@ def step_together(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequen
         assert logits is not None
         rows.update(zip(sequences[group], logits))  # views: they are copied once, from the device
     if runner.can_overflow and (failed := [x for x in sequences if math.isnan(rows[x].item(-1))]):
-        raise _undo_step(runner, dict(zip(sequences, starts)), failed, rows)
+        with runner.lock:
+            for sequence, start, token in zip(sequences, starts, ids):
+                if sequence not in failed and not sequence._can_undo(start, 1):
+                    sequence._length -= 1
+                    sequence._ahead = _Ahead(token, rows[sequence].copy())
+                elif sequence._lease:
+                    sequence._undo(start, 1)
+        raise CacheOverflowError(failed)
     return rows
 
 
-def _undo_step(
-    runner: Runner,
-    starts: dict[Sequence, int],
-    failed: list[Sequence],
-    rows: dict[Sequence, np.ndarray],
-) -> CacheOverflowError:
-    """The sequences that did not overflow go back too if they all can, or else keep their token."""
-    with runner.lock:
-        kept = {sequence: row for sequence, row in rows.items() if sequence not in failed}
-        if all(sequence._can_undo(starts[sequence], 1) for sequence in kept):
-            kept = {}
-        for sequence, start in starts.items():
-            if sequence not in kept and sequence._lease:
-                sequence._undo(start, 1)
-    return CacheOverflowError(failed, kept)
+def _step_again(runner: Runner, tokens: dict[Sequence, int]) -> dict[Sequence, np.ndarray]:
+    """Those that are ahead by this very token only catch up."""
+    behind = {x: token for x, token in tokens.items() if not x._is_ahead_by(token)}
+    rows = step_together(runner, behind)
+    return {x: rows[x] if x in behind else x._catch_up() for x in tokens}

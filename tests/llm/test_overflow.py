@@ -104,7 +104,7 @@ def test_f32_caches_hold_it_and_their_file_is_refused_by_f16_ones(tmp_path):
         llm.load(path, "numpy").restore(tmp_path / "saved")
 
 
-def test_recurrent_states_go_back_where_they_can_and_others_keep_their_logits(
+def test_recurrent_states_go_back_where_they_can_and_the_step_can_be_tried_again(
     tmp_path, monkeypatch
 ):
     monkeypatch.setitem(llm.architectures._builds, "hybrid", build_hybrid)
@@ -120,9 +120,16 @@ def test_recurrent_states_go_back_where_they_can_and_others_keep_their_logits(
         remembering.feed([1, 3])
     expected = [1 + 5, 0, 5, 0]
     np.testing.assert_allclose(remembering.feed([2]), expected, 1e-3)
-    with pytest.raises(CacheOverflowError) as caught:
-        model.step({plain: 3, other: 2})
-    np.testing.assert_allclose(caught.value.logits[other], expected, 1e-3)
+    twin, late = other.fork(), other.fork()
+    with pytest.raises(gg.Error, match=MESSAGE):
+        model.step({plain: 3, other: 2, twin: 2})
+    assert len(other) == 1
+    with pytest.raises(gg.Error, match="token, 2, again"):
+        other.feed([1])
+    for logits in [other.feed([2]), *model.step({twin: 2, late: 2}).values()]:
+        np.testing.assert_allclose(logits, expected, 1e-3)
+    assert len(other) == len(twin) == 2
+    np.testing.assert_allclose(other.feed([1]), np.array([1, 1, 1.3, 0]) / 0.3, 1e-3)
     with pytest.raises(gg.Error, match="state is lost"):
         plain.feed([0])
     plain.close()
