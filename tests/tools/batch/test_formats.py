@@ -150,10 +150,9 @@ def test_kept_columns_keep_their_types_and_lose_nothing_as_json(batch):
         assert {x: result[x] for x in columns} == {x: each[2] for x, each in columns.items()}
 
 
-def test_a_message_in_parquet_has_only_its_own_fields(batch, folder):
+def test_a_tool_in_parquet_has_only_its_own_fields(batch, folder):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    template = "{% for x in messages %}{{ x.content }}{{ 'named' if 'name' in x }}{% endfor %}"
-    (folder / "model/chat_template.jinja").write_text(template)
-    messages = [{"role": "user", "content": "a b", "name": "b"}, {"role": "user", "content": "a"}]
-    parquet.write_table(arrow.table({"messages": [messages]}), "in.parquet")
-    assert batch("--score -f in.parquet").results == batch("--score", [{"messages": messages}])[1]
+    (folder / "model/chat_template.jinja").write_text("{{ messages[0].content }}{{ tools }}")
+    row = {"messages": [{"role": "user", "content": "a"}], "tools": [{"a": 1}, {"b": 2}]}
+    parquet.write_table(arrow.Table.from_pylist([row]), "in.parquet")
+    assert batch("--score -f in.parquet")[:2] == (0, batch("--score", [row]).results)
