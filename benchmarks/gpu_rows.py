@@ -18,6 +18,7 @@ from ggpy_tools import bench, bench_compare
 
 TESTS = {
     "tg128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
+    "tg128x32": bench.Case(n_prompt=0, n_gen=128, sequences=32, n_depth=0),
     "tg32x32": bench.Case(n_prompt=0, n_gen=32, sequences=32, n_depth=128),
     "pp512": bench.Case(n_prompt=512, n_gen=0, sequences=1, n_depth=0),
     "generate128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
@@ -48,6 +49,7 @@ ROWS = {
         Row("rwkv7-7.2b", "q4_0", "tg128", 162),
         Row("qwen35-0.8b", "f16", "tg128", 491),
         Row("llama-8b", "f16", "tg128", 171),
+        Row("rwkv7-1.5b", "f16", "tg128x32", 4648),
         Row("rwkv7-1.5b", "f16", "tg32x32", 4367),
         Row("rwkv7-1.5b", "f16", "pp512", 17925),
         Row("rwkv7-7.2b", "f16", "pp512", 8213),
