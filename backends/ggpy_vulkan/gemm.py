@@ -13,7 +13,7 @@ from ggpy.codegen.writer import Team
 from ggpy.graph.leaves import Const
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.groups import Groups
-from ggpy_vulkan.launch import MOST_TRIPS, Argument, Card, Code, Counters, Field, Launch, Scratch
+from ggpy_vulkan.launch import Argument, Card, Code, Counters, Field, Launch, Scratch
 from ggpy_vulkan.prologues import SCRATCH, Prologues, plane_address
 from ggpy_vulkan.shares import joined, use_shares
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, weights_slots
@@ -31,11 +31,8 @@ PROCESSOR_THREADS = 256
 LEAST_STEPS = 4
 """In a share of the depth, for each of a thread's rows; fewer would not pay for the joining."""
 MOST_SHARES = 8
-LONG_EXACT, LONG_MATRICES = 16 << 10, 64 << 10
-"""Up to this K, a tile keeps one f32 sum, which then takes 4,096 additions."""
-SEGMENTS = 32
-"""Past that, it sums segments of K that are this many times shorter."""
-EXACT_STEP = 32
+LONG_K = 16 << 10
+"""Past this, a plain sum in f32 could drift by 1e-4. Rounding to f16 costs more than that."""
 
 
 class Tile(NamedTuple):
@@ -71,7 +68,6 @@ def _tile(program: Program, card: Card, matrices: bool, short: bool) -> Tile:
         team = card.subgroup // BAND
         depth = min(prologue.width for prologue in program.prologues)
         tall = most_dots == 1 and max(sum(part.width for part in program.parts), depth) >= WIDE
-        tall &= max(prologue.width for prologue in program.prologues) <= LONG_MATRICES
         shapes = [(2, 1)] if short else [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
         tiles = [Tile(team, 2, across, own_rows, 8 // team) for across, own_rows in shapes]
     else:
@@ -99,7 +95,7 @@ def gemm_launches(lowered: Lowered, groups: Groups | None, fast: bool, card: Car
     row_tiles = groups.tiles(tile.rows) if groups else ceil_div(period, tile.rows)
     tiles = row_tiles * gemm.column_tiles * (1 if groups else rows // period)
     most = min(gemm.most_shares, PROCESSOR_THREADS * card.processors // (tiles * tile.threads))
-    shares = max(most, gemm.least_shares)
+    shares = max(most, 1)
     shared_tiles = tiles * (shares > 1)
     tile_bytes = 4 * tile.rows * tile.columns * _most_dots(lowered.program)
     parts = Scratch(shared_tiles * shares * tile_bytes, rows * gemm.planes.row_bytes)
@@ -122,9 +118,7 @@ class _Gemm:
         self.tile = _tile(program, card, self.matrices, short)
         steps = max(product.dot.depth for product in products) // STEP
         shares = min(steps // (LEAST_STEPS * self.tile.own_rows), MOST_SHARES)
-        trips = sum(product.dot.depth for product in products) // 2  # more than a thread makes
-        self.least_shares = ceil_div(trips + 1, MOST_TRIPS) if card.limits_loops else 1
-        self.most_shares = max(1 if card.software else shares, self.least_shares)
+        self.most_shares = 1 if card.software else shares
         self.column_tiles = 0
         self.tiles = self._tiles_kernel(grouped)
         self.prologues = Prologues(program, self.planes, card)
@@ -188,15 +182,13 @@ class _Gemm:
         dot = product.dot
         if not self.matrices or not _fits_f16(product):
             plane = plane_address(self.planes.start(dot, "f32", 4))
-            return _multiply("exactly", EXACT_STEP, LONG_EXACT, product, plane=plane, **slots), "{}"
+            long_sum = int(dot.depth > LONG_K)
+            return filled("multiply_exactly.comp", plane=plane, long_sum=long_sum, **slots), "{}"
         scale = "1.0" if product.dtype == "f16" else f"p{dot.weights.buffer}_scale"
         if product.dtype != "f16" and Field(scale, "float") not in shader.fields:
             shader.fields.append(Field(scale, "float"))
-        source = _multiply(
-            "matrices",
-            STEP,
-            LONG_MATRICES,
-            product,
+        source = filled(
+            "multiply_matrices.comp",
             plane=plane_address(self.planes.start(dot, "f16", 2)),
             scale=scale,
             direct=int(product.dtype == "f16" and in_whole_pieces(dot)),
@@ -210,11 +202,6 @@ class _Gemm:
 
 
 _generated = functools.lru_cache(1024)(_Gemm)
-
-
-def _multiply(how: str, step: int, longest: int, product: Product, **slots: object) -> str:
-    slots["segment"] = longest // SEGMENTS // step if product.dot.depth > longest else 0
-    return filled("multiply.comp", step=step, body=filled(f"multiply_{how}.comp", **slots), **slots)
 
 
 def _scales_hold(lowered: Lowered) -> bool:

@@ -13,8 +13,8 @@ from ggpy.codegen.quants import FORMATS, GROUP
 from ggpy.codegen.scratch import Planes
 from ggpy.codegen.skeletons import branches
 from ggpy.codegen.writer import Team
-from ggpy.rounding import ceil_div, power_above, round_up
-from ggpy_vulkan.launch import MOST_TRIPS, Card, Launch
+from ggpy.rounding import ceil_div, round_up
+from ggpy_vulkan.launch import Card, Launch
 from ggpy_vulkan.product import Activations, Multiplier, in_memory
 from ggpy_vulkan.prologues import SCRATCH, Prologues, row_address
 from ggpy_vulkan.source import RUN, GlslWriter, Shader, filled, program_launch
@@ -30,13 +30,6 @@ def matvec_launches(lowered: Lowered, fast: bool, card: Card) -> list[Launch]:
     if kernel.prologues:
         return kernel.prologues.before(kernel.code, lowered, blocks)
     return [program_launch(kernel.code, lowered, blocks)]
-
-
-def _software_columns(program: Program, part: RowProgram, card: Card) -> int:
-    """Long rows get more lanes, which keeps their loops within lavapipe's limit."""
-    pieces = sum(product.pieces for product in products_of(program, part).values())
-    lanes = max(power_above(ceil_div(pieces, MOST_TRIPS // 4)), SOFTWARE_LANES)
-    return max(card.threads // lanes, 1)
 
 
 class _Matvec:
@@ -56,7 +49,7 @@ class _Matvec:
             program.parts, block_columns(program, card.processors, card.threads)
         ):
             self.shader.next_branch()
-            columns = _software_columns(program, part, card) if card.software else wanted
+            columns = card.threads // SOFTWARE_LANES if card.software else wanted
             source = self._part(part, columns)
             self.tiles += ceil_div(part.width, columns)
             bodies.append((self.tiles, source))

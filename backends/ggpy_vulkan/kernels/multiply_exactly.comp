@@ -1,5 +1,10 @@
-// In f32 throughout, 32 values of each line at a time.
-for (int now = start; now < stop; ++now) {
+// In f32 throughout, 32 values of each line at a time. A long sum is compensated every 16 steps.
+vec4 $sums[OWN_ROWS][OWN_QUADS];
+EACH(r, OWN_ROWS) EACH(c, OWN_QUADS) $sums[r][c] = vec4(0);
+#if $long_sum
+vec4 earlier_$sums[OWN_ROWS][OWN_QUADS] = $sums;
+#endif
+for (int now = FIRST_OF(CEIL_DIV($depth, 32), own_share); now < STOP_OF(CEIL_DIV($depth, 32), own_share); ++now) {
     const int k = 32 * now, PIECES = 32 / $piece, QUADS = $piece / 4;
     EACH(i, ROWS * 8 / THREADS) {
         const int line = (i * THREADS + thread) / 8;
@@ -26,4 +31,10 @@ for (int now = start; now < stop; ++now) {
         }
     }
     barrier();
+#if $long_sum
+    if (now % 16 == 15) EACH(r, OWN_ROWS) EACH(c, OWN_QUADS) EACH(i, 4) compensate(earlier_$sums[r][c][i], $sums[r][c][i]);
+#endif
 }
+#if $long_sum
+EACH(r, OWN_ROWS) EACH(c, OWN_QUADS) $sums[r][c] += earlier_$sums[r][c];
+#endif

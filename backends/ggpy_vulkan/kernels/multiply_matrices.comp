@@ -1,8 +1,9 @@
 // On cooperative matrices, 64 values of each line at a time. The next AHEAD steps wait in registers.
+vec4 $sums[OWN_ROWS][OWN_QUADS];
 {
-    const int AHEAD = $ahead, PIECES = 64 / $piece, EIGHTHS = $piece / 8;
+    const int STEPS = CEIL_DIV($depth, 64), AHEAD = $ahead, PIECES = 64 / $piece, EIGHTHS = $piece / 8;
     const int X_LOADS = ROWS * 8 / THREADS, W_LOADS = CEIL_DIV(COLUMNS * PIECES, THREADS);
-    const int own = thread % PIECES * $piece;
+    const int own = thread % PIECES * $piece, start = FIRST_OF(STEPS, own_share), stop = STOP_OF(STEPS, own_share);
     index lines[X_LOADS];
     EACH(i, X_LOADS) lines[i] = ROW_AT((i * THREADS + thread) / 8);
     Sums totals[OWN_ROWS][2];
@@ -63,10 +64,7 @@
         barrier();
         EACH(n, 2) STORE_ROWS(totals[r][n], band + 4 * n, PITCH);
         barrier();
-        EACH(c, OWN_QUADS) {
-            const vec4 found = shared_quad(band + thread / TEAM % 16 * PITCH + c * TEAM + thread % TEAM);
-            $sums[r][c] = $segment > 0 ? $sums[r][c] + found : found;
-        }
+        EACH(c, OWN_QUADS) $sums[r][c] = shared_quad(band + thread / TEAM % 16 * PITCH + c * TEAM + thread % TEAM);
     }
     barrier();
 }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy_vulkan import gemm
+from ggpy.graph.ops.matmul import MAX_K
 from tests import graphs
 from tests.backends.test_attention import attend
 from tests.graphs import Inputs, compile_on
@@ -118,30 +118,12 @@ def test_scaling_to_f16_flushes_no_row_of_weights(device, kind):
     assert on_matrices(device, "gemm") == (device.card.matrices and kind == "tiny")
 
 
-def like_terms(backend, rows, depth, **options):
-    """The relative error of a sum of equal terms, which all round the same way."""
-    w, x = np.full((1, depth), 0.1, np.float32), gg.input("x", (rows, depth))
-    plan = compile_on(backend, gg.mul_mat(gg.const(w), x), **options)
-    return np.abs(plan(x=np.ones(x.shape, np.float32)) / w.sum(dtype=float) - 1).max()
-
-
-@pytest.mark.parametrize(("rows", "depth"), [(1, 10**7), (5, 300_000)])
-def test_a_deep_matmul_does_not_drift(vulkan, rows, depth):
-    assert like_terms(vulkan, rows, depth) < 1e-5
-
-
-@pytest.mark.parametrize("device", ["large"], indirect=True)
-def test_matrices_sum_a_long_k_in_segments(device, monkeypatch):
-    if not device.card.matrices:
-        pytest.skip("this device has no cooperative matrices")
-    monkeypatch.setattr(gemm, "LONG_MATRICES", 1024)
-    monkeypatch.setattr(gemm, "SEGMENTS", 8)
-    inputs = Inputs()
-    (w, ws), (x, xs) = random_weight(inputs.rng, "f16", (7, 1480)), inputs(6, 1480)
-    plan = compile_on(device, gg.mul_mat(w, x), precision="fast")
-    assert nmse(inputs.run(plan), xs @ ws.T) < 1e-6
-    assert on_matrices(device, "gemm")
-    assert "#if 2\n" in device.sources["gemm"]
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_longest_k_of_a_kernel_does_not_drift(vulkan, rows):
+    w, x = np.full((1, MAX_K), 0.1, np.float32), gg.input("x", (rows, MAX_K))
+    plan = compile_on(vulkan, gg.mul_mat(gg.const(w), x))
+    assert len(plan.steps) == 1
+    np.testing.assert_allclose(plan(x=np.ones(x.shape)), w.sum(dtype=float), rtol=1e-5)
 
 
 def test_a_long_running_sum_does_not_drift_and_carries_an_infinity(vulkan):
