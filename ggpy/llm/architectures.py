@@ -8,6 +8,7 @@ import ggpy as gg
 from ggpy import formats
 from ggpy.llm.arguments import check_integer, check_options
 from ggpy.llm.fitting import check_pins
+from ggpy.llm.identity import mapped_files
 from ggpy.llm.loader import Loader
 from ggpy.llm.model import Model
 from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv4, rwkv5, rwkv6, rwkv7
@@ -83,6 +84,7 @@ def load(
     check_pins(options.get("pin") or (), network, loader.pools)
     if stages is None:
         runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
+        runner.files = mapped_files(checkpoint)
     else:
         from ggpy.cluster import LOCAL
         from ggpy.llm.stages.driver import StagedRunner

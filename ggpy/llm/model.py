@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,10 +16,12 @@ from ggpy.llm import saving
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
 from ggpy.llm.bursts import Bursts
 from ggpy.llm.messages import check_variables
+from ggpy.llm.overflow import CacheOverflowError
 from ggpy.llm.reply import Reply
 from ggpy.llm.runner import Runner
 from ggpy.llm.sampling import DEFAULTS, Sampler, check_best
 from ggpy.llm.sequence import Sequence, restore_into, step_together
+from ggpy.llm.side_files import SideFiles
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 from ggpy.rounding import power_above
 
@@ -40,10 +43,12 @@ class Model:
         self._runner = runner
         self._bursts = Bursts(runner)
         self._tokenizer_source = tokenizer
+        self._side_files = SideFiles(checkpoint)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """Read on first use, so a model without one still takes token ids."""
+        self._side_files.check()
         return open_tokenizer(self._checkpoint, self._tokenizer_source)
 
     @functools.cached_property
@@ -136,11 +141,13 @@ class Model:
 
         A model that asks for a penalty also has `repetition_penalty` and `repeat_last_n`.
         """
+        self._side_files.check()
         return DEFAULTS | generation.sampling_defaults(self._checkpoint)
 
     @functools.cached_property
     def stop_texts(self) -> tuple[str, ...]:
         """The texts that end a reply, such as RWKV's blank line. See `Reply`."""
+        self._side_files.check()
         try:
             own = self.tokenizer.stop_texts
         except gg.FileError:  # ids need no tokenizer
@@ -150,6 +157,7 @@ class Model:
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a reply."""
+        self._side_files.check()
         try:
             return self._checkpoint.stop_tokens | self.tokenizer.stop_tokens
         except gg.FileError:  # ids need no tokenizer
@@ -176,6 +184,8 @@ class Model:
             if in_bursts and len(sequence):
                 chosen = self._bursts.run(sequence, token, sampler, stop - len(sequence))
                 for token, best in chosen:
+                    if self._runner.can_overflow and not math.isfinite(best):
+                        raise CacheOverflowError
                     check_best(best)
                     yield token
             else:

@@ -6,6 +6,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy.llm import bursts
 from ggpy.llm.overflow import CacheOverflowError
 from tests.formats.writers import Type, write_gguf
 from tests.llm import tiny
@@ -134,3 +135,14 @@ def test_recurrent_states_go_back_where_they_can_and_the_step_can_be_tried_again
         plain.feed([0])
     plain.close()
     np.testing.assert_allclose(model.sequence().feed([0, 2]), expected, 1e-3)
+
+
+def test_an_overflow_within_a_burst_names_its_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(bursts.Runner, "on_one_accelerator", True)
+    first = int(write_llama(tmp_path)[1](QUIET)[-1].argmax())
+    model = llm.load(write_llama(tmp_path, loud=first)[0], "numpy")
+    tokens = model.generate_tokens(QUIET, temperature=0)
+    assert next(tokens) == first
+    with pytest.raises(gg.Error, match=MESSAGE) as caught:
+        next(tokens)
+    assert model._bursts._plans and not caught.value.sequences
