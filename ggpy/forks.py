@@ -36,7 +36,8 @@ def pause_for_forks(lock: Any) -> None:
 def _take_all() -> None:
     """A lock that does not come may have a holder who needs one of ours, so it goes first next."""
     held = _forking.held = []
-    first, patience = [], _FIRST_PATIENCE
+    first: list[Any] = []
+    patience = _FIRST_PATIENCE
     while True:
         newest_first = (reference() for reference in reversed(_locks.valuerefs()))
         wanted = [x for x in dict.fromkeys([*first, *newest_first]) if x and x not in held]

@@ -1,12 +1,14 @@
-"""Programs that were written against a release keep working.
+"""A program that follows the docs keeps working, or the changelog says how to upgrade it.
 
 `surface.json` lists what has been released. Entries are added to it, and never changed or removed.
+One may stop holding only where users gain, and an upgrade step in `CHANGELOG.md` must then name it.
 """
 
 import dataclasses
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,12 @@ import ggpy as gg
 from ggpy_tools import cli
 
 KEPT = json.loads(Path(__file__).with_name("surface.json").read_text())
+CHANGELOG = Path(__file__).parents[1].joinpath("CHANGELOG.md").read_text(encoding="utf-8")
+
+
+def breaks(changelog):
+    """The names that are said to have broken, each with an upgrade step after it."""
+    return set(re.findall(r"^\| \*\*Breaks\*\* `([^`]+)`[^|]*\| *[^| ][^|]*\|$", changelog, re.M))
 
 
 def parameters(function):
@@ -54,9 +62,12 @@ def has_member(owner, name):
 @pytest.mark.parametrize("package", KEPT["packages"])
 def test_a_package_exports_just_the_kept_names_and_they_take_their_arguments(package):
     module, kept = importlib.import_module(package), KEPT["packages"][package]
-    assert {name.partition(".")[0] for name in kept} == set(module.__all__)
+    assert {name.partition(".")[0] for name in kept} >= set(module.__all__)
     for path, old in kept.items():
+        if f"{package}.{path}" in breaks(CHANGELOG):
+            continue
         name, _, member = path.partition(".")
+        assert name in module.__all__, path
         found = getattr(module, name)
         if member:
             assert has_member(found, member), path
@@ -67,9 +78,21 @@ def test_a_package_exports_just_the_kept_names_and_they_take_their_arguments(pac
 
 def test_the_commands_keep_their_flags():
     commands = typer.main.get_command(cli.application()).commands
-    assert {name: set(flags(command)) for name, command in commands.items()} == {
-        name: set(kept.split()) for name, kept in KEPT["commands"].items()
-    }
+    now = {f"ggpy {name} {flag}" for name, command in commands.items() for flag in flags(command)}
+    kept = {f"ggpy {name} {flag}" for name, own in KEPT["commands"].items() for flag in own.split()}
+    assert commands.keys() == KEPT["commands"].keys()
+    assert now == kept - (breaks(CHANGELOG) - now)
+
+
+def test_every_change_in_the_changelog_has_an_upgrade_step():
+    rows = [line.split(" | ") for line in CHANGELOG.splitlines() if line.startswith("| ")]
+    assert rows
+    assert [row for row in rows if len(row) != 2 or not row[1].strip(" |")] == []
+
+
+def test_a_break_counts_only_with_its_upgrade_step():
+    rows = "| **Breaks** `ggpy.a`: it is gone. | Use `b`. |\n| **Breaks** `ggpy.c`: it is gone. | |"
+    assert breaks(rows) == {"ggpy.a"}
 
 
 def test_a_backend_need_write_no_more_methods():

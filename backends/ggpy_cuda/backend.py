@@ -177,7 +177,7 @@ class CudaBackend(gg.Backend):
                 array = self._cupy.from_dlpack(value)
             except (BufferError, TypeError, ValueError):
                 return False
-            if array.dtype != wanted and (tensor.dtype == "i32" or array.dtype.kind in "bc"):
+            if array.dtype != wanted and (tensor.dtype == "i32" or array.dtype.kind != "f"):
                 return False  # the host checks that every value fits
             converted = self._cupy.ascontiguousarray(array, wanted)
             if array.dtype != wanted and self._overflows(array, converted):

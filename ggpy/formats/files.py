@@ -59,7 +59,7 @@ def open_text(
                 check_name(source)
                 stream: Any = stack.enter_context(source.open("rb"))
             else:
-                stream = io.BufferedReader(source)  # type: ignore[type-var]
+                stream = io.BufferedReader(source)
                 stack.callback(stream.detach)
             encoding = json.detect_encoding(stream.peek(4)[:4])
             text = io.TextIOWrapper(stream, encoding, "ggpy.garbled", newline)

@@ -53,7 +53,7 @@ def _product(declared: AnyOp, w: Tensor, x: Tensor, *ids: Tensor) -> Tensor:
     node = Tensor(declared, shape, "f32", w, x, *ids)
     if w.shape[-1] <= MAX_K or not node.size:
         return node
-    return _gathered_before_or_after(node) if ids else _split_k(w, x).reshape(shape)
+    return _without_ids(node) if ids else _split_k(w, x).reshape(shape)
 
 
 def _split_k(w: Tensor, x: Tensor) -> Tensor:
@@ -126,8 +126,7 @@ def mul_mat_id(experts: Operand, x: Operand, ids: Operand) -> Tensor:
     return _product(mul_mat_id, experts, x, ids)
 
 
-@mul_mat_id.decomposition
-def _gathered_before_or_after(node: Tensor) -> Tensor:
+def _without_ids(node: Tensor) -> Tensor:
     experts, x, ids = node.inputs
     count, outputs, inputs = experts.shape
     if ids.size <= count:
@@ -136,6 +135,9 @@ def _gathered_before_or_after(node: Tensor) -> Tensor:
     # A copy of an expert for each of many rows would not fit in memory.
     every = mul_mat(experts.reshape(-1, inputs), x).reshape(*ids.shape, count, outputs)
     return get_rows(every, ids[..., None]).reshape(node.shape)
+
+
+mul_mat_id.decomposition(_without_ids)
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
