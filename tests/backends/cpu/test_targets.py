@@ -37,23 +37,21 @@ def test_a_target_that_cannot_run_here_is_refused():
         CpuBackend(target="mmx")
 
 
-def before_a_guard_page(values):
-    """A copy that ends where readable memory does."""
+def before_a_guard_page(values, path):
+    """A read-only map of the values, which ends where readable memory does."""
     size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    path.write_bytes(values.tobytes().rjust(size) + bytes(mmap.PAGESIZE))
+    memory = np.memmap(path, np.uint8, "r")
     guard = ctypes.c_void_p(memory.ctypes.data + size)
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    copy.flags.writeable = False  # or a const would copy it
-    return copy
+    return memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
 @pytest.mark.parametrize("kind", [np.float16, np.float32])
-def test_consts_are_read_in_place_and_never_past_their_end(cpu, compiled, kind):
+def test_consts_are_read_in_place_and_never_past_their_end(cpu, compiled, kind, tmp_path):
     rng = np.random.default_rng(0)
-    values = before_a_guard_page(rng.standard_normal((11, 43)).astype(kind))
+    values = before_a_guard_page(rng.standard_normal((11, 43)).astype(kind), tmp_path / "w")
     w, wide = gg.const(values), values.astype(np.float64)
     assert np.shares_memory(w.buffer(cpu).memory, values)
     assert nmse(compiled(gg.sum_rows(w))(), wide.sum(1, keepdims=True)) < 1e-12
