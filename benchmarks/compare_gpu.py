@@ -30,7 +30,7 @@ import random_gguf
 from gpu_report import Result
 from gpu_rows import Row
 
-from ggpy.files import replacing, write_text
+from ggpy.system.files import replacing, write_text
 
 FORMAT = "ggpy-compare-gpu-1"
 WORST_NMSE = 1e-2

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import random_gguf
 
-from ggpy import State, discovery, llm
-from ggpy_tools import bench, bench_compare
+from ggpy import State, llm
+from ggpy.runtime import discovery
+from ggpy_tools.commands import bench, bench_compare
 
 TESTS = {
     "tg128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),

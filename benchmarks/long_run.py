@@ -10,7 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ggpy import discovery, llm
+from ggpy import llm
+from ggpy.runtime import discovery
 
 LIVE, LONGEST = 16, 400  # sequences at once, and tokens in one
 ALLOWED = 2**21  # bytes of growth in the second half, by which time every plan is built

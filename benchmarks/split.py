@@ -18,7 +18,8 @@ import time
 import numpy as np
 
 import ggpy as gg
-from ggpy import discovery, llm
+from ggpy import llm
+from ggpy.runtime import discovery
 
 MOST_ERROR = 1e-2  # normalised squared error; at "fast" each backend rounds in its own way
 

@@ -13,7 +13,8 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ggpy import cluster, llm
+from ggpy import llm
+from ggpy.llm.distributed import cluster
 
 
 def milliseconds(model: llm.Model, tokens: int, repeats: int) -> str:

@@ -1,9 +1,8 @@
 """ggpy: write plain ops, and a scheduler fuses them on the backend of your choice."""
 
-from ggpy.backend import Backend, Buffer, Copy, Rates, Run
-from ggpy.discovery import backends, devices
 from ggpy.errors import BackendError, Error, FileError, ShapeError
 from ggpy.fusion.registry import Kernel, Registry
+from ggpy.fusion.span import Options, Span
 from ggpy.fusion.template import pattern
 from ggpy.graph.dtypes import dtypes
 from ggpy.graph.leaves import State, const, input, state
@@ -86,10 +85,11 @@ from ggpy.graph.ops.scans import cumsum, solve_tri
 from ggpy.graph.ops.sorting import argsort, top_k
 from ggpy.graph.ops.windows import im2col, pool_2d, ssm_conv
 from ggpy.graph.tensor import Tensor
-from ggpy.host import HostBackend
+from ggpy.runtime.backend import Backend, Buffer, Copy, Rates, Run
+from ggpy.runtime.discovery import backends, devices
+from ggpy.runtime.host import HostBackend
 from ggpy.schedule.compile import compile
 from ggpy.schedule.plan import Plan
-from ggpy.span import Options, Span
 
 __version__ = "0.1.0"
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ggpy as gg
-from ggpy import cluster
+from ggpy.llm.distributed import cluster
 from tests.devices import BACKENDS, SLOW
 
 settings.register_profile(

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import ggpy as gg
-from ggpy import cluster
+from ggpy.llm.distributed import cluster
 
 
 def test_the_cluster_has_two_nodes_that_keep_to_loopback_and_report_nothing(ray_cluster):

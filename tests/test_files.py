@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import ggpy as gg
-from ggpy import files
 from ggpy.formats.files import map_file
-from ggpy.schedule.tuning import tuning_folder
+from ggpy.runtime.tuning import tuning_folder
+from ggpy.system import files
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's modes")
 

@@ -22,7 +22,7 @@ from ggpy_tools import cli
 from tests.llm import tiny
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # What an example names that a test cannot have, and what takes its place. `{name}` is a fixture.
 STAND_INS = {

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ggpy as gg
-from ggpy.backend import Buffer, Buffers, Rates, Task
-from ggpy.codegen.lower import lowers_to
-from ggpy.codegen.program import Form
-from ggpy.forks import cached_property, pause_for_forks
+from ggpy.codegen.ir.lower import lowers_to
+from ggpy.codegen.ir.program import Form
 from ggpy.fusion.registry import Condition
+from ggpy.fusion.span import Options
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.attention import EXTENDED
 from ggpy.graph.ops.recurrence import RULES
-from ggpy.mapped import release_pages
-from ggpy.span import Options
+from ggpy.runtime.backend import Buffer, Buffers, Rates, Task
+from ggpy.system.forks import cached_property, pause_for_forks
+from ggpy.system.mapped import release_pages
 from ggpy_cpu import cores
 from ggpy_cpu.crew import Crew
 from ggpy_cpu.kernels import (

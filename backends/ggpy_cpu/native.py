@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import ggpy
 from ggpy.codegen.cache import cached
-from ggpy.forks import pause_for_forks
+from ggpy.system.forks import pause_for_forks
 from ggpy_cpu.target import Target, host_architecture
 from ggpy_cpu.vector.code import Code
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ggpy.backend import Buffer
 from ggpy.rounding import round_up
+from ggpy.runtime.backend import Buffer
 from ggpy_cpu.vector.code import CACHE_LINE
 
 SLAB_BYTES = 32 << 20

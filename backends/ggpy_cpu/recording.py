@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ggpy import Tensor
-from ggpy.backend import Buffer, Buffers, Copy, Task
 from ggpy.rounding import round_up
+from ggpy.runtime.backend import Buffer, Buffers, Copy, Task
 from ggpy_cpu.crew import Crew
 from ggpy_cpu.kernels.copy import copy_call
 from ggpy_cpu.launch import Call, Launch, Workspace

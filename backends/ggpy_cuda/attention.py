@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggpy import Span, Tensor
-from ggpy.codegen.arguments import attention_arguments, attention_options, in_runs
-from ggpy.codegen.skeletons import float_literal
+from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, in_runs
+from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import THREADS, Card, Launch, Launches, Scratch

@@ -9,14 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 import ggpy as gg
-from ggpy.backend import Buffer, Buffers, Copy, Rates, Task
-from ggpy.codegen.planes import plane_blocks, stored_bytes
-from ggpy.forks import pause_for_forks
+from ggpy.codegen.gpu.weight_layout import plane_blocks, stored_bytes
+from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
-from ggpy.schedule import tuning
-from ggpy.span import Options
+from ggpy.runtime import tuning
+from ggpy.runtime.backend import Buffer, Buffers, Copy, Rates, Task
+from ggpy.system.forks import pause_for_forks
 from ggpy_cuda import driver, weights
 from ggpy_cuda.compiler import check_supported, compile_all, nvrtc
 from ggpy_cuda.landing import Landing

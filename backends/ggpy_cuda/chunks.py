@@ -1,11 +1,11 @@
-"""The three kernels of a recurrence program in chunks, which `ggpy.codegen.chunks` describes."""
+"""The three kernels of a chunked recurrence, which `ggpy.codegen.gpu.chunks` describes."""
 
 import functools
 
 from ggpy import Span
-from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import PERIOD, ROWS, Program
+from ggpy.codegen.gpu.chunks import LANES, RUN, Chunked, token_team
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import Card, Code, Launch, Launches
 from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program_launch

@@ -2,11 +2,11 @@
 
 import functools
 
-from ggpy.codegen.products import Product, products_of
-from ggpy.codegen.program import Program, RowProgram
-from ggpy.codegen.scratch import SCALES, STEP, Planes, with_magnitudes
-from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.products import Product, products_of
+from ggpy.codegen.gpu.scratch import SCALES, STEP, Planes, with_magnitudes
+from ggpy.codegen.gpu.templates import branches
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.program import Program, RowProgram
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.launch import THREADS, Card, Code
 from ggpy_cuda.rows import MOST_HELD, RUN, RowBody, row_body

@@ -1,8 +1,8 @@
 """The launches of a matmul program."""
 
 from ggpy import Span, Tensor
-from ggpy.codegen.lower import Lowered, lower
-from ggpy.codegen.program import PERIOD, ROWS
+from ggpy.codegen.ir.lower import Lowered, lower
+from ggpy.codegen.ir.program import PERIOD, ROWS
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.rounding import ceil_div, power_above, round_up

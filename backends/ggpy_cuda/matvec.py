@@ -4,11 +4,11 @@ import bisect
 import functools
 from typing import NamedTuple
 
-from ggpy.codegen.products import LEAST_BLOCK_BYTES, Product
-from ggpy.codegen.program import Program, RowProgram
-from ggpy.codegen.quants import FORMATS, GROUP
-from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.products import LEAST_BLOCK_BYTES, Product
+from ggpy.codegen.gpu.templates import branches
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.program import Program, RowProgram
+from ggpy.quant.decoders import FORMATS, GROUP
 from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_cuda.launch import Card, Code
 from ggpy_cuda.rows import MOST_HELD, RUN

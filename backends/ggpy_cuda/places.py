@@ -9,7 +9,7 @@ keep a place.
 import itertools
 from collections.abc import Sequence
 
-from ggpy.backend import Copy
+from ggpy.runtime.backend import Copy
 from ggpy_cuda.launch import Card, Launch
 
 MOST_BETWEEN = 4

@@ -3,10 +3,10 @@
 import functools
 
 from ggpy import Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.products import Product
-from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.products import Product
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.launch import Card, Code, Launches
 from ggpy_cuda.source import CudaWriter, filled, header, program_kernel, program_launch

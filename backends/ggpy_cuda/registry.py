@@ -1,7 +1,7 @@
 """What the CUDA backend runs, and what it fuses."""
 
 import ggpy as gg
-from ggpy.codegen import conditions
+from ggpy.codegen.gpu import conditions
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_cuda import chunks, scans

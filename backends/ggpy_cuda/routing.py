@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ggpy import Span
-from ggpy.codegen.lower import lower, lowers_to
-from ggpy.codegen.program import Form
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import lower, lowers_to
+from ggpy.codegen.ir.program import Form
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.launch import Launches

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ggpy import Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import ROWS, Program, RowProgram
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import ROWS, Program, RowProgram
 from ggpy.rounding import ceil_div
 from ggpy_cuda.launch import THREADS, Code, Launches
 from ggpy_cuda.source import CudaWriter, filled, program_kernel, program_launch

@@ -3,7 +3,7 @@
 import functools
 
 from ggpy import Span
-from ggpy.codegen.arguments import solve_tri_arguments, sort_arguments, ssm_scan_arguments
+from ggpy.codegen.gpu.arguments import solve_tri_arguments, sort_arguments, ssm_scan_arguments
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.launch import THREADS, Launches, Scratch
 from ggpy_cuda.source import filled, header, named_launch

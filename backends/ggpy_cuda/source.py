@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ggpy import Tensor
-from ggpy.codegen.lower import Lowered
-from ggpy.codegen.planes import plane_starts
-from ggpy.codegen.products import Product, in_whole_pieces
-from ggpy.codegen.program import PERIOD, ROWS, Program, Value
-from ggpy.codegen.quant_source import decoder_source, format_slots
-from ggpy.codegen.quants import FORMATS
-from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
-from ggpy.codegen.writer import RowWriter
+from ggpy.codegen.gpu.products import Product, in_whole_pieces
+from ggpy.codegen.gpu.quant_source import decoder_source, format_slots
+from ggpy.codegen.gpu.templates import filled_file, float_literal, kernel_file
+from ggpy.codegen.gpu.weight_layout import plane_starts
+from ggpy.codegen.gpu.writer import RowWriter
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program, Value
 from ggpy.graph import dtypes
+from ggpy.quant.decoders import FORMATS
 from ggpy_cuda.launch import THREADS, Code, Launch, Launches, Scratch
 
 ONE = Value("const", "f32", data=1.0)

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from ggpy.codegen.products import Product, products_of
-from ggpy.codegen.program import Program, RowProgram
-from ggpy.codegen.quants import GROUP
+from ggpy.codegen.gpu.products import Product, products_of
+from ggpy.codegen.ir.program import Program, RowProgram
+from ggpy.quant.decoders import GROUP
 from ggpy.rounding import ceil_div, power_below, round_up
 from ggpy_cuda.launch import Card
 from ggpy_cuda.source import CudaWriter, piece_bytes, stages_well, weights_type

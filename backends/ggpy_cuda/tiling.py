@@ -5,9 +5,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from ggpy.codegen.products import Product, products_of
-from ggpy.codegen.program import Program, RowProgram
-from ggpy.codegen.quants import FORMATS
+from ggpy.codegen.gpu.products import Product, products_of
+from ggpy.codegen.ir.program import Program, RowProgram
+from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.launch import THREADS, Card
 from ggpy_cuda.source import piece_bytes, stages_well

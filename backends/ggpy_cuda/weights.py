@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from ggpy.backend import Buffer
-from ggpy.codegen.planes import in_planes, stored_bytes
-from ggpy.codegen.quant_source import decoder_source
+from ggpy.codegen.gpu.quant_source import decoder_source
+from ggpy.codegen.gpu.weight_layout import in_planes, stored_bytes
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
 from ggpy.rounding import round_up
+from ggpy.runtime.backend import Buffer
 
 PAGE_BYTES = 2 << 20
 """The driver hands out whole pages, and only allocations of up to half a page share one."""

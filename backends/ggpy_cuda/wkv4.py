@@ -1,7 +1,7 @@
 """The launch of RWKV_WKV4."""
 
 from ggpy import Span
-from ggpy.codegen.arguments import wkv4_arguments
+from ggpy.codegen.gpu.arguments import wkv4_arguments
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div
 from ggpy_cuda.launch import Launches

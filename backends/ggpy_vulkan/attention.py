@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ggpy import Span, Tensor
-from ggpy.codegen.arguments import attention_arguments, attention_options, in_runs
-from ggpy.codegen.skeletons import float_literal
+from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, in_runs
+from ggpy.codegen.gpu.templates import float_literal
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.launch import Argument, Card, Counters, Launch, Launches, Scratch
 from ggpy_vulkan.shares import joined, use_shares

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 import ggpy as gg
-from ggpy.backend import Buffer, Buffers, Rates, Task
-from ggpy.codegen.planes import in_planes
-from ggpy.forks import pause_for_forks
+from ggpy.codegen.gpu.weight_layout import in_planes
+from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
 from ggpy.graph.leaves import Const
-from ggpy.span import Options
+from ggpy.runtime.backend import Buffer, Buffers, Rates, Task
+from ggpy.system.forks import pause_for_forks
 from ggpy_vulkan.compiler import find_compiler, within_reach
 from ggpy_vulkan.dispatches import Dispatches
 from ggpy_vulkan.driver.loader import load_binding

@@ -1,4 +1,4 @@
-"""The three kernels of a recurrence program in chunks, which `ggpy.codegen.chunks` describes.
+"""The three kernels of a recurrence program in chunks, which `ggpy.codegen.gpu.chunks` describes.
 
 They compute in f32: cooperative matrices take only f16, whose range a state does not keep to.
 """
@@ -6,9 +6,9 @@ They compute in f32: cooperative matrices take only f16, whose range a state doe
 import functools
 
 from ggpy import Span
-from ggpy.codegen.chunks import LANES, RUN, Chunked, token_team
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import PERIOD, ROWS, Program
+from ggpy.codegen.gpu.chunks import LANES, RUN, Chunked, token_team
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
 from ggpy.rounding import ceil_div, power_below, round_up
 from ggpy_vulkan.launch import Card, Code, Field, Launch, Launches
 from ggpy_vulkan.source import GlslWriter, Shader, filled, program_launch

@@ -4,12 +4,12 @@ import functools
 import math
 from typing import NamedTuple
 
-from ggpy.codegen.lower import Lowered
-from ggpy.codegen.products import Product, in_whole_pieces, products_of
-from ggpy.codegen.program import PERIOD, ROWS, Program, RowProgram
-from ggpy.codegen.scratch import SCALES, STEP, Planes
-from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.products import Product, in_whole_pieces, products_of
+from ggpy.codegen.gpu.scratch import SCALES, STEP, Planes
+from ggpy.codegen.gpu.templates import branches
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program, RowProgram
 from ggpy.graph.leaves import Const
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.groups import Groups

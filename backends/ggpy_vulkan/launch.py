@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ggpy import Tensor
-from ggpy.backend import Buffer
+from ggpy.runtime.backend import Buffer
 
 MOST_TRIPS = 65_535
 """Where a device `limits_loops`, a thread's loops get this many iterations in all."""

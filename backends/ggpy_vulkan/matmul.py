@@ -1,9 +1,9 @@
 """The launches of a matmul program."""
 
 from ggpy import Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.products import FEW_ROWS
-from ggpy.codegen.program import PERIOD, ROWS
+from ggpy.codegen.gpu.products import FEW_ROWS
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS
 from ggpy_vulkan.gemm import gemm_launches
 from ggpy_vulkan.groups import Groups
 from ggpy_vulkan.launch import Launches

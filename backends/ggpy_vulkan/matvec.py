@@ -6,13 +6,13 @@ results would not fit in shared memory, and on a software device, which compiles
 
 import functools
 
-from ggpy.codegen.lower import Lowered
-from ggpy.codegen.products import BLOCK_BYTES, Product, block_columns, products_of
-from ggpy.codegen.program import ROWS, Program, RowProgram
-from ggpy.codegen.quants import FORMATS, GROUP
-from ggpy.codegen.scratch import Planes
-from ggpy.codegen.skeletons import branches
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.products import BLOCK_BYTES, Product, block_columns, products_of
+from ggpy.codegen.gpu.scratch import Planes
+from ggpy.codegen.gpu.templates import branches
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import ROWS, Program, RowProgram
+from ggpy.quant.decoders import FORMATS, GROUP
 from ggpy.rounding import ceil_div, round_up
 from ggpy_vulkan.launch import Card, Launch
 from ggpy_vulkan.product import Activations, Multiplier, in_memory

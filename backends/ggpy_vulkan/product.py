@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ggpy.codegen.products import Product
-from ggpy.codegen.program import LONGEST_SUM, Access
+from ggpy.codegen.gpu.products import Product
+from ggpy.codegen.ir.program import LONGEST_SUM, Access
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.source import RUN, Shader, filled, weights_slots
 

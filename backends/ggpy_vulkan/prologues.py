@@ -1,9 +1,9 @@
 """A matmul program's prologues as a kernel of their own, which leaves its results in scratch."""
 
-from ggpy.codegen.lower import Lowered
-from ggpy.codegen.program import ROWS, Program
-from ggpy.codegen.scratch import SCALES, STEP, Planes, with_magnitudes
-from ggpy.codegen.skeletons import branches
+from ggpy.codegen.gpu.scratch import SCALES, STEP, Planes, with_magnitudes
+from ggpy.codegen.gpu.templates import branches
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import ROWS, Program
 from ggpy.rounding import round_up
 from ggpy_vulkan.launch import Argument, Card, Code, Field, Launch
 from ggpy_vulkan.rows import RowBody, row_body

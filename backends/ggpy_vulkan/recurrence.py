@@ -3,10 +3,10 @@
 import functools
 
 from ggpy import BackendError, Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.products import products_of
-from ggpy.codegen.program import PERIOD, ROWS, Program
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.products import products_of
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
 from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_vulkan.launch import Card, Code, Launch, Launches
 from ggpy_vulkan.product import Activations, Multiplier, in_memory

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggpy import Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import ROWS, Program, RowProgram
-from ggpy.codegen.writer import Team
+from ggpy.codegen.gpu.writer import Team
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import ROWS, Program, RowProgram
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.launch import Card, Code, Launch, Launches
 from ggpy_vulkan.source import GlslWriter, Shader, Use, filled, program_launch

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from ggpy.codegen.planes import plane_blocks, plane_starts
-from ggpy.codegen.quants import FORMATS
+from ggpy.codegen.gpu.weight_layout import plane_blocks, plane_starts
 from ggpy.graph.dtypes import BLOCKS
 from ggpy.graph.leaves import Const
+from ggpy.quant.decoders import FORMATS
 
 LARGEST_GROUP_SCALE = 128
 """The most by which a group's own integer multiplies its block's `d` or `m`."""

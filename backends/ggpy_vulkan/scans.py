@@ -1,14 +1,14 @@
 """The kernels of the ops that are no program: sorts, scans and substitution."""
 
 from ggpy import Span
-from ggpy.codegen.arguments import (
+from ggpy.codegen.gpu.arguments import (
     Arguments,
     solve_tri_arguments,
     sort_arguments,
     ssm_scan_arguments,
     wkv4_arguments,
 )
-from ggpy.codegen.skeletons import float_literal
+from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above, power_below
 from ggpy_vulkan.launch import Card, Launch, Launches, Scratch

@@ -4,16 +4,16 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from ggpy import Tensor
-from ggpy.backend import Buffer
-from ggpy.codegen.lower import Lowered
-from ggpy.codegen.planes import plane_blocks, plane_starts
-from ggpy.codegen.products import Product, in_whole_pieces
-from ggpy.codegen.program import PERIOD, ROWS, Parameter, Program, RowProgram, Value
-from ggpy.codegen.quant_source import decoder_source, format_slots
-from ggpy.codegen.quants import FORMATS
-from ggpy.codegen.skeletons import filled_file, float_literal, kernel_file
-from ggpy.codegen.writer import RowWriter, Team
+from ggpy.codegen.gpu.products import Product, in_whole_pieces
+from ggpy.codegen.gpu.quant_source import decoder_source, format_slots
+from ggpy.codegen.gpu.templates import filled_file, float_literal, kernel_file
+from ggpy.codegen.gpu.weight_layout import plane_blocks, plane_starts
+from ggpy.codegen.gpu.writer import RowWriter, Team
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import PERIOD, ROWS, Parameter, Program, RowProgram, Value
+from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div
+from ggpy.runtime.backend import Buffer
 from ggpy_vulkan import fields
 from ggpy_vulkan.launch import Argument, Card, Code, Field, Launch, Scale, Scratch
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ggpy.files import cache_folder, write_atomically
 from ggpy.rounding import round_up
+from ggpy.system.files import cache_folder, write_atomically
 
 FORMAT = "kernels-1"
 """Each file is the SHA-256 digest of its code, and then the code. Its time is that of its use."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggpy.formats.checkpoint import StoredTensor, tensor_error
-from ggpy.mapped import release_pages
+from ggpy.system.mapped import release_pages
 
 
 class Encoding(NamedTuple):

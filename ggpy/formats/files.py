@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, TextIO
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.files import check_name
-from ggpy.mapped import MappedFile
+from ggpy.system.files import check_name
+from ggpy.system.mapped import MappedFile
 
 _HEAD = 512  # bytes that tell a failed download
 _GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor
-from ggpy.formats.tensor_names import Tensors, renamed
+from ggpy.llm.checkpoint.tensor_names import Tensors, renamed
 
 _QWEN = ("qwen35", "qwen35moe", "qwen3next")
 _BUNDLED = ("v.", "mm.", "mtp.")  # Ollama keeps the vision tower and the MTP head in the same file

@@ -12,10 +12,10 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from ggpy.errors import FileError
-from ggpy.files import replacing
 from ggpy.formats import encodings
 from ggpy.formats.checkpoint import StoredTensor
 from ggpy.formats.translation import Stack
+from ggpy.system.files import replacing
 
 TERNARY = ("tq1_0", "tq2_0")
 

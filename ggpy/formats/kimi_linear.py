@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ggpy.formats import encodings, tensor_names, translation
+from ggpy.formats import encodings, translation
 from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.translation import Translation, section
+from ggpy.llm.checkpoint import tensor_names
 
 ARCHITECTURES = {"kimi_linear": "kimi-linear"}
 _SIGMOID = 2

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.formats import tensor_names, translation
+from ggpy.formats import translation
 from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor
+from ggpy.llm.checkpoint import tensor_names
 
 ARCHITECTURES = {"llama": "llama"}
 # GGUF's name -> transformers', without the layer's prefix and the ".weight" or ".bias".

@@ -16,7 +16,7 @@ import numpy as np
 from ggpy.errors import FileError
 from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor, tensor_error
 from ggpy.formats.encodings import to_f32
-from ggpy.formats.tensor_names import Tensors, renamed
+from ggpy.llm.checkpoint.tensor_names import Tensors, renamed
 
 # No header says the version. The first of these tensors that is present tells it.
 _MARKS = {

@@ -6,7 +6,7 @@ import math
 from ggpy.formats import pth
 from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.encodings import FLOATS
-from ggpy.formats.tensor_names import WRAPPERS, renamed
+from ggpy.llm.checkpoint.tensor_names import WRAPPERS, renamed
 
 ARCHITECTURES = {"rwkv": "rwkv4", "rwkv5": "rwkv5", "rwkv6": "rwkv6", "rwkv7": "rwkv7"}
 

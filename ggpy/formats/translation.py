@@ -9,7 +9,7 @@ import numpy as np
 
 from ggpy.formats import encodings
 from ggpy.formats.checkpoint import Settings, StoredTensor, tensor_error
-from ggpy.mapped import release_pages
+from ggpy.system.mapped import release_pages
 
 
 class Stack(StoredTensor):

@@ -8,10 +8,10 @@ import numpy as np
 from ggpy.errors import Error
 from ggpy.fusion.dataflow import Dataflow
 from ggpy.fusion.pattern import Match
+from ggpy.fusion.span import Binding
 from ggpy.graph.leaves import Const
 from ggpy.graph.ops.movement import repeat
 from ggpy.graph.tensor import Tensor
-from ggpy.span import Binding
 
 
 class Trace(NamedTuple):

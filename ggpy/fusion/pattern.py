@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ggpy.fusion.dataflow import Dataflow
+from ggpy.fusion.span import Binding
 from ggpy.graph.tensor import Tensor
-from ggpy.span import Binding
 
 
 class Match(NamedTuple):

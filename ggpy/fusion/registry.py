@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ggpy.fusion.pattern import Pattern
+from ggpy.fusion.span import Span
 from ggpy.graph.op import AnyOp
-from ggpy.span import Span
 
 Condition = Callable[[Span], str | None]
 """Returns the reason why a kernel does not take a span, or None if it does."""

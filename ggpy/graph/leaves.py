@@ -14,10 +14,10 @@ from ggpy.graph import arrays, dtypes
 from ggpy.graph.layout import Layout, Shape, as_shape
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Operand, Tensor
-from ggpy.mapped import release_pages
+from ggpy.system.mapped import release_pages
 
 if TYPE_CHECKING:
-    from ggpy.backend import Backend, Buffer
+    from ggpy.runtime.backend import Backend, Buffer
 
 INPUT = structural("INPUT", Kind.LEAF)
 CONST = structural("CONST", Kind.LEAF)

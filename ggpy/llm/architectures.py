@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ggpy as gg
-from ggpy import formats
+from ggpy.formats.checkpoint import Checkpoint
 from ggpy.llm.arguments import check_integer, check_options
-from ggpy.llm.fitting import check_pins
-from ggpy.llm.identity import mapped_files
-from ggpy.llm.loader import Loader
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.checkpoint.identity import mapped_files
+from ggpy.llm.engine.fitting import check_pins
+from ggpy.llm.engine.runner import Runner
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
 from ggpy.llm.model import Model
 from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv4, rwkv5, rwkv6, rwkv7
-from ggpy.llm.network import Network
-from ggpy.llm.runner import Runner
 
 Build = Callable[[Loader], Network]
 
@@ -37,8 +38,8 @@ def register(architecture: str, build: Build) -> None:
     _builds[architecture] = build
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> tuple[formats.Checkpoint, Build]:
-    checkpoint = formats.read(source, _builds)
+def open_checkpoint(source: str | os.PathLike[str]) -> tuple[Checkpoint, Build]:
+    checkpoint = reading.read(source, _builds)
     return checkpoint, _builds[checkpoint.architecture]
 
 
@@ -86,9 +87,9 @@ def load(
         runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
         runner.files = mapped_files(checkpoint)
     else:
-        from ggpy.cluster import LOCAL
-        from ggpy.llm.stages.driver import StagedRunner
-        from ggpy.llm.stages.stage import Recipe, fingerprint
+        from ggpy.llm.distributed.cluster import LOCAL
+        from ggpy.llm.distributed.driver import StagedRunner
+        from ggpy.llm.distributed.stage import Recipe, fingerprint
 
         path = os.path.expanduser(source)
         path = os.path.abspath(path) if os.path.exists(path) else path

@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, generation
-from ggpy.llm import saving
+from ggpy.formats.checkpoint import Checkpoint
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
-from ggpy.llm.bursts import Bursts
-from ggpy.llm.messages import check_variables
-from ggpy.llm.overflow import CacheOverflowError
-from ggpy.llm.reply import Reply
-from ggpy.llm.runner import Runner
-from ggpy.llm.sampling import DEFAULTS, Sampler, check_best
-from ggpy.llm.sequence import Sequence, restore_into, step_together
-from ggpy.llm.side_files import SideFiles
+from ggpy.llm.cache.overflow import CacheOverflowError
+from ggpy.llm.checkpoint import generation
+from ggpy.llm.checkpoint.side_files import SideFiles
+from ggpy.llm.engine import saving
+from ggpy.llm.engine.multi_step import Bursts
+from ggpy.llm.engine.reply import Reply
+from ggpy.llm.engine.runner import Runner
+from ggpy.llm.engine.sampling import DEFAULTS, Sampler, check_best
+from ggpy.llm.engine.sequence import Sequence, restore_into, step_together
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
+from ggpy.llm.tokenizer.chat.messages import check_variables
 from ggpy.rounding import power_above
 
 _log = logging.getLogger("ggpy.generate")

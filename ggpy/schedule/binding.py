@@ -8,17 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from ggpy.backend import Backend, Buffer, Copy, Run, Task
-from ggpy.budget import Budget
+from ggpy.fusion.span import Options, Span
 from ggpy.graph.leaves import INPUT, Const, State
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Tensor
-from ggpy.layers import is_loaded
 from ggpy.rounding import round_up
+from ggpy.runtime.backend import Backend, Buffer, Copy, Run, Task
+from ggpy.runtime.budget import Budget
+from ggpy.schedule.layers import is_loaded
 from ggpy.schedule.memory import Memory
 from ggpy.schedule.place import TRANSFER, Placement
 from ggpy.schedule.step import Step
-from ggpy.span import Options, Span
 
 STORE = structural("CPY", Kind.OTHER)
 """A copy of a state's new value into the state, at the end of a call."""

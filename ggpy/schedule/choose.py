@@ -13,18 +13,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ggpy.backend import Backend
 from ggpy.fusion.dataflow import Dataflow
 from ggpy.fusion.matcher import is_exact
 from ggpy.fusion.pattern import Match, Pattern
 from ggpy.fusion.registry import Kernel
+from ggpy.fusion.span import Options, Span, extent
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
+from ggpy.runtime.backend import Backend
 from ggpy.schedule import cost
 from ggpy.schedule.order import ahead_of_the_checks
 from ggpy.schedule.place import TRANSFER, Placement, unit_of
 from ggpy.schedule.step import Refusal, Step
-from ggpy.span import Options, Span, extent
 
 Offers = Mapping[Pattern, Sequence[Kernel]]
 """The patterns that a backend may use, in order of preference, with their kernels."""

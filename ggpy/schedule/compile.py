@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ggpy import discovery
-from ggpy.backend import Backend
-from ggpy.budget import Budget
 from ggpy.errors import Error, ShapeError
 from ggpy.fusion.pattern import Pattern
+from ggpy.fusion.span import Options
 from ggpy.graph.leaves import INPUT, State, as_tensor
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.masks import masking_inputs
 from ggpy.graph.tensor import Operand, Tensor
 from ggpy.graph.walk import topological
+from ggpy.runtime import discovery
+from ggpy.runtime.backend import Backend
+from ggpy.runtime.budget import Budget
 from ggpy.schedule.binding import Bound
 from ggpy.schedule.choose import Offers, choose
 from ggpy.schedule.forms import FORMS
@@ -22,7 +23,6 @@ from ggpy.schedule.order import running_order
 from ggpy.schedule.place import Devices, place
 from ggpy.schedule.plan import Plan
 from ggpy.schedule.simplify import simplify, with_limits
-from ggpy.span import Options
 
 MAX_THREADS = 1024
 

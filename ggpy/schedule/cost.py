@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 
-from ggpy.backend import Rates
 from ggpy.fusion.registry import Kernel
+from ggpy.fusion.span import Span, extent
 from ggpy.graph.op import Kind, Work
 from ggpy.graph.tensor import Tensor
-from ggpy.span import Span, extent
+from ggpy.runtime.backend import Rates
 
 _POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from ggpy.backend import Backend
 from ggpy.graph.leaves import State
-from ggpy.layers import layer_name
+from ggpy.runtime.backend import Backend
 from ggpy.schedule.binding import Usage
+from ggpy.schedule.layers import layer_name
 from ggpy.schedule.place import TRANSFER
 from ggpy.schedule.step import Step
 from ggpy.wording import counted

@@ -3,11 +3,12 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ggpy.backend import Backend, Rates
 from ggpy.fusion.registry import Kernel
+from ggpy.fusion.span import Span
 from ggpy.graph.op import Kind
-from ggpy.schedule import cost, tuning
-from ggpy.span import Span
+from ggpy.runtime import tuning
+from ggpy.runtime.backend import Backend, Rates
+from ggpy.schedule import cost
 
 DECOMPOSED = "decomposed"
 """The form of an op's alternative: the same result in plain ops."""

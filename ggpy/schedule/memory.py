@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ggpy.backend import Backend
+from ggpy.fusion.span import Span
 from ggpy.graph.leaves import State
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
 from ggpy.rounding import round_up
+from ggpy.runtime.backend import Backend
 from ggpy.schedule.graph import Graph
 from ggpy.schedule.step import Step
-from ggpy.span import Span
 
 
 @dataclass

@@ -4,20 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ggpy.backend import Backend
-from ggpy.budget import Budget
-from ggpy.discovery import host_backends
 from ggpy.errors import BackendError
+from ggpy.fusion.span import Options, Span
 from ggpy.graph.leaves import Const, State
 from ggpy.graph.op import Decomposition, Kind, structural
 from ggpy.graph.ops.integers import exact_form
 from ggpy.graph.ops.recurrence import new_state
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import rebuilt, topological
-from ggpy.layers import Layers, levels, margin, stored_inputs
+from ggpy.runtime.backend import Backend
+from ggpy.runtime.budget import Budget
+from ggpy.runtime.discovery import host_backends
 from ggpy.schedule.forms import DECOMPOSED, Choice, Forms
 from ggpy.schedule.graph import Graph
-from ggpy.span import Options, Span
+from ggpy.schedule.layers import Layers, levels, margin, stored_inputs
 
 TRANSFER = structural("CPY", Kind.OTHER)
 """A copy of a value from another backend."""

@@ -12,7 +12,6 @@ from ggpy.graph import dtypes
 from ggpy.graph.leaves import INPUT, Const, State
 from ggpy.graph.op import Limit
 from ggpy.graph.tensor import Tensor
-from ggpy.interrupts import Uninterrupted
 from ggpy.schedule import limits
 from ggpy.schedule.binding import Bound
 from ggpy.schedule.dot import to_dot
@@ -21,6 +20,7 @@ from ggpy.schedule.inputs import Inputs, on_the_host
 from ggpy.schedule.place import Placement
 from ggpy.schedule.profile import Profile, profile
 from ggpy.schedule.step import Step
+from ggpy.system.interrupts import Uninterrupted
 from ggpy.wording import counted
 
 Reader = Callable[[dict[str, Any], bool], Any]

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ggpy.backend import Backend, Copy
-from ggpy.files import write_text
+from ggpy.fusion.span import Options
 from ggpy.rounding import ceil_div
+from ggpy.runtime.backend import Backend, Copy
 from ggpy.schedule import cost
 from ggpy.schedule.binding import Bound
 from ggpy.schedule.step import Step
-from ggpy.span import Options
+from ggpy.system.files import write_text
 
 Replay = Callable[[], None]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ggpy.fusion.registry import Kernel
-from ggpy.span import Span
+from ggpy.fusion.span import Span
 
 
 class Refusal(NamedTuple):

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from ggpy.fusion.dataflow import Dataflow
 from ggpy.fusion.pattern import Match
 from ggpy.fusion.region import Region, open_pattern
+from ggpy.fusion.span import extent
 from ggpy.graph import dtypes
 from ggpy.graph.op import Kind
 from ggpy.graph.ops import recurrence
 from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.graph.ops.movement import cont
 from ggpy.graph.tensor import Tensor
-from ggpy.span import extent
 
 POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from ggpy.fusion.pattern import Match
 from ggpy.fusion.region import Region, open_pattern
+from ggpy.fusion.span import extent
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.movement import get_rows
 from ggpy.graph.ops.sorting import top_k
 from ggpy.graph.tensor import Tensor
-from ggpy.span import extent
 
 
 @open_pattern(Kind.OTHER)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import discovery
+from ggpy.runtime import discovery
 from ggpy_tools.conformance.guards import Guarded
 from tests.graphs import compile_on
 

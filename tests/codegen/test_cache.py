@@ -9,7 +9,7 @@ import pytest
 import ggpy as gg
 from ggpy.codegen import cache
 from ggpy.codegen.cache import cached
-from ggpy.codegen.lower import lower
+from ggpy.codegen.ir.lower import lower
 
 
 @pytest.fixture

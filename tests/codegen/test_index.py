@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ggpy.codegen.index import Atom, Index
+from ggpy.codegen.ir.index import Atom, Index
 
 ROWS, WIDTH = 12, 8
 GRID = dict(zip(("row", "col"), np.indices((ROWS, WIDTH))))

@@ -2,8 +2,8 @@ import gguf
 import numpy as np
 import pytest
 
-from ggpy.codegen.quants import FORMATS
 from ggpy.graph.dtypes import QUANTISED
+from ggpy.quant.decoders import FORMATS
 from tests.weights import dequantised, random_blocks
 
 

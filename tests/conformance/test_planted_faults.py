@@ -7,7 +7,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.fusion import matcher
-from ggpy.host import host_bytes
+from ggpy.runtime.host import host_bytes
 from ggpy_numpy.backend import interpreter
 from ggpy_numpy.interpreter import interpret
 from ggpy_patterns import lerp, norm_mul, row_program

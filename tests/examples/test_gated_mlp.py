@@ -3,7 +3,7 @@ import pytest
 
 import ggpy as gg
 from examples.gated_mlp import EPS, Weights, gated_mlp, random_weights
-from ggpy import discovery
+from ggpy.runtime import discovery
 from ggpy_tools.conformance.standins import Planner
 from tests.devices import BACKENDS
 from tests.measures import nmse

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats
 from ggpy.formats import encodings
+from ggpy.llm.checkpoint import reading
 from tests.formats.writers import Type, write_gguf
 
 VALUES = np.random.default_rng(0).standard_normal((4, 64), dtype=np.float32)
@@ -47,7 +47,7 @@ def damage(path, name, field, value):
 @pytest.mark.parametrize("alignment", [32, 256])
 def test_reads_what_the_reference_writer_wrote(tmp_path, alignment):
     settings = SETTINGS | {"general.alignment": alignment, "tokenizer.ggml.eos_token_id": 9}
-    checkpoint = formats.read(write_gguf(tmp_path / "a.gguf", "toy", settings, TENSORS))
+    checkpoint = reading.read(write_gguf(tmp_path / "a.gguf", "toy", settings, TENSORS))
     assert checkpoint.architecture == "toy"
     assert checkpoint.stop_tokens == {9}
     assert {key: checkpoint.settings.values[f"toy.{key}"] for key in SETTINGS} == SETTINGS
@@ -59,14 +59,15 @@ def test_reads_what_the_reference_writer_wrote(tmp_path, alignment):
 
 
 def test_weights_are_views_of_the_file(path):
-    tensor = formats.read(path).tensors["half"]
+    tensor = reading.read(path).tensors["half"]
     view = encodings.float_view(tensor)
     assert np.shares_memory(view, tensor.data)
     assert not view.flags.writeable
 
 
 def test_common_types_do_not_import_gguf(path):
-    code = "import sys, ggpy.formats as f; f.read(sys.argv[1]); sys.exit('gguf' in sys.modules)"
+    code = "import sys; from ggpy.llm.checkpoint import reading; reading.read(sys.argv[1])"
+    code += "; sys.exit('gguf' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, path], check=True)
 
 
@@ -75,7 +76,7 @@ def test_a_file_cut_anywhere_is_refused(path):
     for size in [*range(400), *range(400, len(data) - 32, 97)]:
         path.write_bytes(data[:size])
         with pytest.raises(gg.FileError, match=r"tiny\.gguf"):
-            formats.read(path)
+            reading.read(path)
 
 
 def test_any_damaged_header_byte_gives_a_file_error_or_a_readable_file(path):
@@ -84,7 +85,7 @@ def test_any_damaged_header_byte_gives_a_file_error_or_a_readable_file(path):
     for position in range(data.index(VALUES.tobytes())):
         path.write_bytes(data[:position] + b"\xff" + data[position + 1 :])
         try:
-            formats.read(path)
+            reading.read(path)
         except gg.FileError:
             refused += 1
     assert refused > 100
@@ -107,7 +108,7 @@ def test_any_damaged_header_byte_gives_a_file_error_or_a_readable_file(path):
 def test_a_damaged_tensor_is_named(path, name, field, value, message):
     damage(path, name, field, value)
     with pytest.raises(gg.FileError, match=rf"tiny\.gguf: tensor {message}"):
-        formats.read(path)
+        reading.read(path)
 
 
 @pytest.mark.parametrize(
@@ -117,13 +118,13 @@ def test_a_damaged_tensor_is_named(path, name, field, value, message):
 def test_a_damaged_header_is_refused(path, position, code, value, message):
     overwrite(path, position, code, value)
     with pytest.raises(gg.FileError, match=message):
-        formats.read(path)
+        reading.read(path)
 
 
 def test_a_repeated_tensor_is_refused(path):
     path.write_bytes(path.read_bytes().replace(b"half", b"last"))
     with pytest.raises(gg.FileError, match="'last' appears twice"):
-        formats.read(path)
+        reading.read(path)
 
 
 def test_any_shard_opens_them_all_and_a_missing_one_is_named(tmp_path):
@@ -131,20 +132,20 @@ def test_any_shard_opens_them_all_and_a_missing_one_is_named(tmp_path):
     shards = sorted(tmp_path.iterdir())
     assert len(shards) == 3
     for shard in shards:
-        checkpoint = formats.read(shard)
+        checkpoint = reading.read(shard)
         assert checkpoint.settings.size("count") == 7
         assert list(checkpoint.tensors) == list(TENSORS)
         np.testing.assert_array_equal(encodings.to_f32(checkpoint.tensors["half"]), TENSORS["half"])
     shards[2].unlink()
     with pytest.raises(gg.FileError, match=r"a-00003-of-00003\.gguf: No such file"):
-        formats.read(shards[0])
+        reading.read(shards[0])
 
 
 def test_conversion_in_chunks_equals_the_reference_decoder(tmp_path):
     values = np.random.default_rng(1).standard_normal((1100, 512), dtype=np.float32)
     blocks = gguf.quantize(values, Type.Q5_1)
     path = write_gguf(tmp_path / "a.gguf", "toy", {}, {"w": (blocks, Type.Q5_1)})
-    tensor = formats.read(path).tensors["w"]
+    tensor = reading.read(path).tensors["w"]
     expected = gguf.dequantize(blocks, Type.Q5_1)
     np.testing.assert_array_equal(encodings.to_f32(tensor), expected)
     np.testing.assert_array_equal(encodings.to_q8_0(tensor), gguf.quantize(expected, Type.Q8_0))
@@ -153,4 +154,4 @@ def test_conversion_in_chunks_equals_the_reference_decoder(tmp_path):
 def test_a_type_that_holds_no_weights_is_refused_when_decoded(tmp_path):
     path = write_gguf(tmp_path / "a.gguf", "toy", {}, {"w": np.zeros((2, 32), np.int8)})
     with pytest.raises(gg.FileError, match="'w' has type i8"):
-        encodings.to_f32(formats.read(path).tensors["w"])
+        encodings.to_f32(reading.read(path).tensors["w"])

@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import constants
 
 import ggpy as gg
-from ggpy import formats
-from ggpy.formats.hub import fetch_tokenizer
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.checkpoint.hub import fetch_tokenizer
 from tests.formats.pth_writer import write_bin_folder
 from tests.formats.writers import write_folder
 
@@ -88,7 +88,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def tensors():
-    return set(formats.read(NAME).tensors)
+    return set(reading.read(NAME).tensors)
 
 
 def test_a_model_comes_with_its_tokenizer_and_no_second_copy_and_then_needs_no_network(hub):
@@ -119,7 +119,7 @@ def test_a_cache_that_was_filled_file_by_file_is_completed_at_its_own_revision(h
     for name in files_in(hub.remote) - set(BESIDE):
         huggingface_hub.hf_hub_download(NAME, name)
     hub.main = SECOND
-    assert formats.read(NAME).path == hub.snapshot
+    assert reading.read(NAME).path == hub.snapshot
     assert files_in(hub.snapshot) == files_in(hub.remote)
 
 
@@ -157,7 +157,7 @@ def test_offline_the_older_tokenizer_files_are_needed_only_if_nothing_supersedes
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub):
     with pytest.raises(gg.FileError, match="architecture is 'toy'; ggpy has llama"):
-        formats.read(NAME, ["llama"])
+        reading.read(NAME, ["llama"])
     assert files_in(hub.snapshot) == {"config.json"}
 
 
@@ -177,5 +177,5 @@ def test_a_failed_download_gives_its_reason(hub):
 @pytest.mark.parametrize("source", ["models/toy.gguf", "remote/toy", "./toy", "toy"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, source):
     with pytest.raises(gg.FileError, match="No such file"):
-        formats.read(source)
+        reading.read(source)
     assert hub.requests == 0

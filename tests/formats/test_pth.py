@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats
 from ggpy.formats import encodings, torch_archive
+from ggpy.llm.checkpoint import reading
 from tests.formats.pth_writer import call, plain, view, write_archive, write_pth
 from tests.llm import tiny_rwkv
 
@@ -27,7 +27,7 @@ def test_a_function_that_the_file_names_is_refused_and_not_called(tmp_path):
     folder = tmp_path / "made"
     path = write_archive(tmp_path / "a.pth", {"w": call("os", "mkdir", plain(str(folder)))}, {})
     with pytest.raises(gg.FileError, match=r"names 'os\.mkdir'.*runs no code"):
-        formats.read(path)
+        reading.read(path)
     assert not folder.exists()
 
 
@@ -48,24 +48,24 @@ def test_a_function_that_the_file_names_is_refused_and_not_called(tmp_path):
 )
 def test_an_entry_that_cannot_be_used_is_named(tmp_path, entry, message):
     with pytest.raises(gg.FileError, match=message):
-        formats.read(write_archive(tmp_path / "a.pth", {"w": entry}, {"0": STORAGE}))
+        reading.read(write_archive(tmp_path / "a.pth", {"w": entry}, {"0": STORAGE}))
 
 
 def test_a_compressed_or_truncated_archive_is_refused(tmp_path):
     with pytest.raises(gg.FileError, match="compressed"):
-        formats.read(write_archive(tmp_path / "a.pth", {}, {}, zipfile.ZIP_DEFLATED))
+        reading.read(write_archive(tmp_path / "a.pth", {}, {}, zipfile.ZIP_DEFLATED))
     path = write_pth(tmp_path / "a.pth", {"w": STORAGE})
     data = path.read_bytes()
     for size in range(4, len(data), 7):
         path.write_bytes(data[:size])
         with pytest.raises(gg.FileError, match=r"a\.pth: truncated"):
-            formats.read(path)
+            reading.read(path)
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
 def test_names_axes_and_settings_are_those_of_a_gguf_for_llama_cpp(tmp_path, shared, version):
-    ours = formats.read(write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint(version)))
-    theirs = formats.read(shared / "models" / "gguf" / f"rwkv{version}.gguf")
+    ours = reading.read(write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint(version)))
+    theirs = reading.read(shared / "models" / "gguf" / f"rwkv{version}.gguf")
 
     def axes(checkpoint):
         tensors = checkpoint.tensors.items()

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats
 from ggpy.formats import encodings
+from ggpy.llm.checkpoint import reading
 from tests.formats.writers import write_rwkv_cpp
 
 TENSORS = {
@@ -16,7 +16,7 @@ TENSORS = {
 
 
 def test_misaligned_tensors_come_out_aligned_under_their_gguf_names(tmp_path):
-    checkpoint = formats.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, TENSORS))
+    checkpoint = reading.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, TENSORS))
     assert checkpoint.architecture == "rwkv5"
     assert checkpoint.settings.size("wkv.head_size") == 4
     assert not checkpoint.tokens_are_bytes
@@ -32,7 +32,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
     for size in range(len(data)):
         path.write_bytes(data[:size])
         with pytest.raises(gg.FileError, match=r"a\.bin"):
-            formats.read(path)
+            reading.read(path)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +42,11 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
 def test_retired_layouts_are_refused(tmp_path, version, kind, message):
     tensors = TENSORS | {"w": ((1, 32), kind, bytes(18))}
     with pytest.raises(gg.FileError, match=message):
-        formats.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, tensors, version))
+        reading.read(write_rwkv_cpp(tmp_path / "a.bin", 3, 8, 1, tensors, version))
 
 
 def test_each_version_is_told_from_its_tensors(shared):
     paths = sorted((shared / "models" / "rwkv.cpp").glob("tiny-rwkv-*.bin"))
     assert len(paths) == 6
     for path in paths:
-        assert formats.read(path).architecture == f"rwkv{path.name.split('-')[2][0]}"
+        assert reading.read(path).architecture == f"rwkv{path.name.split('-')[2][0]}"

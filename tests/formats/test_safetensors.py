@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats
 from ggpy.formats import encodings
+from ggpy.llm.checkpoint import reading
 from tests.formats.writers import write_folder
 
 VALUES = np.random.default_rng(0).standard_normal((3, 8), dtype=np.float32)
@@ -18,7 +18,7 @@ CONFIG = {"model_type": "toy", "eos_token_id": 2, "note": "é"}
 def test_a_folder_or_any_of_its_weight_files_gives_all_the_tensors(tmp_path, shards):
     write_folder(tmp_path, CONFIG, TENSORS, shards)
     for source in (tmp_path, *tmp_path.glob("*.safetensors")):
-        tensors = formats.read(source).tensors
+        tensors = reading.read(source).tensors
         for name, expected in TENSORS.items():
             array = encodings.float_view(tensors[name])
             assert (array.dtype, array.tobytes()) == (expected.dtype, expected.tobytes())
@@ -27,7 +27,7 @@ def test_a_folder_or_any_of_its_weight_files_gives_all_the_tensors(tmp_path, sha
 def test_end_tokens_come_from_both_configs(tmp_path):
     write_folder(tmp_path, CONFIG, TENSORS)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
-    assert formats.read(tmp_path).stop_tokens == {2, 5, 6}
+    assert reading.read(tmp_path).stop_tokens == {2, 5, 6}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -35,7 +35,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     write_folder(tmp_path, CONFIG, TENSORS)
     text = json.dumps(CONFIG, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(text.encode(encoding))
-    assert formats.read(tmp_path).settings.values == CONFIG
+    assert reading.read(tmp_path).settings.values == CONFIG
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_damaged_folder_is_refused(tmp_path, file, content, message):
     if content is not None:
         (tmp_path / file).write_text(content)
     with pytest.raises(gg.FileError, match=message):
-        formats.read(tmp_path)
+        reading.read(tmp_path)
 
 
 def test_truncated_weights_are_refused(tmp_path):
@@ -67,4 +67,4 @@ def test_truncated_weights_are_refused(tmp_path):
     for size in (4, 50, len(data) - 1):
         path.write_bytes(data[:size])
         with pytest.raises(gg.FileError, match=r"model\.safetensors: truncated"):
-            formats.read(tmp_path)
+            reading.read(tmp_path)

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats, llm
-from ggpy.files import write_text
+from ggpy import llm
 from ggpy.formats import torch_archive
 from ggpy.formats.files import read_text
-from ggpy.llm import chat
-from ggpy.llm.chat import ChatTemplate
+from ggpy.llm.checkpoint import reading
 from ggpy.llm.tokenizer import JsonTokenizer
+from ggpy.llm.tokenizer.chat import template as chat
+from ggpy.llm.tokenizer.chat.template import ChatTemplate
+from ggpy.system.files import write_text
 from tests.formats.pth_writer import plain, view, write_archive
 from tests.formats.writers import write_gguf, write_rwkv_cpp
 from tests.llm import tiny
@@ -55,7 +56,7 @@ def assert_refused_cheaply(path, message):
     tracemalloc.start()
     try:
         with pytest.raises(gg.FileError, match=rf"{path.name}: .*{message}"):
-            formats.read(path)
+            reading.read(path)
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
@@ -192,5 +193,5 @@ def test_a_later_shard_may_keep_the_default_alignment(tmp_path):
     write_gguf(tmp_path / "a.gguf", "toy", {"general.alignment": 64}, tensors, split_max_tensors=2)
     write_gguf(tmp_path / "b.gguf", "toy", {}, tensors, split_max_tensors=2)
     (tmp_path / "b-00002-of-00002.gguf").replace(tmp_path / "a-00002-of-00002.gguf")
-    stored = formats.read(tmp_path / "a-00001-of-00002.gguf").tensors
+    stored = reading.read(tmp_path / "a-00001-of-00002.gguf").tensors
     assert [x.data.tobytes() for x in stored.values()] == [x.tobytes() for x in tensors.values()]

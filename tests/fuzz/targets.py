@@ -16,10 +16,12 @@ import safetensors.numpy
 
 import ggpy as gg
 from ggpy import formats, llm
-from ggpy.formats import encodings, tokenizer_source, torch_archive
-from ggpy.llm import saving
+from ggpy.formats import encodings, torch_archive
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.engine import saving
 from ggpy.llm.tokenizer import open_tokenizer
-from ggpy.schedule import tuning
+from ggpy.llm.tokenizer import source as tokenizer_source
+from ggpy.runtime import tuning
 from ggpy_tools.perplexity import logits_file
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_folder, write_gguf, write_rwkv_cpp
@@ -53,7 +55,7 @@ def gguf_parts(path):
 def sound_ggufs(folder):
     paths = [tiny.write(folder, name)[0] for name in ("llama", "rwkv7")]
     rwkv6 = write_pth(folder / "6.pth", tiny_rwkv.checkpoint("6"))
-    checkpoint = formats.read(rwkv6)
+    checkpoint = reading.read(rwkv6)
     tensors = {name: encodings.to_f32(x) for name, x in checkpoint.tensors.items()}
     paths.append(write_gguf(folder / "6.gguf", "rwkv6", checkpoint.settings.values, tensors))
     for name in hybrids.CONFIGS:
@@ -71,7 +73,7 @@ def settings_read_by(package):
 
 def gguf_settings(folder):
     """Sound files whose settings or tensors make no model."""
-    sound, keys = list(map(formats.read, sound_ggufs(folder))), settings_read_by(llm.models)
+    sound, keys = list(map(reading.read, sound_ggufs(folder))), settings_read_by(llm.models)
     values = [x for x in NUMBERS if -(2**31) < x < 2**32] + REALS
     values += [True, False, "yarn", "linear", "neox", [0], [1, 0, 2], [0.5] * 4, ["a"]]
 
@@ -188,7 +190,7 @@ def safetensors_folder(folder):
 
 
 def tokenizer_files(folder):
-    checkpoint = formats.read(tiny.write(folder, "llama")[0])
+    checkpoint = reading.read(tiny.write(folder, "llama")[0])
     tiny.write_tokenizer(folder)
     paths = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
     sound = {x: x.read_bytes() for x in [*paths, vocabularies.world_file(folder, ["ab", "é"])]}

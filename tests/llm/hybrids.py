@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from ggpy import formats
 from ggpy.formats.encodings import to_f32
+from ggpy.llm.checkpoint import reading
 from tests.formats.writers import write_folder, write_gguf
 from tests.llm.tiny import VOCABULARY, Weights
 
@@ -159,7 +159,7 @@ def _add_kimi_layer(weights, layer, config, index):
 
 def write(folder, config, weights, *layouts):
     """A GGUF of the model, after each of the `layouts` has changed its settings and tensors."""
-    checkpoint = formats.read(write_folder(folder / "source", config, weights))
+    checkpoint = reading.read(write_folder(folder / "source", config, weights))
     settings = dict(checkpoint.settings.values) | {"tokenizer.ggml.model": "none"}
     tensors = {name: to_f32(tensor) for name, tensor in checkpoint.tensors.items()}
     for layout in layouts:

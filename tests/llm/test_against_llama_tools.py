@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggpy import formats, llm
-from ggpy.formats import pretokenizers, token_lists
-from ggpy.llm.convert import convert
+from ggpy import llm
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.convert.conversion import convert
+from ggpy.llm.tokenizer import pretokenizers, token_lists
 from tests import llama_tools
 from tests.llm import libllama, vocabularies
 from tests.llm.test_convert import SOURCES
@@ -142,7 +143,7 @@ def test_converted_smollm2_has_the_tokens_and_chat_of_its_tokenizer_json(smol, t
 
 
 def test_converted_smollm2_has_llama_cpps_perplexity(smol, tmp_path, pytestconfig):
-    text, saved = pytestconfig.rootpath / "docs" / "graphs.md", tmp_path / "saved"
+    text, saved = pytestconfig.rootpath / "docs" / "architecture.md", tmp_path / "saved"
     flags = ["-m", smol, "-f", text, "--chunks", 4, "-t", 1]
     _, log = llama_tools.run("llama-perplexity", *flags, "--kl-divergence-base", saved)
     expected = [float(each) for each in re.search(r"PPL = (\S+) \+/- (\S+)", log).groups()]
@@ -161,7 +162,7 @@ def test_rwkv7_in_q4_k_m_runs_as_stored_and_agrees_with_its_weights(
     script = pytestconfig.rootpath / "benchmarks" / "random_gguf.py"
     subprocess.run([sys.executable, script, "rwkv7-0.1b", "f16", whole], check=True)
     llama_tools.run("llama-quantize", whole, quantised, "Q4_K_M", 2)
-    assert {"q4_k", "q6_k"} <= {each.dtype for each in formats.read(quantised).tensors.values()}
+    assert {"q4_k", "q6_k"} <= {each.dtype for each in reading.read(quantised).tensors.values()}
     dequantised = convert(quantised, whole, "f32")
     # From 32 tokens on, a llama.cpp built with BLAS dequantises, and so shows no error of its own.
     tokens = np.random.default_rng(0).integers(0, 65536, 31)

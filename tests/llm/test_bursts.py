@@ -5,8 +5,9 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm import bursts, runner
-from ggpy.llm.sampling import Sampler
+from ggpy.llm.engine import multi_step, runner
+from ggpy.llm.engine.sampling import Sampler
+from ggpy.runtime import discovery
 from tests.devices import BACKENDS
 from tests.formats.writers import write_gguf
 from tests.llm import tiny
@@ -23,7 +24,7 @@ OPTIONS = [
 
 
 def chooser(backend, vocabulary, count):
-    choice = bursts.choose(gg.input("logits", (vocabulary,)), count)
+    choice = multi_step.choose(gg.input("logits", (vocabulary,)), count)
     return gg.compile(choice, backend, fallback=False)
 
 
@@ -37,13 +38,13 @@ def test_the_graph_draws_what_the_host_draws(backend, vocabulary, top_k):
             logits = random.normal(-50, 2, vocabulary).astype(np.float32)
             logits[crowd] += 8  # many of the best in one group, or beside the padding
             logits[::7] = -np.inf
-            token, best = plan(logits=logits, **bursts.inputs(plan, device))
+            token, best = plan(logits=logits, **multi_step.inputs(plan, device))
             assert (token, best) == (host.choose(logits), logits.max())
             drawn.add(int((logits > logits[int(token)]).sum()))
     assert drawn == {0} if top_k == 1 else len(drawn) > 4
 
     logits[[40_000, 777, 9_000]] = 0
-    settings = bursts.inputs(plan, Sampler(top_p=0))
+    settings = multi_step.inputs(plan, Sampler(top_p=0))
     assert plan(logits=logits, **settings)[0] == 777 or top_k > 1
     logits[31_000] = np.nan
     assert plan(logits=logits, **settings)[1] == np.inf
@@ -52,16 +53,16 @@ def test_the_graph_draws_what_the_host_draws(backend, vocabulary, top_k):
 @pytest.fixture
 def lengths(monkeypatch):
     """Has every backend decode in bursts, which are as long as they may be; lists their lengths."""
-    seen, run = [], bursts.Bursts.run
+    seen, run = [], multi_step.Bursts.run
 
     def watched(*arguments):
         chosen = run(*arguments)
         seen.append(len(chosen))
         return chosen
 
-    monkeypatch.setattr(bursts.Runner, "on_one_accelerator", True)
-    monkeypatch.setattr(bursts, "BURST_SECONDS", 1e6)
-    monkeypatch.setattr(bursts.Bursts, "run", watched)
+    monkeypatch.setattr(multi_step.Runner, "on_one_accelerator", True)
+    monkeypatch.setattr(multi_step, "BURST_SECONDS", 1e6)
+    monkeypatch.setattr(multi_step.Bursts, "run", watched)
     return seen
 
 
@@ -84,7 +85,7 @@ def test_generators_take_turns_and_the_host_reads_once_a_burst(
     model = llm.load(path, backend, precision="exact", fallback=False)
     one, other = (model.generate_tokens(PROMPT, 22, seed=seed) for seed in (1, 2))
     pairs = [(next(one), next(other))]
-    device, reads = gg.discovery.backend(backend), []
+    device, reads = discovery.backend(backend), []
     read = device.read
     monkeypatch.setattr(device, "read", lambda buffer: reads.append(buffer) or read(buffer))
     pairs += zip(one, other)

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 import ggpy as gg
-from ggpy import llm, mapped
-from ggpy.llm.step import Step
+from ggpy import llm
+from ggpy.llm.engine.step import Step
+from ggpy.system import mapped
 from tests.formats.writers import write_gguf
 from tests.llm import tiny
 from tests.measures import nmse

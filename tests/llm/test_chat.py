@@ -11,9 +11,9 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.formats import hub, token_lists, tokenizer_json
-from ggpy.llm.chat import ChatTemplate
-from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
+from ggpy.llm.checkpoint import hub
+from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer, token_lists, tokenizer_json
+from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from tests.llm import tiny, tokenizer_files, vocabularies
 from tests.llm.tokenizer_files import END, START
 
@@ -313,7 +313,7 @@ def test_generate_hands_its_keywords_to_the_template(tmp_path):
 
 FORKING = """
 import os
-from ggpy.llm.chat import ChatTemplate, worker
+from ggpy.llm.tokenizer.chat.template import ChatTemplate, worker
 render = lambda text: ChatTemplate("", "{{ messages[0].content }}", {}).render(
     [{"role": "user", "content": text}])
 render("a")

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats, llm
-from ggpy.formats import tokenizer_json
-from ggpy.llm.convert import convert
+from ggpy import llm
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.convert.conversion import convert
+from ggpy.llm.tokenizer import tokenizer_json
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_folder
 from tests.llm import hybrids, tiny, tiny_rwkv, vocabularies
@@ -148,7 +149,7 @@ def test_byte_pairs_are_named_by_their_pattern_padded_and_given_the_models_end_t
     source = tiny.write_llama_folder(tmp_path / "model", *tiny.llama(), eos_token_id=[3, 5])
     write_byte_pairs(source)
     path = convert(source, tmp_path)
-    values = formats.read(path).settings.values
+    values = reading.read(path).settings.values
     assert values["tokenizer.ggml.pre"] == "qwen2"
     assert values["tokenizer.ggml.token_type"][261:] == [1, 4, 5]
     assert tokenizer_of(path).encode("a 12<x>") == [*b"a 12", 262]

@@ -14,8 +14,11 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import discovery, forks, llm
-from ggpy.llm import arguments, runner
+from ggpy import llm
+from ggpy.llm import arguments
+from ggpy.llm.engine import runner
+from ggpy.runtime import discovery
+from ggpy.system import forks
 from tests.forking import passes_in_a_fork
 from tests.llm import tiny
 from tests.llm.tiny import TOKENS

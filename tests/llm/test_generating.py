@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats, llm
-from ggpy.formats import generation, token_lists
-from ggpy.llm.reply import Reply
-from ggpy.llm.sampling import Sampler
-from ggpy.llm.tokenizer import GgufTokenizer
+from ggpy import llm
+from ggpy.llm.checkpoint import generation, reading
+from ggpy.llm.engine.reply import Reply
+from ggpy.llm.engine.sampling import Sampler
+from ggpy.llm.tokenizer import GgufTokenizer, token_lists
 from tests.formats.writers import write_gguf
 from tests.llm import tiny, vocabularies
 from tests.llm.test_text import greedy
@@ -42,7 +42,7 @@ def in_gguf(folder, values):
 )
 def test_a_files_settings_are_the_defaults_also_in_gguf(tmp_path, caplog, settings, expected):
     assert in_folder(tmp_path, **settings).sampling_defaults == LIBRARY | expected
-    metadata = generation.metadata(formats.read(tmp_path))
+    metadata = generation.metadata(reading.read(tmp_path))
     assert in_gguf(tmp_path, metadata).sampling_defaults == LIBRARY | expected
     assert not caplog.text
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import discovery, llm
-from ggpy.backend import Copy
+from ggpy import llm
+from ggpy.runtime import discovery
+from ggpy.runtime.backend import Copy
 from tests.backends.cuda import dry_run
 from tests.formats.writers import Type, write_folder
 from tests.llm import hybrids

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ggpy import llm
-from ggpy.llm.copier import Copier
-from ggpy.llm.step import Step
+from ggpy.llm.cache.copier import Copier
+from ggpy.llm.engine.step import Step
 from tests.formats.pth_writer import write_pth
 from tests.llm import tiny_rwkv
 from tests.measures import nmse

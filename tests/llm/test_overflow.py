@@ -6,8 +6,8 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm import bursts
-from ggpy.llm.overflow import CacheOverflowError
+from ggpy.llm.cache.overflow import CacheOverflowError
+from ggpy.llm.engine import multi_step
 from tests.formats.writers import Type, write_gguf
 from tests.llm import tiny
 from tests.llm.test_saving import build_hybrid
@@ -138,7 +138,7 @@ def test_recurrent_states_go_back_where_they_can_and_the_step_can_be_tried_again
 
 
 def test_an_overflow_within_a_burst_names_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(bursts.Runner, "on_one_accelerator", True)
+    monkeypatch.setattr(multi_step.Runner, "on_one_accelerator", True)
     first = int(write_llama(tmp_path)[1](QUIET)[-1].argmax())
     model = llm.load(write_llama(tmp_path, loud=first)[0], "numpy")
     tokens = model.generate_tokens(QUIET, temperature=0)

@@ -8,8 +8,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggpy as gg
-from ggpy import formats, llm
-from ggpy.llm.convert import convert
+from ggpy import llm
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.convert.conversion import convert
 from tests.formats.pth_writer import view, write_archive, write_bin_folder
 from tests.formats.writers import Type, write_folder
 from tests.llm import hybrids, published
@@ -56,7 +57,7 @@ def test_tied_weights_that_share_a_storage_are_held_once(tmp_path):
     folder = write_bin_folder(tmp_path / "bin", config, {})
     write_archive(folder / "pytorch_model.bin", entries | {HEAD: entries[EMBEDDING]}, weights)
     converted = assert_loads_and_converts(folder, expected)
-    assert "output.weight" not in formats.read(converted).tensors
+    assert "output.weight" not in reading.read(converted).tensors
 
 
 def test_the_format_of_pytorch_before_zip_files_is_named(tmp_path):
@@ -179,7 +180,7 @@ def test_joined_projections_may_be_quantised(tmp_path):
 def test_rwkv7_from_fla_gives_the_true_logits(tmp_path, saver):
     config, weights, expected = published.fla(saver)
     converted = assert_loads_and_converts(write_folder(tmp_path / "fla", config, weights), expected)
-    assert formats.read(converted).tensors["blk.0.time_mix_ln.bias"].shape == (64,)
+    assert reading.read(converted).tensors["blk.0.time_mix_ln.bias"].shape == (64,)
 
 
 @pytest.mark.parametrize("version", ["4", "5.2", "6"])
@@ -187,4 +188,4 @@ def test_earlier_rwkv_for_transformers_gives_the_true_logits(tmp_path, version):
     config, weights, expected = published.rwkv(version)
     folder = write_bin_folder(tmp_path / "rwkv", config, weights)
     assert nmse(logits(folder), expected) < 1e-8
-    assert formats.read(folder).architecture == f"rwkv{version[0]}"
+    assert reading.read(folder).architecture == f"rwkv{version[0]}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ggpy.llm.convert import convert
+from ggpy.llm.convert.conversion import convert
 from tests.formats.writers import write_folder
 from tests.llm import hybrids, libllama, published
 from tests.llm.test_against_transformers import transformers as transformers

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats, llm
+from ggpy import llm
 from ggpy.formats import encodings
+from ggpy.llm.checkpoint import reading
 from ggpy_tools import cli
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_gguf
@@ -64,7 +65,7 @@ def test_the_number_of_heads_comes_from_the_shapes(tmp_path, version, heads):
 
 def test_rwkv6_with_separate_mixes_gives_the_logits_of_llama_cpp(tmp_path, shared, backend):
     path = shared / "models" / "gguf" / "rwkv6.gguf"
-    checkpoint, reference = formats.read(path), np.load(path.with_suffix(".npz"))
+    checkpoint, reference = reading.read(path), np.load(path.with_suffix(".npz"))
     tensors = {name: encodings.float_view(x) for name, x in checkpoint.tensors.items()}
     for name in [name for name in tensors if "lerp_fused" in name]:
         for letter, mix in zip("wkvrg", tensors.pop(name), strict=True):

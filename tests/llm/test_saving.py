@@ -7,10 +7,11 @@ import pytest
 import safetensors.numpy
 
 import ggpy as gg
-from ggpy import formats, llm
-from ggpy.formats.checkpoint import Settings
+from ggpy import llm
+from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.translation import Selection, Stack
-from ggpy.llm import identity, saving
+from ggpy.llm.checkpoint import identity, reading
+from ggpy.llm.engine import saving
 from tests.formats.writers import write_gguf
 from tests.llm import hybrids, tiny
 from tests.llm.tiny import TOKENS
@@ -114,7 +115,7 @@ def test_another_model_or_a_short_context_refuses_the_file(tmp_path):
 )
 def test_any_setting_tells_two_models_apart(tmp_path, ours, theirs):
     first, second = (
-        identity.identify(formats.Checkpoint(tmp_path, "own", Settings(tmp_path, values), {}))
+        identity.identify(Checkpoint(tmp_path, "own", Settings(tmp_path, values), {}))
         for values in (ours, theirs)
     )
     assert identity.difference(first, first) is None
@@ -143,7 +144,7 @@ def test_one_changed_value_in_a_large_weight_is_another_model(tmp_path):
     for value in (0, 1):
         table[100, 7] = value
         path = write_gguf(tmp_path / f"{value}.gguf", "own", {"width": 64}, {"table": table})
-        found.append(identity.identify(formats.read(path)))
+        found.append(identity.identify(reading.read(path)))
     assert found[0]["weights"] == found[1]["weights"]  # the samples miss it
     assert identity.difference(*found) == "the weights differ, first in 'table'"
 
@@ -167,9 +168,9 @@ def test_a_save_replaces_only_a_saved_sequence(hybrid, tmp_path):
 
 def test_a_model_is_recognised_without_joining_its_experts(tmp_path, monkeypatch):
     config, weights = hybrids.make("qwen3next")
-    first = formats.read(hybrids.write_folder(tmp_path / "first", config, weights))
+    first = reading.read(hybrids.write_folder(tmp_path / "first", config, weights))
     weights["model.layers.0.mlp.experts.5.up_proj.weight"][3, 3] += 1
-    second = formats.read(hybrids.write_folder(tmp_path / "second", config, weights))
+    second = reading.read(hybrids.write_folder(tmp_path / "second", config, weights))
     assert {Stack, Selection} <= set(map(type, first.tensors.values()))
     for kind in (Stack, Selection):
         monkeypatch.setattr(kind, "data", property(lambda _: pytest.fail("it was built")))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import formats, llm
-from ggpy.llm.convert import convert
+from ggpy import llm
+from ggpy.llm.checkpoint import reading
+from ggpy.llm.convert.conversion import convert
 from tests.formats.writers import Type, write_folder, write_gguf
 from tests.llm import hybrids, published, tiny
 from tests.llm.test_published import logits
@@ -99,7 +100,7 @@ def test_rope_settings_are_looked_for_where_transformers_looks(tmp_path):
         ({"rope_scaling": yarn | {key: 32}, key: 16}, 16),
         ({"rope_scaling": yarn, "max_position_embeddings": 64}, 64),
     ]:
-        settings = formats.read(write_folder(folder, config | changes, weights)).settings
+        settings = reading.read(write_folder(folder, config | changes, weights)).settings
         assert settings.size("rope.scaling.original_context_length") == length
 
 
@@ -172,7 +173,7 @@ def test_only_a_ternary_model_converts_to_a_ternary_type(tmp_path, outtype):
 
     weights[name][-1, -1] = 0
     convert(write_gguf(tmp_path / "b.gguf", "llama", settings, weights), target, outtype)
-    assert formats.read(target).tensors[name].dtype == outtype
+    assert reading.read(target).tensors[name].dtype == outtype
     assert nmse(logits(target), tiny.llama_logits(settings, weights, TOKENS)) < 1e-5
 
 
@@ -185,12 +186,12 @@ def test_sampling_defaults_and_every_end_of_a_reply_survive_conversion(tmp_path)
     fields = gguf.GGUFReader(path).fields
     expected = {"temp": 0.5, "top_k": 1, "penalty_repeat": 1.25, "penalty_last_n": -1}
     assert {key: fields[f"general.sampling.{key}"].contents() for key in expected} == expected
-    assert formats.read(path).stop_tokens >= {1, 2, 3, 4, 5}
+    assert reading.read(path).stop_tokens >= {1, 2, 3, 4, 5}
     assert llm.load(path, "numpy").stop_texts == ("END",)
 
 
 def test_a_tied_kimi_converts_with_the_head_that_llama_cpp_needs(tmp_path):
     config, weights, expected = published.decoder(tmp_path, "kimi-linear", tied=True)
     path = convert(write_folder(tmp_path / "model", config, weights), tmp_path, "f32")
-    assert "output.weight" in formats.read(path).tensors
+    assert "output.weight" in reading.read(path).tensors
     assert nmse(logits(path), expected) < 1e-8

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import discovery, llm
+from ggpy import llm
+from ggpy.runtime import discovery
 from ggpy_numpy import NumpyBackend
 from tests.formats.pth_writer import write_pth
 from tests.llm import tiny, tiny_rwkv

@@ -12,8 +12,8 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm.architectures import open_checkpoint
-from ggpy.llm.stages import heartbeat
-from ggpy.llm.stages.stage import Recipe, Stage, fingerprint
+from ggpy.llm.distributed import heartbeat
+from ggpy.llm.distributed.stage import Recipe, Stage, fingerprint
 from tests.forking import passes_in_a_fork
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_gguf

@@ -5,8 +5,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.formats import token_lists
-from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
+from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer, token_lists
 from tests.llm import tiny
 
 START, END, SPACE_A, SPACE_B = 262, 263, 259, 260

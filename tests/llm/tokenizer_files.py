@@ -3,8 +3,7 @@
 import base64
 import json
 
-from ggpy.formats import token_lists
-from ggpy.llm.tokenizer import GgufTokenizer
+from ggpy.llm.tokenizer import GgufTokenizer, token_lists
 from tests.llm.vocabularies import LETTERS
 
 START, END = 257, 258  # of `byte_pairs`

@@ -2,7 +2,7 @@
 
 import gguf.vocab
 
-from ggpy import formats
+from ggpy.llm.checkpoint import reading
 from ggpy.llm.tokenizer import open_tokenizer
 from tests.formats.writers import write_gguf
 
@@ -74,4 +74,4 @@ def write(folder, values):
 
 
 def tokenizer_of(path, source=None):
-    return open_tokenizer(formats.read(path), source)
+    return open_tokenizer(reading.read(path), source)

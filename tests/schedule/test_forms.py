@@ -10,7 +10,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.graph.op import Alternative
-from ggpy.schedule import tuning
+from ggpy.runtime import tuning
 from ggpy_cpu import CpuBackend, cores
 from ggpy_cuda import CudaBackend
 from ggpy_numpy.backend import interpreter

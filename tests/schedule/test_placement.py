@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy.backend import Buffer
+from ggpy.runtime import discovery
+from ggpy.runtime.backend import Buffer
 from ggpy_numpy import NumpyBackend
 from tests import graphs
 from tests.graphs import Inputs
@@ -163,7 +164,7 @@ def test_the_arena_reuses_the_memory_of_dead_values(monkeypatch):
 
 
 def test_a_budget_or_a_pin_may_name_a_backend_that_the_caller_made(need):
-    own = gg.discovery.backend_class(need("cpu"))(target="portable")
+    own = discovery.backend_class(need("cpu"))(target="portable")
     weight = gg.const(np.ones((64, 64), np.float32), name="w")
     y = gg.mul_mat(weight, gg.input("x", 64))
     with pytest.raises(gg.BackendError, match="budget"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.runtime import discovery
 from tests.graphs import compile_on
 
 
@@ -44,7 +45,7 @@ def test_plans_share_a_state_across_backends(backend):
 
 
 def test_plans_share_one_buffer_for_a_const(backend, monkeypatch):
-    device, stored = gg.discovery.backend(backend), []
+    device, stored = discovery.backend(backend), []
     store = device.store
     monkeypatch.setattr(device, "store", lambda const: stored.append(const) or store(const))
     w = gg.const(np.ones((32, 32)), dtype="q8_0")

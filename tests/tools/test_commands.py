@@ -12,7 +12,8 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy_tools import bench, cli
+from ggpy_tools import cli
+from ggpy_tools.commands import bench
 from tests.llm import tiny
 
 COMMAND = [sys.executable, "-c", "from ggpy_tools.cli import main; main()"]

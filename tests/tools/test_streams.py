@@ -13,7 +13,7 @@ import pytest
 from ggpy import llm
 from ggpy.llm.tokenizer import Tokenizer
 from ggpy_tools import cli
-from ggpy_tools.progress import Progress
+from ggpy_tools.console.progress import Progress
 from tests.llm import tiny
 
 HOSTILE = "a\x1b[2J\x9b1m\x07\x7f\tb\r\n"

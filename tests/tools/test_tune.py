@@ -5,8 +5,8 @@ import json
 import pytest
 
 import ggpy as gg
-from ggpy_tools import measuring
 from ggpy_tools.cli import main
+from ggpy_tools.commands import measuring
 from tests.recurrences import Recurrence, forms_of
 
 SMALL = ["-b", "cpu", "--rules", "kda", "--heads", "2", "--size", "8"]

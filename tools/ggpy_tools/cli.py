@@ -6,9 +6,9 @@ import os
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from ggpy_tools import terminal
-from ggpy_tools.quoting import for_terminal
-from ggpy_tools.signals import exiting_on_signals
+from ggpy_tools.console import terminal
+from ggpy_tools.console.quoting import for_terminal
+from ggpy_tools.console.signals import exiting_on_signals
 
 if TYPE_CHECKING:
     import typer
@@ -37,9 +37,9 @@ def application() -> "typer.Typer":
     import typer
 
     import ggpy as gg
-    from ggpy_tools import bench, convert, devices, explain, ops, run, testops, tune
-    from ggpy_tools.batch.command import batch
-    from ggpy_tools.perplexity.command import perplexity
+    from ggpy_tools.commands import bench, convert, devices, explain, ops, run, testops, tune
+    from ggpy_tools.commands.batch import batch
+    from ggpy_tools.commands.perplexity import perplexity
 
     app = typer.Typer(
         help="Run, time and inspect models, and test ggpy's backends.",

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from ggpy import Span
-from ggpy.codegen.program import Recur
+from ggpy.codegen.ir.program import Recur
 from ggpy.graph.ops.recurrence import rule_of
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels import recurrence

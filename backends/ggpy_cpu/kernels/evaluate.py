@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from ggpy.codegen import program as spans
-from ggpy.codegen.lower import Lowered
-from ggpy.codegen.program import Access, Dot, Program, RowProgram, Stage, Store
+from ggpy.codegen.ir import program as spans
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import Access, Dot, Program, RowProgram, Stage, Store
 from ggpy.graph.dtypes import QUANTISED
 from ggpy_cpu.kernels import packed
 from ggpy_cpu.launch import Fields

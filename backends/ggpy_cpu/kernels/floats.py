@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ggpy.codegen.quants import GROUP
+from ggpy.quant.decoders import GROUP
 from ggpy_cpu.kernels.packed import Panel, weight
 from ggpy_cpu.kernels.product import PANEL_FLOATS, PREFETCH_BYTES, Product
 from ggpy_cpu.vector import shuffles

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ggpy.codegen.quants import FORMATS, GROUP, Group
 from ggpy.graph.dtypes import QUANTISED
+from ggpy.quant.decoders import FORMATS, GROUP, Group
 from ggpy_cpu.kernels.floats import from_panel_start
 from ggpy_cpu.kernels.packed import Panel
 from ggpy_cpu.kernels.product import PANEL_FLOATS, PREFETCH_BYTES, Product

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ggpy import Span, Tensor, mul_mat_id
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import PERIOD, ROWS, Dot, RowProgram
-from ggpy.codegen.quants import GROUP
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Dot, RowProgram
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
+from ggpy.quant.decoders import GROUP
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels import floats, integers, product, sorting
 from ggpy_cpu.kernels.evaluate import Row, Slot, columns_between, program_fields

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ggpy import Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import PERIOD, ROWS, Recur
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Recur
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
 from ggpy.rounding import round_up

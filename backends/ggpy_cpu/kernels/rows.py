@@ -1,8 +1,8 @@
 """The row program's skeleton. An item is a row, or a stretch of one that has no reductions."""
 
 from ggpy import Span
-from ggpy.codegen.lower import lower
-from ggpy.codegen.program import REDUCTIONS, ROWS, RowProgram
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import REDUCTIONS, ROWS, RowProgram
 from ggpy_cpu.kernels.evaluate import Row, Slot, columns_between, program_fields
 from ggpy_cpu.launch import Call, Launch
 from ggpy_cpu.native import native

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ggpy.codegen.quants import EACH_BYTE
+from ggpy.quant.decoders import EACH_BYTE
 from ggpy_cpu.target import Bytes, Target
 from ggpy_cpu.vector.code import Code, Pointer
 from ggpy_cpu.vector.values import Value

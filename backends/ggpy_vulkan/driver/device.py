@@ -15,8 +15,8 @@ import numpy as np
 import vulkan as vk
 from vulkan import lib
 
-from ggpy.backend import Buffer
 from ggpy.errors import BackendError
+from ggpy.runtime.backend import Buffer
 from ggpy_vulkan.dispatches import Dispatch
 from ggpy_vulkan.driver.adapter import Adapter
 from ggpy_vulkan.driver.instance import check, refuse_in_a_fork

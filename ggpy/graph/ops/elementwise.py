@@ -1,7 +1,7 @@
 """Ops on single values. Each states its formula once, for every backend.
 
 A formula's first argument, `m`, has NumPy's functions: the true ones in the reference, those of
-`ggpy.codegen.scalars.Math` when a kernel is generated, and ops when it is decomposed. Formulas
+`ggpy.codegen.ir.scalars.Math` when a kernel is generated, and ops when it is decomposed. Formulas
 compare with `m.less` and `m.equal`.
 """
 

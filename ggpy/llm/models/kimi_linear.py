@@ -2,13 +2,13 @@
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.batch import Batch
-from ggpy.llm.loader import Loader
-from ggpy.llm.models.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split, split_heads
-from ggpy.llm.models.decoder import Layer, Qkv, decoder
-from ggpy.llm.models.delta import DeltaMemory, ShortConvolution, inner_eps
-from ggpy.llm.models.experts import Experts, SigmoidRouter
-from ggpy.llm.network import Network
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split, split_heads
+from ggpy.llm.layers.decoder import Layer, Qkv, decoder
+from ggpy.llm.layers.delta import DeltaMemory, ShortConvolution, inner_eps
+from ggpy.llm.layers.experts import Experts, SigmoidRouter
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
 
 
 class LowRank:

@@ -1,11 +1,11 @@
 """Llama: grouped-query attention with rotary positions, and a SwiGLU feed-forward."""
 
 from ggpy import Tensor
-from ggpy.llm.batch import Batch
-from ggpy.llm.loader import Loader
-from ggpy.llm.models.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split_heads
-from ggpy.llm.models.decoder import Layer, Qkv, Rope, Sizes, decoder, read_sizes
-from ggpy.llm.network import Network
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split_heads
+from ggpy.llm.layers.decoder import Layer, Qkv, Rope, Sizes, decoder, read_sizes
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
 
 
 class Attention:

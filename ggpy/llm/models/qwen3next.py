@@ -2,10 +2,10 @@
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.loader import Loader
+from ggpy.llm.layers.blocks import Linear, merge_heads, split, split_heads
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
 from ggpy.llm.models import qwen35
-from ggpy.llm.models.blocks import Linear, merge_heads, split, split_heads
-from ggpy.llm.network import Network
 
 
 class GroupedInputs(qwen35.DeltaInputs):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.batch import Batch
-from ggpy.llm.loader import Loader
-from ggpy.llm.models.blocks import Embedding, LayerNorm, Linear
-from ggpy.llm.models.variants import refuse_variants
-from ggpy.llm.network import Network
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.blocks import Embedding, LayerNorm, Linear
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.variants import refuse_variants
 
 TimeMix = Callable[[Tensor, Tensor, Batch], Tensor]
 """Takes `x`, and `x` one token earlier."""

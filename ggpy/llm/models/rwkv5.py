@@ -2,11 +2,11 @@
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.batch import Batch
-from ggpy.llm.loader import Loader
-from ggpy.llm.models.blocks import LayerNorm, Linear, merge_heads, split_heads
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.blocks import LayerNorm, Linear, merge_heads, split_heads
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
 from ggpy.llm.models.rwkv import HEAD_EPS, lerp, network, read_heads, read_mixes
-from ggpy.llm.network import Network
 
 
 class Heads:

@@ -2,12 +2,12 @@
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.batch import Batch
-from ggpy.llm.loader import Loader
-from ggpy.llm.models.blocks import Linear
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.blocks import Linear
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
 from ggpy.llm.models.rwkv import LowRank, lerp, network, read_mixes
 from ggpy.llm.models.rwkv5 import Heads
-from ggpy.llm.network import Network
 
 
 class TimeMix:

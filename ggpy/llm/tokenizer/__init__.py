@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, tokenizer_source
+from ggpy.formats.checkpoint import Checkpoint
+from ggpy.llm.tokenizer import source as tokenizer_source
 from ggpy.llm.tokenizer.base import Tokenizer
 from ggpy.llm.tokenizer.from_gguf import GgufTokenizer
 from ggpy.llm.tokenizer.from_json import JsonTokenizer

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats.token_lists import BLANK_LINE
 from ggpy.llm.arguments import check_tokens
-from ggpy.llm.chat import ChatTemplate
-from ggpy.llm.prompt import REPLY_TAGS, MarkedText, Span, delimiters
+from ggpy.llm.tokenizer.chat.prompt import REPLY_TAGS, MarkedText, Span, delimiters
+from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from ggpy.llm.tokenizer.streaming import TextStream
+from ggpy.llm.tokenizer.token_lists import BLANK_LINE
 
 
 class Tokenizer(abc.ABC):

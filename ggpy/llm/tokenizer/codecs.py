@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 import ggpy as gg
-from ggpy.formats import pretokenizers
-from ggpy.formats.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocabulary, byte_token
+from ggpy.llm.tokenizer import pretokenizers
 from ggpy.llm.tokenizer.library import Compiled
+from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocabulary, byte_token
 
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 _ESCAPE = re.compile(rb"\\(x[0-9a-f]{2}|.)", re.DOTALL)

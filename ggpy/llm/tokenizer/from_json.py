@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ggpy as gg
-from ggpy.formats.tokenizer_config import read_config
-from ggpy.formats.tokenizer_json import added_tokens, checked_text, with_added_tokens
-from ggpy.formats.vocabulary import BYTE_LETTERS, byte_token
-from ggpy.llm.chat import ChatTemplate
-from ggpy.llm.prompt import Span
 from ggpy.llm.tokenizer.base import Tokenizer, between
+from ggpy.llm.tokenizer.chat.prompt import Span
+from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from ggpy.llm.tokenizer.codecs import check_bytes, lacking_character
+from ggpy.llm.tokenizer.config import read_config
 from ggpy.llm.tokenizer.library import Compiled
+from ggpy.llm.tokenizer.tokenizer_json import added_tokens, checked_text, with_added_tokens
+from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, byte_token
 
 
 class JsonTokenizer(Tokenizer):

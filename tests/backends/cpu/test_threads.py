@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy import forks
+from ggpy.system import forks
 from ggpy_cpu import CpuBackend, cores
 from tests.measures import nmse
 

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-import ggpy as gg
+from ggpy.runtime import discovery
 from ggpy_cuda import CudaBackend
 
 OLDER_CARDS = {
@@ -15,7 +15,7 @@ OLDER_CARDS = {
 @pytest.fixture(params=OLDER_CARDS)
 def card(request, need, monkeypatch):
     """The device, also as older cards would use it."""
-    device = gg.discovery.backend(need("cuda"))
+    device = discovery.backend(need("cuda"))
     changes = dict(OLDER_CARDS[request.param])
     changes["shared_bytes"] = min(changes.get("shared_bytes", 2**30), device.card.shared_bytes)
     monkeypatch.setattr(device, "card", dataclasses.replace(device.card, **changes))

@@ -1,7 +1,7 @@
 """The CUDA backend without a device: it compiles a plan's kernels, and runs nothing."""
 
 import ggpy as gg
-from ggpy.backend import Buffer, Run
+from ggpy.runtime.backend import Buffer, Run
 from ggpy_cuda import CudaBackend
 from ggpy_cuda.compiler import compile_all
 from ggpy_cuda.launch import Card

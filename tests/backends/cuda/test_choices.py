@@ -7,7 +7,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.backend import Buffer
+from ggpy.runtime.backend import Buffer
 from ggpy_cuda import CudaBackend
 from ggpy_cuda.launch import Code, Launch
 from ggpy_cuda.matmul import matmul_launches

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.runtime import discovery
 from ggpy_cuda import driver
 from tests.graphs import compile_on
 
@@ -18,7 +19,7 @@ def cupy(need):
 
 
 def test_a_device_array_never_visits_the_host(cupy, monkeypatch):
-    plan, device = compile_on("cuda", gg.input("x", (2, 3)) * 2), gg.discovery.backend("cuda")
+    plan, device = compile_on("cuda", gg.input("x", (2, 3)) * 2), discovery.backend("cuda")
     for method in ("read", "write"):
         monkeypatch.setattr(device, method, None)
     result = plan.run({"x": cupy.arange(6.0).reshape(3, 2).T}, device=True)
@@ -46,7 +47,7 @@ def test_a_tensor_past_two_billion_elements_is_addressed_rightly(cupy):
 
 
 def test_dropping_a_plan_frees_its_memory(cupy):
-    device = gg.discovery.backend("cuda")
+    device = discovery.backend("cuda")
     plan = compile_on("cuda", gg.repeat(gg.input("x", 1024), (2**21, 1024)))
     held = device.free_memory()
     del plan
@@ -58,7 +59,7 @@ def test_few_kernels_stay_loaded_but_a_plan_keeps_its_own(cupy, monkeypatch):
     monkeypatch.setattr("ggpy_cuda.backend.SPARE_KERNELS", 2)
     plans = [compile_on("cuda", gg.input("x", 4) * (n + 0.5)) for n in range(5)]
     gc.collect()
-    assert len(gg.discovery.backend("cuda")._recent) == 2
+    assert len(discovery.backend("cuda")._recent) == 2
     assert [plan(x=np.ones(4))[0] for plan in plans] == [0.5, 1.5, 2.5, 3.5, 4.5]
 
 
@@ -68,13 +69,13 @@ def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):
     x = gg.input("x", 1024)
     plan = compile_on("cuda", [gg.mul_mat(w, x) for w in weights])
     assert [set(y) for y in plan(x=np.ones(1024))] == [{1024 * n} for n in range(200)]
-    device = gg.discovery.backend("cuda")
+    device = discovery.backend("cuda")
     sizes = {w.buffer(device).memory.ptr: w.buffer(device).memory.size for w in weights}
     assert sum(map(device.footprint, sizes.values())) < 1.03 * 200 * rows * 4096
 
 
 def test_a_matvec_asks_that_its_weights_leave_the_cache_first(cupy, monkeypatch):
-    device, windows, launch = gg.discovery.backend("cuda"), [], driver.launch
+    device, windows, launch = discovery.backend("cuda"), [], driver.launch
     if device.card.architecture != 90:
         pytest.skip("other cards may have no cache policies")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.runtime import discovery
 from ggpy_cuda import CudaBackend
 from tests import graphs
 from tests.backends.test_attention import attend
@@ -130,7 +131,7 @@ def test_a_recurrence_keeps_in_registers_what_shared_memory_cannot(need, launche
     expected, _ = graphs.wkv7(*(x[0] for x in (rs, decays, ks, vs, as_, bs, old.astype(float))))
     assert nmse(result[0], expected) < 1e-11
     assert names(launched) == ["recur_once"]
-    if gg.discovery.backend("cuda").card.architecture == 90:
+    if discovery.backend("cuda").card.architecture == 90:
         assert re.search(r"Matvec<.*, [1-9], 0> m", launched[0].code.source)
 
 

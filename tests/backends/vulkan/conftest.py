@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-import ggpy as gg
+from ggpy.runtime import discovery
 from ggpy_vulkan import VulkanBackend
 from tests.backends.vulkan.emulation import HOPPER, emulated
 
 
 @pytest.fixture(scope="session")
 def vulkan(need):
-    return gg.discovery.backend(need("vulkan"))
+    return discovery.backend(need("vulkan"))
 
 
 @pytest.fixture(scope="session")

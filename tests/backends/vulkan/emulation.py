@@ -3,7 +3,7 @@
 All else in a shader stays as that GPU would get it.
 """
 
-from ggpy.codegen.skeletons import kernel_file
+from ggpy.codegen.gpu.templates import kernel_file
 from ggpy_vulkan.launch import Card
 
 HOPPER = Card(

@@ -99,6 +99,7 @@ FORKING = """
 import gc, os, signal, sys, threading
 import numpy as np
 import ggpy as gg
+from ggpy.runtime import discovery
 
 def in_a_child(*uses):
     if child := os.fork():
@@ -124,7 +125,9 @@ def keep_calling():
     while not done.is_set():
         call()
 
-gg.discovery.backend("vulkan")
+from ggpy.runtime import discovery
+
+discovery.backend("vulkan")
 in_a_child(compile_anew)
 total, done = gg.state(np.zeros(4, np.float32)), threading.Event()
 plan = gg.compile(total + 1, "vulkan", updates={total: total + gg.input("x", 4)})

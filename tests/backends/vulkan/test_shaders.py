@@ -8,7 +8,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.backend import Buffer, Run
+from ggpy.runtime.backend import Buffer, Run
 from ggpy_vulkan import VulkanBackend
 from ggpy_vulkan.compiler import find_compiler, spirv
 from tests.backends.vulkan.emulation import HOPPER

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from ggpy.llm.reply import Reply
+from ggpy.llm.engine.reply import Reply
 from tests.tools.batch import expected
 
 ROWS = [{"id": "007", "prompt": 'a, "b";\nb', "completion": " é"}, {"id": "8", "prompt": "x"}]

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats import Checkpoint, generation, tokenizer_config, tokenizer_source
+from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import read_text
-from ggpy.llm import architectures, identity
-from ggpy.llm.sampling import DEFAULTS
+from ggpy.llm import architectures
+from ggpy.llm.checkpoint import generation, identity
+from ggpy.llm.engine.sampling import DEFAULTS
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
+from ggpy.llm.tokenizer import config as tokenizer_config
+from ggpy.llm.tokenizer import source as tokenizer_source
 from ggpy_tools.batch.job import Job
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ggpy_tools import options
+from ggpy_tools.commands import options
 
 if TYPE_CHECKING:
     from ggpy import llm

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import ggpy as gg
-from ggpy.files import replacing
+from ggpy.system.files import replacing
 from ggpy_tools.batch import parquet
 from ggpy_tools.batch.journal import Journal
 from ggpy_tools.batch.rows import Rows
-from ggpy_tools.inputs import COMPRESSIONS, Input, format_suffix
-from ggpy_tools.outputs import check_output
-from ggpy_tools.quoting import for_csv
+from ggpy_tools.console.inputs import COMPRESSIONS, Input, format_suffix
+from ggpy_tools.console.outputs import check_output
+from ggpy_tools.console.quoting import for_csv
 
 FIELDS = ("line", "output", "output_ids", "logprob", "tokens", "finish", "error")
 _GROUP = 16384  # rows of a Parquet file that are held at once

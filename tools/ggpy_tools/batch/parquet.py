@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import ggpy as gg
-from ggpy_tools.inputs import Input
+from ggpy_tools.console.inputs import Input
 
 MAGIC = b"PAR1"
 BATCH = 1024  # rows that are read at once

@@ -10,8 +10,8 @@ import ggpy as gg
 from ggpy.formats.files import is_garbled
 from ggpy_tools.batch import parquet
 from ggpy_tools.batch.fields import Fields, Request, spelled
-from ggpy_tools.inputs import Input, format_suffix
-from ggpy_tools.tables import Table
+from ggpy_tools.console.inputs import Input, format_suffix
+from ggpy_tools.console.tables import Table
 
 LONGEST_LINE = 1 << 26  # characters
 _DEEPEST = 64

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats import tokenizer_json, tokenizer_source
-from ggpy_tools import options
+from ggpy.llm.tokenizer import source, tokenizer_json
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
 from ggpy_tools.batch.job import Job, Result
 from ggpy_tools.batch.journal import Journal
 from ggpy_tools.batch.prompts import Conversation, Prompts, is_ids
 from ggpy_tools.batch.rows import Rows
+from ggpy_tools.commands import options
 
 # What version 1 stored for a flag that was not given, whatever the model's files said.
 _DEFAULTS = {"--temp": 0.8, "--top-k": 40, "--top-p": 0.95, "--min-p": 0.05}
@@ -134,7 +134,7 @@ class Upgrade:
         """The model's tokenizer.json if it has one, without what the files beside it add."""
         import tokenizers
 
-        found = tokenizer_source.find(self._files.checkpoint, self._job.tokenizer)
+        found = source.find(self._files.checkpoint, self._job.tokenizer)
         if not isinstance(found, Path):
             return None
         bare = tokenizers.Tokenizer.from_str(tokenizer_json.checked_text(found))

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
-from ggpy import cluster
+from ggpy.llm.distributed import cluster
 from ggpy.wording import counted
 from ggpy_cpu.cores import physical_cores
-from ggpy_tools import options
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.job import Job, Setup
 from ggpy_tools.batch.replica import Finished, Replica
-from ggpy_tools.signals import restoring_handlers
+from ggpy_tools.commands import options
+from ggpy_tools.console.signals import restoring_handlers
 
 _log = logging.getLogger("ggpy.batch")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import ggpy as gg
-from ggpy import discovery
 from ggpy.fusion.pattern import Pattern
+from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import Subject, cases_of, subjects
 from ggpy_tools.conformance.result import Result

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import ggpy as gg
-from ggpy import discovery
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.template import Template
 from ggpy.graph.op import OPS, AnyOp, Kind
+from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.cases import (
     attention,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 import ggpy as gg
-from ggpy.backend import Buffer, Buffers, Copy, Run, Task
+from ggpy.fusion.span import Options
 from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind
 from ggpy.rounding import round_up
-from ggpy.span import Options
+from ggpy.runtime.backend import Buffer, Buffers, Copy, Run, Task
 from ggpy_tools.conformance.standins import Forwarder
 
 GUARD_BYTES = 1024

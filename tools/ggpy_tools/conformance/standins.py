@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import ggpy as gg
-from ggpy.backend import Buffer, Buffers, Task
 from ggpy.fusion.pattern import Pattern
+from ggpy.fusion.span import Options
 from ggpy.graph.leaves import Const
-from ggpy.span import Options
+from ggpy.runtime.backend import Buffer, Buffers, Task
 
 
 class StandIn(gg.Backend):

@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 import ggpy as gg
-from ggpy import discovery
 from ggpy.fusion.pattern import Pattern
+from ggpy.runtime import discovery
 from ggpy_numpy import evaluate
 from ggpy_tools.conformance import timing
 from ggpy_tools.conformance.case import Case, Graph

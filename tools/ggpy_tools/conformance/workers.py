@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self
 
-from ggpy import discovery
 from ggpy.errors import BackendError, Error
+from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
 from ggpy_tools.conformance.random_graphs import RANDOM, random_case

@@ -6,9 +6,9 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from ggpy_tools.console.quoting import for_csv, for_markdown, for_terminal
 from ggpy_tools.matrix.table import Column, Matrix
 from ggpy_tools.pages import render
-from ggpy_tools.quoting import for_csv, for_markdown, for_terminal
 
 FORMAT = "ggpy-ops-1"
 CSV_COLUMNS = ["backend", "op", "status", "basis", "cases", "good", "decomposed", "gaps", "format"]

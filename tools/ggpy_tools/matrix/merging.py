@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy_tools.conformance.result import Result
-from ggpy_tools.inputs import Input
+from ggpy_tools.console.inputs import Input
+from ggpy_tools.console.tables import Table
 from ggpy_tools.matrix import formats
 from ggpy_tools.matrix.table import Cell, Column, column_of
-from ggpy_tools.tables import Table
 
 Row = dict[str, str]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.files import replacing
 from ggpy.formats.cursor import Cursor
+from ggpy.system.files import replacing
 from ggpy_tools.perplexity.scores import targets
 
 MAGIC = b"_logits_"

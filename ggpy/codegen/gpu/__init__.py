@@ -1,0 +1,1 @@
+"""What the CUDA and Vulkan kernel generators share."""

@@ -1,0 +1,1 @@
+"""The span program: a span lowered to typed values, loads and stores."""

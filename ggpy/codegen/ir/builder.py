@@ -1,0 +1,260 @@
+"""Building one row program: the value of any tensor at any index, pulled through the span."""
+
+from collections.abc import Callable, Iterable
+
+from ggpy.codegen.ir.index import Atom, Index, coordinates, through, weighted
+from ggpy.codegen.ir.program import Access, Parameter, RowProgram, Store
+from ggpy.codegen.ir.scalars import Math, Scalar, Unsupported, Values
+from ggpy.fusion.span import Span, extent
+from ggpy.graph.layout import Layout
+from ggpy.graph.leaves import Const
+from ggpy.graph.op import AnyOp, Kind
+from ggpy.graph.ops import movement, positional, rows
+from ggpy.graph.tensor import Tensor
+from ggpy.graph.walk import topological
+
+MAX_DEPTH = 128
+MAX_ALIGNMENT = 8
+REDUCED = {rows.sum_rows: "sum", rows.max_rows: "largest"}
+
+
+class Frame:
+    """What the row programs of one span share: its buffers, its sizes, and its ops spelled out."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self.outside = set(span.inputs)
+        self.tensors: dict[Tensor, int] = {}
+        self.sizes = [0, 0]  # ROWS and PERIOD
+        self.expansions: dict[Tensor, Tensor] = {}
+        self.reductions: list[Tensor] = []
+        self._seen = set(self.outside)
+        self.spell_out(span.nodes)
+
+    def spell_out(self, roots: Iterable[Tensor]) -> None:
+        """Write the row and gather ops under the roots in simpler ones, down to the `RULES`."""
+        pending = self._fresh(roots)
+        while pending:
+            node = pending.pop()
+            if node.op in REDUCED:
+                self.reductions.append(node)
+            elif node.kind in (Kind.ROW, Kind.GATHER) and node.op not in RULES:
+                expansion = node.op.decompose(node)
+                if isinstance(expansion, Tensor):
+                    self.expansions[node] = expansion
+                    pending += self._fresh([expansion])
+
+    def _fresh(self, roots: Iterable[Tensor]) -> list[Tensor]:
+        fresh = topological(roots, stop=self._seen)
+        self._seen.update(fresh)
+        return fresh
+
+    def buffer(self, tensor: Tensor) -> int:
+        return self.tensors.setdefault(tensor, len(self.tensors))
+
+    def size(self, number: int) -> int:
+        self.sizes.append(number)
+        return len(self.sizes) - 1
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(map(self._parameter, self.tensors))
+
+    def _parameter(self, tensor: Tensor) -> Parameter:
+        written = tensor not in self.outside
+        found = tensor.inputs[0].base if written and tensor.op.overwrites else tensor
+        return Parameter(tensor.dtype, isinstance(tensor, Const), written, found.kind is Kind.LEAF)
+
+
+Special = Callable[["Builder", Tensor], Scalar]
+"""The value that a skeleton supplies for a matmul or a recurrence, at this row and column."""
+
+
+class Builder:
+    def __init__(
+        self, frame: Frame, count: int, width: int, special: Special | None = None
+    ) -> None:
+        self.frame = frame
+        self.count = count
+        self.width = width
+        self.row = Index.of(Atom("row", count - 1, False))
+        self.col = Index.of(Atom("col", width - 1, True))
+        self.here = self.row * width + self.col
+        self.values = Values()
+        self.stores: list[Store] = []
+        self._special = special
+        self._known: dict[tuple[Tensor, Index], Scalar] = {}
+        self._indices: dict[Index, Scalar] = {}
+        self._depth = 0
+
+    def finish(self, results: tuple[int, ...] = ()) -> RowProgram:
+        return RowProgram(self.width, tuple(self.values.list), tuple(self.stores), results)
+
+    def value(self, tensor: Tensor, at: Index) -> Scalar:
+        """Element `at` of the tensor, counted in its own flat order."""
+        if not tensor.whole:
+            at = through(tensor.layout, at)
+        base = tensor.base
+        if (base, at) not in self._known:
+            self._depth += 1
+            if self._depth > MAX_DEPTH:
+                raise Unsupported(f"its chain of ops is longer than {MAX_DEPTH}")
+            self._known[base, at] = self._compute(base, at)
+            self._depth -= 1
+        return self._known[base, at]
+
+    def _compute(self, node: Tensor, at: Index) -> Scalar:
+        type = "i32" if node.dtype == "i32" else "f32"
+        if node.literal is not None:
+            return self.values.const(node.literal, type)
+        if node in self.frame.outside:
+            access, offset = self.address(node, at)
+            return self.values.add("load", type, offset, data=access, wide=access.stride != 0)
+        if node in self.frame.expansions:
+            return self.value(self.frame.expansions[node], at).to(type)
+        if node.kind is Kind.ELEMENTWISE:
+            return self._elementwise(node, at, type)
+        if node.op in RULES:
+            return RULES[node.op](self, node, at).to(type)
+        if node.kind in (Kind.MATMUL, Kind.RECURRENCE) and self._special:
+            if at != self.here or node.size != self.count * self.width:
+                raise Unsupported(f"it reads the result of {node.op.name} out of order")
+            return self._special(self, node)
+        raise Unsupported(f"it would have to compute {node.op.name} where that cannot be done")
+
+    def _elementwise(self, node: Tensor, at: Index, type: str) -> Scalar:
+        operands = []
+        for x in node.inputs:
+            spread = Layout.dense(x.shape).broadcast(node.shape)
+            operand = self.value(x, at if x.size == node.size else through(spread, at))
+            operands.append(operand if type == "i32" else operand.to("f32"))
+        assert node.op.expression
+        result = node.op.expression(Math, *operands, **node.params).to(type)
+        narrows = node.dtype in ("f16", "bf16") and node.dtype != node.inputs[0].dtype
+        return result.apply(f"round_{node.dtype}") if narrows else result
+
+    def store(self, node: Tensor) -> None:
+        size = extent(node) if node.kind is Kind.SCATTER else node.size
+        per_row = size != self.count * self.width
+        if per_row and size != self.count:
+            raise Unsupported(f"its output {node.shape} does not fit rows of {self.width}")
+        at = self.row if per_row else self.here
+        if node.kind is Kind.SCATTER:
+            table, written, ids = node.inputs
+            if table.base not in self.frame.outside:
+                raise Unsupported("it computes the table that it writes into")
+            value = self.value(written, at).to("i32" if node.dtype == "i32" else "f32")
+            at = self.table_index(table, ids, at)
+        else:
+            value = self.value(node, at)
+        access, offset = self.address(node, at)
+        self.stores.append(Store(access, offset.at, value.at, per_row))
+
+    def lookup(self, ids: Tensor, at: Index, stop: int) -> Index:
+        """An i32 value as an index, held below `stop` whatever the buffer says."""
+        found = self.value(ids, at).to("index")
+        return Index.of(Atom("lookup", stop - 1, found.value.wide, found.at))
+
+    def table_index(self, table: Tensor, ids: Tensor, at: Index) -> Index:
+        """Where element `at` of the rows that `ids` name lies in the table."""
+        *_, count, width = table.shape
+        entry, channel = divmod(at, width)
+        matrix = entry // ids.shape[-1] if table.ndim > 2 else Index()
+        return (matrix * count + self.lookup(ids, entry, count)) * width + channel
+
+    def address(self, tensor: Tensor, at: Index) -> tuple[Access, Scalar]:
+        uniform, wide = at.split()
+        buffer = self.frame.buffer(tensor)
+        if any(atom.kind != "col" for atom in wide.terms):
+            return Access(buffer, 0, 1), self.index(at)
+        stride = sum(wide.terms.values())
+        return Access(buffer, stride, uniform.multiple_of(MAX_ALIGNMENT)), self.index(uniform)
+
+    def index(self, index: Index) -> Scalar:
+        """The value of an index. Its numbers become run-time sizes, unless they step along rows."""
+        if index not in self._indices:
+            uniform, wide = index.split()
+            if wide.terms and uniform != Index():
+                parts = [self.index(uniform), self.index(wide)]
+            else:
+                parts = [self._term(atom, factor) for atom, factor in index.terms.items()]
+                if index.constant or not parts:
+                    parts.append(self.number(index.constant, fixed=not index.constant))
+            self._indices[index] = sum(parts[1:], parts[0])
+        return self._indices[index]
+
+    def number(self, number: int, fixed: bool = False) -> Scalar:
+        if fixed:
+            return self.values.const(number, "index")
+        return self.values.add("size", "index", data=self.frame.size(number))
+
+    def _term(self, atom: Atom, factor: int) -> Scalar:
+        if factor != 1:
+            # A row may be made of pieces that lie as far apart as there are tokens.
+            scattered = atom.kind == "div" and factor > self.width
+            return self.index(Index.of(atom)) * self.number(factor, atom.wide and not scattered)
+        if atom.kind in ("row", "col"):
+            return self.values.add(atom.kind, "index", wide=atom.wide)
+        if atom.kind in ("div", "mod"):
+            return self.index(atom.argument).apply(atom.kind, self.number(atom.divisor, atom.wide))
+        looked_up = atom.kind == "lookup"
+        inner = Scalar(self.values, atom.argument) if looked_up else self.index(atom.argument)
+        return inner.apply("max", 0).apply("min", self.number(atom.high))
+
+
+def _reduce(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    (x,) = node.inputs
+    if x.shape[-1] != builder.width:
+        raise Unsupported(f"it has rows of both {x.shape[-1]} and {builder.width}")
+    if at.wide:
+        raise Unsupported("it reads a reduction across its rows")
+    value = builder.value(x, at * builder.width + builder.col)
+    return value.to("f32").apply(REDUCED[node.op])
+
+
+def _repeat(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    (tile,) = node.inputs
+    places = coordinates(at, node.shape)[node.ndim - tile.ndim :]
+    inside = [place % size for place, size in zip(places, tile.shape)]
+    return builder.value(tile, weighted(inside, Layout.dense(tile.shape).strides))
+
+
+def _concat(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    a, b = node.inputs
+    axis = node.params["axis"]
+    inner = Layout.dense(node.shape).strides[axis]
+    rest, within = divmod(at, inner)
+    outer, place = divmod(rest, node.shape[axis])
+    type = "i32" if node.dtype == "i32" else "f32"
+
+    def side(x: Tensor, start: int) -> Scalar:
+        own = (place + -start).clamped(x.shape[axis] - 1)
+        return builder.value(x, (outer * x.shape[axis] + own) * inner + within).to(type)
+
+    first = a.shape[axis]
+    if place.high < first or place.low >= first:
+        return side(a, 0) if place.high < first else side(b, first)
+    return Math.where(builder.index(place) < builder.number(first), side(a, 0), side(b, first))
+
+
+def _get_rows(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    table, ids = node.inputs
+    return builder.value(table, builder.table_index(table, ids, at))
+
+
+def _arange(builder: Builder, node: Tensor, at: Index) -> Scalar:
+    if node.size > rows.MAX_EXACT:  # a renderer may take an index to i32 by way of f32
+        raise Unsupported(f"it counts past {rows.MAX_EXACT}")
+    start, step = (x.literal or 0 for x in node.inputs)
+    place = builder.index(at).to("i32").to(node.dtype)
+    return place if (start, step) == (0, 1) else place * step + start
+
+
+RULES: dict[AnyOp, Callable[[Builder, Tensor, Index], Scalar]] = {
+    rows.sum_rows: _reduce,
+    rows.max_rows: _reduce,
+    movement.repeat: _repeat,
+    movement.concat: _concat,
+    movement.get_rows: _get_rows,
+    positional.arange: _arange,
+}
+"""The row and gather ops that are not written in simpler ones."""

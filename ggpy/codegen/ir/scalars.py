@@ -1,0 +1,139 @@
+"""Tracing an elementwise op's formula into a program's values."""
+
+from typing import Any
+
+import numpy as np
+
+from ggpy.codegen.ir.program import REDUCTIONS, Value
+from ggpy.graph.ops.formulas import Functions
+
+MAX_VALUES = 768
+
+
+class Unsupported(Exception):
+    """The span cannot be written as a program; the message says why."""
+
+
+class Values:
+    """A list of values in which none stands twice."""
+
+    def __init__(self) -> None:
+        self.list: list[Value] = []
+        self._places: dict[str, int] = {}
+
+    def add(
+        self, op: str, type: str, *args: "Scalar", data: Any = None, wide: bool = False
+    ) -> "Scalar":
+        wide = op not in REDUCTIONS and (wide or any(arg.value.wide for arg in args))
+        value = Value(op, type, tuple(arg.at for arg in args), data, wide)
+        at = self._places.setdefault(repr(value), len(self.list))  # repr tells -0.0 from 0.0
+        if at == len(self.list):
+            if at == MAX_VALUES:
+                raise Unsupported(f"its program is longer than {MAX_VALUES} values")
+            self.list.append(value)
+        return Scalar(self, at)
+
+    def const(self, number: float, type: str = "f32") -> "Scalar":
+        with np.errstate(over="ignore"):
+            data = float(np.float32(number)) if type == "f32" else int(number)
+        return self.add("const", type, data=data)
+
+
+class Scalar:
+    """A value under construction. Its operators add more."""
+
+    __slots__ = ("at", "value", "values")
+
+    def __init__(self, values: Values, at: int) -> None:
+        self.values = values
+        self.at = at
+        self.value = values.list[at]
+
+    def like(self, other: "Scalar | float") -> "Scalar":
+        return other if isinstance(other, Scalar) else self.values.const(other, self.value.type)
+
+    def apply(self, op: str, *others: "Scalar | float", type: str | None = None) -> "Scalar":
+        return self.values.add(op, type or self.value.type, self, *map(self.like, others))
+
+    def to(self, type: str) -> "Scalar":
+        return self if self.value.type == type else self.apply(f"to_{type}", type=type)
+
+    def __add__(self, other: "Scalar | float") -> "Scalar":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Scalar | float") -> "Scalar":
+        return self.apply("sub", other)
+
+    def __mul__(self, other: "Scalar | float") -> "Scalar":
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: "Scalar | float") -> "Scalar":
+        return self.apply("div", other)
+
+    def __rsub__(self, other: float) -> "Scalar":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> "Scalar":
+        return self.like(other) / self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Scalar":
+        return self.apply("neg")
+
+    def __lt__(self, other: "Scalar | float") -> "Scalar":
+        return self.apply("less", other, type="bool")
+
+    def __gt__(self, other: "Scalar | float") -> "Scalar":
+        return self.like(other) < self
+
+
+class Math(Functions):
+    """The NumPy functions that a formula may use. Only these reach a renderer."""
+
+    @staticmethod
+    def abs(x: Scalar) -> Scalar:
+        return x.apply("abs")
+
+    @staticmethod
+    def floor(x: Scalar) -> Scalar:
+        return x.apply("floor")
+
+    @staticmethod
+    def sqrt(x: Scalar) -> Scalar:
+        return x.apply("sqrt")
+
+    @staticmethod
+    def exp(x: Scalar) -> Scalar:
+        return x.apply("exp")
+
+    @staticmethod
+    def log(x: Scalar) -> Scalar:
+        return x.apply("log")
+
+    @staticmethod
+    def tanh(x: Scalar) -> Scalar:
+        return x.apply("tanh")
+
+    @staticmethod
+    def sin(x: Scalar) -> Scalar:
+        return x.apply("sin")
+
+    @staticmethod
+    def cos(x: Scalar) -> Scalar:
+        return x.apply("cos")
+
+    @staticmethod
+    def less(a: Scalar | float, b: Scalar | float) -> Scalar:
+        return a < b  # type: ignore[return-value]
+
+    @staticmethod
+    def equal(a: Scalar, b: Scalar | float) -> Scalar:
+        return a.apply("equal", b, type="bool")
+
+    @staticmethod
+    def where(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
+        values = condition.values
+        typed = next((x for x in (a, b) if isinstance(x, Scalar)), None) or values.const(a)  # type: ignore[arg-type]
+        return values.add("where", typed.value.type, condition, typed.like(a), typed.like(b))

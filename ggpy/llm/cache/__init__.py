@@ -1,0 +1,1 @@
+"""What sequences remember: KV caches and recurrent states."""

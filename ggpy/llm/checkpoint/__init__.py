@@ -1,0 +1,1 @@
+"""From a path or a Hugging Face name to a model's settings and tensors."""

@@ -1,0 +1,114 @@
+"""Models by their Hugging Face names. One that is whole in the cache never touches the network."""
+
+import contextlib
+import glob
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggpy.errors import FileError
+from ggpy.formats import weight_files
+from ggpy.formats.checkpoint import Settings
+from ggpy.formats.files import read_json
+from ggpy.llm.checkpoint import transformers
+
+_log = logging.getLogger("ggpy.download")
+
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tiktoken.model",
+    "rwkv_vocab_*.txt",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "config.json",  # these two may name its special tokens
+    "generation_config.json",
+]
+# Those above supersede these, so other programs leave them out of a cache that they call whole.
+_OLDER_TOKENIZER_FILES = [
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+]
+_FILE_SUFFIXES = (".gguf", ".bin", ".safetensors", ".json", ".pth")
+
+
+def is_name(source: str) -> bool:
+    """Whether this is `owner/model` rather than a path, even a mistyped one."""
+    return (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
+        and not source.endswith(_FILE_SUFFIXES)
+        and not os.path.exists(os.path.dirname(source))
+    )
+
+
+def fetch_config(name: str) -> Path:
+    return _fetch(name, "the settings", [transformers.CONFIG, transformers.ADAPTER])
+
+
+def fetch_tokenizer(name: str) -> Path:
+    folder = _fetch(name, "the tokenizer", _TOKENIZER_FILES)
+    try:
+        return _fetch(name, "the tokenizer", _OLDER_TOKENIZER_FILES)
+    except FileError:
+        if not _supersedes_older_files(folder):
+            raise
+        return folder
+
+
+def _supersedes_older_files(folder: Path) -> bool:
+    """Whether transformers would read none of the older files beside these."""
+    config = folder / "tokenizer_config.json"
+    is_current = config.exists() and read_json(config).get("added_tokens_decoder") is not None
+    return is_current and any((folder / file).exists() for file in _TOKENIZER_FILES[:2])
+
+
+def fetch_model(name: str, config: Settings) -> Path:
+    """Its tokenizer, and its weights in the first format that it has."""
+    fetch_tokenizer(name)
+    for files in weight_files.choices(config):
+        folder = _fetch(name, "the weights", list(map(glob.escape, files)))
+        if any((folder / file).exists() for file in files):
+            break
+    shards = weight_files.shard_names(weight_files.find(folder, config))
+    return _fetch(name, "the weights", list(map(glob.escape, shards))) if shards else folder
+
+
+def _fetch(name: str, what: str, patterns: Sequence[str]) -> Path:
+    """The cache's folder for `name`, with every file of the model that fits one of `patterns`."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    revision, wanted = None, list(patterns)
+    absent = (errors.RevisionResolutionError, errors.CachedRepoTreeNotFoundError)
+    with contextlib.suppress(OSError, ValueError, *absent):
+        revision = hub.resolve_revision(name, local_files_only=True)  # completed, never updated
+        hub.get_cached_repo_tree(name)  # without this list, part of a model would pass for all
+        return Path(hub.snapshot_download(name, allow_patterns=wanted, local_files_only=True))
+    is_offline = revision is not None and not _answers(name)
+    if not is_offline:
+        _log.info("downloading %s of %s", what, name)
+    try:
+        folder = hub.snapshot_download(
+            name, revision=revision, allow_patterns=wanted, local_files_only=is_offline
+        )
+    except Exception as error:  # the hub's errors and its HTTP client's share no other base
+        reason = " ".join(str(error).split())
+        raise FileError(f"{name}: not a local path, and the download failed: {reason}") from error
+    return Path(folder)
+
+
+def _answers(name: str) -> bool:
+    """Asks once. A download at a known revision would go on retrying for minutes."""
+    from huggingface_hub import HfApi, constants
+
+    try:
+        HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,44 @@
+"""The small files of a model's folder, which are read on first use, perhaps long after the load."""
+
+import contextlib
+import zlib
+from pathlib import Path
+
+import ggpy as gg
+from ggpy.formats.checkpoint import Checkpoint
+
+_GLOBS = (
+    "tokenizer*.json",
+    "tiktoken.model",
+    "rwkv_vocab_*.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "config.json",
+    "generation_config.json",
+)
+_MOST_BYTES = 64 << 20  # of each; the largest tokenizers take half of that
+
+
+class SideFiles:
+    """Keeps one model's weights from meeting the tokenizer of the next one saved in its folder."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        folder = checkpoint.tokenizer_folder
+        paths = [path for glob in _GLOBS for path in folder.glob(glob)] if folder else []
+        self._checksums = {path: _checksum(path) for path in paths}
+
+    def check(self) -> None:
+        """One that was added or removed is no change; whatever needs it says that it is missing."""
+        for path, then in self._checksums.items():
+            if then is not None and _checksum(path) not in (then, None):
+                raise gg.FileError(f"{path}: the file changed after the load; load the model again")
+
+
+def _checksum(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        if path.is_file():  # a pipe would wait for ever
+            with path.open("rb") as file:
+                return zlib.crc32(file.read(_MOST_BYTES))
+    return None

@@ -1,0 +1,139 @@
+"""From any model that ggpy loads to a GGUF file that llama.cpp loads."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+import ggpy as gg
+from ggpy.formats import gguf_writer
+from ggpy.formats.checkpoint import Checkpoint, StoredTensor
+from ggpy.formats.gguf import MAGIC, STOP_LIST
+from ggpy.llm.architectures import open_checkpoint
+from ggpy.llm.checkpoint import generation, reading
+from ggpy.llm.convert import export
+from ggpy.llm.convert.export import Weight
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.tokenizer import source as tokenizer_source
+from ggpy.llm.tokenizer import vocabulary
+from ggpy.llm.tokenizer.vocabulary import Vocabulary
+from ggpy.system.files import check_replaceable, user_path
+
+_log = logging.getLogger("ggpy.convert")
+
+Location = str | os.PathLike[str]
+
+_STALE_KEYS = ("split.", "general.alignment")
+
+
+class Inventory(Loader):
+    """Notes what a model asks for and reads no matrix, so each architecture is stated once."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint, exact=True)
+        self.weights: export.Weights = {}
+
+    def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
+        stored = self._take_matrix(name, shape)
+        self.weights[name] = Weight(stored, is_matrix=True)
+        return gg.input(name, stored.shape)
+
+    def array(self, name: str, *shape: int) -> np.ndarray:
+        self.weights[name] = Weight(self._take(name), is_matrix=False)
+        return super().array(name, *shape)
+
+
+def convert(
+    source: Location,
+    target: Location | None = None,
+    outtype: str = "auto",
+    tokenizer: Location | None = None,
+    report: Callable[[int, int], None] = lambda done, total: None,
+) -> Path:
+    """Returns the path written: `target`, in which "{ftype}" stands for the type."""
+    checkpoint, build = open_checkpoint(source)
+    architecture = checkpoint.architecture
+    if architecture not in export.ARCHITECTURES:
+        raise gg.FileError(
+            f"{source}: llama.cpp has no {architecture}, so there is no GGUF form of it; "
+            f"ggpy converts {', '.join(export.ARCHITECTURES)}"
+        )
+    inventory = Inventory(checkpoint)
+    size = build(inventory).vocabulary
+    inventory.finish()
+
+    name, weights = _name(source), inventory.weights
+    taken = set(map(checkpoint.stored_name, weights))
+    # llama.cpp may want what ggpy skips.
+    weights |= {
+        key: _skipped(key, each) for key, each in checkpoint.tensors.items() if key not in taken
+    }
+    if "general.architecture" in checkpoint.settings.values:
+        values = checkpoint.settings.values
+        metadata = {key: values[key] for key in values if not key.startswith(_STALE_KEYS)}
+    else:
+        settings = {**checkpoint.settings.values, "vocab_size": size}
+        if architecture == "llama":
+            export.pair_rope(settings, weights)
+        metadata = {"general.architecture": architecture, "general.name": name}
+        metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
+        metadata |= generation.metadata(checkpoint)
+        metadata["general.sampling.stop_strings"] = list(generation.stop_texts(checkpoint))
+    amended = export.amend_hybrid(architecture, checkpoint.settings, weights)
+    metadata |= {f"{architecture}.{key}": value for key, value in amended.items()}
+
+    is_auto = outtype == "auto"
+    outtype, entries = export.choose_types(weights, outtype)
+    if not is_auto or outtype in ("f16", "bf16") or "general.file_type" not in metadata:
+        metadata["general.file_type"] = export.file_type(outtype)
+    metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+
+    path = user_path(target or ".")
+    if os.path.isdir(path) or os.fspath(target or "").endswith(("/", os.sep)):
+        path /= f"{name}-{{ftype}}.gguf"
+    path = Path(str(path).replace("{ftype}", outtype))
+    sources = {tensor.path for tensor in checkpoint.tensors.values()} | {checkpoint.path}
+    sources |= {user_path(tokenizer)} if tokenizer else set()
+    check_replaceable(path, "a GGUF file", MAGIC, sources)
+
+    if tokenizer is not None or not vocabulary.is_in(checkpoint.settings):
+        metadata = {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
+        metadata |= _tokenizer_metadata(checkpoint, tokenizer, size)
+        # The roles have room for three end tokens, and a file with no tokenizer has no roles.
+        metadata[STOP_LIST] = sorted(x for x in checkpoint.stop_tokens if 0 <= x < size)
+    gguf_writer.write(path, metadata, entries, report)
+    return path
+
+
+def _name(source: Location) -> str:
+    path = Path(os.path.abspath(user_path(source)))
+    if path.is_file() and reading.is_part_of_folder(path):
+        return path.parent.name
+    return path.stem if path.is_file() else path.name
+
+
+def _skipped(name: str, stored: StoredTensor) -> Weight:
+    return Weight(stored, is_matrix=len(stored.shape) > 1 and name.endswith(".weight"))
+
+
+def _tokenizer_metadata(
+    checkpoint: Checkpoint, source: Location | None, size: int
+) -> dict[str, Any]:
+    found = tokenizer_source.find_vocabulary(checkpoint, source)
+    if found is None:
+        _log.warning("found no tokenizer, so the file takes only token ids; --tokenizer adds one")
+        return {"tokenizer.ggml.model": "none", f"{checkpoint.architecture}.vocab_size": size}
+    return _with_ends(found.padded(size), checkpoint.stop_tokens).metadata()
+
+
+def _with_ends(found: Vocabulary, stop_tokens: frozenset[int]) -> Vocabulary:
+    """A model's configuration may name end tokens that its tokenizer does not."""
+    marked = {found.roles.get(role) for role in ("eos", "eot", "eom")}
+    ends = sorted(token for token in stop_tokens - marked if 0 <= token < len(found.tokens))
+    free_roles = [role for role in ("eos", "eot", "eom") if role not in found.roles]
+    return dataclasses.replace(found, roles=found.roles | dict(zip(free_roles, ends)))

@@ -1,0 +1,154 @@
+"""What runs in a worker. It keeps no account of sequences, and does as the driver says."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.formats.checkpoint import Checkpoint
+from ggpy.llm.cache.pools import Pools
+from ggpy.llm.checkpoint import identity, reading
+from ggpy.llm.distributed import heartbeat
+from ggpy.llm.distributed.parts import Part, survey
+from ggpy.llm.engine.runner import Runner
+from ggpy.llm.engine.step import Logits, Step
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
+from ggpy.runtime import discovery
+
+# Smaller than one device would take, so that a prompt or a batch is in several stages at once.
+_LARGEST_HOST_STEP, _LARGEST_GPU_STEP = 64, 256
+
+Key = tuple[int, int, Logits]
+
+
+class Recipe(NamedTuple):
+    """All that `llm.load` needs to make the same model in another process."""
+
+    source: str
+    architecture: str
+    build: Callable[[Loader], Network]
+    fingerprint: object
+    context: int | None
+    sequences: int
+    options: dict[str, Any]
+
+
+class StepSummary(NamedTuple):
+    backend: str
+    pattern: str | None
+    ops: list[str]
+
+
+def fingerprint(checkpoint: Checkpoint) -> object:
+    """Tells files apart by their settings, shapes and samples, without reading them whole."""
+    layout = {name: (each.dtype, each.shape) for name, each in checkpoint.tensors.items()}
+    return layout, identity.sketch(checkpoint)
+
+
+class Stage:
+    """Calls come in the driver's order, through `answer` or `obey`."""
+
+    def __init__(self, heartbeat_key: str | None = None) -> None:
+        if heartbeat_key:
+            heartbeat.start(heartbeat_key)
+        self._failure: Exception | None = None
+        self._runs = 0
+
+    def answer(self, method: str, *arguments: Any) -> Any:
+        """For what the driver waits for, and can go on without."""
+        if self._failure:
+            raise self._failure
+        return getattr(self, method)(*arguments)
+
+    def obey(self, method: str, *arguments: Any) -> Any:
+        """For what the driver takes as done. After a failure here, no state can be trusted."""
+        try:
+            return self.answer(method, *arguments)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def ping(self) -> int:
+        return self._runs
+
+    def load(self, recipe: Recipe, layers: range, cpus: int) -> int:
+        """Returns the most tokens that a step should take."""
+        options = dict(recipe.options)
+        if not options.get("threads") and cpus < (os.cpu_count() or 1):
+            options["threads"] = cpus  # it shares its node
+        gg.compile([], **options)
+        checkpoint = reading.read(recipe.source, [recipe.architecture])
+        if fingerprint(checkpoint) != recipe.fingerprint:
+            raise gg.FileError(f"{recipe.source}: a worker has another model there")
+        loader = Loader(checkpoint, exact=options.get("precision") == "exact")
+        network = recipe.build(loader)
+        contents = survey(network, loader.pools)[layers.start : layers.stop]
+        self._all_pools = loader.pools
+        self._part = Part(**vars(network), own=layers, pools=loader.pools)
+        pools = [pool for each in contents for pool in each.pools]
+        weights = list(set[gg.Tensor]().union(*(each.weights for each in contents)))
+        runner = self._runner = Runner(
+            self._part, pools, weights, recipe.context, recipe.sequences, options
+        )
+        runner.files = identity.mapped_files(checkpoint)
+        runner.copier.prepare()
+        on_a_host = discovery.listed(options["backend"])[0].host
+        return min(runner.largest_step, _LARGEST_HOST_STEP if on_a_host else _LARGEST_GPU_STEP)
+
+    def prepare(self, key: Key) -> None:
+        self._step(key)
+
+    def describe(self, key: Key) -> tuple[str, list[StepSummary]]:
+        plan = self._step(key).plan
+        return plan.explain(), [StepSummary(x.backend, x.pattern, x.ops) for x in plan.steps]
+
+    def run(
+        self,
+        number: int,
+        key: Key,
+        inputs: tuple[list[int], list[int], list[int]],
+        handed: Sequence[np.ndarray],
+    ) -> Any:
+        if number != self._runs:  # Ray drops a call whose input was lost
+            raise gg.BackendError("the activations of a step were lost on their way")
+        self._runs += 1
+        step = self._step(key)
+        step.hand(handed)
+        return self._runner.run(step, *inputs)
+
+    def grow(self, shelf: bool, slots: int, length: int, taken: set[int]) -> None:
+        pools = self._pools(shelf)
+        pools.taken = taken
+        # They are larger than the driver knows if another stage once failed to grow.
+        self._runner.grow(pools, max(slots, pools.slots), max(length, pools.length))
+
+    def clear(self, slot: int) -> None:
+        self._runner.copier.clear(slot)
+
+    def fork(self, slot: int, to: int, length: int) -> None:
+        self._runner.copier.fork(slot, to, length)
+
+    def shelve(self, slot: int, to: int) -> None:
+        self._runner.copier.shelve(slot, self._runner.shelf, to)
+
+    def rewind(self, slot: int, length: int, snapshot: int | None) -> None:
+        self._runner.copier.rewind(slot, length, self._runner.shelf, snapshot)
+
+    def read(self, shelf: bool, pool: int, index: Any) -> np.ndarray:
+        return self._pools(shelf).states[self._all_pools[pool]].read(index)
+
+    def write(self, shelf: bool, pool: int, values: np.ndarray, index: Any) -> None:
+        pools = self._pools(shelf)
+        if self._all_pools[pool].per_token:
+            pools.written[index[0]] = max(pools.written[index[0]], len(values))
+        pools.states[self._all_pools[pool]].write(values, index)
+
+    def _pools(self, shelf: bool) -> Pools:
+        return self._runner.shelf if shelf else self._runner.pools
+
+    def _step(self, key: Key) -> Step:
+        sequences, tokens, logits = key
+        return self._runner.step(sequences, tokens, logits if self._part.is_last else "all")

@@ -1,0 +1,1 @@
+"""Running sequences: the model runner, sampling, rollback and saving."""

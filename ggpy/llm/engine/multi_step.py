@@ -1,0 +1,123 @@
+"""Decoding in bursts: the device chooses each token and feeds it back, and the host reads many."""
+
+import math
+import time
+
+import numpy as np
+
+import ggpy as gg
+from ggpy import Tensor
+from ggpy.llm.engine.runner import Runner
+from ggpy.llm.engine.sampling import Sampler
+from ggpy.llm.engine.sequence import Sequence, feed_relayed
+from ggpy.rounding import ceil_div, power_above, power_below
+
+LONGEST_BURST = 16
+BURST_SECONDS = 0.02
+"""So that text still streams smoothly, and little is computed past an end token."""
+MOST_CANDIDATES = 256
+_LONGEST_SORT = 1024  # a GPU sorts a row with one block of threads
+_MOST_IDS = 2**24  # they pass through F32
+
+
+class Bursts:
+    """One for a model. Nothing in it outlasts a burst, so generators may take turns."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._chosen = gg.state(np.zeros((LONGEST_BURST, 2), np.float32), name="chosen")
+        self._plans: dict[int, gg.Plan] = {}
+        self._length = 1
+
+    def suits(self, sampler: Sampler) -> bool:
+        vocabulary = self._runner.network.vocabulary
+        few = sampler.most_candidates(vocabulary) <= MOST_CANDIDATES
+        few = few and not sampler.penalises  # the graph of `choose` has no penalty
+        return few and vocabulary <= _MOST_IDS and self._runner.on_one_accelerator
+
+    def _prepare(self, sampler: Sampler) -> gg.Plan:
+        """Build both plans of a token, and return the one that chooses it."""
+        runner = self._runner
+        count = sampler.most_candidates(runner.network.vocabulary)
+        with runner.lock:
+            runner.step(1, 1, "relayed")
+            if count not in self._plans:
+                choice = choose(runner.relay.logits[0], count)
+                chosen = gg.set_rows(self._chosen, choice[None], gg.input("place", (1,), "i32"))
+                updates = {runner.relay.token: choice[None, :1], self._chosen: chosen}
+                self._plans[count] = gg.compile([], updates=updates, **runner.options)
+            return self._plans[count]
+
+    def run(
+        self, sequence: Sequence, token: int, sampler: Sampler, most: int
+    ) -> list[tuple[int, float]]:
+        """Feed a token and then those that follow. Returns each new one, and the best logit."""
+        runner = self._runner
+        with runner.lock:
+            runner.reserve_length(len(sequence) + 1)
+            count = min(most, self._length)
+            if runner.pools.caches:  # they grow at the same token, however the bursts fall
+                count = min(count, runner.pools.length - len(sequence))
+            plan, start = self._prepare(sampler), time.perf_counter()
+            runner.relay.token.write(token)
+            for place in range(count):
+                feed_relayed(sequence)
+                plan(**inputs(plan, sampler), place=np.array([place], np.int32))
+            chosen = self._chosen.read(slice(count)).tolist()
+            fitting = BURST_SECONDS * count / max(time.perf_counter() - start, 1e-9)
+            self._length = max(min(int(fitting), LONGEST_BURST), 1)
+        return [(int(token), best) for token, best in chosen]
+
+
+def inputs(plan: gg.Plan, sampler: Sampler) -> dict[str, np.ndarray]:
+    """What a plan of `choose` takes for one token."""
+    if "settings" not in plan.inputs:  # it has one candidate
+        return {}
+    limits = np.finfo(np.float32)
+    sharpness = 1 / sampler.temperature if sampler.temperature else 1.0
+    sharpness = min(max(sharpness, float(limits.tiny)), float(limits.max))  # never 0 * inf
+    top_p = sampler.top_p if sampler.top_p < 1 else 2  # whatever the rounding of the sums
+    return {"settings": np.array([sharpness, top_p, sampler.min_p, sampler.draw()], np.float32)}
+
+
+def choose(logits: Tensor, count: int) -> Tensor:
+    """`Sampler.choose` as a graph: the token, and the best logit, for which NaN counts as inf."""
+    values, ids = _largest(gg.where(gg.equal(logits, logits), logits, math.inf), count)
+    if count == 1:
+        return gg.concat(ids, values)
+    settings = gg.input("settings", (4,))
+    sharpness, top_p, min_p, draw = (settings[at] for at in range(4))
+    gaps = values - values[:1]
+    odds = gg.exp(gaps)
+    masses = gg.cumsum(odds)
+    likely = gg.less(gg.pad(masses[:-1], [(1, 0)]), top_p * masses[-1]) * (1 - gg.less(odds, min_p))
+    weights = gg.where(likely, gg.exp(gaps * sharpness), 0.0)
+    totals = gg.cumsum(weights)
+    # Where none is reached, as with a top-p of 0, the first place wins.
+    reached = gg.less(draw * totals[-1], totals) * gg.less(0.0, weights)
+    return gg.concat(_rows(ids, 1, gg.argmax(reached[None])), values[:1])
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest values in order, and their places, from short sorts.
+
+    They all lie in the `count` groups that have the largest maxima.
+    """
+    ids = gg.arange(values.size)
+    while values.size > _LONGEST_SORT:
+        balanced = power_below(math.isqrt(values.size // count))
+        width = max(balanced, power_above(ceil_div(values.size, _LONGEST_SORT)))
+        if spare := -values.size % width:
+            values, ids = gg.concat(values, gg.fill((spare,), -math.inf)), gg.pad(ids, [(0, spare)])
+        groups = _ranking(gg.max_rows(values.reshape(-1, width))[:, 0], count)
+        values, ids = _rows(values, width, groups), _rows(ids, width, groups)
+    places = _ranking(values, count)
+    return _rows(values, 1, places), _rows(ids, 1, places)
+
+
+def _ranking(values: Tensor, count: int) -> Tensor:
+    return gg.argmax(values[None]) if count == 1 else gg.top_k(values, count)
+
+
+def _rows(values: Tensor, width: int, rows: Tensor) -> Tensor:
+    return gg.get_rows(values.reshape(-1, width), rows).reshape(-1)

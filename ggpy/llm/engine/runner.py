@@ -1,0 +1,193 @@
+"""Fits feeds and batches of any size to a few sizes of step, and keeps the pools large enough."""
+
+import logging
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.llm.cache.copier import Copier
+from ggpy.llm.cache.pools import Pool, Pools, slots_for
+from ggpy.llm.engine.fitting import USUAL_LENGTH, Wish, fit
+from ggpy.llm.engine.sampler_buffers import Relay
+from ggpy.llm.engine.step import Logits, Step
+from ggpy.llm.layers.network import Network
+from ggpy.rounding import power_above
+from ggpy.runtime.budget import Budget, NoRoomError
+from ggpy.system.forks import pause_for_forks
+from ggpy.system.mapped import MappedFile, unchanged
+
+_log = logging.getLogger("ggpy.load")
+
+_MOST_PADDING = 64  # past this, two steps cost less than one padded step
+_FIRST_CACHE_LENGTH = 512
+
+
+class Piece(NamedTuple):
+    """The part of a feed that one step takes."""
+
+    step: Step
+    tokens: list[int]
+
+
+class Runner:
+    """Callers hold `lock`, as all of a model's sequences share its pools and plans."""
+
+    def __init__(
+        self,
+        network: Network,
+        pools: list[Pool],
+        weights: list[gg.Tensor],
+        context: int | None,
+        sequences: int,
+        options: dict[str, Any],
+    ) -> None:
+        self._set_up(network, pools, context)
+        self.relay = Relay(network.vocabulary)
+        self._budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
+        self._budget.make_room = self._steps.clear
+        self._budget.advice = "; load the model with the sequences= and context= that it will have"
+        self.options: dict[str, Any] = options | {"budgets": self._budget}
+        wish = Wish(sequences, context or self._within_context(USUAL_LENGTH))
+        homes, self.largest_step = fit(self._budget, network, self.pools, weights, wish)
+        self.copier = Copier(self.pools, homes, self.options)
+        pause_for_forks(self.lock)
+
+    def _set_up(self, network: Network, pools: list[Pool], context: int | None) -> None:
+        if context and network.context and context > network.context:
+            _log.warning("the model was trained on %d tokens, not %d", network.context, context)
+        self.network = network
+        self.context = context or network.context
+        self.lock = threading.RLock()
+        self.files: list[MappedFile] = []  # that the weights lie in
+        self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
+        self.can_overflow = any(pool.dtype is np.float16 for pool in self.pools.caches)
+        self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
+        self._steps: dict[tuple[int, int, Logits], Step] = {}
+
+    @property
+    def on_one_accelerator(self) -> bool:
+        """Otherwise the host takes part in every step."""
+        budget = self._budget
+        used = {budget.backends[0], *budget.pins.values(), *(budget.homes or {}).values()}
+        return len(used) == 1 and not used.pop().host
+
+    def take_slot(self) -> int:
+        (slot,) = self.pools.free_slots(1)
+        self._reserve_slots(slot + 1)
+        self.copier.prepare()
+        self.copier.clear(slot)
+        self.pools.taken.add(slot)
+        return slot
+
+    def take_shelf_slot(self) -> int:
+        self.reserve_shelf(1)
+        (slot,) = self.shelf.free_slots(1)
+        self.shelf.taken.add(slot)
+        return slot
+
+    def reserve_shelf(self, count: int) -> None:
+        if (needed := len(self.shelf.taken) + count) > self.shelf.slots:
+            self.grow(self.shelf, power_above(needed), 0)
+
+    def check_room(self, length: int, more: int) -> None:
+        if self.context is not None and length + more > self.context:
+            raise gg.Error(
+                f"context: {length} tokens and {more} more do not fit in {self.context}; "
+                "load the model with a larger context"
+            )
+
+    def reserve_length(self, length: int) -> None:
+        if length > self.pools.length and self.pools.caches:
+            self.grow(self.pools, self.pools.slots, self._within_context(power_above(length)))
+
+    def split(self, start: int, count: int) -> list[int]:
+        """How many tokens each step of a feed takes. The caches grow once, for all of them."""
+        self.check_room(start, count)
+        sizes, end = [], start
+        while count:
+            width = min(power_above(count), self.largest_step)
+            # Padding is written to the caches too, so it must fit in the context.
+            overflows = self._within_context(start + width) < start + width
+            if width - count > _MOST_PADDING or (width > count and overflows):
+                width //= 2
+            sizes.append(min(width, count))
+            start, count, end = start + sizes[-1], count - sizes[-1], start + width
+        self.reserve_length(end)
+        return sizes
+
+    def pieces(self, start: int, tokens: list[int], logits: Logits) -> list[Piece]:
+        """A feed with all its plans built, so that it cannot fail half way."""
+        pieces, done = [], 0
+        for size in self.split(start, len(tokens)):
+            done += size
+            wanted = "none" if logits != "all" and done < len(tokens) else logits
+            try:
+                step = self.step(1, power_above(size), wanted)
+            except NoRoomError:
+                if size == 1:
+                    raise
+                break
+            pieces.append(Piece(step, tokens[done - size : done]))
+        else:
+            return pieces
+        self.largest_step = power_above(size) // 2
+        _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
+        pieces.clear()
+        return self.pieces(start, tokens, logits)
+
+    def step(self, sequences: int, tokens: int, logits: Logits) -> Step:
+        key = (sequences, tokens, logits)
+        if key not in self._steps:
+            self._reserve_slots(sequences)
+            with unchanged(self.files):  # a device takes its weights now
+                step = self._new_step((sequences, tokens), logits)
+            self._steps[key] = step
+        step = self._steps[key]
+        for file in step.files:
+            file.check()
+        return step
+
+    def run(self, step: Step, slots: list[int], starts: list[int], tokens: list[int]) -> Any:
+        """As `Step.run`, with a batch padded by free slots. The result is for `wait`."""
+        sequences, width = step.shape
+        if spare := sequences - len(slots):
+            slots, starts = slots + self.pools.free_slots(spare), starts + [0] * spare
+        if self.pools.caches:
+            written = self.pools.written
+            for slot, start in zip(slots, starts):
+                if written[slot] < start + width:
+                    written[slot] = start + width
+        result = step.run(slots, starts, tokens)
+        for file in step.files:
+            file.check()
+        return result
+
+    def wait(self, result: Any) -> np.ndarray | None:
+        """The logits of a run, with their padding. This alone is called without the lock."""
+        return result[0] if result else None
+
+    def grow(self, pools: Pools, slots: int, length: int) -> None:
+        if pools is self.pools:
+            self._steps.clear()  # they hold the old states
+        self.copier.forget(pools)
+        pools.grow(slots, length, self._budget)
+        if self.pools.taken:
+            self.copier.prepare()
+
+    def _reserve_slots(self, sequences: int) -> None:
+        slots = slots_for(sequences)
+        if slots > self.pools.slots:
+            self.grow(self.pools, slots, self.pools.length)
+
+    def _new_step(self, shape: tuple[int, int], logits: Logits) -> Step:
+        step = Step(self.network, self.pools, self.relay, shape, logits, self.options)
+        backends = (*self._budget.backends, *self._budget.pins.values())
+        with_copies = {backend.name for backend in backends if not backend.host}
+        if any(each.backend not in with_copies for each in step.plan.steps):
+            step.files = self.files
+        return step
+
+    def _within_context(self, length: int) -> int:
+        return length if self.context is None else min(length, self.context)

@@ -1,0 +1,148 @@
+"""The file of a saved sequence: safetensors, with a JSON header. Later releases must open it."""
+
+import json
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.formats.checkpoint import Settings
+from ggpy.formats.files import map_file
+from ggpy.llm.cache import overflow
+from ggpy.llm.checkpoint.identity import Identity as Identity
+from ggpy.llm.checkpoint.identity import difference
+from ggpy.llm.checkpoint.identity import identify as identify
+from ggpy.llm.engine.runner import Runner
+from ggpy.system.files import user_path, write_bytes
+
+VERSION = 2
+"""Version 1 differs only in that it recorded less of the model."""
+_MARK = "ggpy.sequence"  # the key of the version, among the file's metadata
+_LONGEST_HEADER = 100_000_000  # that safetensors reads
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A sequence on the host. States are flat, and caches come in the order of their layers."""
+
+    length: int
+    history: int
+    earliest: int  # the shortest that a rollback can make it
+    tokens: list[int]  # those after the first snapshot
+    state: np.ndarray
+    caches: list[np.ndarray]
+    snapshots: dict[int, np.ndarray]  # by position, rising
+
+
+def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
+    checksum = zlib.crc32(header.encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).data, checksum)
+    return f"{checksum:08x}"
+
+
+def _as_path(who: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise gg.FileError(f"{who}: expected a path, got {path!r}")
+    return user_path(path)
+
+
+def write(path: str | os.PathLike[str], identity: Identity, saved: Saved) -> None:
+    import safetensors.numpy
+
+    path = _as_path("save", path)
+    numbers = {"length": saved.length, "history": saved.history, "earliest": saved.earliest}
+    header = json.dumps(numbers | {"snapshots": list(saved.snapshots)} | identity)
+    arrays = {"state": saved.state, "tokens": np.array(saved.tokens, np.int32)}
+    arrays |= {f"cache.{index}": rows for index, rows in enumerate(saved.caches)}
+    arrays |= {f"snapshot.{position}": state for position, state in saved.snapshots.items()}
+    metadata = {_MARK: str(VERSION), "header": header, "checksum": _checksum(header, arrays)}
+    write_bytes(path, safetensors.numpy.save(arrays, metadata), "a saved sequence", _is_saved)
+
+
+def _is_saved(file: BinaryIO) -> bool:
+    """Even a damaged one, as long as its header has the mark. Weights are safetensors too."""
+    size = int.from_bytes(file.read(8), "little")
+    return size <= _LONGEST_HEADER and f'"{_MARK}":'.encode() in file.read(size)
+
+
+def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Saved:
+    """A file's sequence, which is sure to fit the runner's model."""
+    path = _as_path("restore", path)
+    header, arrays = _read_file(path)
+    if how := difference(header.values, identity):
+        raise gg.FileError(f"{path}: saved from another model: {how}")
+    try:
+        saved = Saved(
+            length=header.get("length", int),
+            history=header.get("history", int),
+            earliest=header.get("earliest", int),
+            tokens=arrays.pop("tokens").tolist(),
+            state=arrays.pop("state"),
+            caches=[arrays.pop(f"cache.{index}") for index in range(len(runner.pools.caches))],
+            snapshots={at: arrays.pop(f"snapshot.{at}") for at in header.get("snapshots", list)},
+        )
+        fits = not arrays and _fits(saved, runner)
+    except (KeyError, TypeError):
+        fits = False
+    if not fits:
+        raise gg.FileError(f"{path}: its states, caches or history do not fit this model")
+    if runner.context is not None and saved.length > runner.context:
+        raise gg.FileError(
+            f"{path}: its {saved.length} tokens do not fit in a context of {runner.context}; "
+            "load the model with a larger context"
+        )
+    if not all(overflow.fits(x, pool.dtype) for x, pool in zip(saved.caches, runner.pools.caches)):
+        raise gg.FileError(
+            f"{path}: a key or a value in it is beyond the F16 cache's limit of 65504; "
+            'load the model with precision="exact", which keeps caches in F32'
+        )
+    return saved
+
+
+def _read_file(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
+    import safetensors
+
+    map_file(path)  # refuses what is missing, empty or no regular file
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if _MARK not in metadata:
+                raise gg.FileError(f"{path}: not a saved sequence")
+            if metadata[_MARK] not in map(str, range(1, VERSION + 1)):
+                raise gg.FileError(
+                    f"{path}: a saved sequence of version {metadata[_MARK][:20]}; "
+                    f"this ggpy reads versions 1 to {VERSION}"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["header"], arrays) != metadata["checksum"]:
+            raise gg.FileError(f"{path}: damaged: its checksum does not match")
+        return Settings(path, dict(json.loads(metadata["header"]))), arrays
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise gg.FileError(f"{path}: damaged, or not a saved sequence: {error}") from error
+
+
+def _fits(saved: Saved, runner: Runner) -> bool:
+    pools, positions = runner.pools, list(saved.snapshots)
+    states = [saved.state, *saved.snapshots.values()]
+    if positions:
+        can_go_back = (
+            all(type(at) is int and 0 <= at <= saved.length for at in positions)
+            and positions == sorted(positions)
+            and positions[0] <= saved.earliest
+            and len(saved.tokens) == saved.length - positions[0]
+        )
+    else:
+        can_go_back = not saved.tokens and (saved.earliest == saved.length or not pools.recurrent)
+    return (
+        can_go_back
+        and max(saved.length - saved.history, 0) <= saved.earliest <= saved.length
+        and all(type(x) is int and 0 <= x < runner.network.vocabulary for x in saved.tokens)
+        and all(state.shape == (pools.recurrent_size,) for state in states)
+        and all(x.shape == (saved.length, *p.shape) for x, p in zip(saved.caches, pools.caches))
+    )

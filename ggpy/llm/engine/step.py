@@ -1,0 +1,84 @@
+"""A network compiled for one size of step, and the filling of its inputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.llm.cache import overflow
+from ggpy.llm.cache.pools import Pools
+from ggpy.llm.engine.sampler_buffers import Relay
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.network import Network
+from ggpy.system.mapped import MappedFile
+
+Logits = Literal["last", "all", "none", "probe", "relayed"]
+"""A probe is one number in place of the last logits, which is NaN if they would be.
+
+A relayed step takes its token from the relay, and leaves its logits there.
+"""
+HANDED = "handed."
+"""Starts the names of the inputs that come from an earlier stage."""
+
+
+class Step:
+    def __init__(
+        self,
+        network: Network,
+        pools: Pools,
+        relay: Relay,
+        shape: tuple[int, int],
+        logits: Logits,
+        options: dict[str, Any],
+    ) -> None:
+        batch = Batch(pools, *shape)
+        if logits == "relayed":
+            batch.tokens = relay.ids
+        elif logits == "probe":
+            network = dataclasses.replace(network, head=overflow.probe)
+        outputs = network.outputs(batch, logits)
+        if logits == "relayed":
+            batch.updates[relay.logits] = outputs.pop()
+        self.plan = gg.compile(outputs, updates=batch.updates, **options)
+        self.shape = shape
+        self.files: Sequence[MappedFile] = ()  # that a run may read weights from
+        self._cache_length = pools.length
+        self._offsets = np.arange(shape[1], dtype=np.int32)
+        # Made once and only for the inputs in use, as this is on the path of every token.
+        self._inputs = {
+            name: np.zeros(x.shape, np.int32)
+            for name, x in self.plan.inputs.items()
+            if not name.startswith(HANDED)
+        }
+        self._flat = [(name, array.reshape(-1)) for name, array in self._inputs.items()]
+
+    def hand(self, arrays: Sequence[np.ndarray]) -> None:
+        """Give the next run the outputs of the stage before."""
+        named = ((f"{HANDED}{at}", array) for at, array in enumerate(arrays))
+        self._inputs.update((name, array) for name, array in named if name in self.plan.inputs)
+
+    def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> tuple[np.ndarray, ...]:
+        """`tokens` are those of one sequence, or one for each; padding follows them."""
+        for name, array in self._flat:
+            match name:
+                case "tokens":
+                    array[:] = tokens + [0] * (len(array) - len(tokens))
+                case "slots":
+                    array[:] = slots
+                case "positions":
+                    array[:] = self._counted_from(starts)
+                case "cache_rows":
+                    rows = [slot * self._cache_length + at for slot, at in zip(slots, starts)]
+                    array[:] = self._counted_from(rows)
+                case "lengths":
+                    array[0] = len(tokens)
+                case "last_rows":
+                    array[0] = len(tokens) - 1
+                case _:
+                    raise gg.Error(f"the model has an input {name!r}, which is none of `Batch`'s")
+        return self.plan.run(self._inputs)
+
+    def _counted_from(self, starts: list[int]) -> list[int] | np.ndarray:
+        return starts if len(self._offsets) == 1 else self._offsets + starts[0]

@@ -1,0 +1,129 @@
+"""The frame of a pre-norm decoder, and the parts of attention that several architectures share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ggpy as gg
+from ggpy import Tensor
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.blocks import Embedding, Linear, RmsNorm, split
+from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.variants import refuse_variants
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    eps: float
+
+
+def read_sizes(file: Loader) -> Sizes:
+    settings = file.settings
+    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
+    kv_heads = settings.size("attention.head_count_kv", heads)
+    if heads % kv_heads:
+        raise settings.error("attention.head_count_kv", f"it must divide the {heads} heads")
+    head_size = settings.size("attention.key_length", width // heads)
+    settings.allow_only("attention.value_length", head_size)
+    eps = settings.positive("attention.layer_norm_rms_epsilon")
+    return Sizes(width, heads, kv_heads, head_size, eps)
+
+
+class Rope:
+    def __init__(self, file: Loader, head_size: int, mode: str) -> None:
+        settings = file.settings
+        self.size = settings.size("rope.dimension_count", head_size)
+        if self.size % 2 or self.size > head_size:
+            raise settings.error("rope.dimension_count", f"expected even, and {head_size} at most")
+        self.mode = mode
+        self.base = settings.positive("rope.freq_base", 10000.0)
+        self.scaling = _read_scaling(file)
+        name = "rope_freqs.weight"
+        self.factors = file.vector(name, self.size // 2) if name in file else None
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        options = {"factors": self.factors, "freq_base": self.base, **self.scaling}
+        return gg.rope(x, positions, self.size, self.mode, **options)
+
+
+def _read_scaling(file: Loader) -> dict[str, Any]:
+    settings = file.settings
+    settings.allow_only("rope.scaling.type", "none", "linear", "yarn")
+    settings.allow_only("rope.scaling.attn_factor", 1)
+    kind = settings.get("rope.scaling.type", str, "linear")
+    # Older files have the second name, and a factor of 0 means none.
+    key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
+    if kind == "none" or not settings.get(key, float, 0):
+        return {}
+    scaling = {"freq_scale": 1 / settings.positive(key)}
+    if kind == "linear":
+        return scaling
+    for option in ("ext_factor", "attn_factor", "log_multiplier"):
+        settings.allow_only(f"rope.scaling.yarn_{option}")
+    context = settings.size("context_length")
+    return scaling | {
+        "ext_factor": 1.0,
+        "n_ctx_orig": settings.size("rope.scaling.original_context_length", context),
+        "beta_fast": settings.positive("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": settings.positive("rope.scaling.yarn_beta_slow", 1.0),
+    }
+
+
+class Qkv:
+    """The projections to queries, keys and values, which a file may have as one matrix."""
+
+    def __init__(
+        self, file: Loader, name: str, width: int, query_width: int, kv_width: int
+    ) -> None:
+        self.widths = (query_width, kv_width, kv_width)
+        is_fused = f"{name}_qkv.weight" in file
+        outputs = {"qkv": sum(self.widths)} if is_fused else dict(zip("qkv", self.widths))
+        self.parts = [Linear(file, f"{name}_{part}", width, n) for part, n in outputs.items()]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        parts = [part(x) for part in self.parts]
+        return split(parts[0], *self.widths) if len(parts) == 1 else parts
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer_norm: RmsNorm
+    mixer: Callable[[Tensor, Batch], Tensor]  # attention, or whatever else looks at other tokens
+    feed_forward_norm: RmsNorm
+    feed_forward: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x + self.mixer(self.mixer_norm(x), batch)
+        return x + self.feed_forward(self.feed_forward_norm(x))
+
+
+def decoder(file: Loader, layer: Callable[[int], Layer], width: int, eps: float) -> Network:
+    """An embedding, `layer(index)` for each block, and a head that may be tied."""
+    refuse_variants(file)
+    embedding = Embedding(file, width)
+    layers = [layer(index) for index in range(_count_layers(file))]
+    norm = RmsNorm(file, "output_norm", width, eps)
+    is_tied = "output.weight" not in file
+    output = embedding.table if is_tied else file.matrix("output.weight", *embedding.table.shape)
+    return Network(
+        embedding.vocabulary,
+        embed=embedding,
+        layers=layers,
+        head=lambda x: gg.mul_mat(output, norm(x)),
+        context=file.settings.size("context_length"),
+    )
+
+
+def _count_layers(file: Loader) -> int:
+    """The last blocks may only draft further tokens (MTP), and have no part in the logits."""
+    settings = file.settings
+    blocks, drafting = settings.size("block_count"), settings.get("nextn_predict_layers", int, 0)
+    if not 0 <= drafting < blocks:
+        raise settings.error("nextn_predict_layers", f"expected fewer than the {blocks} blocks")
+    file.skip_blocks(range(blocks - drafting, blocks))
+    return blocks - drafting

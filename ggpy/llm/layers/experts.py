@@ -1,0 +1,78 @@
+"""A mixture of SwiGLU experts, of which each token reads only those that its router chooses."""
+
+import functools
+import operator
+
+import ggpy as gg
+from ggpy import Tensor
+from ggpy.llm.layers.loader import Loader
+
+SMALLEST_TOTAL = 2.0**-14  # the least normal F16, where llama.cpp clamps a sum of weights
+
+
+class Router:
+    """Returns `(ids, weights)`, both `[..., chosen]`. Weights are a softmax over the chosen."""
+
+    gating: tuple[int, ...] = (0, 1)  # GGUF's numbers for "not stated" and for a softmax
+
+    def __init__(self, file: Loader, name: str, width: int) -> None:
+        settings = file.settings
+        settings.allow_only("expert_group_count", 0, 1)
+        settings.allow_only("expert_gating_func", *self.gating)
+        settings.allow_only("expert_weights_norm", True)
+        settings.allow_only("norm_top_k_prob", True)  # Ollama's name for the same
+        self.count, self.chosen = settings.size("expert_count"), settings.size("expert_used_count")
+        if self.chosen > self.count:
+            raise settings.error("expert_used_count", f"there are only {self.count} experts")
+        has_scale = settings.get("expert_weights_scale", float, 0.0)  # 0 means none
+        self.scale = settings.positive("expert_weights_scale") if has_scale else 1.0
+        self.weight = file.matrix(f"{name}.ffn_gate_inp.weight", self.count, width)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        ids, weights = self.choose(gg.mul_mat(self.weight, x))
+        return ids, weights if self.scale == 1 else weights * self.scale
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        ids = gg.top_k(logits, self.chosen)
+        return ids, gg.soft_max(_pick(logits, ids))
+
+
+class SigmoidRouter(Router):
+    """Scores each expert by itself. A bias sways the choice, and not the weights."""
+
+    gating = (2,)
+
+    def __init__(self, file: Loader, name: str, width: int) -> None:
+        super().__init__(file, name, width)
+        self.bias = file.vector(f"{name}.exp_probs_b.bias", self.count)
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = gg.sigmoid(logits)
+        ids = gg.top_k(scores + self.bias, self.chosen)
+        weights = _pick(scores, ids)
+        return ids, weights / gg.maximum(gg.sum_rows(weights), SMALLEST_TOTAL)
+
+
+class Experts:
+    def __init__(self, file: Loader, name: str, width: int, router: Router) -> None:
+        self.router = router
+        self.down = file.matrix(f"{name}.ffn_down_exps.weight", router.count, width, None)
+        hidden = self.down.shape[-1]
+        is_fused = f"{name}.ffn_gate_up_exps.weight" in file
+        parts = {"gate_up": 2 * hidden} if is_fused else {"gate": hidden, "up": hidden}
+        self.gate_and_up = [
+            file.matrix(f"{name}.ffn_{part}_exps.weight", router.count, rows, width)
+            for part, rows in parts.items()
+        ]
+
+    def __call__(self, x: Tensor, *shared: Tensor) -> Tensor:
+        """The chosen experts' weighted answers, added one by one to those of any shared experts."""
+        ids, weights = self.router(x)
+        hidden = gg.swiglu(*(gg.mul_mat_id(w, x[..., None, :], ids) for w in self.gate_and_up))
+        answers = gg.mul_mat_id(self.down, hidden, ids) * weights[..., None]
+        choices = (answers[..., choice, :] for choice in range(self.router.chosen))
+        return functools.reduce(operator.add, [*shared, *choices])
+
+
+def _pick(scores: Tensor, ids: Tensor) -> Tensor:
+    return gg.get_rows(scores[..., None], ids)[..., 0]

@@ -1,0 +1,116 @@
+"""What an architecture's `build` is given: the file's settings and weights, and new pools."""
+
+import dataclasses
+import logging
+import math
+import re
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.formats import encodings
+from ggpy.formats.checkpoint import Checkpoint, StoredTensor, tensor_error
+from ggpy.llm.cache.pools import Pool
+
+_log = logging.getLogger("ggpy.load")
+
+
+class Loader:
+    """Hands out weights as consts, checking each against the shape that the model expects."""
+
+    def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
+        self.settings = checkpoint.settings
+        self.pools: list[Pool] = []
+        self.consts: list[gg.Tensor] = []
+        self._checkpoint = checkpoint
+        self._exact = exact
+        self._unused = dict(checkpoint.tensors)
+        self._converted_types: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return self._checkpoint.stored_name(name) in self._checkpoint.tensors
+
+    def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
+        """A weight for `mul_mat` or `get_rows`, in its stored type. `None` accepts any size."""
+        self.consts.append(self._matrix(name, self._take_matrix(name, shape)))
+        return self.consts[-1]
+
+    def _matrix(self, name: str, stored: StoredTensor) -> gg.Tensor:
+        """It is read only when a device takes it, as reading may mean joining or converting."""
+        if stored.dtype in gg.dtypes() and stored.dtype != "i32":
+            return gg.const(lambda: stored.data, stored.dtype, stored.shape, name)
+        target = "f32" if stored.dtype == "f64" else self._converted_type(stored)
+        convert = encodings.to_f32 if target == "f32" else encodings.to_q8_0
+        return gg.const(lambda: convert(stored), target, stored.shape, name)
+
+    def vector(self, name: str, *shape: int) -> gg.Tensor:
+        """A weight for elementwise ops, as F32. Files differ in how they fold these."""
+        self.consts.append(gg.const(self.array(name, *shape), name=name))
+        return self.consts[-1]
+
+    def array(self, name: str, *shape: int) -> np.ndarray:
+        """The values of a `vector`, to rearrange before they become a const."""
+        stored = self._take(name)
+        if math.prod(stored.shape) != math.prod(shape) or (
+            len(shape) > 1 and stored.shape[-1] % shape[-1]
+        ):
+            raise _shape_error(stored, shape)
+        return encodings.to_f32(stored).reshape(shape)
+
+    def skip(self, name: str) -> None:
+        """Let the file hold a tensor that the model has no use for."""
+        self._unused.pop(self._checkpoint.stored_name(name), None)
+
+    def skip_blocks(self, indices: range) -> None:
+        """`skip` all the tensors of these blocks."""
+        for name in list(self._unused):
+            if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in indices:
+                del self._unused[name]
+
+    def state(self, name: str, *shape: int) -> Pool:
+        """A recurrent state of this shape for each sequence, starting at zero."""
+        self.pools.append(Pool(name, shape, np.float32, per_token=False))
+        return self.pools[-1]
+
+    def cache(self, name: str, width: int) -> Pool:
+        """A row of `width` values for each token of each sequence."""
+        dtype = np.float32 if self._exact else np.float16
+        self.pools.append(Pool(name, (width,), dtype, per_token=True))
+        return self.pools[-1]
+
+    def finish(self) -> None:
+        """A weight left over means a variant that would run, and give wrong numbers."""
+        for stored in self._unused.values():
+            raise stored.error(
+                f"has no place in ggpy's {self._checkpoint.architecture} with these settings"
+            )
+
+    def _take(self, name: str) -> StoredTensor:
+        stored_name = self._checkpoint.stored_name(name)
+        if name not in self:
+            raise tensor_error(self._checkpoint.path, stored_name, "is missing")
+        self.skip(name)
+        return self._checkpoint.tensors[stored_name]
+
+    def _take_matrix(self, name: str, shape: tuple[int | None, ...]) -> StoredTensor:
+        stored = self._take(name)
+        if len(shape) != len(stored.shape) or not all(
+            size > 0 and wanted in (None, size) for wanted, size in zip(shape, stored.shape)
+        ):
+            raise _shape_error(stored, shape)
+        return stored
+
+    def _converted_type(self, stored: StoredTensor) -> str:
+        target = "f32" if self._exact or stored.shape[-1] % 32 else "q8_0"
+        if stored.dtype not in self._converted_types:
+            row = stored.data[: len(stored.data) // math.prod(stored.shape[:-1])]
+            # So that a type without a decoder is refused now.
+            encodings.to_f32(dataclasses.replace(stored, shape=stored.shape[-1:], data=row))
+            self._converted_types.add(stored.dtype)
+            _log.warning("no kernels for %s weights: converting them to %s", stored.dtype, target)
+        return target
+
+
+def _shape_error(stored: StoredTensor, shape: tuple[int | None, ...]) -> gg.FileError:
+    wanted = str(shape).replace("None", "any")
+    return stored.error(f"has shape {stored.shape}, but the model's settings call for {wanted}")

@@ -1,0 +1,1 @@
+"""Chat templates, which run in a sandbox and keep callers' text as text."""

@@ -1,0 +1,70 @@
+"""Where a model's tokenizer lies: in its own file, beside it, or where the user says."""
+
+import os
+from pathlib import Path
+
+from ggpy.errors import FileError
+from ggpy.formats import gguf
+from ggpy.formats.checkpoint import Checkpoint
+from ggpy.formats.files import map_file
+from ggpy.llm.checkpoint import hub
+from ggpy.llm.tokenizer import token_lists, tokenizer_json, vocabulary
+from ggpy.llm.tokenizer.vocabulary import Vocabulary
+from ggpy.system.files import user_path
+
+_TIKTOKEN_FILE = "tiktoken.model"
+_TIKTOKEN_PATTERNS = {"kimi-linear": "kimi-k2"}
+_FILES = ("tokenizer.json", token_lists.WORLD_FILE, _TIKTOKEN_FILE)
+_WORLD_SIZE = 65536
+
+Source = str | os.PathLike[str] | None
+
+
+def find(checkpoint: Checkpoint, source: Source) -> Vocabulary | Path | None:
+    """The tokenizer that `source` names, or else the model's own. A path is a tokenizer.json."""
+    if isinstance(source, str) and hub.is_name(source):
+        source = hub.fetch_tokenizer(source)
+    if source is not None:
+        path = user_path(source)
+        if os.path.isdir(path):
+            path = _search(path) or path / _FILES[0]
+        return _open(path, checkpoint)
+    if vocabulary.is_in(checkpoint.settings):
+        return vocabulary.read(checkpoint.settings)
+    if checkpoint.tokens_are_bytes:
+        return token_lists.of_bytes(checkpoint.path)
+    if checkpoint.tokenizer_folder and (found := _search(checkpoint.tokenizer_folder)):
+        return _open(found, checkpoint)
+    beside = checkpoint.path.parent / token_lists.WORLD_FILE
+    return _open(beside, checkpoint) if _is_world(checkpoint) and beside.exists() else None
+
+
+def find_vocabulary(checkpoint: Checkpoint, source: Source) -> Vocabulary | None:
+    found = find(checkpoint, source)
+    return tokenizer_json.read(found, _rows(checkpoint)) if isinstance(found, Path) else found
+
+
+def _search(folder: Path) -> Path | None:
+    return next((folder / name for name in _FILES if (folder / name).exists()), None)
+
+
+def _rows(checkpoint: Checkpoint) -> int | None:
+    table = checkpoint.tensors.get(checkpoint.stored_name("token_embd.weight"))
+    return table.shape[0] if table is not None and table.shape else None
+
+
+def _is_world(checkpoint: Checkpoint) -> bool:
+    return checkpoint.architecture.startswith("rwkv") and _rows(checkpoint) == _WORLD_SIZE
+
+
+def _open(path: Path, checkpoint: Checkpoint) -> Vocabulary | Path:
+    if map_file(path)[:4].tobytes() == gguf.MAGIC:
+        metadata = gguf.read(path).settings
+        if not vocabulary.is_in(metadata):
+            raise FileError(f"{path}: this file holds no tokenizer")
+        return vocabulary.read(metadata)
+    if path.name == _TIKTOKEN_FILE:
+        if checkpoint.architecture not in _TIKTOKEN_PATTERNS:
+            raise FileError(f"{path}: the pre-tokenizer of a {checkpoint.architecture} is unknown")
+        return token_lists.read_tiktoken(path, _TIKTOKEN_PATTERNS[checkpoint.architecture])
+    return token_lists.read_world(path) if path.suffix.lower() == ".txt" else path

@@ -1,0 +1,228 @@
+"""A tokenizer.json and the files beside it, translated to GGUF's vocabulary."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ggpy.errors import FileError
+from ggpy.formats.files import map_file, read_text
+from ggpy.llm.tokenizer import pretokenizers
+from ggpy.llm.tokenizer.config import AddedToken, Config, added_token, read_config
+from ggpy.llm.tokenizer.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary, looks_like_control
+
+_MOST_TOKENS = 2_000_000
+_LARGE_NUMBER = re.compile(r":\s*(?:\d{7}|[\d.]+[eE])")
+_ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*(?=\[|null)')
+_SPACE_RULE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_PREFIX_RULE = {"type": "Prepend", "prepend": SPACE}
+
+
+def _text(path: Path) -> str:
+    map_file(path)  # for its checks
+    return read_text(path)
+
+
+def checked_text(path: Path) -> str:
+    """For the `tokenizers` library, which allocates by the largest id, and aborts if it cannot."""
+    text = _text(path)
+    if _LARGE_NUMBER.search(text):  # parsing every file twice would delay the first token
+        try:
+            description = json.loads(text)
+            vocabulary = description["model"]["vocab"]
+            ids = [added["id"] for added in description.get("added_tokens") or []]
+            largest = max([0, *ids, *(vocabulary.values() if isinstance(vocabulary, dict) else ())])
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+        if largest >= _MOST_TOKENS:
+            raise FileError(f"{path}: it has the token id {largest}; ids end at {_MOST_TOKENS:,}")
+    return text
+
+
+def added_tokens(path: Path, text: str) -> list[AddedToken]:
+    return _added_tokens(path, text)[0]
+
+
+def _added_tokens(path: Path, text: str) -> tuple[list[AddedToken], int, int]:
+    """And where their list lies in a tokenizer.json's text, of which nothing else is parsed."""
+    if (key := _ADDED_TOKENS.search(text)) is None:
+        return [], 0, 0
+    try:
+        entries, end = json.JSONDecoder().raw_decode(text, key.end())
+        return [added_token(each, id=each["id"]) for each in entries or []], key.end(), end
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+
+
+def with_added_tokens(path: Path, text: str, config: Config) -> str:
+    """A tokenizer.json's text, with the tokens that only the files beside it name.
+
+    As in transformers, each has its id in the vocabulary, or else the next that is free.
+    """
+    own, start, end = _added_tokens(path, text)
+    tokens = {each["content"]: each for each in own}
+    for each in config.listed:
+        known = tokens.get(each["content"])
+        if known is None or config.lists_flags:
+            tokens[each["content"]] = each | {"id": known["id"] if known else None}
+    for each in config.named:
+        tokens.setdefault(each["content"], each | {"id": None})
+    tokens.pop("", None)
+    if new := [each for each in tokens.values() if each["id"] is None]:
+        try:
+            description = json.loads(text)
+            vocabulary = description["model"]["vocab"]
+            if isinstance(vocabulary, list):
+                vocabulary = {piece: token for token, (piece, _) in enumerate(vocabulary)}
+            free = max([-1, *vocabulary.values(), *(each["id"] for each in own)]) + 1
+        except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+        for each in new:
+            each["id"] = vocabulary.get(each["content"], free)
+            free = max(free, each["id"] + 1)
+        return json.dumps(description | {"added_tokens": list(tokens.values())})
+    return text[:start] + json.dumps(list(tokens.values())) + text[end:] if tokens else text
+
+
+def read(path: Path, rows: int | None = None) -> Vocabulary:
+    """`rows` is the size of the model's embedding, if known. A config may name tokens beyond it."""
+    text, config = _text(path), read_config(path.parent)
+    try:
+        description = json.loads(with_added_tokens(path, text, config))
+        own = {each["content"] for each in added_tokens(path, text)}
+        description["added_tokens"] = [
+            each
+            for each in description.get("added_tokens") or []
+            if rows is None or each["id"] < rows or each["content"] in own
+        ]
+        return _translate(path, description, config)
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
+
+
+def _translate(path: Path, description: dict[str, Any], config: Config) -> Vocabulary:
+    model = description["model"]
+    if model.get("type", "BPE") != "BPE":
+        raise _refusal(path, "model", model["type"])
+    for option in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(option):
+            raise _refusal(path, option, model[option])
+    tokens, kinds = _tokens(path, description)
+    around = _added_around(path, description)
+    added = {each["id"]: each["content"] for each in description["added_tokens"]}
+    common = Vocabulary(
+        path,
+        "gpt2",
+        tokens,
+        kinds,
+        add_bos="bos" in around,
+        add_eos="eos" in around,
+        **config.as_gguf(tokens, added, around),
+    )
+    merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
+    normalizers = _steps(description.get("normalizer"), "normalizers")
+    splitters = _steps(description.get("pre_tokenizer"), "pretokenizers")
+    others = [step for step in normalizers if step["type"] != "NFC"]
+    common = dataclasses.replace(common, nfc=others != normalizers)
+    if model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in splitters):
+        return _sentencepiece(common, merges, others + splitters)
+    if others:
+        raise _refusal(path, "normalizer", others[0])
+    patterns = [pattern for step in splitters for pattern in _patterns(path, step)]
+    pre = pretokenizers.identify(patterns, bool(model.get("ignore_merges")))
+    if pre is None or not any(step["type"] == "ByteLevel" for step in splitters):
+        raise _refusal(path, "pre-tokenizer", splitters)
+    return dataclasses.replace(common, pre=pre, merges=[" ".join(pair) for pair in merges])
+
+
+def _tokens(path: Path, description: dict[str, Any]) -> tuple[list[str], list[int]]:
+    entries = {token: (text, Kind.NORMAL) for text, token in description["model"]["vocab"].items()}
+    entries |= {added["id"]: entry_of(added) for added in description["added_tokens"]}
+    return number_tokens(path, entries)
+
+
+def entry_of(added: AddedToken) -> tuple[str, Kind]:
+    is_control = added["special"] or looks_like_control(added["content"])
+    return added["content"], Kind.CONTROL if is_control else Kind.USER_DEFINED
+
+
+def number_tokens(path: Path, entries: dict[int, tuple[str, Kind]]) -> tuple[list[str], list[int]]:
+    """Texts and kinds in the order of their ids, with unused tokens in the gaps."""
+    if not entries or min(entries) < 0 or max(entries) > 2 * len(entries) + 4096:
+        raise FileError(f"{path}: expected tokens that are numbered from 0 up")
+    rows = [entries.get(token, (f"[PAD{token}]", Kind.UNUSED)) for token in range(max(entries) + 1)]
+    return [text for text, _ in rows], [kind for _, kind in rows]
+
+
+def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    if component["type"] != "Sequence":
+        return [component]
+    return [step for part in component[key] for step in _steps(part, key)]
+
+
+def _added_around(path: Path, description: dict[str, Any]) -> dict[str, int]:
+    """The tokens that lead and follow every text, as "bos" and "eos"."""
+    around: dict[str, int] = {}
+    for step in _steps(description.get("post_processor"), "processors"):
+        if step["type"] == "ByteLevel":  # only moves offsets
+            continue
+        if step["type"] != "TemplateProcessing":
+            raise _refusal(path, "post-processor", step)
+        role = "bos"
+        for part in step["single"]:
+            if "Sequence" in part:
+                role = "eos"
+                continue
+            ids = step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+            if role in around or len(ids) != 1:
+                raise _refusal(path, "post-processor", step["single"])
+            around[role] = ids[0]
+    return around
+
+
+def _patterns(path: Path, step: dict[str, Any]) -> list[str]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [pretokenizers.GPT2] if step.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [pretokenizers.DIGIT]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}:
+            if (behavior, step.get("invert", False)) in [("Isolated", False), ("Removed", True)]:
+                return [pattern]
+    raise _refusal(path, "pre-tokenizer", step)
+
+
+def _sentencepiece(
+    common: Vocabulary, merges: list[list[str]], steps: list[dict[str, Any]]
+) -> Vocabulary:
+    has_prefix = False
+    for step in steps:
+        if step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            has_prefix = step.get("prepend_scheme") != "never" and step.get(
+                "add_prefix_space", True
+            )
+        elif step == _PREFIX_RULE:
+            has_prefix = True
+        elif step != _SPACE_RULE:
+            raise _refusal(common.path, "normalizer or pre-tokenizer", step)
+    # The piece with the best score is merged first, so a piece's first merge gives its score.
+    ranks: dict[str, int] = {}
+    for pair in merges:
+        ranks.setdefault("".join(pair), len(ranks))
+    return dataclasses.replace(
+        common,
+        model="llama",
+        kinds=[
+            Kind.BYTE if BYTE_TOKEN.fullmatch(text) else kind
+            for text, kind in zip(common.tokens, common.kinds)
+        ],
+        scores=[-float(ranks.get(text, len(ranks))) for text in common.tokens],
+        add_space_prefix=has_prefix,
+    )
+
+
+def _refusal(path: Path, part: str, value: object) -> FileError:
+    return FileError(f"{path}: ggpy knows no GGUF form of this {part}: {json.dumps(value)[:300]}")

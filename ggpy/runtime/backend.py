@@ -1,0 +1,156 @@
+"""The interface that a backend implements."""
+
+import abc
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ggpy.errors import BackendError
+from ggpy.fusion.registry import Registry
+from ggpy.fusion.span import Options, Span
+from ggpy.graph import dtypes
+from ggpy.graph.leaves import Const
+from ggpy.graph.tensor import Tensor
+from ggpy.rounding import round_up
+
+_lock_orders = itertools.count(0, -1)
+
+
+class Buffer(NamedTuple):
+    """A range of bytes in one of a backend's allocations, which lives as long as it is held."""
+
+    memory: Any
+    offset: int
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> "Buffer":
+        return Buffer(self.memory, self.offset + offset, nbytes)
+
+
+class Run(NamedTuple):
+    """Run a span. `launch` is whatever its kernel returned."""
+
+    span: Span
+    launch: Any
+
+
+class Copy(NamedTuple):
+    """Copy bytes between two buffers of one size on the same device."""
+
+    source: Buffer
+    destination: Buffer
+
+
+Task = Run | Copy
+Buffers = Callable[[Tensor], Buffer]
+"""Where a span's input or output lies."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What the scheduler estimates costs with."""
+
+    launch: float  # seconds that a step costs, however small
+    bandwidth: float  # bytes a second
+    flops: float  # a second, outside matmuls
+    matmul_flops: float
+
+
+class Backend(abc.ABC):
+    """One device. Name a subclass in the `ggpy.backends` entry point group, and ggpy finds it.
+
+    Creating one raises `BackendError`, with the remedy, where it cannot run. Work may be queued,
+    but takes effect in the order asked for, and `read` waits for it.
+    """
+
+    registry: ClassVar[Registry]
+    rates = Rates(launch=2e-6, bandwidth=10e9, flops=2e9, matmul_flops=20e9)
+    description = ""
+    hardware = ""
+    """What its tuning is stored under, if not the description. It must never change."""
+    priority = 0
+    """`backend=None` picks the highest; a negative one is used only by name."""
+    host = False
+    """Whether it computes on the CPU, and so can take the ops that others cannot run."""
+    alignment = 256
+    """Every tensor's buffer starts at a multiple of this, from its allocation."""
+    guard = 0
+    """Bytes left unused after each tensor of an arena, where a stray write can be seen."""
+    max_span_nodes = 96
+    tile_shapes: Sequence[str] = ()
+    """The shapes of its matmul tiles, if it chooses among several. `compile(form=)` forces one, and
+    `ggpy tune` measures each."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lock = threading.RLock()
+        self.lock_order = next(_lock_orders)
+        """Whoever needs several backends' locks takes the newest first, as a fork does."""
+        self.claim_scratch: Callable[[int], None] = lambda nbytes: None
+        """`record` calls this before it allocates memory of its own, which a budget may refuse."""
+
+    def __repr__(self) -> str:
+        return f"<backend {self.name}>"
+
+    @classmethod
+    def open(cls, family: str, index: int) -> Self:
+        """Device `index` of this kind. Override this and `count` if there can be several."""
+        if index:
+            raise BackendError(f"{family}:{index}: there is only one {family} device")
+        return cls(family)
+
+    @classmethod
+    def count(cls) -> int:
+        return 1
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Zeroed memory."""
+
+    @abc.abstractmethod
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        """Fill the buffer from a contiguous array of its size, which the caller may then reuse."""
+
+    @abc.abstractmethod
+    def read(self, buffer: Buffer) -> np.ndarray:
+        """The buffer's bytes, in a uint8 array of the caller's own."""
+
+    @abc.abstractmethod
+    def record(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[], None]:
+        """A function that runs the tasks in order, each time it is called."""
+
+    def store(self, const: Const) -> Buffer:
+        """A const's one buffer here. It may be repacked, in a way that all kernels read."""
+        buffer = self.allocate(const.nbytes)
+        if const.nbytes:
+            self.write(buffer, const.bytes)
+        return buffer
+
+    def free_memory(self) -> int | None:
+        """The bytes that can still be allocated, if known."""
+        return None
+
+    def footprint(self, nbytes: int) -> int:
+        """What an allocation of this size takes from the device."""
+        return round_up(nbytes, self.alignment)
+
+    def adopt(self, buffer: Buffer, tensor: Tensor, value: Any) -> bool:
+        """Fill an input from a DLPack array of its shape, if that is on this device already."""
+        return False
+
+    def export(self, buffer: Buffer, tensor: Tensor) -> Any:
+        """A copy of an output as a DLPack array, left on this device if that is possible."""
+        return self.fetch(buffer, tensor)
+
+    def fetch(self, buffer: Buffer, tensor: Tensor) -> np.ndarray:
+        """A copy of a whole tensor, as a NumPy array."""
+        kind = dtypes.numpy_type(tensor.dtype)
+        if not tensor.size:
+            return np.empty(tensor.shape, kind)
+        return np.ndarray(tensor.shape, kind, self.read(buffer))

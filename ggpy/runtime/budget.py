@@ -1,0 +1,102 @@
+"""The devices that some plans may use, and the bytes that they may take on each."""
+
+import gc
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ggpy.errors import BackendError, Error
+from ggpy.graph.tensor import Tensor
+from ggpy.runtime import discovery
+from ggpy.runtime.backend import Backend
+from ggpy.system.forks import pause_for_forks
+
+
+class NoRoomError(BackendError):
+    """A charge that was refused. Nothing was allocated for it."""
+
+
+class Budget:
+    """Made from `compile`'s arguments. Plans that are given the same one share its bytes.
+
+    Whatever takes memory is charged before it does, and until it is collected.
+    """
+
+    def __init__(self, names: Any, budgets: Any = None, pin: Any = None) -> None:
+        budgets, pin = {} if budgets is None else budgets, {} if pin is None else pin
+        if not isinstance(budgets, Mapping) or not all(
+            isinstance(size, int | float) and 0 <= size < math.inf for size in budgets.values()
+        ):
+            raise Error(f"compile: budgets are bytes by backend name; got {budgets!r}")
+        if not isinstance(pin, Mapping) or not all(isinstance(glob, str) for glob in pin):
+            raise Error(f"compile: pin gives backends by a glob on tensors' names; got {pin!r}")
+        self.backends = discovery.listed(names)
+        self.limits = {self._named(name): int(size) for name, size in budgets.items()}
+        self.pins = {glob: self._named(name) for glob, name in pin.items()}
+        for backend in (*self.backends, *self.pins.values()):
+            pause_for_forks(backend.lock)
+        self.homes: dict[Tensor, Backend] | None = None  # of weights, if all plans must agree
+        self.make_room: Callable[[], None] = lambda: None  # drops what can be built again
+        self.advice = ""  # ends a refusal
+        self._charges: dict[Backend, weakref.WeakKeyDictionary[Any, int]]
+        self._charges = defaultdict(weakref.WeakKeyDictionary)
+
+    def _named(self, name: Any) -> Backend:
+        """A listed backend may be the caller's own object."""
+        return next((x for x in self.backends if x.name == name), None) or discovery.backend(name)
+
+    def pinned(self, tensor: Tensor) -> Backend | None:
+        """By the first glob that matches."""
+        pins = self.pins.items() if tensor.name else ()
+        return next((b for glob, b in pins if fnmatchcase(str(tensor.name), glob)), None)
+
+    def used(self, backend: Backend) -> int:
+        """The bytes charged to a backend that has a limit."""
+        return sum(self._charges[backend].values())
+
+    def room(self, backend: Backend, loaded: int = 0) -> float:
+        """The bytes left for tensors of which `loaded` bytes are there already."""
+        # A host can page, so a budget may give it more than is free.
+        free = None if backend.host and backend in self.limits else backend.free_memory()
+        return min(math.inf if free is None else free + loaded, self._unspent(backend))
+
+    def described(self, backend: Backend, loaded: int = 0) -> str:
+        room = self.room(backend, loaded)
+        if room == self._unspent(backend):
+            return f"{room:,} are free in its budget of {self.limits[backend]:,}"
+        return f"{room:,} are free"
+
+    def charge(
+        self, backend: Backend, sizes: Mapping[Any, int], loaded: Iterable[Any] = ()
+    ) -> None:
+        """Count bytes for each owner that has none yet, or refuse them all.
+
+        The `loaded` owners have their memory already, and need only room in the budget.
+        """
+        charges = self._charges[backend]
+        sizes = {x: backend.footprint(size) for x, size in sizes.items() if x not in charges}
+        needed, present = sum(sizes.values()), sum(sizes.get(x, 0) for x in loaded)
+        if self._lacks(backend, needed, present):
+            self.make_room()
+            gc.collect()
+            if self._lacks(backend, needed, present):
+                if backend not in self.limits:
+                    needed, present = needed - present, 0
+                raise NoRoomError(
+                    f"{backend.name}: out of memory: {needed:,} bytes are needed, "
+                    f"and {self.described(backend, present)}{self.advice}"
+                )
+        if backend in self.limits:
+            charges.update(sizes)
+
+    def _lacks(self, backend: Backend, needed: int, present: int) -> bool:
+        # A host's consts may be arrays that it holds already, so its free memory says little.
+        if backend.host or needed == present:
+            return needed > self._unspent(backend)
+        return needed > self.room(backend, present)
+
+    def _unspent(self, backend: Backend) -> float:
+        return self.limits[backend] - self.used(backend) if backend in self.limits else math.inf

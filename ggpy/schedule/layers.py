@@ -1,0 +1,131 @@
+"""A graph as a row of layers, and its split into runs of them, one run for each device.
+
+Weights whose names agree up to their first number, such as `blk.3.`, are one layer. Any other
+weight is a layer by itself. A node belongs to the latest layer that it depends on.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+
+from ggpy.graph.leaves import Const, State
+from ggpy.graph.op import Kind
+from ggpy.graph.tensor import Tensor
+from ggpy.graph.walk import topological
+from ggpy.runtime.backend import Backend
+from ggpy.runtime.budget import Budget
+
+_NUMBERED = re.compile(r"(.*?\.)?\d+(?=\.|$)")
+
+
+def margin(room: float) -> int:
+    """Left for what no estimate sees: scratch memory of a fixed size, and a driver's own needs."""
+    return int(min(room / 8, 256 << 20))
+
+
+def layer_name(tensor: Tensor) -> str | None:
+    numbered = _NUMBERED.match(tensor.name or "")
+    return numbered[0] if numbered else tensor.name
+
+
+def stored_inputs(node: Tensor) -> list[Tensor]:
+    bases = (source.base for source in node.inputs)
+    return [x for x in bases if isinstance(x, Const | State) and x.literal is None]
+
+
+def computed(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor]:
+    return [x for x in topological(roots, stop) if x.kind not in (Kind.LEAF, Kind.VIEW)]
+
+
+def levels(nodes: Sequence[Tensor], of_weights: Mapping[Tensor, int]) -> dict[Tensor, int]:
+    """For each node, the highest level among the weights that it depends on. A state has the
+    highest of its readers'."""
+    found: dict[Tensor, int] = {}
+    for node in nodes:
+        bases = [source.base for source in node.inputs]
+        found[node] = max((found.get(x) or of_weights.get(x, 0) for x in bases), default=0)
+    for node in nodes:
+        for state in (x.base for x in node.inputs if isinstance(x.base, State)):
+            found[state] = max(found.get(state, 0), found[node])
+    return found
+
+
+class Layers:
+    """`tensors` has what each layer reads. A weight may be in several, as a tied embedding is."""
+
+    def __init__(self, nodes: Sequence[Tensor]) -> None:
+        self.ranks = _ranked_weights(nodes)
+        level = levels(nodes, self.ranks)
+        self.tensors: list[set[Tensor]] = [set() for _ in {0, *self.ranks.values()}]
+        for node in nodes:
+            for x in stored_inputs(node):
+                self.tensors[level[x if isinstance(x, State) else node]].add(x)
+        self.working_bytes = _most_alive(nodes)
+
+    def split(
+        self,
+        budget: Budget,
+        spare: Callable[[float], int],
+        size: Callable[[Tensor], int] = lambda x: x.nbytes,
+    ) -> tuple[dict[Tensor, Backend], dict[Backend, int]]:
+        """The home of each weight and state, and the bytes that each backend then needs.
+
+        Backends fill in turn, keeping `spare(room)` bytes for plans. The last takes the rest.
+        """
+        everything = set().union(*self.tensors)
+        pinned = {x: backend for x in everything if (backend := budget.pinned(x))}
+        needs: dict[Backend, int] = Counter()
+        for x, backend in pinned.items():
+            needs[backend] += backend.footprint(size(x))
+        homes: list[Backend] = []
+        for backend in budget.backends:
+            loaded = sum(x.nbytes for x in everything if is_loaded(x, backend))
+            room, held = budget.room(backend, loaded), set(pinned)
+            room -= spare(room)
+            for layer in self.tensors[len(homes) :]:
+                more = sum(backend.footprint(size(x)) for x in layer - held)
+                if needs[backend] + more > room and backend is not budget.backends[-1]:
+                    break
+                needs[backend] += more
+                held |= layer
+                homes.append(backend)
+        states = {x: home for home, layer in zip(homes, self.tensors) for x in layer}
+        states = {x: pinned.get(x, home) for x, home in states.items() if isinstance(x, State)}
+        weights = {x: homes[rank] for x, rank in self.ranks.items()}
+        needs = {b: need + spare(budget.room(b)) for b, need in needs.items() if need}
+        return weights | states, needs
+
+
+def is_loaded(tensor: Tensor, backend: Backend) -> bool:
+    return isinstance(tensor, Const | State) and tensor.has_buffer(backend)
+
+
+def _ranked_weights(nodes: Sequence[Tensor]) -> dict[Tensor, int]:
+    """Layers go by their depth in the graph, so the order in which ops were written is nothing."""
+    depths: dict[Tensor, int] = {}
+    first_use: dict[Tensor, int] = {}
+    for node in nodes:
+        depth = depths[node] = 1 + max((depths.get(x.base, 0) for x in node.inputs), default=0)
+        for weight in (x for x in stored_inputs(node) if isinstance(x, Const)):
+            first_use[weight] = min(first_use.get(weight, depth), depth)
+    layers: dict[Hashable, list[Tensor]] = defaultdict(list)
+    for x in first_use:
+        layers[layer_name(x) or x].append(x)
+    ordered = sorted(layers.values(), key=lambda layer: max(map(first_use.__getitem__, layer)))
+    return {weight: rank for rank, layer in enumerate(ordered) for weight in layer}
+
+
+def _most_alive(nodes: Sequence[Tensor]) -> int:
+    """The most bytes of values that live at once, if nothing is fused. States change in place."""
+    last_reader = {source.base: node for node in nodes for source in node.inputs}
+    sizes = {x: x.nbytes for x in nodes if not x.op.overwrites}
+
+    def totals() -> Iterator[int]:
+        alive = 0
+        for node in nodes:
+            alive += sizes.get(node, 0)
+            yield alive
+            dying = (x.base for x in node.inputs if last_reader[x.base] is node)
+            alive -= sum(sizes.pop(x, 0) for x in dying)
+
+    return max(totals(), default=0)

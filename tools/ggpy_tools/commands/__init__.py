@@ -1,0 +1,1 @@
+"""The subcommands of `ggpy`: their flags and what they print."""

@@ -1,0 +1,205 @@
+"""`ggpy bench`: prompt processing and token generation, timed as llama-bench times them."""
+
+import contextlib
+import csv
+import enum
+import json
+import random
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from typer import Context, Option
+
+import ggpy as gg
+from ggpy_tools.commands import bench_compare, options
+from ggpy_tools.console.progress import Progress
+
+if TYPE_CHECKING:
+    from ggpy import llm
+
+
+class Output(enum.StrEnum):
+    MD = "md"
+    JSON = "json"
+    CSV = "csv"
+
+
+class Case(NamedTuple):
+    """Either a prompt in one feed, or tokens one at a time for each of some sequences."""
+
+    n_prompt: int
+    n_gen: int
+    sequences: int
+    n_depth: int  # tokens that each sequence holds beforehand
+
+    @property
+    def name(self) -> str:
+        test = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return f"{test} @ d{self.n_depth}" if self.n_depth else test
+
+
+def bench(
+    command: Context,
+    source: Annotated[str | None, Option("-m", "--model", help="The model to time.")] = None,
+    prompts: Annotated[
+        str, Option("-p", "--n-prompt", help="Prompt sizes, as in 64,512; 0 is none.")
+    ] = "512",
+    lengths: Annotated[str, Option("-n", "--n-gen", help="Tokens to generate, likewise.")] = "128",
+    sequences: Annotated[str, Option(help="Sequences that generate together, as in 1,8.")] = "1",
+    depths: Annotated[
+        str, Option("-d", "--depth", "--n-depth", help="Tokens fed beforehand, as in 0,4096.")
+    ] = "0",
+    repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
+    output: Annotated[Output, Option("-o", "--output", help="The table's format.")] = Output.MD,
+    profile: Annotated[bool, Option("--profile", help="Add each step's time to the JSON.")] = False,
+    compare: Annotated[
+        tuple[Path, Path] | None, Option(help="Time nothing, but compare two runs' JSON files.")
+    ] = None,
+    backend: options.BackendOption = None,
+    no_fuse: options.NoFuseOption = False,
+    precision: options.PrecisionOption = options.Precision.FAST,
+    threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
+    context: options.ContextOption = 0,
+) -> None:
+    """Measure tokens a second, for prompts (pp) and for generation (tg)."""
+    if compare and source is None:
+        used = {"compare", "output"} if output is Output.MD else {"compare"}
+        options.refuse_flags(command, "--compare", *(command.params.keys() - used))
+        return _print_table(bench_compare.compare(*compare))
+    if compare or source is None:
+        raise gg.Error("give either a model with -m, or two files with --compare")
+    if profile and output is not Output.JSON:
+        raise gg.Error("--profile needs -o json")
+    batches = _sizes("--sequences", sequences)
+    tests = [(size, 0, 1) for size in _sizes("-p", prompts)]
+    tests += [(0, size, batch) for size in _sizes("-n", lengths) for batch in batches]
+    cases = [Case(*test, depth) for depth in _sizes("--depth", depths, least=0) for test in tests]
+    if not cases:
+        raise gg.Error("nothing to time: give -p, or -n and --sequences, a size above 0")
+    if not any(case.n_gen for case in cases) and batches not in ([], [1]):
+        options.refuse_flags(command, "-n 0", "sequences")
+    if not batches and "lengths" in options.given_flags(command) and _sizes("-n", lengths):
+        raise gg.Error("-n needs --sequences above 0")
+    results = []
+    if profile and stages:
+        raise gg.Error("--profile times one plan, and --stages makes several")
+    split = options.splitting(budget, pin, stages, address)
+    with Progress() as progress:
+        with progress.doing(f"loading {source}"):
+            model = options.load_model(
+                source,
+                backend,
+                no_fuse,
+                precision,
+                threads,
+                context,
+                sequences=max(batches, default=1),
+                **split,
+            )
+        longest = max(case.n_depth + case.n_prompt + case.n_gen for case in cases)
+        if model.context is not None and longest > model.context:
+            raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")
+        for case in cases:
+            with progress.doing(f"warming up {case.name}"):
+                tokens_a_second(model, case)
+                plan = model.plan(case.n_prompt or 1, case.sequences)
+            # No spinner here: its thread would take a core from the model.
+            samples = [tokens_a_second(model, case) for _ in range(repetitions)]
+            results.append(
+                {
+                    "format": bench_compare.FORMAT,
+                    "model_filename": source,
+                    "backend": ",".join(sorted({step.backend for step in plan.steps})),
+                    "n_threads": threads,
+                    "fused": not no_fuse,
+                    "precision": precision.value,
+                    "test": case.name,
+                    **case._asdict(),
+                    "median_ts": statistics.median(samples),
+                    "avg_ts": statistics.mean(samples),
+                    "stddev_ts": statistics.stdev(samples) if repetitions > 1 else 0.0,
+                    "samples_ts": samples,
+                }
+            )
+            if profile:
+                plan = model.plan(case.n_prompt or 1, case.sequences)
+                results[-1]["steps"] = bench_compare.step_times(plan, 2 * repetitions)
+    {Output.MD: _print_markdown, Output.JSON: _print_json, Output.CSV: _print_csv}[output](results)
+
+
+def _sizes(flag: str, text: str, least: int = 1) -> list[int]:
+    if not re.fullmatch(r" *[0-9]{1,7} *(, *[0-9]{1,7} *)*", text):
+        raise gg.Error(f"{flag}: expected sizes below ten million, as in 64,512; got {text!r}")
+    return [size for size in map(int, text.split(",")) if size >= least]
+
+
+def tokens_a_second(model: "llm.Model", case: Case) -> float:
+    """From new sequences, with the logits on the host after every step."""
+    tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
+    with contextlib.ExitStack() as stack:
+        sequences = [stack.enter_context(model.sequence())]
+        earlier = random.Random(1).choices(range(model.vocabulary), k=case.n_depth)
+        if len(earlier) > 1:
+            sequences[0].feed(earlier[:-1], logits=False)
+        sequences += [stack.enter_context(sequences[0].fork()) for _ in range(case.sequences - 1)]
+        if earlier:  # fetching these logits waits for the device to finish all that
+            model.step(dict.fromkeys(sequences, earlier[-1]))
+        start = time.perf_counter()
+        if case.n_prompt:
+            sequences[0].feed(tokens)
+        elif case.sequences == 1:
+            for token in tokens:
+                sequences[0].feed([token])
+        else:
+            for index in range(case.n_gen):
+                # Different tokens for each, or they would all read the same rows.
+                batch = {each: tokens[(index + n) % case.n_gen] for n, each in enumerate(sequences)}
+                model.step(batch)
+        return len(tokens) * case.sequences / (time.perf_counter() - start)
+
+
+def _print_markdown(results: list[dict[str, Any]]) -> None:
+    header = ["model", "backend", "threads", "fused", "test", "sequences", "t/s"]
+    rows = [
+        [
+            re.sub(r"([\\|<>\[\]*`&])", r"\\\1", " ".join(result["model_filename"].split())),
+            result["backend"],
+            str(result["n_threads"] or "auto"),
+            "yes" if result["fused"] else "no",
+            result["test"],
+            str(result["sequences"]),
+            f"{result['median_ts']:.2f} ± {result['stddev_ts']:.2f}",
+        ]
+        for result in results
+    ]
+    _print_table([header, *rows])
+
+
+def _print_table(table: list[list[str]]) -> None:
+    header, *rows = table
+    widths = [max(map(len, column)) for column in zip(*table)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths)), "|")
+
+
+def _print_json(results: list[dict[str, Any]]) -> None:
+    print(json.dumps(results, indent=2))
+
+
+def _print_csv(results: list[dict[str, Any]]) -> None:
+    fields = [field for field in results[0] if field != "samples_ts"]
+    writer = csv.DictWriter(sys.stdout, fields, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for result in results:
+        name = result["model_filename"]
+        # A spreadsheet would run such a name as a formula; this is the same path.
+        is_formula = name.startswith(("=", "+", "-", "@", "\t", "\r"))
+        writer.writerow(result | {"model_filename": f"./{name}" if is_formula else name})

@@ -1,0 +1,62 @@
+"""`ggpy explain`: the plan behind a model's step."""
+
+import re
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from typer import Argument, BadParameter, Option
+
+from ggpy.system.files import user_path, write_text
+from ggpy_tools.commands import options
+from ggpy_tools.console.outputs import check_output
+from ggpy_tools.console.progress import Progress
+from ggpy_tools.pages.plan import plan_page
+
+
+def explain(
+    source: options.ModelOption,
+    tokens: Annotated[
+        int, Option("-p", "--tokens", min=1, help="Tokens in the step; 1 is decoding.")
+    ] = 1,
+    sequences: Annotated[int, Option(min=1, help="Sequences in the step.")] = 1,
+    backend: options.BackendOption = None,
+    no_fuse: options.NoFuseOption = False,
+    precision: options.PrecisionOption = options.Precision.FAST,
+    threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
+    context: options.ContextOption = 0,
+    html: Annotated[
+        bool, Option("--html", help="Draw it as a page, in FILE or on stdout.")
+    ] = False,
+    file: Annotated[Path | None, Argument(help="Where --html writes.")] = None,
+) -> None:
+    """Show what a step runs, what was fused, and why the rest was not."""
+    if file and not html:
+        raise BadParameter(f"only --html takes a file; got {str(file)!r}")
+    if html and stages:
+        raise BadParameter("--html draws one plan, and --stages makes several")
+    file = file and user_path(file)
+    if file and not (file.is_fifo() or file.is_char_device()):  # those are written into
+        check_output(file, "a page of a plan", _is_plan_page, [source])
+    split = options.splitting(budget, pin, stages, address)
+    with Progress() as progress:
+        with progress.doing(f"loading {source}"):
+            model = options.load_model(
+                source, backend, no_fuse, precision, threads, context, sequences=sequences, **split
+            )
+        with progress.doing("planning"):
+            plan = model.plan(tokens, sequences)
+    if not html:
+        return print(plan.explain())
+    page = plan_page(plan, f"{source}: a step of {sequences} x {tokens} tokens")
+    if file:
+        write_text(file, page)
+    else:
+        print(page, end="")
+
+
+def _is_plan_page(file: BinaryIO) -> bool:
+    return bool(re.search(rb": a step of \d+ x \d+ tokens</title>", file.read(1 << 14)))

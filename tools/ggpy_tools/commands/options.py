@@ -1,0 +1,173 @@
+"""The options that the commands share, and the model that they describe."""
+
+import enum
+import json
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Context, Option
+
+import ggpy as gg
+
+if TYPE_CHECKING:
+    from ggpy import llm
+
+
+class Precision(enum.StrEnum):
+    FAST = "fast"
+    EXACT = "exact"
+
+
+ModelOption = Annotated[
+    str, Option("-m", "--model", help="A GGUF or rwkv.cpp file, a folder, or a Hugging Face name.")
+]
+TokenizerOption = Annotated[
+    str | None,
+    Option(help="A tokenizer.json, RWKV vocabulary or GGUF file, a folder or a Hugging Face name."),
+]
+BackendOption = Annotated[
+    str | None,
+    Option(
+        "-b",
+        "--backend",
+        help="One of `ggpy devices`, or several, as in cuda,cpu. By default, the best.",
+    ),
+]
+NoFuseOption = Annotated[bool, Option("--no-fuse", help="Run one step for each op.")]
+PrecisionOption = Annotated[Precision, Option(help="exact rounds nothing below F32.")]
+ThreadsOption = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
+ContextOption = Annotated[
+    int, Option("-c", "--ctx-size", min=0, help="The longest sequence; 0 is the model's own.")
+]
+BudgetOption = Annotated[
+    list[str] | None, Option("--budget", help="The most to take of a backend, as in cuda=7.5G.")
+]
+PinOption = Annotated[
+    list[str] | None, Option("--pin", help="Tensors for a backend, as in '*_exps.*=cpu'.")
+]
+StagesOption = Annotated[int | None, Option(min=1, help="Split the model among Ray workers.")]
+RayOption = Annotated[
+    str | None, Option("--ray", help="A Ray cluster's host:port, or 'local' to start one.")
+]
+SystemOption = Annotated[str | None, Option("--system-prompt", help="A system message.")]
+RawOption = Annotated[bool, Option("--raw", help="Skip the chat template.")]
+PredictOption = Annotated[
+    int, Option("-n", "--n-predict", min=-1, help="The most tokens to write; -1 is no limit.")
+]
+TemperatureOption = Annotated[
+    float | None, Option("--temp", help="0 takes the likeliest token. By default, the model's.")
+]
+TopKOption = Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")]
+TopPOption = Annotated[float | None, Option(help="Keep this much probability.")]
+MinPOption = Annotated[float | None, Option(help="Drop tokens below this share of the best.")]
+PenaltyOption = Annotated[
+    float | None, Option("--repeat-penalty", help="Make earlier tokens less likely; 1 is off.")
+]
+LastNOption = Annotated[
+    int | None, Option("--repeat-last-n", help="How many tokens the penalty covers; -1 is all.")
+]
+VariablesOption = Annotated[
+    str | None,
+    Option("--chat-template-kwargs", help='As JSON, such as {"enable_thinking": false}.'),
+]
+SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
+
+SAMPLING_FLAGS = {
+    "temperature": "--temp",
+    "top_k": "--top-k",
+    "top_p": "--top-p",
+    "min_p": "--min-p",
+    "repetition_penalty": "--repeat-penalty",
+    "repeat_last_n": "--repeat-last-n",
+}
+
+
+def sampling(command: Context) -> dict[str, Any]:
+    """The sampling flags that were given, checked, as options of `Sampler`."""
+    from ggpy.llm.engine.sampling import Sampler
+
+    given = {x: command.params[x] for x in SAMPLING_FLAGS if command.params[x] is not None}
+    Sampler(**given)
+    return given
+
+
+def template_variables(flag: str | None) -> dict[str, Any]:
+    try:
+        variables = json.loads("{}" if flag is None else flag)
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        raise BadParameter(f"--chat-template-kwargs: expected a JSON object; got {flag!r}")
+    check_variables(variables)
+    return variables
+
+
+def check_variables(variables: dict[str, Any]) -> None:
+    if taken := sorted(variables.keys() & {"messages", "reply", "self"}):
+        raise gg.Error(f"chat_template_kwargs: {taken[0]!r} cannot be set")
+
+
+def given_flags(command: Context) -> dict[str, str]:
+    """The longest name of each flag on the command line, by its parameter."""
+    sources = {x: command.get_parameter_source(x.name or "") for x in command.command.params}
+    return {
+        x.name or "": max(x.opts, key=len)
+        for x, source in sources.items()
+        if source and source.name == "COMMANDLINE"
+    }
+
+
+def refuse_flags(command: Context, mode: str, *unused: str) -> None:
+    """Refuse these parameters' flags, which `mode` would otherwise ignore."""
+    if flags := [flag for name, flag in given_flags(command).items() if name in unused]:
+        raise BadParameter(f"{mode} has no use for {', '.join(flags)}")
+
+
+def backends(flag: str | None) -> list[str] | str | None:
+    return flag.split(",") if flag and "," in flag else flag
+
+
+def splitting(
+    budgets: list[str] | None, pins: list[str] | None, stages: int | None, address: str | None
+) -> dict[str, Any]:
+    """These flags as arguments of `llm.load`."""
+    if address is not None and stages is None:
+        raise BadParameter("--ray needs --stages")
+    sizes: dict[str, int] = {}
+    pinned: dict[str, str] = {}
+    for text in budgets or ():
+        found = re.fullmatch(r"([^=]+)=(\d{1,15}(?:\.\d+)?)(?:([KMGT])(?:i?B)?)?", text, re.I)
+        if not found:
+            raise BadParameter(f"--budget: expected BACKEND=SIZE, as in cuda=7.5G; got {text!r}")
+        sizes[found[1]] = int(float(found[2]) * 1024 ** " KMGT".index((found[3] or " ").upper()))
+    for text in pins or ():
+        glob, _, backend = text.rpartition("=")
+        if not glob or not backend:
+            raise BadParameter(f"--pin: expected GLOB=BACKEND, as in '*_exps.*=cpu'; got {text!r}")
+        if pinned.setdefault(glob, backend) != backend:
+            raise BadParameter(f"--pin: {glob!r} is given two backends")
+    return {"budgets": sizes, "pin": pinned, "stages": stages, "cluster": address}
+
+
+def load_model(
+    source: str,
+    backend: str | None,
+    no_fuse: bool,
+    precision: Precision,
+    threads: int | None,
+    context: int,
+    tokenizer: str | None = None,
+    **more: Any,
+) -> "llm.Model":
+    from ggpy import llm
+
+    return llm.load(
+        source,
+        backends(backend),
+        context=context or None,
+        tokenizer=tokenizer,
+        fuse=not no_fuse,
+        precision=precision.value,
+        threads=threads,
+        **more,
+    )

@@ -1,0 +1,105 @@
+"""`ggpy run`: stream a model's text."""
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Context, Option
+
+import ggpy as gg
+from ggpy.wording import counted
+from ggpy_tools.commands import options
+from ggpy_tools.console import inputs
+from ggpy_tools.console.progress import Progress
+
+
+def run(
+    command: Context,
+    source: options.ModelOption,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None,
+    file: Annotated[
+        Path | None, Option("-f", "--file", help="A file with the prompt; - is stdin.")
+    ] = None,
+    system: options.SystemOption = None,
+    template_flag: options.VariablesOption = None,
+    raw: options.RawOption = False,
+    predict: options.PredictOption = 512,
+    temperature: options.TemperatureOption = None,
+    top_k: options.TopKOption = None,
+    top_p: options.TopPOption = None,
+    min_p: options.MinPOption = None,
+    repetition_penalty: options.PenaltyOption = None,
+    repeat_last_n: options.LastNOption = None,
+    seed: options.SeedOption = -1,
+    tokenizer: options.TokenizerOption = None,
+    backend: options.BackendOption = None,
+    no_fuse: options.NoFuseOption = False,
+    precision: options.PrecisionOption = options.Precision.FAST,
+    threads: options.ThreadsOption = None,
+    budget: options.BudgetOption = None,
+    pin: options.PinOption = None,
+    stages: options.StagesOption = None,
+    address: options.RayOption = None,
+    context: options.ContextOption = 0,
+) -> None:
+    """Stream text, through the model's chat template if it has one."""
+    sampling, variables = options.sampling(command), options.template_variables(template_flag)
+    text = _read_prompt(prompt, file)
+    split = options.splitting(budget, pin, stages, address)
+    with Progress() as progress:
+        with progress.doing(f"loading {source}"):
+            model = options.load_model(
+                source, backend, no_fuse, precision, threads, context, tokenizer, **split
+            )
+            if model.tokenizer.chat_template is not None and not raw:
+                messages = [] if system is None else [{"role": "system", "content": system}]
+                messages.append({"role": "user", "content": text})
+                ids, before = model.tokenizer.encode_chat(messages, **variables), []
+            elif system is None and not variables:
+                ids = before = model.tokenizer.encode(text)
+            else:
+                flag = "--chat-template-kwargs" if variables else "--system-prompt"
+                raise gg.Error(f"{flag} needs a chat template, and none is in use")
+            tokens = model.generate_tokens(ids, predict, seed=seed, **sampling)
+        with progress.doing("preparing the model"):  # now, to keep it out of the speeds
+            model.plan(tokens=len(ids))
+
+        times = [time.perf_counter()]
+        for piece in model.tokenizer.stream(_timed(tokens, times), before, model.stop_texts):
+            print(piece, end="", flush=True)
+        print(flush=True)
+    print(_speeds(len(ids), times), file=sys.stderr)
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is not None and file is None:
+        return prompt
+    if prompt is None and file is not None:
+        return inputs.read_prompt(file)
+    problem = "give a prompt with either -p TEXT or -f FILE, or pipe it in"
+    if prompt is None and inputs.is_piped():
+        try:
+            return inputs.read_prompt(inputs.STDIN)
+        except gg.FileError as error:
+            problem += f" ({error})"
+    raise gg.Error(problem)
+
+
+def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
+    for token in tokens:
+        times.append(time.perf_counter())
+        yield token
+
+
+def _speeds(prompt_size: int, times: list[float]) -> str:
+    """The first token comes out of the prompt's step, and the second waits for its plan."""
+    written = len(times) - 1
+    prompt = f"prompt: {counted(prompt_size, 'token')}"
+    reply = f"generated: {counted(written, 'token')}"
+    if written > 0:
+        prompt += f", {prompt_size / (times[1] - times[0]):.1f} t/s"
+    if written > 2:
+        reply += f", {(written - 2) / (times[-1] - times[2]):.1f} t/s"
+    return f"{prompt} | {reply}"

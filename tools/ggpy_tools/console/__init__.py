@@ -1,0 +1,1 @@
+"""What commands share: input files, the terminal, progress and signals."""
