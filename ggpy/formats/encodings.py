@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggpy.formats.checkpoint import StoredTensor, tensor_error
+from ggpy.formats.tensors import StoredTensor, tensor_error
 from ggpy.system.mapped import release_pages
 
 

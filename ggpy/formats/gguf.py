@@ -6,16 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ggpy.errors import FileError
-from ggpy.formats.checkpoint import (
-    Checkpoint,
-    Settings,
-    StoredTensor,
-    add_tensor,
-    cut_tensor,
-    tensor_error,
-)
 from ggpy.formats.cursor import LONGEST_TEXT, Cursor
 from ggpy.formats.encodings import measure
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor, add_tensor, cut_tensor, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.rounding import round_up
 
 MAGIC = b"GGUF"

@@ -4,8 +4,10 @@ import dataclasses
 import re
 from typing import Any
 
-from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor
-from ggpy.llm.checkpoint.tensor_names import Tensors, renamed
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor, Tensors
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.tensor_names import renamed
 
 _QWEN = ("qwen35", "qwen35moe", "qwen3next")
 _BUNDLED = ("v.", "mm.", "mtp.")  # Ollama keeps the vision tower and the MTP head in the same file

@@ -13,8 +13,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from ggpy.errors import FileError
 from ggpy.formats import encodings
-from ggpy.formats.checkpoint import StoredTensor
-from ggpy.formats.translation import Stack
+from ggpy.formats.tensors import Stack, StoredTensor
 from ggpy.system.files import replacing
 
 TERNARY = ("tq1_0", "tq2_0")

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ggpy.formats import encodings, translation
-from ggpy.formats.checkpoint import Checkpoint, Settings
-from ggpy.formats.translation import Translation, section
-from ggpy.llm.checkpoint import tensor_names
+from ggpy.formats import encodings
+from ggpy.formats.settings import Settings
+from ggpy.llm.checkpoint import tensor_names, translation
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.translation import Translation, section
 
 ARCHITECTURES = {"kimi_linear": "kimi-linear"}
 _SIGMOID = 2

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.formats import translation
-from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor
-from ggpy.llm.checkpoint import tensor_names
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor
+from ggpy.llm.checkpoint import tensor_names, translation
+from ggpy.llm.checkpoint.base import Checkpoint
 
 ARCHITECTURES = {"llama": "llama"}
 # GGUF's name -> transformers', without the layer's prefix and the ".weight" or ".bias".

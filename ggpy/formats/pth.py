@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from ggpy.formats import rwkv, torch_archive
-from ggpy.formats.checkpoint import Checkpoint, StoredTensor, tensor_error
 from ggpy.formats.encodings import float_view, to_f32
+from ggpy.formats.tensors import StoredTensor, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
 
 MAGIC = torch_archive.MAGIC
 

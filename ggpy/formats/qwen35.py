@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ggpy.formats import encodings, translation
-from ggpy.formats.checkpoint import Checkpoint, Settings
-from ggpy.formats.translation import Selection, Translation, section
-from ggpy.llm.checkpoint import tensor_names
+from ggpy.formats import encodings
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import Selection, Tensors
+from ggpy.llm.checkpoint import tensor_names, translation
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.translation import Translation, section
 
 ARCHITECTURES = {
     "qwen3_5": "qwen35",
@@ -51,7 +53,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _norm_offset(tensors: tensor_names.Tensors) -> int:
+def _norm_offset(tensors: Tensors) -> int:
     """All norms but the delta net's store their weight less 1, unless mlx-lm saved them.
 
     It adds the 1 and swaps the convolutions' last two axes, and tells its own files by the second.

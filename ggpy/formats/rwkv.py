@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from ggpy.errors import FileError
-from ggpy.formats.checkpoint import Checkpoint, Settings, StoredTensor, tensor_error
 from ggpy.formats.encodings import to_f32
-from ggpy.llm.checkpoint.tensor_names import Tensors, renamed
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor, Tensors, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.tensor_names import renamed
 
 # No header says the version. The first of these tensors that is present tells it.
 _MARKS = {

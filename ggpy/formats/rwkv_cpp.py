@@ -4,15 +4,10 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats import rwkv
-from ggpy.formats.checkpoint import (
-    Checkpoint,
-    StoredTensor,
-    add_tensor,
-    cut_tensor,
-    tensor_error,
-)
 from ggpy.formats.cursor import Cursor
 from ggpy.formats.encodings import FLOATS, measure
+from ggpy.formats.tensors import StoredTensor, add_tensor, cut_tensor, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
 
 MAGIC = b"fmgg"
 

@@ -4,8 +4,9 @@ import dataclasses
 import math
 
 from ggpy.formats import pth
-from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.encodings import FLOATS
+from ggpy.formats.settings import Settings
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.tensor_names import WRAPPERS, renamed
 
 ARCHITECTURES = {"rwkv": "rwkv4", "rwkv5": "rwkv5", "rwkv6": "rwkv6", "rwkv7": "rwkv7"}

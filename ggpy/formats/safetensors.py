@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats.checkpoint import StoredTensor, cut_tensor
 from ggpy.formats.cursor import LONGEST_TEXT, Cursor
+from ggpy.formats.tensors import StoredTensor, cut_tensor
 
 
 def read(path: Path) -> dict[str, StoredTensor]:

@@ -14,8 +14,8 @@ import numpy as np
 
 from ggpy.errors import FileError
 from ggpy.formats import pickles
-from ggpy.formats.checkpoint import StoredTensor, tensor_error
 from ggpy.formats.files import map_file
+from ggpy.formats.tensors import StoredTensor, tensor_error
 
 MAGIC = b"PK\x03\x04"
 

@@ -1,10 +1,10 @@
 """Language models on the public graph API: load one, then feed it tokens or generate text."""
 
-from ggpy.llm.architectures import load, register
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
+from ggpy.llm.loading import load, register
 from ggpy.llm.model import Model
 from ggpy.llm.tokenizer import Tokenizer
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Checkpoint
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
 from ggpy.llm.cache.overflow import CacheOverflowError
 from ggpy.llm.checkpoint import generation
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.side_files import SideFiles
 from ggpy.llm.engine import saving
 from ggpy.llm.engine.multi_step import Bursts

@@ -8,7 +8,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats import encodings
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from tests.formats.writers import Type, write_gguf
 
 VALUES = np.random.default_rng(0).standard_normal((4, 64), dtype=np.float32)

@@ -6,7 +6,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats import encodings, torch_archive
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from tests.formats.pth_writer import call, plain, view, write_archive, write_pth
 from tests.llm import tiny_rwkv
 

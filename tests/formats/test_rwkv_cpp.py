@@ -3,7 +3,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats import encodings
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from tests.formats.writers import write_rwkv_cpp
 
 TENSORS = {

@@ -6,7 +6,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats import encodings
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from tests.formats.writers import write_folder
 
 VALUES = np.random.default_rng(0).standard_normal((3, 8), dtype=np.float32)

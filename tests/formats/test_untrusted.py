@@ -15,7 +15,7 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.formats import torch_archive
 from ggpy.formats.files import read_text
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.tokenizer import JsonTokenizer
 from ggpy.llm.tokenizer.chat import template as chat
 from ggpy.llm.tokenizer.chat.template import ChatTemplate

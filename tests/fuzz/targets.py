@@ -17,10 +17,10 @@ import safetensors.numpy
 import ggpy as gg
 from ggpy import formats, llm
 from ggpy.formats import encodings, torch_archive
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.engine import saving
 from ggpy.llm.tokenizer import open_tokenizer
-from ggpy.llm.tokenizer import source as tokenizer_source
+from ggpy.llm.tokenizer.readers import search
 from ggpy.runtime import tuning
 from ggpy_tools.perplexity import logits_file
 from tests.formats.pth_writer import write_pth
@@ -202,7 +202,7 @@ def tokenizer_files(folder):
         replaced(path, (edit_json if path in paths else edit_bytes)(script, sound[path]))
         source = paths[0] if path in paths else path
         if script.below(2):  # as `ggpy convert` reads it
-            tokenizer_source.find_vocabulary(checkpoint, source).metadata()
+            search.find_vocabulary(checkpoint, source).metadata()
         run_tokenizer(open_tokenizer(checkpoint, source))
 
     return target

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from ggpy.formats.encodings import to_f32
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from tests.formats.writers import write_folder, write_gguf
 from tests.llm.tiny import VOCABULARY, Weights
 

@@ -5,13 +5,15 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.checkpoint import generation, reading
+from ggpy.llm import reading
+from ggpy.llm.checkpoint import generation
 from ggpy.llm.engine.reply import Reply
 from ggpy.llm.engine.sampling import Sampler
-from ggpy.llm.tokenizer import GgufTokenizer, token_lists
+from ggpy.llm.tokenizer import GgufTokenizer
+from ggpy.llm.tokenizer.readers import token_lists
 from tests.formats.writers import write_gguf
 from tests.llm import tiny, vocabularies
-from tests.llm.test_text import greedy
+from tests.llm.tokenizer.test_text import greedy
 from tests.llm.tokenizer_files import write_json
 
 LIBRARY = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

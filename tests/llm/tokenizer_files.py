@@ -3,7 +3,8 @@
 import base64
 import json
 
-from ggpy.llm.tokenizer import GgufTokenizer, token_lists
+from ggpy.llm.tokenizer import GgufTokenizer
+from ggpy.llm.tokenizer.readers import token_lists
 from tests.llm.vocabularies import LETTERS
 
 START, END = 257, 258  # of `byte_pairs`

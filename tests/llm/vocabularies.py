@@ -2,7 +2,7 @@
 
 import gguf.vocab
 
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.tokenizer import open_tokenizer
 from tests.formats.writers import write_gguf
 

@@ -5,8 +5,9 @@ import math
 import os
 from typing import Any
 
-from ggpy.formats.checkpoint import Checkpoint, Settings
 from ggpy.formats.files import read_json
+from ggpy.formats.settings import Settings
+from ggpy.llm.checkpoint.base import Checkpoint
 
 _log = logging.getLogger("ggpy.generate")
 

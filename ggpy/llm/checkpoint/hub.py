@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats import weight_files
-from ggpy.formats.checkpoint import Settings
 from ggpy.formats.files import read_json
-from ggpy.llm.checkpoint import transformers
+from ggpy.formats.settings import Settings
+from ggpy.llm.checkpoint import transformers, weight_files
 
 _log = logging.getLogger("ggpy.download")
 

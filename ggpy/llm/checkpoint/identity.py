@@ -6,7 +6,8 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ggpy.formats.checkpoint import Checkpoint, StoredTensor
+from ggpy.formats.tensors import StoredTensor
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.rounding import ceil_div
 from ggpy.system.mapped import MappedFile, mapping_of, release_pages, unchanged
 

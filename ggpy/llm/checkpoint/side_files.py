@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Checkpoint
+from ggpy.llm.checkpoint.base import Checkpoint
 
 _GLOBS = (
     "tokenizer*.json",

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ggpy.formats.checkpoint import Checkpoint, StoredTensor, tensor_error
+from ggpy.formats.tensors import StoredTensor, Tensors, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
 
-Tensors = dict[str, StoredTensor]
 Rules = Sequence[tuple[str, str]]
 """Regular expressions and their replacements. They apply in turn."""
 

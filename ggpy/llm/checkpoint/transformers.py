@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats import kimi_linear, llama, qwen35, rwkv_folder, translation, weight_files
-from ggpy.formats.checkpoint import Checkpoint, Settings
+from ggpy.formats import kimi_linear, llama, qwen35, rwkv_folder
 from ggpy.formats.files import read_json
+from ggpy.formats.settings import Settings
+from ggpy.llm.checkpoint import translation, weight_files
+from ggpy.llm.checkpoint.base import Checkpoint
 
 CONFIG, ADAPTER = "config.json", "adapter_config.json"
 

@@ -12,15 +12,17 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.formats import gguf_writer
-from ggpy.formats.checkpoint import Checkpoint, StoredTensor
 from ggpy.formats.gguf import MAGIC, STOP_LIST
-from ggpy.llm.architectures import open_checkpoint
-from ggpy.llm.checkpoint import generation, reading
-from ggpy.llm.convert import export
-from ggpy.llm.convert.export import Weight
+from ggpy.formats.tensors import StoredTensor
+from ggpy.llm import reading
+from ggpy.llm.checkpoint import generation
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.convert import tensor_types
+from ggpy.llm.convert.tensor_types import Weight
 from ggpy.llm.layers.loader import Loader
-from ggpy.llm.tokenizer import source as tokenizer_source
+from ggpy.llm.loading import open_checkpoint
 from ggpy.llm.tokenizer import vocabulary
+from ggpy.llm.tokenizer.readers import search
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy.system.files import check_replaceable, user_path
 
@@ -36,7 +38,7 @@ class Inventory(Loader):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, exact=True)
-        self.weights: export.Weights = {}
+        self.weights: tensor_types.Weights = {}
 
     def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
         stored = self._take_matrix(name, shape)
@@ -58,10 +60,10 @@ def convert(
     """Returns the path written: `target`, in which "{ftype}" stands for the type."""
     checkpoint, build = open_checkpoint(source)
     architecture = checkpoint.architecture
-    if architecture not in export.ARCHITECTURES:
+    if architecture not in tensor_types.ARCHITECTURES:
         raise gg.FileError(
             f"{source}: llama.cpp has no {architecture}, so there is no GGUF form of it; "
-            f"ggpy converts {', '.join(export.ARCHITECTURES)}"
+            f"ggpy converts {', '.join(tensor_types.ARCHITECTURES)}"
         )
     inventory = Inventory(checkpoint)
     size = build(inventory).vocabulary
@@ -79,18 +81,18 @@ def convert(
     else:
         settings = {**checkpoint.settings.values, "vocab_size": size}
         if architecture == "llama":
-            export.pair_rope(settings, weights)
+            tensor_types.pair_rope(settings, weights)
         metadata = {"general.architecture": architecture, "general.name": name}
         metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
         metadata |= generation.metadata(checkpoint)
         metadata["general.sampling.stop_strings"] = list(generation.stop_texts(checkpoint))
-    amended = export.amend_hybrid(architecture, checkpoint.settings, weights)
+    amended = tensor_types.amend_hybrid(architecture, checkpoint.settings, weights)
     metadata |= {f"{architecture}.{key}": value for key, value in amended.items()}
 
     is_auto = outtype == "auto"
-    outtype, entries = export.choose_types(weights, outtype)
+    outtype, entries = tensor_types.choose_types(weights, outtype)
     if not is_auto or outtype in ("f16", "bf16") or "general.file_type" not in metadata:
-        metadata["general.file_type"] = export.file_type(outtype)
+        metadata["general.file_type"] = tensor_types.file_type(outtype)
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
 
     path = user_path(target or ".")
@@ -124,7 +126,7 @@ def _skipped(name: str, stored: StoredTensor) -> Weight:
 def _tokenizer_metadata(
     checkpoint: Checkpoint, source: Location | None, size: int
 ) -> dict[str, Any]:
-    found = tokenizer_source.find_vocabulary(checkpoint, source)
+    found = search.find_vocabulary(checkpoint, source)
     if found is None:
         _log.warning("found no tokenizer, so the file takes only token ids; --tokenizer adds one")
         return {"tokenizer.ggml.model": "none", f"{checkpoint.architecture}.vocab_size": size}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Checkpoint
+from ggpy.llm import reading
 from ggpy.llm.cache.pools import Pools
-from ggpy.llm.checkpoint import identity, reading
+from ggpy.llm.checkpoint import identity
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.distributed import heartbeat
 from ggpy.llm.distributed.parts import Part, survey
 from ggpy.llm.engine.runner import Runner

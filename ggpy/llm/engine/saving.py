@@ -10,8 +10,8 @@ from typing import BinaryIO
 import numpy as np
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Settings
 from ggpy.formats.files import map_file
+from ggpy.formats.settings import Settings
 from ggpy.llm.cache import overflow
 from ggpy.llm.checkpoint.identity import Identity as Identity
 from ggpy.llm.checkpoint.identity import difference

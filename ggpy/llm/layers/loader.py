@@ -9,8 +9,9 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.formats import encodings
-from ggpy.formats.checkpoint import Checkpoint, StoredTensor, tensor_error
+from ggpy.formats.tensors import StoredTensor, tensor_error
 from ggpy.llm.cache.pools import Pool
+from ggpy.llm.checkpoint.base import Checkpoint
 
 _log = logging.getLogger("ggpy.load")
 

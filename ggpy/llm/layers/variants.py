@@ -1,6 +1,6 @@
 """GGUF's settings that would change the mathematics of any built-in model, and are refused."""
 
-from ggpy.formats.checkpoint import Settings
+from ggpy.formats.settings import Settings
 from ggpy.llm.layers.loader import Loader
 
 # Each with the values that leave a model as it is. For a scale, 0 means none.

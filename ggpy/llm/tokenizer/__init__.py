@@ -3,16 +3,16 @@
 from pathlib import Path
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Checkpoint
-from ggpy.llm.tokenizer import source as tokenizer_source
-from ggpy.llm.tokenizer.base import Tokenizer
-from ggpy.llm.tokenizer.from_gguf import GgufTokenizer
-from ggpy.llm.tokenizer.from_json import JsonTokenizer
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.tokenizer.readers import search
+from ggpy.llm.tokenizer.runtime.base import Tokenizer
+from ggpy.llm.tokenizer.runtime.gguf_tokenizer import GgufTokenizer
+from ggpy.llm.tokenizer.runtime.json_tokenizer import JsonTokenizer
 
 
-def open_tokenizer(checkpoint: Checkpoint, source: tokenizer_source.Source) -> Tokenizer:
+def open_tokenizer(checkpoint: Checkpoint, source: search.Source) -> Tokenizer:
     """The tokenizer that `source` names, or else the checkpoint's own."""
-    found = tokenizer_source.find(checkpoint, source)
+    found = search.find(checkpoint, source)
     if found is None:
         raise gg.FileError(
             f"{checkpoint.path}: no tokenizer that ggpy reads, so the model takes only token ids; "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ggpy.errors import FileError
-from ggpy.formats.checkpoint import Settings
+from ggpy.formats.settings import Settings
 from ggpy.llm.tokenizer import pretokenizers
 
 _PREFIX = "tokenizer.ggml."

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import read_text
-from ggpy.llm import architectures
+from ggpy.llm import loading
 from ggpy.llm.checkpoint import generation, identity
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.engine.sampling import DEFAULTS
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
-from ggpy.llm.tokenizer import config as tokenizer_config
-from ggpy.llm.tokenizer import source as tokenizer_source
+from ggpy.llm.tokenizer.readers import search, tokenizer_config
 from ggpy_tools.batch.job import Job
 
 
@@ -27,7 +26,7 @@ class ModelFiles:
 
     def __init__(self, source: str, tokenizer: str | None, whole: bool) -> None:
         """Unless `whole`, the identity has only samples of the weights, and is quick to make."""
-        self.checkpoint, _ = architectures.open_checkpoint(source)
+        self.checkpoint, _ = loading.open_checkpoint(source)
         self._tokenizer_source = tokenizer
         parts = _tokenizer_parts(self.checkpoint, tokenizer)
         ends = [sorted(self.checkpoint.stop_tokens), list(generation.stop_texts(self.checkpoint))]
@@ -91,7 +90,7 @@ def _digest(value: Any) -> str:
 
 def _tokenizer_parts(checkpoint: Checkpoint, source: str | None) -> dict[str, Any]:
     try:
-        found = tokenizer_source.find(checkpoint, source)
+        found = search.find(checkpoint, source)
         if isinstance(found, Path):
             config = tokenizer_config.read_config(found.parent)
             specials = sorted(config.special_tokens.items())

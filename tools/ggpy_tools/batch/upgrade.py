@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ggpy as gg
-from ggpy.llm.tokenizer import source, tokenizer_json
+from ggpy.llm.tokenizer.readers import search, tokenizer_json
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
 from ggpy_tools.batch.job import Job, Result
@@ -134,7 +134,7 @@ class Upgrade:
         """The model's tokenizer.json if it has one, without what the files beside it add."""
         import tokenizers
 
-        found = source.find(self._files.checkpoint, self._job.tokenizer)
+        found = search.find(self._files.checkpoint, self._job.tokenizer)
         if not isinstance(found, Path):
             return None
         bare = tokenizers.Tokenizer.from_str(tokenizer_json.checked_text(found))

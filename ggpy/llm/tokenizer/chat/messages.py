@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import ggpy as gg
-from ggpy.llm.tokenizer.config import SURROGATE
+from ggpy.llm.tokenizer.readers.tokenizer_config import SURROGATE
 
 Message = dict[str, Any]
 

@@ -17,8 +17,8 @@ from ggpy.llm.tokenizer.chat.messages import (
 )
 from ggpy.llm.tokenizer.chat.process import worker
 from ggpy.llm.tokenizer.chat.prompt import ROLES, MarkedText
-from ggpy.llm.tokenizer.config import SURROGATE
-from ggpy.llm.tokenizer.token_lists import WORLD_TEMPLATE
+from ggpy.llm.tokenizer.readers.token_lists import WORLD_TEMPLATE
+from ggpy.llm.tokenizer.readers.tokenizer_config import SURROGATE
 
 MOST_SECONDS = 5
 

@@ -10,8 +10,8 @@ import ggpy as gg
 from ggpy.llm.arguments import check_tokens
 from ggpy.llm.tokenizer.chat.prompt import REPLY_TAGS, MarkedText, Span, delimiters
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
-from ggpy.llm.tokenizer.streaming import TextStream
-from ggpy.llm.tokenizer.token_lists import BLANK_LINE
+from ggpy.llm.tokenizer.readers.token_lists import BLANK_LINE
+from ggpy.llm.tokenizer.runtime.streaming import TextStream
 
 
 class Tokenizer(abc.ABC):

@@ -9,7 +9,7 @@ from typing import Any
 from ggpy.errors import FileError
 from ggpy.formats.files import map_file, read_text
 from ggpy.llm.tokenizer import pretokenizers
-from ggpy.llm.tokenizer.config import AddedToken, Config, added_token, read_config
+from ggpy.llm.tokenizer.readers.tokenizer_config import AddedToken, Config, added_token, read_config
 from ggpy.llm.tokenizer.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary, looks_like_control
 
 _MOST_TOKENS = 2_000_000

@@ -6,7 +6,7 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.formats import encodings
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy_tools import cli
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_gguf

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import ggpy as gg
 from ggpy.llm.tokenizer import pretokenizers
-from ggpy.llm.tokenizer.library import Compiled
+from ggpy.llm.tokenizer.runtime.library import Compiled
 from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocabulary, byte_token
 
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}

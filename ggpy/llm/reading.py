@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats import gguf, gguf_layouts, pth, rwkv_cpp
-from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import map_file
 from ggpy.llm.checkpoint import hub, transformers
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.system.files import user_path
 
 

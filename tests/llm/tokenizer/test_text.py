@@ -5,7 +5,8 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer, token_lists
+from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
+from ggpy.llm.tokenizer.readers import token_lists
 from tests.llm import tiny
 
 START, END, SPACE_A, SPACE_B = 262, 263, 259, 260

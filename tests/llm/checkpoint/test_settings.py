@@ -8,11 +8,11 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.convert.conversion import convert
 from tests.formats.writers import Type, write_folder, write_gguf
 from tests.llm import hybrids, published, tiny
-from tests.llm.test_published import logits
+from tests.llm.checkpoint.test_published import logits
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ggpy as gg
-from ggpy.llm.tokenizer.base import Tokenizer, between
 from ggpy.llm.tokenizer.chat.prompt import Span
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
-from ggpy.llm.tokenizer.codecs import check_bytes, lacking_character
-from ggpy.llm.tokenizer.config import read_config
-from ggpy.llm.tokenizer.library import Compiled
-from ggpy.llm.tokenizer.tokenizer_json import added_tokens, checked_text, with_added_tokens
+from ggpy.llm.tokenizer.readers.tokenizer_config import read_config
+from ggpy.llm.tokenizer.readers.tokenizer_json import added_tokens, checked_text, with_added_tokens
+from ggpy.llm.tokenizer.runtime.algorithms import check_bytes, lacking_character
+from ggpy.llm.tokenizer.runtime.base import Tokenizer, between
+from ggpy.llm.tokenizer.runtime.library import Compiled
 from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, byte_token
 
 

@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from ggpy.llm.tokenizer.base import Tokenizer, between
 from ggpy.llm.tokenizer.chat.prompt import Span
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
-from ggpy.llm.tokenizer.codecs import CODECS, Codec
-from ggpy.llm.tokenizer.token_lists import BLANK_LINE, ends_turns_with_blank_line
+from ggpy.llm.tokenizer.readers.token_lists import BLANK_LINE, ends_turns_with_blank_line
+from ggpy.llm.tokenizer.runtime.algorithms import CODECS, Codec
+from ggpy.llm.tokenizer.runtime.base import Tokenizer, between
 from ggpy.llm.tokenizer.vocabulary import TEMPLATE_VARIABLES, Kind, Vocabulary
 
 # Many files mark only one of their end tokens, so llama.cpp knows these by their text.

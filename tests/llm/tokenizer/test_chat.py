@@ -12,8 +12,9 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm.checkpoint import hub
-from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer, token_lists, tokenizer_json
+from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
+from ggpy.llm.tokenizer.readers import token_lists, tokenizer_json
 from tests.llm import tiny, tokenizer_files, vocabularies
 from tests.llm.tokenizer_files import END, START
 

@@ -7,7 +7,8 @@ import pytest
 
 import ggpy as gg
 from ggpy.llm.convert.conversion import convert
-from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer, token_lists, tokenizer_json
+from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
+from ggpy.llm.tokenizer.readers import token_lists, tokenizer_json
 from tests.llm import tiny, tokenizer_files, vocabularies
 from tests.llm.tokenizer_files import END, NAMES, START, added, write_json
 

@@ -1,12 +1,10 @@
-"""What every format is read into: settings and tensors, asked for by their GGUF names."""
+"""Typed access to a file's metadata, with errors that name the file and the key."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
-
-import numpy as np
 
 from ggpy.errors import FileError
 
@@ -75,57 +73,3 @@ class Settings:
     def error(self, key: str, problem: str) -> FileError:
         value = reprlib.repr(self.values.get(self.prefix + key))
         return FileError(f"{self.path}: {self.prefix}{key} is {value}: {problem}")
-
-
-@dataclass(frozen=True, eq=False)
-class StoredTensor:
-    """A tensor where it lies: `data` is its bytes, and `shape` is in NumPy's order."""
-
-    path: Path
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    data: np.ndarray
-
-    @property
-    def originals(self) -> list["StoredTensor"]:
-        """The file's tensors that it is made of. Their `data` costs nothing to ask for."""
-        return [self]
-
-    def error(self, problem: str) -> FileError:
-        return tensor_error(self.path, self.name, problem)
-
-
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """A model's files. `tensors` has the file's own names; `stored_name` maps GGUF's to them."""
-
-    path: Path
-    architecture: str
-    settings: Settings
-    tensors: Mapping[str, StoredTensor]
-    stored_name: Callable[[str], str] = str
-    stop_tokens: frozenset[int] = frozenset()
-    # The folder that may hold tokenizer.json, and whether tokens are plain bytes instead.
-    tokenizer_folder: Path | None = None
-    tokens_are_bytes: bool = False
-
-
-def tensor_error(path: Path, name: str, problem: str) -> FileError:
-    return FileError(f"{path}: tensor {name[:200]!r} {problem}")
-
-
-def cut_tensor(
-    path: Path, file: np.ndarray, name: str, dtype: str, shape: tuple[int, ...], where: slice
-) -> StoredTensor:
-    """The tensor that lies at `where` in a mapped file."""
-    if where.stop > len(file):
-        raise tensor_error(
-            path, name, f"ends at byte {where.stop}, but the file is truncated at {len(file)}"
-        )
-    return StoredTensor(path, name, dtype, shape, file[where])
-
-
-def add_tensor(tensors: dict[str, StoredTensor], tensor: StoredTensor) -> None:
-    if tensors.setdefault(tensor.name, tensor) is not tensor:
-        raise tensor.error("appears twice")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ggpy as gg
-from ggpy.formats.checkpoint import Checkpoint
+from ggpy.llm import reading
 from ggpy.llm.arguments import check_integer, check_options
-from ggpy.llm.checkpoint import reading
+from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.identity import mapped_files
 from ggpy.llm.engine.fitting import check_pins
 from ggpy.llm.engine.runner import Runner

@@ -10,9 +10,10 @@ from typing import Any
 import gguf
 
 from ggpy.errors import Error
-from ggpy.formats.checkpoint import Settings, StoredTensor
 from ggpy.formats.encodings import FLOATS
 from ggpy.formats.gguf_writer import TERNARY, Entry, kind_of
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor
 
 # Those that both ggpy and llama.cpp have.
 ARCHITECTURES = ("kimi-linear", "llama", "qwen35", "qwen35moe", "qwen3next", "rwkv6", "rwkv7")

@@ -10,7 +10,8 @@ from hypothesis import given, strategies
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.tokenizer import GgufTokenizer, token_lists
+from ggpy.llm.tokenizer import GgufTokenizer
+from ggpy.llm.tokenizer.readers import token_lists
 from tests.formats.writers import write_gguf
 from tests.llm import tiny, vocabularies
 from tests.llm.vocabularies import byte_pairs, metadata, pieces, spell, tokenizer_of, world_file

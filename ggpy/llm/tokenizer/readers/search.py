@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats import gguf
-from ggpy.formats.checkpoint import Checkpoint
 from ggpy.formats.files import map_file
 from ggpy.llm.checkpoint import hub
-from ggpy.llm.tokenizer import token_lists, tokenizer_json, vocabulary
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.tokenizer import vocabulary
+from ggpy.llm.tokenizer.readers import token_lists, tokenizer_json
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy.system.files import user_path
 

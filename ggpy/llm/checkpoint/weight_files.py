@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats import safetensors, torch_archive
-from ggpy.formats.checkpoint import Settings, StoredTensor, add_tensor
 from ggpy.formats.files import read_json
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor, add_tensor
 
 _INDEX = ".index.json"
 _SAFETENSORS = ["model.safetensors", "model.safetensors.index.json"]

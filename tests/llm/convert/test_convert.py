@@ -12,9 +12,9 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.convert.conversion import convert
-from ggpy.llm.tokenizer import tokenizer_json
+from ggpy.llm.tokenizer.readers import tokenizer_json
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_folder
 from tests.llm import hybrids, tiny, tiny_rwkv, vocabularies
@@ -24,7 +24,7 @@ from tests.llm.vocabularies import tokenizer_of
 from tests.measures import nmse
 from tests.tools.test_perplexity import ggpy_output
 
-SAMPLE = Path(__file__).with_name("converted-v1.gguf")  # tiny.llama(), as q8_0, by ggpy 0.1
+SAMPLE = Path(__file__).parents[1] / "converted-v1.gguf"  # tiny.llama(), as q8_0, by ggpy 0.1
 QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"

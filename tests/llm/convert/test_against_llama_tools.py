@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 
 from ggpy import llm
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.convert.conversion import convert
-from ggpy.llm.tokenizer import pretokenizers, token_lists
+from ggpy.llm.tokenizer import pretokenizers
+from ggpy.llm.tokenizer.readers import token_lists
 from tests import llama_tools
 from tests.llm import libllama, vocabularies
-from tests.llm.test_convert import SOURCES
+from tests.llm.convert.test_convert import SOURCES
 from tests.llm.tiny import TOKENS
 from tests.llm.vocabularies import tokenizer_of
 from tests.measures import nmse

@@ -8,52 +8,8 @@ from typing import Any
 import numpy as np
 
 from ggpy.formats import encodings
-from ggpy.formats.checkpoint import Settings, StoredTensor, tensor_error
-from ggpy.system.mapped import release_pages
-
-
-class Stack(StoredTensor):
-    """Tensors along a new first axis. They are joined on use, so a reader needs one at a time."""
-
-    parts: list[StoredTensor]
-
-    def __init__(self, parts: list[StoredTensor]) -> None:
-        first = parts[0]
-        for part in parts:
-            if (part.dtype, part.shape) != (first.dtype, first.shape):
-                raise part.error(f"differs in shape or type from {first.name!r}")
-        vars(self).update(path=first.path, name=first.name, dtype=first.dtype, parts=parts)
-        vars(self).update(shape=(len(parts), *first.shape))
-
-    @property
-    def data(self) -> np.ndarray:
-        return _copy_of(np.concatenate([part.data for part in self.parts]), self)
-
-    @property
-    def originals(self) -> list[StoredTensor]:
-        return [each for part in self.parts for each in part.originals]
-
-
-class Selection(StoredTensor):
-    """A matrix's rows or columns in another order. Like a `Stack`, it is made on use."""
-
-    source: StoredTensor
-    order: np.ndarray
-    axis: int
-
-    def __init__(self, source: StoredTensor, order: np.ndarray, axis: int = 0) -> None:
-        shape = (*source.shape[:axis], len(order), *source.shape[axis + 1 :])
-        vars(self).update(path=source.path, name=source.name, dtype=source.dtype, shape=shape)
-        vars(self).update(source=source, order=order, axis=axis)
-
-    @property
-    def data(self) -> np.ndarray:
-        values = encodings.bits_view(self.source).take(self.order, self.axis)
-        return _copy_of(values, self)
-
-    @property
-    def originals(self) -> list[StoredTensor]:
-        return self.source.originals
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import Stack, StoredTensor, replacement_bytes, tensor_error
 
 
 class Translation:
@@ -86,7 +42,7 @@ class Translation:
     def put(self, name: str, source: StoredTensor, values: np.ndarray) -> None:
         """Store values made from `source`: of its type, or F32."""
         dtype = "f32" if values.dtype == np.float32 else source.dtype
-        data = _copy_of(np.ascontiguousarray(values), source)
+        data = replacement_bytes(np.ascontiguousarray(values), source)
         self.tensors[name] = StoredTensor(source.path, source.name, dtype, values.shape, data)
 
     def linear(self, name: str, source: str) -> None:
@@ -130,15 +86,6 @@ class Translation:
             if not name.startswith(ignored):
                 raise tensor.error("has no place in a model with these settings")
         return self.tensors
-
-
-def _copy_of(values: np.ndarray, tensor: StoredTensor) -> np.ndarray:
-    """The bytes of values that take the place of a tensor's originals in memory."""
-    for original in tensor.originals:
-        release_pages(original.data)
-    data = values.reshape(-1).view(np.uint8)
-    data.flags.writeable = False  # lets `gg.const` keep it without a copy
-    return data
 
 
 def section(config: Settings, key: str) -> Settings:

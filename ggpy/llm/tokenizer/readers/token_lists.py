@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ggpy.errors import FileError
 from ggpy.formats.files import read_text
-from ggpy.llm.tokenizer.config import read_config
-from ggpy.llm.tokenizer.tokenizer_json import entry_of, number_tokens
+from ggpy.llm.tokenizer.readers.tokenizer_config import read_config
+from ggpy.llm.tokenizer.readers.tokenizer_json import entry_of, number_tokens
 from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, Kind, Vocabulary
 
 WORLD_FILE = "rwkv_vocab_v20230424.txt"

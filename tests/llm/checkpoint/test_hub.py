@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import ggpy as gg
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.checkpoint.hub import fetch_tokenizer
 from tests.formats.pth_writer import write_bin_folder
 from tests.formats.writers import write_folder

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm.checkpoint import reading
+from ggpy.llm import reading
 from ggpy.llm.convert.conversion import convert
 from tests.formats.pth_writer import view, write_archive, write_bin_folder
 from tests.formats.writers import Type, write_folder

@@ -1,0 +1,104 @@
+"""Tensors in mapped files, and lazy rearrangements of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ggpy.errors import FileError
+from ggpy.system.mapped import release_pages
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor in a file: `data` is its bytes, and `shape` is in NumPy's order."""
+
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: np.ndarray
+
+    @property
+    def originals(self) -> list["StoredTensor"]:
+        """The file's tensors that this one is made of. Reading their `data` copies nothing."""
+        return [self]
+
+    def error(self, problem: str) -> FileError:
+        return tensor_error(self.path, self.name, problem)
+
+
+Tensors = dict[str, StoredTensor]
+
+
+class Stack(StoredTensor):
+    """Tensors stacked along a new first axis. They are joined only when `data` is read."""
+
+    parts: list[StoredTensor]
+
+    def __init__(self, parts: list[StoredTensor]) -> None:
+        first = parts[0]
+        for part in parts:
+            if (part.dtype, part.shape) != (first.dtype, first.shape):
+                raise part.error(f"differs in shape or type from {first.name!r}")
+        vars(self).update(path=first.path, name=first.name, dtype=first.dtype, parts=parts)
+        vars(self).update(shape=(len(parts), *first.shape))
+
+    @property
+    def data(self) -> np.ndarray:
+        return replacement_bytes(np.concatenate([part.data for part in self.parts]), self)
+
+    @property
+    def originals(self) -> list[StoredTensor]:
+        return [each for part in self.parts for each in part.originals]
+
+
+class Selection(StoredTensor):
+    """A matrix's rows or columns in another order. They are copied only when `data` is read."""
+
+    source: StoredTensor
+    order: np.ndarray
+    axis: int
+
+    def __init__(self, source: StoredTensor, order: np.ndarray, axis: int = 0) -> None:
+        shape = (*source.shape[:axis], len(order), *source.shape[axis + 1 :])
+        vars(self).update(path=source.path, name=source.name, dtype=source.dtype, shape=shape)
+        vars(self).update(source=source, order=order, axis=axis)
+
+    @property
+    def data(self) -> np.ndarray:
+        values = self.source.data.reshape(*self.source.shape[: self.axis + 1], -1)
+        return replacement_bytes(values.take(self.order, self.axis), self)
+
+    @property
+    def originals(self) -> list[StoredTensor]:
+        return self.source.originals
+
+
+def replacement_bytes(values: np.ndarray, tensor: StoredTensor) -> np.ndarray:
+    """The bytes of `values`, which were computed from `tensor`. Releases its mapped pages."""
+    for original in tensor.originals:
+        release_pages(original.data)
+    data = values.reshape(-1).view(np.uint8)
+    data.flags.writeable = False  # lets `gg.const` keep it without a copy
+    return data
+
+
+def tensor_error(path: Path, name: str, problem: str) -> FileError:
+    return FileError(f"{path}: tensor {name[:200]!r} {problem}")
+
+
+def cut_tensor(
+    path: Path, file: np.ndarray, name: str, dtype: str, shape: tuple[int, ...], where: slice
+) -> StoredTensor:
+    """The tensor that lies at `where` in a mapped file."""
+    if where.stop > len(file):
+        raise tensor_error(
+            path, name, f"ends at byte {where.stop}, but the file is truncated at {len(file)}"
+        )
+    return StoredTensor(path, name, dtype, shape, file[where])
+
+
+def add_tensor(tensors: Tensors, tensor: StoredTensor) -> None:
+    if tensors.setdefault(tensor.name, tensor) is not tensor:
+        raise tensor.error("appears twice")

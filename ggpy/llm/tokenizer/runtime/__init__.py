@@ -1,0 +1,1 @@
+"""The tokenizers that encode and decode text. They import `readers` and `chat`."""
