@@ -4,8 +4,9 @@ from ggpy.errors import BackendError, Error, FileError, ShapeError
 from ggpy.fusion.registry import Kernel, Registry
 from ggpy.fusion.span import Options, Span
 from ggpy.fusion.template import pattern
+from ggpy.graph import pickling as _pickling  # noqa: F401  (it registers how tensors are pickled)
+from ggpy.graph.const import const
 from ggpy.graph.dtypes import dtypes
-from ggpy.graph.leaves import State, const, input, state
 from ggpy.graph.op import ops_of
 from ggpy.graph.ops.attention import flash_attn_ext
 from ggpy.graph.ops.elementwise import (
@@ -84,12 +85,13 @@ from ggpy.graph.ops.rows import (
 from ggpy.graph.ops.scans import cumsum, solve_tri
 from ggpy.graph.ops.sorting import argsort, top_k
 from ggpy.graph.ops.windows import im2col, pool_2d, ssm_conv
-from ggpy.graph.tensor import Tensor
+from ggpy.graph.state import State, state
+from ggpy.graph.tensor import Tensor, input
 from ggpy.runtime.backend import Backend, Buffer, Copy, Rates, Run
 from ggpy.runtime.discovery import backends, devices
 from ggpy.runtime.host import HostBackend
+from ggpy.runtime.plan import Plan
 from ggpy.schedule.compile import compile
-from ggpy.schedule.plan import Plan
 
 __version__ = "0.1.0"
 

@@ -8,8 +8,8 @@ from ggpy.codegen.ir.lower import lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.fusion.registry import Condition
 from ggpy.fusion.span import Options
+from ggpy.graph.const import Const
 from ggpy.graph.dtypes import QUANTISED
-from ggpy.graph.leaves import Const
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.attention import EXTENDED
 from ggpy.graph.ops.recurrence import RULES

@@ -12,7 +12,7 @@ import ggpy as gg
 from ggpy.codegen.gpu.weight_layout import plane_blocks, stored_bytes
 from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.rounding import round_up
 from ggpy.runtime import tuning
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Rates, Task

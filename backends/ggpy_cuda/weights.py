@@ -9,7 +9,7 @@ import numpy as np
 from ggpy.codegen.gpu.quant_source import decoder_source
 from ggpy.codegen.gpu.weight_layout import in_planes, stored_bytes
 from ggpy.graph import dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.rounding import round_up
 from ggpy.runtime.backend import Buffer
 

@@ -8,14 +8,13 @@ import numpy as np
 
 import ggpy_numpy.recurrences  # noqa: F401  (it declares references)
 from ggpy import ShapeError, Span, State, Tensor
-from ggpy.graph import arrays, dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph import arrays, dtypes, limits
+from ggpy.graph.const import Const
+from ggpy.graph.graph import Graph, with_limits
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.masks import as_given_mask, masking_inputs
 from ggpy.graph.walk import topological
-from ggpy.schedule import limits
-from ggpy.schedule.graph import Graph
-from ggpy.schedule.simplify import with_limits
+from ggpy.quant.conversion import dequantise
 from ggpy_numpy.ops import REFERENCES
 
 
@@ -111,7 +110,7 @@ def _leaf(leaf: Tensor, inputs: Mapping[str, Any], masks: Mapping[str, bool]) ->
         return leaf.read()
     if isinstance(leaf, Const):
         quantised = leaf.dtype in dtypes.QUANTISED
-        return dtypes.dequantise(leaf.data, leaf.dtype, leaf.shape) if quantised else leaf.data
+        return dequantise(leaf.data, leaf.dtype, leaf.shape) if quantised else leaf.data
     who = f"evaluate: the input {leaf.name!r}"
     if leaf.name not in inputs:
         raise ShapeError(f"{who} is missing")

@@ -11,7 +11,7 @@ import ggpy as gg
 from ggpy.codegen.gpu.weight_layout import in_planes
 from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.runtime.backend import Buffer, Buffers, Rates, Task
 from ggpy.system.forks import pause_for_forks
 from ggpy_vulkan.compiler import find_compiler, within_reach

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ggpy import Backend, BackendError, Span, Tensor
 from ggpy.graph import dtypes
 from ggpy.rounding import ceil_div, round_up
+from ggpy.runtime import cost
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Run, Task
-from ggpy.schedule import cost
 from ggpy_vulkan.hazards import Hazards, Range
 from ggpy_vulkan.launch import MOST_TRIPS, Argument, Card, Code, Counters, Launch, Scale, Scratch
 from ggpy_vulkan.source import Shader, filled

@@ -10,7 +10,7 @@ from ggpy.codegen.gpu.templates import branches
 from ggpy.codegen.gpu.writer import Team
 from ggpy.codegen.ir.lower import Lowered
 from ggpy.codegen.ir.program import PERIOD, ROWS, Program, RowProgram
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.groups import Groups
 from ggpy_vulkan.launch import Argument, Card, Code, Counters, Field, Launch, Scratch

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ggpy.codegen.gpu.weight_layout import plane_blocks, plane_starts
+from ggpy.graph.const import Const
 from ggpy.graph.dtypes import BLOCKS
-from ggpy.graph.leaves import Const
 from ggpy.quant.decoders import FORMATS
 
 LARGEST_GROUP_SCALE = 128

@@ -9,7 +9,7 @@ from ggpy.errors import Error
 from ggpy.fusion.dataflow import Dataflow
 from ggpy.fusion.pattern import Match
 from ggpy.fusion.span import Binding
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.graph.ops.movement import repeat
 from ggpy.graph.tensor import Tensor
 

@@ -9,9 +9,8 @@ from ggpy.errors import Error
 from ggpy.fusion.dataflow import Dataflow
 from ggpy.fusion.matcher import Trace, find
 from ggpy.fusion.pattern import Match, Pattern
-from ggpy.graph import leaves
 from ggpy.graph.op import Kind
-from ggpy.graph.tensor import Tensor
+from ggpy.graph.tensor import Tensor, input
 from ggpy.graph.walk import topological
 
 Function = Callable[..., Tensor]
@@ -56,9 +55,9 @@ class Template(Pattern):
             raise Error(f"pattern {self.name}: examples= must give shapes for {self.parameters}")
         shapes = {name: given.get(name, DEFAULT_SHAPE) for name in self.parameters}
         return {
-            name: leaves.input(name, x.shape, "i32" if x.dtype == "i32" else "f32")
+            name: input(name, x.shape, "i32" if x.dtype == "i32" else "f32")
             if isinstance(x, Tensor)
-            else leaves.input(name, x)
+            else input(name, x)
             for name, x in shapes.items()
         }
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import dtypes
+from ggpy.graph.const import as_tensor, const, scalar
 from ggpy.graph.layout import Shape
-from ggpy.graph.leaves import as_tensor, const, scalar
 from ggpy.graph.op import Kind, Limit
 from ggpy.graph.tensor import Operand, Tensor
 

@@ -1,4 +1,4 @@
-"""Element types, and conversion to and from the quantised ones."""
+"""Element types: their names and sizes, and checked conversion between the plain ones."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggpy.errors import ShapeError
+from ggpy.quant.decoders import FORMATS, GROUP
 
 
 class Block(NamedTuple):
@@ -17,21 +18,7 @@ class Block(NamedTuple):
 
 
 PLAIN = {"f32": Block(1, 4), "f16": Block(1, 2), "bf16": Block(1, 2), "i32": Block(1, 4)}
-QUANTISED = {
-    "q4_0": Block(32, 18),
-    "q4_1": Block(32, 20),
-    "q5_0": Block(32, 22),
-    "q5_1": Block(32, 24),
-    "q8_0": Block(32, 34),
-    "q2_k": Block(256, 84),
-    "q3_k": Block(256, 110),
-    "q4_k": Block(256, 144),
-    "q5_k": Block(256, 176),
-    "q6_k": Block(256, 210),
-    "iq4_nl": Block(32, 18),
-    "iq4_xs": Block(256, 136),
-    "mxfp4": Block(32, 17),
-}
+QUANTISED = {name: Block(x.groups * GROUP, x.nbytes) for name, x in FORMATS.items()}
 BLOCKS = PLAIN | QUANTISED
 
 WHOLE_UP_TO = {"f32": 2**24, "f16": 2**11, "bf16": 2**8}
@@ -92,31 +79,3 @@ def convert(who: str, array: np.ndarray, dtype: str) -> np.ndarray:
     if lost.any():
         raise ShapeError(f"{who}: {fault.format(array[lost].flat[0].item())}")
     return converted
-
-
-def quantise(who: str, values: np.ndarray, dtype: str) -> np.ndarray:
-    """The bytes of `values` in GGUF's layout, a row of blocks for each row of values."""
-    import gguf
-
-    kind = gguf.GGMLQuantizationType[dtype.upper()]
-    try:
-        with np.errstate(all="ignore"):
-            blocks = gguf.quantize(values.astype(np.float32), kind)
-            largest = max(float(values.max()), -float(values.min()))
-            is_risky = largest > 2**14  # a block's scale is an f16
-            if is_risky and not np.isfinite(gguf.dequantize(blocks, kind)).all():
-                raise ShapeError(f"{who}: {dtype} cannot hold a value as large as {largest:g}")
-        return blocks
-    except NotImplementedError:
-        raise ShapeError(
-            f"{who}: {dtype} can be read but not made here; pass its bytes, with shape="
-        ) from None
-
-
-def dequantise(blocks: np.ndarray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    import gguf
-
-    if not blocks.size:
-        return np.zeros(shape, np.float32)
-    rows = blocks.reshape(-1, nbytes(shape[-1:], dtype))
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype.upper()]).reshape(shape)

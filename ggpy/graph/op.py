@@ -5,12 +5,12 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from ggpy.errors import Error
 
-if TYPE_CHECKING:
-    from ggpy.graph.tensor import Tensor
+Node = Any
+"""A `Tensor`. Tensors are built from ops, so this module comes before theirs."""
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,7 +36,7 @@ class Limit(NamedTuple):
     """
 
     what: str
-    values: "Tensor"
+    values: Node
     stop: int
     distinct: bool = False  # along the last `axes` axes
     axes: int = 1
@@ -44,12 +44,12 @@ class Limit(NamedTuple):
     fault: str | None = None  # for values that are no indices: the message, with {} for the value
 
 
-def _last_axis(node: "Tensor") -> tuple[int, int]:
+def _last_axis(node: Node) -> tuple[int, int]:
     shape = node.inputs[0].shape
     return math.prod(shape[:-1]), shape[-1]
 
 
-Decomposition = Callable[["Tensor"], "Tensor | tuple[Tensor, Tensor] | None"]
+Decomposition = Callable[[Node], Node | tuple[Node, Node] | None]
 
 
 class Work(NamedTuple):
@@ -65,7 +65,7 @@ class Alternative(NamedTuple):
     """A decomposition that may be quicker than a kernel. `work` prices it without building it."""
 
     build: Decomposition
-    work: Callable[["Tensor"], Work]
+    work: Callable[[Node], Work]
 
 
 class Op(Generic[Arguments, Result]):
@@ -79,10 +79,10 @@ class Op(Generic[Arguments, Result]):
         name: str | None = None,
         expression: Callable[..., Any] | None = None,
         commutative: bool = False,
-        flops: "float | Callable[[Tensor], float]" = 1,
-        limits: "Callable[[Tensor], Iterable[Limit]]" = lambda node: (),
-        rows: "Callable[[Tensor], tuple[int, int]]" = _last_axis,
-        bound: "Callable[[Tensor], int | None]" = lambda node: None,
+        flops: float | Callable[[Node], float] = 1,
+        limits: Callable[[Node], Iterable[Limit]] = lambda node: (),
+        rows: Callable[[Node], tuple[int, int]] = _last_axis,
+        bound: Callable[[Node], int | None] = lambda node: None,
     ) -> None:
         """`expression(m, *values, **params)` is an elementwise op's formula, where `m` is NumPy or
         a tracer. `flops` counts for one element, or is a function of the whole node. `rows` gives

@@ -5,11 +5,13 @@ which each record's inputs have been saved already. Tensors that are saved toget
 records, so they still share their nodes when they are loaded.
 """
 
+import copyreg
 import operator
 import weakref
 from typing import Any
 
-from ggpy.graph.leaves import Const, State
+from ggpy.graph.const import Const
+from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 
@@ -38,7 +40,7 @@ def _node(
     return node
 
 
-def reduced(tensor: Tensor) -> tuple[Any, ...]:
+def _reduced(tensor: Tensor) -> tuple[Any, ...]:
     saved: dict[Tensor, _Record | Tensor] = {}
     for x in topological([tensor]):
         if isinstance(x, Const | State):
@@ -46,3 +48,6 @@ def reduced(tensor: Tensor) -> tuple[Any, ...]:
         else:
             saved[x] = _records.setdefault(id(x), _Record(x, [saved[y] for y in x.inputs]))
     return operator.getitem, (list(saved.values()), -1)
+
+
+copyreg.pickle(Tensor, _reduced)  # consts and states have a `__reduce__` of their own

@@ -4,8 +4,8 @@ import itertools
 import operator
 from collections.abc import Callable
 
+from ggpy.graph.const import Const
 from ggpy.graph.dtypes import I32, WHOLE_UP_TO
-from ggpy.graph.leaves import Const
 from ggpy.graph.tensor import Tensor
 
 Range = tuple[int, int]

@@ -1,8 +1,9 @@
 """The Tensor: an immutable value, and the node of the graph that computes it."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator
-from typing import Any, NoReturn, TypeAlias, Union
+from typing import Any, NoReturn, TypeAlias, Union, cast
 
 import numpy as np
 
@@ -11,7 +12,11 @@ from ggpy.graph import dtypes
 from ggpy.graph.layout import MOST_AXES, MOST_VALUES, Layout, Shape, as_axis, as_shape, too_large
 from ggpy.graph.op import OPS, AnyOp, Kind, structural
 
+INPUT = structural("INPUT", Kind.LEAF)
 VIEW = structural("VIEW", Kind.VIEW)
+
+OPERATORS: ChainMap[str, Any] = ChainMap({}, cast(dict[str, Any], OPS))
+"""What a tensor's operators call, by name. The modules that declare ops fill it."""
 
 Operand: TypeAlias = Union["Tensor", float, np.ndarray]
 _VALUES = (int, float, np.generic, np.ndarray)
@@ -43,11 +48,6 @@ class Tensor:
 
     def __copy__(self) -> "Tensor":
         return self  # it is immutable
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ggpy.graph.pickling import reduced
-
-        return reduced(self)
 
     @property
     def ndim(self) -> int:
@@ -105,7 +105,7 @@ class Tensor:
         if -1 in sizes or math.prod(sizes) != self.size:
             raise ShapeError(f"reshape: the {self.size} values of {self.shape} do not fill {sizes}")
         layout = self.layout.reshaped(sizes)
-        return self.viewed(layout) if layout else _apply("CONT", self).reshape(sizes)
+        return self.viewed(layout) if layout else OPERATORS["CONT"](self).reshape(sizes)
 
     def transpose(self, *axes: Any) -> "Tensor":
         if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])):
@@ -148,43 +148,44 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __add__(self, other: Operand) -> "Tensor":
-        return _apply("ADD", self, other)
+        return OPERATORS["ADD"](self, other)
 
     def __radd__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return _apply("ADD", other, self)
+        return OPERATORS["ADD"](other, self)
 
     def __sub__(self, other: Operand) -> "Tensor":
-        return _apply("SUB", self, other)
+        return OPERATORS["SUB"](self, other)
 
     def __rsub__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return _apply("SUB", other, self)
+        return OPERATORS["SUB"](other, self)
 
     def __mul__(self, other: Operand) -> "Tensor":
-        return _apply("MUL", self, other)
+        return OPERATORS["MUL"](self, other)
 
     def __rmul__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return _apply("MUL", other, self)
+        return OPERATORS["MUL"](other, self)
 
     def __truediv__(self, other: Operand) -> "Tensor":
-        return _apply("DIV", self, other)
+        return OPERATORS["DIV"](self, other)
 
     def __rtruediv__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return _apply("DIV", other, self)
+        return OPERATORS["DIV"](other, self)
 
     def __neg__(self) -> "Tensor":
-        return _apply("NEG", self)
+        return OPERATORS["NEG"](self)
 
     def __matmul__(self, other: Operand) -> "Tensor":
-        from ggpy.graph.ops.matmul import matmul
-
-        return matmul(self, other)
+        return OPERATORS["@"](self, other)
 
     def __rmatmul__(self, other: Operand) -> "Tensor":
-        from ggpy.graph.ops.matmul import matmul
-
-        return matmul(other, self)
+        return OPERATORS["@"](other, self)
 
 
-def _apply(name: str, *operands: Operand) -> Tensor:
-    # By name, because the modules that declare ops import this one.
-    return OPS[name](*operands)
+def input(name: str, shape: Any, dtype: str = "f32") -> Tensor:
+    """A value that the caller passes to the plan under `name`."""
+    if not isinstance(name, str) or not name:
+        raise ShapeError(f"input: the first argument is its name; got {name!r}")
+    who = f"input {name!r}"
+    tensor = Tensor(INPUT, as_shape(who, shape), dtypes.check_dtype(who, dtype, dtypes.PLAIN))
+    tensor.name = name
+    return tensor

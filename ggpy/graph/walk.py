@@ -1,8 +1,7 @@
-"""Walking and rewriting graphs. Nothing here recurses, so depth is no limit."""
+"""Walking a graph without recursion, so that its depth has no limit."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 
-from ggpy.graph.ops.movement import dense
 from ggpy.graph.tensor import Tensor
 
 
@@ -24,18 +23,3 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
             if path:
                 order.append(path.pop())
     return order
-
-
-def rewrite(roots: Iterable[Tensor], change: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
-    """What each tensor becomes when `change` sees every one, with its inputs already changed."""
-    changed: dict[Tensor, Tensor] = {}
-    for tensor in topological(roots):
-        changed[tensor] = change(rebuilt(tensor, [changed[source] for source in tensor.inputs]))
-    return changed
-
-
-def rebuilt(tensor: Tensor, inputs: list[Tensor]) -> Tensor:
-    """`tensor` over other inputs of the same shapes."""
-    if tensor.base is tensor or inputs[0] is tensor.base:
-        return tensor.with_inputs(tuple(inputs))
-    return dense(inputs[0]).viewed(tensor.layout)

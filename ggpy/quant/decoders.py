@@ -56,6 +56,11 @@ class Format(NamedTuple):
     levels: int  # every q is below this
     groups: int  # in a block
 
+    @property
+    def nbytes(self) -> int:
+        """The size of a block."""
+        return sum(self.fields.values())
+
 
 FORMATS: dict[str, Format] = {}
 
@@ -101,13 +106,6 @@ def _scale_pair(block: Reader, group: Word) -> list[Word]:
     return [pair & 255, (pair >> 8) & 255]
 
 
-@_format(zero=128, levels=256, d=2, quants=32)
-def q8_0(block: Reader, group: Word) -> Group:
-    return Group(
-        [word ^ 128 * EACH_BYTE for word in block.words("quants", 0, 8)], [block.half("d")]
-    )
-
-
 @_format(zero=8, levels=16, d=2, quants=16)
 def q4_0(block: Reader, group: Word) -> Group:
     return Group(_nibbles(block), [block.half("d")])
@@ -127,6 +125,13 @@ def q5_0(block: Reader, group: Word) -> Group:
 def q5_1(block: Reader, group: Word) -> Group:
     words = _joined(_nibbles(block), _fifth_bits(block), 4)
     return Group(words, [block.half("d")], [block.half("m")])
+
+
+@_format(zero=128, levels=256, d=2, quants=32)
+def q8_0(block: Reader, group: Word) -> Group:
+    return Group(
+        [word ^ 128 * EACH_BYTE for word in block.words("quants", 0, 8)], [block.half("d")]
+    )
 
 
 def _two_bits(block: Reader, group: Word, field: str = "quants") -> list[Word]:

@@ -13,22 +13,12 @@ from ggpy.errors import BackendError
 from ggpy.fusion.registry import Registry
 from ggpy.fusion.span import Options, Span
 from ggpy.graph import dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
+from ggpy.graph.storage import Buffer
 from ggpy.graph.tensor import Tensor
 from ggpy.rounding import round_up
 
 _lock_orders = itertools.count(0, -1)
-
-
-class Buffer(NamedTuple):
-    """A range of bytes in one of a backend's allocations, which lives as long as it is held."""
-
-    memory: Any
-    offset: int
-    nbytes: int
-
-    def part(self, offset: int, nbytes: int) -> "Buffer":
-        return Buffer(self.memory, self.offset + offset, nbytes)
 
 
 class Run(NamedTuple):

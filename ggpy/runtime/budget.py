@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,14 @@ from ggpy.graph.tensor import Tensor
 from ggpy.runtime import discovery
 from ggpy.runtime.backend import Backend
 from ggpy.system.forks import pause_for_forks
+
+_NUMBERED = re.compile(r"(.*?\.)?\d+(?=\.|$)")
+
+
+def layer_name(tensor: Tensor) -> str | None:
+    """A name up to its first number, as `blk.3`. The weights of one layer share a device."""
+    numbered = _NUMBERED.match(tensor.name or "")
+    return numbered[0] if numbered else tensor.name
 
 
 class NoRoomError(BackendError):

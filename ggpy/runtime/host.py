@@ -9,8 +9,9 @@ import numpy as np
 from ggpy.errors import BackendError
 from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.graph.tensor import Tensor
+from ggpy.quant.conversion import dequantise
 from ggpy.runtime.backend import Backend, Buffer, Buffers, Copy, Run, Task
 
 
@@ -22,7 +23,7 @@ def host_array(buffer: Buffer, tensor: Tensor) -> np.ndarray:
     """A tensor, or a view of one, over its base's buffer. Quantised values are expanded."""
     base = tensor.base
     if base.dtype in dtypes.QUANTISED:
-        return tensor.layout.of(dtypes.dequantise(host_bytes(buffer), base.dtype, base.shape))
+        return tensor.layout.of(dequantise(host_bytes(buffer), base.dtype, base.shape))
     return tensor.layout.of(host_bytes(buffer).view(dtypes.numpy_type(base.dtype)))
 
 

@@ -20,11 +20,11 @@ from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Options, Span, extent
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
+from ggpy.runtime import cost
 from ggpy.runtime.backend import Backend
-from ggpy.schedule import cost
+from ggpy.runtime.scheduled import TRANSFER, Refusal, ScheduledSpan
 from ggpy.schedule.order import ahead_of_the_checks
-from ggpy.schedule.place import TRANSFER, Placement, unit_of
-from ggpy.schedule.step import Refusal, Step
+from ggpy.schedule.place import Placement, unit_of
 
 Offers = Mapping[Pattern, Sequence[Kernel]]
 """The patterns that a backend may use, in order of preference, with their kernels."""
@@ -49,7 +49,7 @@ def choose(
     placement: Placement,
     offers: Mapping[Backend, Offers],
     options: Options,
-) -> list[Step]:
+) -> list[ScheduledSpan]:
     chooser = _Chooser(nodes, placement, offers, options)
     for backend, offered in offers.items():
         here = [node for node in nodes if placement.places[node] is backend]
@@ -85,11 +85,11 @@ class _Chooser:
         self.ticket = itertools.count()
         self.tried: set[tuple[Pattern, Match | frozenset[Tensor]]] = set()
         self.refusals: dict[Tensor, dict[str, Refusal]] = defaultdict(dict)
-        self.step_of: dict[Tensor, Step] = {}
+        self.step_of: dict[Tensor, ScheduledSpan] = {}
         for unit in self.flow.units():
             self.step_of.update(dict.fromkeys(unit.nodes, self._unfused(unit.nodes)))
 
-    def _unfused(self, nodes: list[Tensor]) -> Step:
+    def _unfused(self, nodes: list[Tensor]) -> ScheduledSpan:
         span = Span.unfused(nodes, self.options)
         if span.node.op is TRANSFER:
             rates = self.placement.forms.rates(self.placement.places[span.node])
@@ -102,8 +102,10 @@ class _Chooser:
         step.unfused_seconds = step.seconds
         return step
 
-    def _step(self, pattern: str | None, span: Span, kernel: Kernel | None, seconds: float) -> Step:
-        step = Step(self.placement.places[span.node].name, pattern, span, kernel, seconds)
+    def _step(
+        self, pattern: str | None, span: Span, kernel: Kernel | None, seconds: float
+    ) -> ScheduledSpan:
+        step = ScheduledSpan(self.placement.places[span.node].name, pattern, span, kernel, seconds)
         step.detour = next(filter(None, map(self.placement.notes.get, span.nodes)), None)
         notes = [step.detour]
         for choice in filter(None, map(self.placement.choices.get, span.nodes)):
@@ -236,7 +238,7 @@ class _Chooser:
         if len(price.owned) < len(span.nodes):
             self.kept.update(span.inputs)  # a node that is computed twice is read from twice
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[ScheduledSpan]:
         """The steps in order, less what recomputation has left without a reader."""
         steps, needed = [], set(self.results)
         for unit in reversed(self.flow.units()):
@@ -257,7 +259,7 @@ def _peers(node: Tensor, seed: Tensor) -> bool:
     return node.kind is seed.kind is Kind.MATMUL or extent(node) == extent(seed)
 
 
-def _trim(step: Step, needed: Collection[Tensor]) -> None:
+def _trim(step: ScheduledSpan, needed: Collection[Tensor]) -> None:
     outputs = tuple(x for x in step.span.outputs if x in needed or x.op.overwrites)
     if step.pattern and step.kernel and step.kernel.general and outputs != step.span.outputs:
         trimmed = replace(step.span, outputs=outputs)

@@ -6,23 +6,24 @@ from typing import Any
 from ggpy.errors import Error, ShapeError
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Options
-from ggpy.graph.leaves import INPUT, State, as_tensor
+from ggpy.graph.const import as_tensor
+from ggpy.graph.graph import Graph, with_limits
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.masks import masking_inputs
-from ggpy.graph.tensor import Operand, Tensor
+from ggpy.graph.state import State
+from ggpy.graph.tensor import INPUT, Operand, Tensor
 from ggpy.graph.walk import topological
 from ggpy.runtime import discovery
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.budget import Budget
-from ggpy.schedule.binding import Bound
+from ggpy.runtime.plan import Plan
+from ggpy.runtime.scheduled import Schedule
 from ggpy.schedule.choose import Offers, choose
 from ggpy.schedule.forms import FORMS
-from ggpy.schedule.graph import Graph
-from ggpy.schedule.memory import plan_memory
+from ggpy.schedule.memory import plan_memory, stores
 from ggpy.schedule.order import running_order
 from ggpy.schedule.place import Devices, place
-from ggpy.schedule.plan import Plan
-from ggpy.schedule.simplify import simplify, with_limits
+from ggpy.schedule.simplify import simplify
 
 MAX_THREADS = 1024
 
@@ -68,9 +69,11 @@ def compile(
             placement.places[node] = placement.places[node.inputs[1]]
     used = dict.fromkeys([*backends, *placement.places.values()])
     steps = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
-    memory = plan_memory(steps, placement.graph, placement.places)
-    bound = Bound(steps, placement, memory, options, budget)
-    return Plan(bound, placement, inputs, masks, single=isinstance(outputs, Tensor))
+    graph, places = placement.graph, placement.places
+    memory = plan_memory(steps, graph, places)
+    steps += stores(graph, places, memory, options)
+    schedule = Schedule(graph, steps, places, memory, options)
+    return Plan(schedule, budget, inputs, masks, single=isinstance(outputs, Tensor))
 
 
 def _options(precision: str, threads: int | None, form: str | None) -> Options:

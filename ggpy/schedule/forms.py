@@ -6,9 +6,8 @@ from typing import NamedTuple
 from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Span
 from ggpy.graph.op import Kind
-from ggpy.runtime import tuning
+from ggpy.runtime import cost, tuning
 from ggpy.runtime.backend import Backend, Rates
-from ggpy.schedule import cost
 
 DECOMPOSED = "decomposed"
 """The form of an op's alternative: the same result in plain ops."""

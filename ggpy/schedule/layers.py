@@ -4,18 +4,16 @@ Weights whose names agree up to their first number, such as `blk.3.`, are one la
 weight is a layer by itself. A node belongs to the latest layer that it depends on.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 
-from ggpy.graph.leaves import Const, State
+from ggpy.graph.const import Const
 from ggpy.graph.op import Kind
+from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 from ggpy.runtime.backend import Backend
-from ggpy.runtime.budget import Budget
-
-_NUMBERED = re.compile(r"(.*?\.)?\d+(?=\.|$)")
+from ggpy.runtime.budget import Budget, layer_name
 
 
 def margin(room: float) -> int:
@@ -23,12 +21,7 @@ def margin(room: float) -> int:
     return int(min(room / 8, 256 << 20))
 
 
-def layer_name(tensor: Tensor) -> str | None:
-    numbered = _NUMBERED.match(tensor.name or "")
-    return numbered[0] if numbered else tensor.name
-
-
-def stored_inputs(node: Tensor) -> list[Tensor]:
+def stored_inputs(node: Tensor) -> list[Const | State]:
     bases = (source.base for source in node.inputs)
     return [x for x in bases if isinstance(x, Const | State) and x.literal is None]
 
@@ -56,7 +49,7 @@ class Layers:
     def __init__(self, nodes: Sequence[Tensor]) -> None:
         self.ranks = _ranked_weights(nodes)
         level = levels(nodes, self.ranks)
-        self.tensors: list[set[Tensor]] = [set() for _ in {0, *self.ranks.values()}]
+        self.tensors: list[set[Const | State]] = [set() for _ in {0, *self.ranks.values()}]
         for node in nodes:
             for x in stored_inputs(node):
                 self.tensors[level[x if isinstance(x, State) else node]].add(x)
@@ -79,7 +72,7 @@ class Layers:
             needs[backend] += backend.footprint(size(x))
         homes: list[Backend] = []
         for backend in budget.backends:
-            loaded = sum(x.nbytes for x in everything if is_loaded(x, backend))
+            loaded = sum(x.nbytes for x in everything if x.has_buffer(backend))
             room, held = budget.room(backend, loaded), set(pinned)
             room -= spare(room)
             for layer in self.tensors[len(homes) :]:
@@ -94,10 +87,6 @@ class Layers:
         weights = {x: homes[rank] for x, rank in self.ranks.items()}
         needs = {b: need + spare(budget.room(b)) for b, need in needs.items() if need}
         return weights | states, needs
-
-
-def is_loaded(tensor: Tensor, backend: Backend) -> bool:
-    return isinstance(tensor, Const | State) and tensor.has_buffer(backend)
 
 
 def _ranked_weights(nodes: Sequence[Tensor]) -> dict[Tensor, int]:

@@ -1,35 +1,22 @@
 """Pass 5: where every value lies. It comes last, so fusion can never clobber a live value."""
 
-import bisect
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 
-from ggpy.fusion.span import Span
-from ggpy.graph.leaves import State
+from ggpy.fusion.span import Options, Span
+from ggpy.graph.graph import Graph
 from ggpy.graph.op import Kind
+from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
-from ggpy.rounding import round_up
+from ggpy.runtime.arena import Arena
 from ggpy.runtime.backend import Backend
-from ggpy.schedule.graph import Graph
-from ggpy.schedule.step import Step
+from ggpy.runtime.scheduled import STORE, Memory, ScheduledSpan
 
 
-@dataclass
-class Memory:
-    """A computed value lies in a state, or at an offset in the arena of its backend."""
-
-    homes: dict[Tensor, Tensor] = field(default_factory=dict)  # whose memory a value takes over
-    offsets: dict[Tensor, int] = field(default_factory=dict)
-    arena_sizes: dict[Backend, int] = field(default_factory=dict)
-    unchecked_steps: int = 0  # how many run before the guards are checked, and write to no state
-
-    def home(self, tensor: Tensor) -> Tensor:
-        return self.homes.get(tensor, tensor)
-
-
-def plan_memory(steps: Sequence[Step], graph: Graph, places: Mapping[Tensor, Backend]) -> Memory:
+def plan_memory(
+    steps: Sequence[ScheduledSpan], graph: Graph, places: Mapping[Tensor, Backend]
+) -> Memory:
     last_read: dict[Tensor, float] = defaultdict(lambda: -1)
     for at, step in enumerate(steps):
         last_read.update(dict.fromkeys(step.span.inputs + step.span.outputs, at))
@@ -44,7 +31,7 @@ def plan_memory(steps: Sequence[Step], graph: Graph, places: Mapping[Tensor, Bac
 
 
 def _work_in_place(
-    memory: Memory, steps: Sequence[Step], graph: Graph, last_read: Mapping[Tensor, float]
+    memory: Memory, steps: Sequence[ScheduledSpan], graph: Graph, last_read: Mapping[Tensor, float]
 ) -> None:
     """Let a value take over the memory of what it replaces, once nothing will read that again."""
     destined: dict[Tensor, State] = {}
@@ -86,7 +73,7 @@ def _only_overwritten(span: Span, output: Tensor) -> bool:
 
 def _lay_out_arenas(
     memory: Memory,
-    steps: Sequence[Step],
+    steps: Sequence[ScheduledSpan],
     places: Mapping[Tensor, Backend],
     last_read: Mapping[Tensor, float],
 ) -> None:
@@ -109,34 +96,18 @@ def _lay_out_arenas(
     memory.arena_sizes = {backend: arena.size for backend, arena in arenas.items()}
 
 
-class Arena:
-    """Best fit over a sorted list of holes."""
+def stores(
+    graph: Graph, places: dict[Tensor, Backend], memory: Memory, options: Options
+) -> Iterator[ScheduledSpan]:
+    """A final copy for each state whose new value was not computed in place.
 
-    def __init__(self, alignment: int) -> None:
-        self.alignment = alignment
-        self.size = 0
-        self.holes: list[tuple[int, int]] = []  # (start, stop)
-
-    def take(self, nbytes: int) -> int:
-        nbytes = round_up(nbytes, self.alignment)
-        fitting = [hole for hole in self.holes if hole[1] - hole[0] >= nbytes]
-        if not fitting:
-            start = (
-                self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.size else self.size
-            )
-            self.size = start + nbytes
-            return start
-        start, stop = hole = min(fitting, key=lambda hole: hole[1] - hole[0])
-        at = self.holes.index(hole)
-        self.holes[at : at + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
-        return start
-
-    def give_back(self, start: int, nbytes: int) -> None:
-        stop = start + round_up(nbytes, self.alignment)
-        at = bisect.bisect(self.holes, (start, stop))
-        if at < len(self.holes) and self.holes[at][0] == stop:
-            stop = self.holes.pop(at)[1]
-        if at and self.holes[at - 1][1] == start:
-            at -= 1
-            start = self.holes.pop(at)[0]
-        self.holes.insert(at, (start, stop))
+    Each is entered in `places` and `memory`.
+    """
+    for state, value in graph.updates.items():
+        if memory.home(value.base) is not state:
+            node = Tensor(STORE, state.shape, state.dtype, value)
+            backend = places[node] = places[state]
+            memory.homes[node] = state
+            seconds = backend.rates.launch + 2 * state.nbytes / backend.rates.bandwidth
+            span = Span.unfused([node], options)
+            yield ScheduledSpan(backend.name, None, span, None, seconds, seconds, "stores a state")

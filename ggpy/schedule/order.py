@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from ggpy.graph.graph import Graph
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.recurrence import new_state
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
-from ggpy.schedule.graph import Graph
 
 Key = tuple[int, int]
 

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 from ggpy.errors import BackendError
 from ggpy.fusion.span import Options, Span
-from ggpy.graph.leaves import Const, State
-from ggpy.graph.op import Decomposition, Kind, structural
+from ggpy.graph.const import Const
+from ggpy.graph.graph import Graph, rebuilt
+from ggpy.graph.op import Decomposition, Kind
 from ggpy.graph.ops.integers import exact_form
 from ggpy.graph.ops.recurrence import new_state
+from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
-from ggpy.graph.walk import rebuilt, topological
+from ggpy.graph.walk import topological
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.budget import Budget
 from ggpy.runtime.discovery import host_backends
+from ggpy.runtime.scheduled import TRANSFER
 from ggpy.schedule.forms import DECOMPOSED, Choice, Forms
-from ggpy.schedule.graph import Graph
 from ggpy.schedule.layers import Layers, levels, margin, stored_inputs
 
-TRANSFER = structural("CPY", Kind.OTHER)
-"""A copy of a value from another backend."""
 _ARENA_AND_SCRATCH = 2  # times the bytes of the values that live at once
 
 

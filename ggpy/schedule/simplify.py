@@ -5,17 +5,13 @@ they are written, and a matmul's batch axes are its rows already.
 """
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 from ggpy.errors import ShapeError
-from ggpy.graph import checks, dtypes
-from ggpy.graph.leaves import INPUT
-from ggpy.graph.op import Kind, Limit
+from ggpy.graph import dtypes
+from ggpy.graph.graph import Graph
+from ggpy.graph.op import Kind
 from ggpy.graph.ops.movement import cont, dense, zeros
-from ggpy.graph.ranges import is_within
-from ggpy.graph.tensor import Tensor
-from ggpy.graph.walk import topological
-from ggpy.schedule.graph import Graph
+from ggpy.graph.tensor import INPUT, Tensor
 
 
 def simplify(graph: Graph) -> Graph:
@@ -35,19 +31,6 @@ def simplify(graph: Graph) -> Graph:
     outputs = tuple(map(in_a_buffer, graph.outputs))
     updates = {state: in_a_buffer(value, state.dtype) for state, value in updated.items()}
     return _merged(Graph(outputs, updates, graph.limits))
-
-
-def with_limits(graph: Graph) -> Graph:
-    """Note what the ops and the updates ask of their values, before any op is decomposed."""
-    asked = [limit for node in topological(graph.roots) for limit in node.op.limits(node)]
-    for state, value in graph.updates.items():
-        asked += checks.preserved(f"the update of {state!r}", value, state.dtype)
-    limits: dict[Hashable, Limit] = {}
-    for x in asked:
-        if x.values.size and (x.distinct or not is_within(x.values, x.start, x.stop - 1)):
-            key = (x.values.base, x.values.layout, x.start, x.stop, x.distinct, x.axes)
-            limits.setdefault(key, x)
-    return replace(graph, limits=tuple(limits.values()))
 
 
 def _merged(graph: Graph) -> Graph:

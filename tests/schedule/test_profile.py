@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy.schedule import profile
+from ggpy.runtime.reports import profile
 
 
 def counter(backend):

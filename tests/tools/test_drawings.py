@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy.schedule.outline import Outline
+from ggpy.runtime.reports.outline import Outline
 from ggpy_numpy.backend import interpreter
 from ggpy_patterns import lerp, norm_mul
 from ggpy_tools import cli

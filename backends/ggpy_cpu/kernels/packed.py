@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ggpy import Tensor
+from ggpy.graph.const import Const
 from ggpy.graph.dtypes import QUANTISED
-from ggpy.graph.leaves import Const
 from ggpy.quant.decoders import FORMATS, GROUP, Group
 from ggpy.rounding import round_up
 from ggpy_cpu.launch import Call

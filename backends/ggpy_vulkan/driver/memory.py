@@ -9,7 +9,7 @@ import vulkan as vk
 from vulkan import ffi
 
 from ggpy.rounding import round_up
-from ggpy.schedule.memory import Arena
+from ggpy.runtime.arena import Arena
 from ggpy_vulkan.driver.adapter import BUDGET, Adapter, MemoryType
 from ggpy_vulkan.driver.instance import chained, check
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ggpy.fusion.span import Span
 from ggpy.graph import dtypes
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
 from ggpy.quant.decoders import FORMATS, GROUP

@@ -6,8 +6,8 @@ from ggpy.codegen.ir.index import Atom, Index, coordinates, through, weighted
 from ggpy.codegen.ir.program import Access, Parameter, RowProgram, Store
 from ggpy.codegen.ir.scalars import Math, Scalar, Unsupported, Values
 from ggpy.fusion.span import Span, extent
+from ggpy.graph.const import Const
 from ggpy.graph.layout import Layout
-from ggpy.graph.leaves import Const
 from ggpy.graph.op import AnyOp, Kind
 from ggpy.graph.ops import movement, positional, rows
 from ggpy.graph.tensor import Tensor

@@ -14,9 +14,9 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.const import as_tensor
 from ggpy.graph.dtypes import I32, WHOLE_UP_TO
 from ggpy.graph.layout import broadcast_shape
-from ggpy.graph.leaves import as_tensor
 from ggpy.graph.op import AnyOp, Arguments, Kind, Limit, Op, op
 from ggpy.graph.ops.formulas import Functions
 from ggpy.graph.ops.movement import cast

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggpy.errors import ShapeError
+from ggpy.graph.const import Const, as_tensor, const
 from ggpy.graph.layout import Shape, broadcast_shape
-from ggpy.graph.leaves import INPUT, Const, State, as_tensor, const
 from ggpy.graph.ops.elementwise import equal, exp, less, maximum, mul, step, sub, where
 from ggpy.graph.ops.movement import cast, concat, cont, get_rows, repeat
 from ggpy.graph.ops.positional import arange, pad, tri
 from ggpy.graph.ranges import Range, integer_range
-from ggpy.graph.tensor import VIEW, Operand, Tensor
+from ggpy.graph.state import State
+from ggpy.graph.tensor import INPUT, VIEW, Operand, Tensor
 from ggpy.graph.walk import topological
 from ggpy.rounding import power_below
 

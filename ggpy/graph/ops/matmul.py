@@ -8,7 +8,7 @@ from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.movement import broadcast, cast, cont, get_rows, read_slots, repeat, zeros
 from ggpy.graph.ops.rows import sum_rows
-from ggpy.graph.tensor import Operand, Tensor
+from ggpy.graph.tensor import OPERATORS, Operand, Tensor
 
 MAX_K = 2**16
 """The longest rows that a kernel multiplies. A longer running sum in f32 would drift."""
@@ -150,3 +150,6 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     broadcast_shape("@", a.shape[:-2], b.shape[:-2])
     w = b.mT
     return mul_mat(w, a[None])[..., 0, :] if a.ndim == 1 and b.ndim > 2 else mul_mat(w, a)
+
+
+OPERATORS["@"] = matmul

@@ -6,8 +6,8 @@ from typing import Any
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
+from ggpy.graph.const import Literal, as_tensor
 from ggpy.graph.layout import Shape, as_axis, as_shape
-from ggpy.graph.leaves import Literal, as_tensor
 from ggpy.graph.op import Kind, Limit, op
 from ggpy.graph.tensor import Operand, Tensor
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
+from ggpy.graph.const import Literal, as_tensor, const, scalar
 from ggpy.graph.layout import Layout, as_shape, broadcast_shape
-from ggpy.graph.leaves import Literal, as_tensor, const, scalar
 from ggpy.graph.op import Kind, Limit, op
 from ggpy.graph.ops.elementwise import equal, less, needs_i32, where
 from ggpy.graph.ops.movement import (

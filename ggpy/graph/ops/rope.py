@@ -9,8 +9,8 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.const import const
 from ggpy.graph.layout import as_shape
-from ggpy.graph.leaves import const
 from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, cos, equal, sin, where
 from ggpy.graph.ops.movement import concat

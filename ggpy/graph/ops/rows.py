@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
-from ggpy.graph.leaves import as_tensor
+from ggpy.graph.const import as_tensor
 from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
 from ggpy.graph.ops.masks import additive, sloped

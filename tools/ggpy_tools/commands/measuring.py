@@ -12,9 +12,9 @@ import numpy as np
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.fusion.span import Options, Span
-from ggpy.runtime import tuning
+from ggpy.runtime import cost, tuning
 from ggpy.runtime.backend import Buffers, Rates, Task
-from ggpy.schedule import cost, forms
+from ggpy.schedule import forms
 from ggpy.schedule.place import unit_of
 from ggpy_tools.conformance.standins import Forwarder, Planner
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.fusion.span import Options
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.graph.op import Kind
 from ggpy.rounding import round_up
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Run, Task

@@ -9,7 +9,7 @@ import numpy as np
 import ggpy as gg
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Options
-from ggpy.graph.leaves import Const
+from ggpy.graph.const import Const
 from ggpy.runtime.backend import Buffer, Buffers, Task
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.fusion.span import Options
+from ggpy.runtime import cost
 from ggpy.runtime.backend import Buffers, Task
-from ggpy.schedule import cost
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, weights
 from ggpy_tools.conformance.standins import Forwarder

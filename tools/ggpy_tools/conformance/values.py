@@ -9,6 +9,7 @@ import numpy as np
 
 from ggpy.graph import dtypes
 from ggpy.graph.layout import Shape
+from ggpy.quant.conversion import dequantise
 
 Draw = Callable[[np.random.Generator, Shape], np.ndarray]
 
@@ -120,6 +121,6 @@ def _sound_blocks(dtype: str) -> np.ndarray:
     while sum(map(len, kept)) < 509:
         blocks = rng.integers(0, 256, (2048, block.nbytes), np.uint8)
         with np.errstate(all="ignore"):
-            sizes = np.abs(dtypes.dequantise(blocks, dtype, (2048, block.values))).max(1)
+            sizes = np.abs(dequantise(blocks, dtype, (2048, block.values))).max(1)
         kept.append(blocks[(sizes >= 1) & (sizes <= 3)])
     return np.concatenate(kept)

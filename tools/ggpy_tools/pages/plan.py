@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import ggpy as gg
 from ggpy.graph.op import Kind
-from ggpy.schedule.outline import Outline
+from ggpy.runtime.reports.outline import Outline
 from ggpy_tools.pages import render
 
 

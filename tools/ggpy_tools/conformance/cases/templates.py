@@ -11,8 +11,9 @@ from typing import Any
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.fusion.template import Template
+from ggpy.graph.graph import rebuilt, rewrite
 from ggpy.graph.op import AnyOp, Kind
-from ggpy.graph.walk import rebuilt, rewrite, topological
+from ggpy.graph.walk import topological
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.operands import Data

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
-from ggpy.schedule.outline import Outline
-from ggpy.schedule.step import Step
+from ggpy.runtime.reports.outline import Outline
+from ggpy.runtime.scheduled import ScheduledSpan
 
 _LEAF_SHAPES = {"INPUT": "ellipse", "STATE": "cylinder", "CONST": "plaintext"}
 
 
-def to_dot(steps: Sequence[Step]) -> str:
+def to_dot(steps: Sequence[ScheduledSpan]) -> str:
     outline = Outline(steps)
     lines = [
         "digraph plan {",

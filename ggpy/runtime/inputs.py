@@ -9,7 +9,7 @@ from ggpy.errors import ShapeError
 from ggpy.graph import arrays, dtypes
 from ggpy.graph.ops.masks import as_given_mask
 from ggpy.graph.tensor import Tensor
-from ggpy.schedule.binding import InputBlock
+from ggpy.runtime.binding import InputBlock
 
 
 class Inputs:

@@ -3,18 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from ggpy.graph.leaves import State
+from ggpy.graph.state import State
 from ggpy.runtime.backend import Backend
-from ggpy.schedule.binding import Usage
-from ggpy.schedule.layers import layer_name
-from ggpy.schedule.place import TRANSFER
-from ggpy.schedule.step import Step
+from ggpy.runtime.binding import Usage
+from ggpy.runtime.budget import layer_name
+from ggpy.runtime.scheduled import TRANSFER, ScheduledSpan
 from ggpy.wording import counted
 
 OPS_COLUMN = 48
 
 
-def explain(steps: Sequence[Step], usage: Mapping[Backend, Usage]) -> str:
+def explain(steps: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage]) -> str:
     backend_width = max((len(step.backend) for step in steps), default=0)
     pattern_width = max((len(step.pattern or "-") for step in steps), default=0)
     lines = []
@@ -39,7 +38,7 @@ def explain(steps: Sequence[Step], usage: Mapping[Backend, Usage]) -> str:
     return "\n".join(lines)
 
 
-def _placement(backend: Backend, usage: Usage, steps: Sequence[Step]) -> str:
+def _placement(backend: Backend, usage: Usage, steps: Sequence[ScheduledSpan]) -> str:
     states = sum(x.nbytes for x in usage.stored if isinstance(x, State))
     weights = [x for x in usage.stored if not isinstance(x, State)]
     line = (

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ggpy.errors import Error
-from ggpy.graph import dtypes
-from ggpy.graph.leaves import INPUT, Const, State
+from ggpy.graph import dtypes, limits
+from ggpy.graph.const import Const
 from ggpy.graph.op import Limit
-from ggpy.graph.tensor import Tensor
-from ggpy.schedule import limits
-from ggpy.schedule.binding import Bound
-from ggpy.schedule.dot import to_dot
-from ggpy.schedule.explain import explain
-from ggpy.schedule.inputs import Inputs, on_the_host
-from ggpy.schedule.place import Placement
-from ggpy.schedule.profile import Profile, profile
-from ggpy.schedule.step import Step
+from ggpy.graph.state import State
+from ggpy.graph.tensor import INPUT, Tensor
+from ggpy.runtime.binding import Bound
+from ggpy.runtime.budget import Budget
+from ggpy.runtime.inputs import Inputs, on_the_host
+from ggpy.runtime.reports.dot import to_dot
+from ggpy.runtime.reports.explain import explain
+from ggpy.runtime.reports.profile import Profile, profile
+from ggpy.runtime.scheduled import Schedule, ScheduledSpan
 from ggpy.system.interrupts import Uninterrupted
 from ggpy.wording import counted
 
@@ -31,20 +31,20 @@ class Plan:
 
     def __init__(
         self,
-        bound: Bound,
-        placement: Placement,
+        schedule: Schedule,
+        budget: Budget,
         inputs: Mapping[str, Tensor],
         masks: Mapping[str, bool],
         single: bool,
     ) -> None:
-        self.steps: Sequence[Step] = bound.steps
+        self.steps: Sequence[ScheduledSpan] = schedule.steps
         self.inputs = dict(inputs)
-        self._bound = bound
-        self._graph = placement.graph
-        self._places = placement.places
+        self._bound = bound = Bound(schedule, budget)
+        self._graph = schedule.graph
+        self._places = schedule.places
         self._single = single
-        self._states = [(x, b) for x, b in placement.places.items() if isinstance(x, State)]
-        backends = sorted(set(placement.places.values()), key=lambda backend: backend.lock_order)
+        self._states = [(x, b) for x, b in schedule.places.items() if isinstance(x, State)]
+        backends = sorted(set(schedule.places.values()), key=lambda backend: backend.lock_order)
         self._locks = [backend.lock for backend in backends]
         self._inputs = Inputs(inputs, bound.blocks.values(), masks)
         self._outputs = [self._reader(tensor) for tensor in self._graph.outputs]

@@ -8,20 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from ggpy.fusion.span import Options, Span
-from ggpy.graph.leaves import INPUT, Const, State
-from ggpy.graph.op import Kind, structural
-from ggpy.graph.tensor import Tensor
+from ggpy.graph.const import Const
+from ggpy.graph.state import State
+from ggpy.graph.tensor import INPUT, Tensor
 from ggpy.rounding import round_up
 from ggpy.runtime.backend import Backend, Buffer, Copy, Run, Task
 from ggpy.runtime.budget import Budget
-from ggpy.schedule.layers import is_loaded
-from ggpy.schedule.memory import Memory
-from ggpy.schedule.place import TRANSFER, Placement
-from ggpy.schedule.step import Step
-
-STORE = structural("CPY", Kind.OTHER)
-"""A copy of a state's new value into the state, at the end of a call."""
+from ggpy.runtime.scheduled import STORE, TRANSFER, Schedule, ScheduledSpan
 
 
 class InputBlock:
@@ -53,7 +46,7 @@ class Claim:
 class Usage:
     """What a plan has on one backend."""
 
-    stored: dict[Tensor, None] = field(default_factory=dict)  # consts and states, in order of use
+    stored: dict[Const | State, None] = field(default_factory=dict)  # in order of use
     claims: list[Claim] = field(default_factory=list)  # its arena, inputs and scratch memory
     budget: int | None = None
 
@@ -61,18 +54,9 @@ class Usage:
 class Bound:
     """A plan's buffers and recordings."""
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        placement: Placement,
-        memory: Memory,
-        options: Options,
-        budget: Budget,
-    ) -> None:
-        self._places = placement.places
+    def __init__(self, schedule: Schedule, budget: Budget) -> None:
+        _, self.steps, self._places, memory, self._options = schedule
         self._memory = memory
-        self._options = options
-        self.steps = [*steps, *self._stores(placement)]
         self.usage: dict[Backend, Usage] = defaultdict(Usage)
         self._charge(budget)
         self._arenas = {b: b.allocate(size) for b, size in memory.arena_sizes.items()}
@@ -102,7 +86,7 @@ class Bound:
         for backend, usage in self.usage.items():
             usage.budget = budget.limits.get(backend)
             owners: list[Tensor | Claim] = [*usage.stored, *usage.claims]
-            loaded = [x for x in usage.stored if is_loaded(x, backend)]
+            loaded = [x for x in usage.stored if x.has_buffer(backend)]
             budget.charge(backend, {x: x.nbytes for x in owners}, loaded)
 
     def _claim(self, budget: Budget, backend: Backend, nbytes: int) -> None:
@@ -111,17 +95,7 @@ class Bound:
             budget.charge(backend, {claim: nbytes})
             self.usage[backend].claims.append(claim)
 
-    def _stores(self, placement: Placement) -> Iterator[Step]:
-        for state, value in placement.graph.updates.items():
-            if self._memory.home(value.base) is not state:
-                node = Tensor(STORE, state.shape, state.dtype, value)
-                backend = self._places[node] = self._places[state]
-                self._memory.homes[node] = state
-                seconds = backend.rates.launch + 2 * state.nbytes / backend.rates.bandwidth
-                span = Span.unfused([node], self._options)
-                yield Step(backend.name, None, span, None, seconds, seconds, "stores a state")
-
-    def backend_of(self, step: Step) -> Backend:
+    def backend_of(self, step: ScheduledSpan) -> Backend:
         return self._places[step.span.node]
 
     def buffer(self, backend: Backend, tensor: Tensor) -> Buffer:
@@ -133,13 +107,13 @@ class Bound:
         return self._arenas[backend].part(self._memory.offsets[home], tensor.nbytes)
 
     def record(
-        self, steps: Sequence[Step], budget: Budget | None = None
+        self, steps: Sequence[ScheduledSpan], budget: Budget | None = None
     ) -> Iterator[Callable[[], None]]:
-        def segment(step: Step) -> Backend | Step:
+        def segment(step: ScheduledSpan) -> Backend | ScheduledSpan:
             return step if step.span.node.op is TRANSFER else self.backend_of(step)
 
         for key, group in itertools.groupby(steps, segment):
-            if isinstance(key, Step):
+            if isinstance(key, ScheduledSpan):
                 yield self._transfer(key.span.node)
             else:
                 with key.lock:
@@ -157,7 +131,7 @@ class Bound:
         source, destination = self.buffer(sender, node.inputs[0]), self.buffer(receiver, node)
         return lambda: receiver.write(destination, sender.read(source))
 
-    def _tasks(self, backend: Backend, step: Step) -> Iterator[Task]:
+    def _tasks(self, backend: Backend, step: ScheduledSpan) -> Iterator[Task]:
         for output in step.span.outputs:
             if output.op.overwrites or output.op is STORE:
                 old = output.inputs[0].base

@@ -9,7 +9,7 @@ import numpy as np
 
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
-from ggpy.schedule.step import Step
+from ggpy.runtime.scheduled import ScheduledSpan
 
 LONGEST_LAYER = 1024
 LEAST_FOLDED = 3
@@ -38,7 +38,7 @@ class Outline:
     `shown_as[at]` is the step that is drawn for step `at`: itself, or its first repeat.
     """
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[ScheduledSpan]) -> None:
         # The stores of several layers share steps, which would break the layers' rhythm.
         read = {x for step in steps for x in step.span.inputs}
         self.numbers = sorted(range(len(steps)), key=lambda at: _only_stores(steps[at], read))
@@ -59,7 +59,7 @@ class Outline:
         first, last = self.numbers[fold.start], self.numbers[fold.stop - 1]
         return f"{fold.times} times, from step {first} to {last}"
 
-    def fill(self, step: Step) -> str:
+    def fill(self, step: ScheduledSpan) -> str:
         return self.fills[step.pattern] if step.pattern else "#f1f1f1"
 
     def refusals(self, at: int) -> list[str]:
@@ -79,7 +79,7 @@ class Outline:
         return iter(dict.fromkeys(pairs))
 
 
-def _only_stores(step: Step, read: set[Tensor]) -> bool:
+def _only_stores(step: ScheduledSpan, read: set[Tensor]) -> bool:
     return all(x.kind is Kind.SCATTER and x not in read for x in step.span.nodes)
 
 

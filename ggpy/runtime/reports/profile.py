@@ -11,10 +11,10 @@ from typing import Any
 
 from ggpy.fusion.span import Options
 from ggpy.rounding import ceil_div
+from ggpy.runtime import cost
 from ggpy.runtime.backend import Backend, Copy
-from ggpy.schedule import cost
-from ggpy.schedule.binding import Bound
-from ggpy.schedule.step import Step
+from ggpy.runtime.binding import Bound
+from ggpy.runtime.scheduled import ScheduledSpan
 from ggpy.system.files import write_text
 
 Replay = Callable[[], None]
@@ -29,7 +29,7 @@ LAUNCHES = 128
 class Profile:
     """`samples` has the times of each of `steps`, and `whole` the median of the plan's replay."""
 
-    steps: Sequence[Step]
+    steps: Sequence[ScheduledSpan]
     samples: Sequence[Sequence[float]]
     whole: float
 
@@ -126,7 +126,7 @@ def profile(bound: Bound, repeats: int) -> Profile:
     return Profile(bound.steps, samples, statistics.median(wholes[1:]))
 
 
-def _alike(steps: Sequence[Step]) -> Iterable[list[int]]:
+def _alike(steps: Sequence[ScheduledSpan]) -> Iterable[list[int]]:
     """The places of steps that do the same work on different values, as a model's layers do."""
     groups = defaultdict(list)
     for at, step in enumerate(steps):

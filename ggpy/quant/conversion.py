@@ -1,0 +1,34 @@
+"""Quantising and dequantising whole arrays on the host, with the `gguf` package."""
+
+import numpy as np
+
+from ggpy.errors import ShapeError
+from ggpy.quant.decoders import FORMATS
+
+
+def quantise(who: str, values: np.ndarray, dtype: str) -> np.ndarray:
+    """The bytes of `values` in GGUF's layout, a row of blocks for each row of values."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[dtype.upper()]
+    try:
+        with np.errstate(all="ignore"):
+            blocks = gguf.quantize(values.astype(np.float32), kind)
+            largest = max(float(values.max()), -float(values.min()))
+            is_risky = largest > 2**14  # a block's scale is an f16
+            if is_risky and not np.isfinite(gguf.dequantize(blocks, kind)).all():
+                raise ShapeError(f"{who}: {dtype} cannot hold a value as large as {largest:g}")
+        return blocks
+    except NotImplementedError:
+        raise ShapeError(
+            f"{who}: {dtype} can be read but not made here; pass its bytes, with shape="
+        ) from None
+
+
+def dequantise(blocks: np.ndarray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    import gguf
+
+    if not blocks.size:
+        return np.zeros(shape, np.float32)
+    rows = blocks.reshape(-1, FORMATS[dtype].nbytes)
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype.upper()]).reshape(shape)
