@@ -107,7 +107,7 @@ class Gemm:
 
     def _product(self, product: Product, shape: Shape, sums: str, start: str) -> tuple[str, bool]:
         """The statement that multiplies, and whether its rows were scaled."""
-        access, sizes = product.dot.weights, f"{weights_type(product)}, {product.dot.depth}"
+        access, sizes = product.dot.weights, f"{weights_type(product)}, {product.dot.k}"
         weights = f"p{access.buffer}, (index){start}, {access.stride}"
         if not self._tensor_cores:
             x = self._plane(product, "f32")

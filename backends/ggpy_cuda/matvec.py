@@ -121,7 +121,7 @@ def _part(
         which, result = product.dot.operand
         own = rooms.setdefault(which, {})
         if (result, types[at]) not in own:
-            own[result, types[at]] = streams.activations(types[at], product.dot.depth)
+            own[result, types[at]] = streams.activations(types[at], product.dot.k)
         multiply.append(f"m{at}.multiply({own[result, types[at]]});")
     teams = {at: (_lanes(product, columns), types[at]) for at, product in products.items()}
     prologues = [_prologue(program, which, own) for which, own in rooms.items()]

@@ -110,7 +110,7 @@ def _small_matmuls(writer: CudaWriter, products: dict[int, Product], streams: St
     loads, shares, multiplies = [], [], []
     for at, product in products.items():
         assert product.dot.vector
-        depth, place = product.dot.depth, writer.name(writer.program.values[at].args[1])
+        depth, place = product.dot.k, writer.name(writer.program.values[at].args[1])
         room = streams.activations("float", depth)
         loads.append(f"const Row<{depth}> x{at}(p{product.dot.vector.buffer} + {place});")
         shares.append(f"x{at}.share({room});")

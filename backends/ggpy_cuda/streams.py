@@ -73,7 +73,7 @@ class Streams:
             batch, stages, held = self._ring(product, lanes, room // (len(waiting) - done))
             nbytes = stages * batch * self._threads * piece_bytes(product)
             room -= nbytes
-            sizes = f"{self._width}, {product.dot.depth}, {self._columns}, {lanes}"
+            sizes = f"{self._width}, {product.dot.k}, {self._columns}, {lanes}"
             ring = f"{batch}, {stages}, {held}, {self._pace(product)}"
             type = f"Matvec<{weights_type(product)}, {activations}, {sizes}, {ring}>"
             lines.append(f"{type} m{at}{{{self.reserve('word', nbytes)}, {partials[at]}}};")

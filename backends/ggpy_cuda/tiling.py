@@ -77,9 +77,9 @@ def pipeline_of(product: Product, shape: Shape, card: Card) -> Pipeline:
         slots = ceil_div(shape.columns * step // product.piece, THREADS)
         route, stage = "STAGED", stage + slots * THREADS * piece_bytes(product)
     fitting = (card.shared_bytes - converted) // stage - 1 - lag
-    ahead = min(fitting, MOST_AHEAD, max(ceil_div(product.dot.depth, step) - 1, 2))
+    ahead = min(fitting, MOST_AHEAD, max(ceil_div(product.dot.k, step) - 1, 2))
     stages = ahead + 1 + lag
-    step_bytes = shape.columns * step * product.row_bytes / product.dot.depth
+    step_bytes = shape.columns * step * product.row_bytes / product.dot.k
     pace = max(min(round(IN_FLIGHT / step_bytes), ahead), 1)
     return Pipeline(type, passes, route, stages, ahead, pace, stages * stage + converted)
 
@@ -174,17 +174,17 @@ class _Tiler:
         seconds, area = 0.0, shape.rows * shape.columns
         like = min(self._flops, key=lambda x: (abs(x.rows * x.columns - area), x != shape))
         for product in products_of(self._program, part).values():
-            work = 2 * area * product.dot.depth * self._card.processors
+            work = 2 * area * product.dot.k * self._card.processors
             if not self._tensor_cores:
-                seconds += work / EXACT_FLOPS + 2e-8 * product.dot.depth
+                seconds += work / EXACT_FLOPS + 2e-8 * product.dot.k
                 continue
             pipeline = pipeline_of(product, shape, self._card)
             seconds += work * min(pipeline.passes, 2) / self._flops[like]
             if pipeline.route != "COPIED":
                 columns = max(shape.columns, THREADS // 2 * (product.dtype in FORMATS))
-                seconds += SECONDS_A_WEIGHT * columns * product.dot.depth / THREADS
+                seconds += SECONDS_A_WEIGHT * columns * product.dot.k / THREADS
             if product.dtype == "f32":
-                seconds += SECONDS_AN_F32_COLUMN * product.dot.depth
+                seconds += SECONDS_AN_F32_COLUMN * product.dot.k
         return seconds
 
 

@@ -116,7 +116,7 @@ class _Gemm:
         products = [x for part in program.parts for x in products_of(program, part).values()]
         self.matrices = matrices and any(map(_fits_f16, products))
         self.tile = _tile(program, card, self.matrices, short)
-        steps = max(product.dot.depth for product in products) // STEP
+        steps = max(product.dot.k for product in products) // STEP
         shares = min(steps // (LEAST_STEPS * self.tile.own_rows), MOST_SHARES)
         self.most_shares = 1 if card.software else shares
         self.column_tiles = 0
@@ -182,7 +182,7 @@ class _Gemm:
         dot = product.dot
         if not self.matrices or not _fits_f16(product):
             plane = plane_address(self.planes.start(dot, "f32", 4))
-            long_sum = int(dot.depth > LONG_K)
+            long_sum = int(dot.k > LONG_K)
             return filled("multiply_exactly.comp", plane=plane, long_sum=long_sum, **slots), "{}"
         scale = "1.0" if product.dtype == "f16" else f"p{dot.weights.buffer}_scale"
         if product.dtype != "f16" and Field(scale, "float") not in shader.fields:
@@ -192,7 +192,7 @@ class _Gemm:
             plane=plane_address(self.planes.start(dot, "f16", 2)),
             scale=scale,
             direct=int(product.dtype == "f16" and in_whole_pieces(dot)),
-            ahead=2 if self.tile.own_rows < 4 and dot.depth > 2 * STEP else 1,
+            ahead=2 if self.tile.own_rows < 4 and dot.k > 2 * STEP else 1,
             **slots,
         )
         scales = plane_address(self.planes.start(dot, SCALES, 4))
@@ -208,7 +208,7 @@ def _scales_hold(lowered: Lowered) -> bool:
     """A const's scale suits its whole rows. A part of a row may be too small for it."""
     program = lowered.program
     dots = (part.values[at].data for part in program.parts for at in part.find("dot"))
-    weights = ((dot.depth, lowered.tensors[dot.weights.buffer]) for dot in dots)
+    weights = ((dot.k, lowered.tensors[dot.weights.buffer]) for dot in dots)
     scaled = ((depth, w) for depth, w in weights if isinstance(w, Const) and w.dtype != "f16")
     return all(depth % math.prod(w.shape[-1:]) == 0 for depth, w in scaled)
 

@@ -17,7 +17,7 @@ class Activations(NamedTuple):
 
 def in_memory(product: Product, access: Access, offset: str) -> Activations:
     """Activations that are read where they lie, as f32."""
-    place, depth = f"p{access.buffer}, {offset} + k + 4 * j", product.dot.depth
+    place, depth = f"p{access.buffer}, {offset} + k + 4 * j", product.dot.k
     if access.alignment % RUN == depth % product.piece == 0:
         return Activations(f"read_quad_f32({place})")
     return Activations(f"read_loose_f32({place}, {depth} - k - 4 * j)")
@@ -41,7 +41,7 @@ class Multiplier:
         columns: int,
         held: float,
     ) -> None:
-        self._long_sum = product.dot.depth > LONGEST_SUM * lanes
+        self._long_sum = product.dot.k > LONGEST_SUM * lanes
         self._early = not shader.card.software
         self._subgroups = ceil_div(lanes, shader.card.subgroup)
         self._partials = RUN * shader.take(shader.threads // lanes * columns * self._subgroups)

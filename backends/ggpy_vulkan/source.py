@@ -149,7 +149,7 @@ def weights_slots(product: Product) -> dict[str, object]:
         "fetch": f"fetch_loose_{dtype}" if loose else f"fetch_{dtype}",
         "buffer": _buffer(product.program.parameters, dot.weights.buffer),
         "stride": dot.weights.stride,
-        "depth": dot.depth,
+        "depth": dot.k,
         "piece": product.piece,
     }
 

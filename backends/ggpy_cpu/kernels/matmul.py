@@ -116,7 +116,7 @@ class _Calls:
         if dtype in QUANTISED and self._rounds:
             routine, rounding = integers.integer_product, integers.Rounding.of(dtype, self._target)
         assert dot.operand
-        operand = Operand(*dot.operand, dot.depth, rounding)
+        operand = Operand(*dot.operand, dot.k, rounding)
         if operand not in self._places:
             self._places[operand] = self._reserve(4 * self._rows * operand.pitch)
         return {
@@ -139,7 +139,7 @@ class _Calls:
         fields.update(period=period, height=height, down=down)
         fields.update(columns=columns, run=run, across=across)
         fields.update(pitch=product.pitch_for(columns * run, self._target))
-        work = self._rows * part.width * sum(dot.depth for dot in slot.dots.values())
+        work = self._rows * part.width * sum(dot.k for dot in slot.dots.values())
         kernel = native(self._target, _part, slot, self._ids is not None)
         return Call(kernel, fields, self._rows // period * down * across, work)
 
@@ -203,7 +203,7 @@ def _dense(code: Code, first: Value, rows: Value) -> _Group:
 def _sorted(code: Code, slot: Slot, first: Value, rows: Value) -> Iterator[_Group]:
     """Each run of equal choices in a band of the sorted rows."""
     start, stop, last = Variable(first), Variable(first), first + rows - 1
-    longest = max(Operand(0, 0, dot.depth, None).pitch for dot in slot.dots.values())
+    longest = max(Operand(0, 0, dot.k, None).pitch for dot in slot.dots.values())
     gathered = code.scratch(BLOCK_ROWS * longest)
 
     def row(place: Value) -> Value:
@@ -234,7 +234,7 @@ def _block(code: Code, slot: Slot, group: _Group, column: Value, columns: Value)
         start = leading.index(slot.program.values[at].args[0]) + column * dot.weights.stride
         code.call_address(
             code.field(f"routine{at}", "ptr"),
-            *(slot.buffer(code, dot.weights.buffer), start, dot.weights.stride, dot.depth, columns),
+            *(slot.buffer(code, dot.weights.buffer), start, dot.weights.stride, dot.k, columns),
             *(group.inputs(at), code.field(f"pitch{at}"), group.rows),
             *(blocks[at], pitch, panel),
         )

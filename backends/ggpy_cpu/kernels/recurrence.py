@@ -50,7 +50,7 @@ def launch_of(generator: Generator, span: Span, target: Target) -> Launch:
     for at, dot in slot.dots.items():
         dtype = slot.dtypes[dot.weights.buffer]
         fields[f"routine{at}"] = routine_address(target, floats.plain_product, dtype)
-    work = sizes[ROWS] * part.width * (5 * part.width + sum(x.depth for x in slot.dots.values()))
+    work = sizes[ROWS] * part.width * (5 * part.width + sum(x.k for x in slot.dots.values()))
     call = Call(native(target, generator, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
     return Launch([[call]])
 
@@ -147,21 +147,21 @@ def _inner_matmuls(
     """Where each one's results lie, for a block of one head's tokens."""
     size, blocks = slot.program.width, {}
     panel = code.scratch(product.PANEL_FLOATS)
-    inputs = code.scratch(BLOCK_TOKENS * max((dot.depth for dot in slot.dots.values()), default=0))
+    inputs = code.scratch(BLOCK_TOKENS * max((dot.k for dot in slot.dots.values()), default=0))
     for at, dot in slot.dots.items():
         assert dot.vector
         start, offset = slot.program.values[at].args
         for token in code.loop(0, count):  # a view may space its rows unevenly
             row = Row(code, slot, first_row + token * heads)
             source = slot.buffer(code, dot.vector.buffer).at(row.index(offset))
-            for k, lanes in code.pieces(dot.depth, code.lanes):
-                inputs.at(token * dot.depth + k).store(source.at(k).load(lanes))
+            for k, lanes in code.pieces(dot.k, code.lanes):
+                inputs.at(token * dot.k + k).store(source.at(k).load(lanes))
         results = product.results(code, (BLOCK_TOKENS, size))
         blocks[at] = Lines(results, product.pitch_for(size, code.target))
         code.call_address(
             code.field(f"routine{at}", "ptr"),
             *(slot.buffer(code, dot.weights.buffer), Row(code, slot, first_row).index(start)),
-            *(dot.weights.stride, dot.depth, size, inputs, dot.depth, count),
+            *(dot.weights.stride, dot.k, size, inputs, dot.k, count),
             *(*blocks[at], panel),
         )
     return blocks

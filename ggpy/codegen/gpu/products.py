@@ -21,7 +21,7 @@ MOST_COLUMNS = 16
 
 def in_whole_pieces(dot: Dot) -> bool:
     access = dot.weights
-    return not any(n % FLOAT_PIECE for n in (access.alignment, access.stride, dot.depth))
+    return not any(n % FLOAT_PIECE for n in (access.alignment, access.stride, dot.k))
 
 
 class Product(NamedTuple):
@@ -41,11 +41,11 @@ class Product(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        return ceil_div(self.dot.depth, self.piece)
+        return ceil_div(self.dot.k, self.piece)
 
     @property
     def row_bytes(self) -> float:
-        return self.dot.depth * BLOCKS[self.dtype].nbytes / BLOCKS[self.dtype].values
+        return self.dot.k * BLOCKS[self.dtype].nbytes / BLOCKS[self.dtype].values
 
     def lanes(self, most: int) -> int:
         """The widest team that leaves few lanes idle."""
@@ -73,7 +73,7 @@ def block_columns(program: Program, processors: int, threads: int) -> list[int]:
     even_share = max(total / (processors * BLOCKS_PER_PROCESSOR), LEAST_BLOCK_BYTES)
     columns = []
     for own, nbytes in zip(products, row_bytes):
-        long_rows = max(product.dot.depth for product in own) > 4096
+        long_rows = max(product.dot.k for product in own) > 4096
         wanted = power_below(min(BLOCK_BYTES * (1 + long_rows), even_share) / nbytes)
         widest = max(product.lanes(threads) for product in own)
         columns.append(min(wanted, threads, MOST_COLUMNS * threads // widest))

@@ -24,7 +24,7 @@ class Planes:
         key = (*dot.operand, encoding)
         if key not in self.starts:
             self.starts[key] = self.row_bytes
-            self.row_bytes += 16 if encoding == SCALES else value_bytes * round_up(dot.depth, STEP)
+            self.row_bytes += 16 if encoding == SCALES else value_bytes * round_up(dot.k, STEP)
         return self.starts[key]
 
     def of_prologue(self, which: int) -> dict[tuple[int, str], int]:

@@ -75,7 +75,7 @@ class Dot(NamedTuple):
     """
 
     weights: Access
-    depth: int  # how many k there are
+    k: int  # K, the length of the sum
     operand: tuple[int, int] | None = None
     vector: Access | None = None
 
