@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 import ggpy as gg
 from ggpy import llm
 from ggpy.graph.op import OPS
-from ggpy.llm import loading
+from ggpy.llm import registry
 from ggpy_cpu import CpuBackend
 from ggpy_tools import cli
 from tests.llm import tiny
@@ -68,7 +68,7 @@ def secluded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with contextlib.ExitStack() as stack:
-        for table in (OPS, loading._builds, CpuBackend.registry.patterns):
+        for table in (OPS, registry.registered, CpuBackend.registry.patterns):
             stack.enter_context(mock.patch.dict(table))
         yield
 

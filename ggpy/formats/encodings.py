@@ -39,7 +39,7 @@ _REMOVED = {
 }
 FLOATS = ("f32", "f16", "bf16", "f64")
 F16_OVERFLOW = 65520.0  # the least value that rounds to infinity
-_CHUNK_VALUES = 1 << 18  # small enough that NumPy's temporaries stay in the cache
+CHUNK_VALUES = 1 << 18  # small enough that NumPy's temporaries stay in the cache
 
 
 def measure(path: Path, name: str, type_id: int, shape: tuple[int, ...]) -> tuple[str, int]:
@@ -124,13 +124,15 @@ def _convert(tensor: StoredTensor, encode: Callable[[np.ndarray], np.ndarray]) -
     except (KeyError, NotImplementedError):
         raise tensor.error(f"has type {tensor.dtype}, which ggpy cannot decode") from None
     result = np.empty((len(rows), first.shape[-1]), first.dtype)
-    step = max(1, _CHUNK_VALUES // tensor.shape[-1])
+    chunk_rows = max(1, CHUNK_VALUES // tensor.shape[-1])
 
     def convert_chunk(start: int) -> None:
-        result[start : start + step] = encode(gguf.dequantize(rows[start : start + step], kind))
-        release_pages(rows[start : start + step])
+        result[start : start + chunk_rows] = encode(
+            gguf.dequantize(rows[start : start + chunk_rows], kind)
+        )
+        release_pages(rows[start : start + chunk_rows])
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        list(threads.map(convert_chunk, range(0, len(rows), step)))
+        list(threads.map(convert_chunk, range(0, len(rows), chunk_rows)))
     result.flags.writeable = False  # lets `gg.const` keep it without a copy
     return result

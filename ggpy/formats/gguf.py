@@ -9,12 +9,10 @@ from ggpy.errors import FileError
 from ggpy.formats.cursor import LONGEST_TEXT, Cursor
 from ggpy.formats.encodings import measure
 from ggpy.formats.settings import Settings
-from ggpy.formats.tensors import StoredTensor, add_tensor, cut_tensor, tensor_error
-from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.formats.tensors import Tensors, add_tensor, cut_tensor, tensor_error
 from ggpy.rounding import round_up
 
 MAGIC = b"GGUF"
-STOP_LIST = "tokenizer.ggml.eos_token_ids"  # Ollama's key for any number of end tokens
 
 _ALIGNMENT = 32
 _MOST_ENTRIES = 1 << 16  # of settings, and of tensors
@@ -35,7 +33,6 @@ _NUMBERS = {
     12: "d",
 }
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
-_STOP_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 
 
 class _Entry(NamedTuple):
@@ -58,36 +55,15 @@ class _Header(NamedTuple):
         return aligned and padded == len(self.cursor.file)
 
 
-def read(path: Path) -> Checkpoint:
-    """Read a file, or all the shards of which it is one."""
+def read(path: Path) -> tuple[Settings, Tensors]:
+    """The metadata and tensors of a file, or of all the shards of which it is one."""
     header = _read_header(path)
     if header.metadata.get("split.count", int, 0) > 1:
-        metadata, tensors = _read_shards(path, header.metadata.size("split.count"))
-    else:
-        metadata, tensors = header.metadata, _tensors(header, _ALIGNMENT)
-    if metadata.get("general.type", str, "model") == "adapter":
-        raise metadata.error(
-            "general.type",
-            "ggpy cannot apply an adapter; merge it into its base model with llama-export-lora",
-        )
-    architecture = metadata.get("general.architecture", str)
-    return Checkpoint(
-        path,
-        architecture,
-        Settings(metadata.path, metadata.values, prefix=f"{architecture}."),
-        tensors,
-        stop_tokens=_stop_tokens(metadata),
-    )
+        return _read_shards(path, header.metadata.size("split.count"))
+    return header.metadata, _tensors(header, _ALIGNMENT)
 
 
-def _stop_tokens(metadata: Settings) -> frozenset[int]:
-    listed = metadata.get(STOP_LIST, list, [])
-    if any(type(token) is not int for token in listed):
-        raise metadata.error(STOP_LIST, "expected integers")
-    return frozenset([*listed, *(metadata.get(key, int) for key in _STOP_KEYS if key in metadata)])
-
-
-def _read_shards(path: Path, count: int) -> tuple[Settings, dict[str, StoredTensor]]:
+def _read_shards(path: Path, count: int) -> tuple[Settings, Tensors]:
     name = _SHARD_NAME.fullmatch(path.name)
     if name is None:
         raise FileError(
@@ -95,7 +71,7 @@ def _read_shards(path: Path, count: int) -> tuple[Settings, dict[str, StoredTens
             f"-00001-of-{count:05}.gguf or the like"
         )
     headers = []
-    tensors: dict[str, StoredTensor] = {}
+    tensors: Tensors = {}
     for index in range(count):
         shard = _read_header(path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf"))
         if shard.metadata.get("split.no", int) != index:
@@ -127,14 +103,14 @@ def _read_header(path: Path) -> _Header:
     return _Header(cursor, metadata, sorted(_read_entry(cursor) for _ in range(tensor_count)))
 
 
-def _tensors(header: _Header, default_alignment: int) -> dict[str, StoredTensor]:
+def _tensors(header: _Header, default_alignment: int) -> Tensors:
     (cursor, metadata, entries), path = header, header.cursor.path
     alignment = metadata.size("general.alignment", default_alignment)
     if alignment.bit_count() != 1:
         raise metadata.error("general.alignment", "expected a power of two")
     data_start = round_up(cursor.position, alignment)
 
-    tensors: dict[str, StoredTensor] = {}
+    tensors: Tensors = {}
     for offset, size, name, dtype, shape in entries:
         if offset % alignment:
             raise tensor_error(path, name, f"lies at {offset}, not a multiple of {alignment}")

@@ -20,22 +20,20 @@ TERNARY = ("tq1_0", "tq2_0")
 
 _TERNARY_SLACK = 2.0**-7  # of the scale: room for a source that was rounded to BF16 or Q8_0
 _BF16_OVERFLOW = 2.0**128 - 2.0**119
-_CHUNK_VALUES = 1 << 18  # small enough that NumPy's temporaries stay in the cache
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor to write. `load` gives its values in their final order, in any type."""
+    """A tensor to write. `stored` has its values in any type, and is converted to `dtype`."""
 
     name: str
-    shape: tuple[int, ...]
     dtype: str
-    load: Callable[[], StoredTensor]
+    stored: StoredTensor
 
     @property
     def size(self) -> int:
         block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind_of(self.dtype)]
-        return math.prod(self.shape) // block_values * block_bytes
+        return math.prod(self.stored.shape) // block_values * block_bytes
 
 
 def kind_of(dtype: str) -> GGMLQuantizationType:
@@ -48,7 +46,7 @@ def write(
     entries: Sequence[Entry],
     report: Callable[[int, int], None],
 ) -> None:
-    """Write the whole file or nothing. `report` hears how many bytes are done, and of how many."""
+    """Write the whole file or nothing. Calls `report(bytes_done, total_bytes)` as it goes."""
     done, total = 0, sum(entry.size for entry in entries)
     try:
         target = path.resolve()
@@ -59,7 +57,7 @@ def write(
             with temporary.open("ab") as file:
                 for entry in entries:
                     file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                    for chunk in _chunks(entry.load(), entry.dtype):
+                    for chunk in _chunks(entry.stored, entry.dtype):
                         done += file.write(np.ascontiguousarray(chunk).data)
                         report(done, total)
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
@@ -79,7 +77,7 @@ def _write_header(path: Path, metadata: Mapping[str, Any], entries: Sequence[Ent
             writer.add_key_value(key, _encoded(value), _value_type([value], signed=False))
     for entry in entries:
         writer.add_tensor_info(
-            entry.name, entry.shape, np.dtype(np.float32), entry.size, kind_of(entry.dtype)
+            entry.name, entry.stored.shape, np.dtype(np.float32), entry.size, kind_of(entry.dtype)
         )
     try:
         writer.write_header_to_file()
@@ -110,14 +108,14 @@ def _chunks(stored: StoredTensor, dtype: str) -> Iterator[np.ndarray]:
         return
     columns = stored.shape[-1]
     rows = stored.data.reshape(math.prod(stored.shape[:-1]), -1)
-    step = max(1, _CHUNK_VALUES // columns)
-    for start in range(0, len(rows), step):
-        part = rows[start : start + step]
+    chunk_rows = max(1, encodings.CHUNK_VALUES // columns)
+    for start in range(0, len(rows), chunk_rows):
+        part = rows[start : start + chunk_rows]
         if stored.dtype == dtype:
             yield part
             continue
-        piece = StoredTensor(stored.path, stored.name, stored.dtype, (len(part), columns), part)
-        values = encodings.to_f32(piece)
+        chunk = StoredTensor(stored.path, stored.name, stored.dtype, (len(part), columns), part)
+        values = encodings.to_f32(chunk)
         _check_fit(stored, values, dtype)
         yield gguf.quantize(values, kind_of(dtype))
 

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats import rwkv
 from ggpy.formats.cursor import Cursor
 from ggpy.formats.encodings import FLOATS, measure
-from ggpy.formats.tensors import StoredTensor, add_tensor, cut_tensor, tensor_error
-from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor, Tensors, add_tensor, cut_tensor, tensor_error
 
 MAGIC = b"fmgg"
 
@@ -15,23 +14,20 @@ MAGIC = b"fmgg"
 _TYPES = {0: 0, 1: 1, 2: 2, 3: 3, 7: 6, 8: 7, 9: 8}
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: Path) -> tuple[Settings, Tensors]:
+    """The header's sizes, under GGUF's keys, and the tensors."""
     cursor = Cursor(path)
     _, version, vocabulary, width, layers, _ = cursor.numbers("i", 6)
     if version not in (100, 101):
         raise FileError(f"{path}: rwkv.cpp version {version}; ggpy reads 100 and 101")
-    tensors: dict[str, StoredTensor] = {}
+    tensors: Tensors = {}
     while cursor.remaining:
         tensor = _read_tensor(cursor)
         if version == 100 and tensor.dtype not in FLOATS:
             raise tensor.error("is quantised in version 100's retired layout: quantise it again")
         add_tensor(tensors, tensor)
-    return rwkv.translate(
-        path,
-        tensors,
-        {"vocab_size": vocabulary, "embedding_length": width, "block_count": layers},
-        version_5_eps=1e-5,
-    )
+    sizes = {"vocab_size": vocabulary, "embedding_length": width, "block_count": layers}
+    return Settings(path, sizes), tensors
 
 
 def _read_tensor(cursor: Cursor) -> StoredTensor:

@@ -64,6 +64,12 @@ class Settings:
             raise self.error(key, "expected an integer for each layer")
         return int(values[index])
 
+    def section(self, key: str) -> "Settings":
+        """The settings in a nested object, which may be absent."""
+        prefix = f"{self.prefix}{key}."
+        values = {prefix + name: value for name, value in self.get(key, dict, {}).items()}
+        return Settings(self.path, values, prefix)
+
     def allow_only(self, key: str, *allowed: object) -> None:
         """Refuse an option that would change the numbers if it were ignored."""
         if key in self and self.values[self.prefix + key] not in allowed:

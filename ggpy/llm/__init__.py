@@ -4,8 +4,9 @@ from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.loading import load, register
+from ggpy.llm.loading import load
 from ggpy.llm.model import Model
+from ggpy.llm.registry import register
 from ggpy.llm.tokenizer import Tokenizer
 
 __all__ = ["Batch", "Loader", "Model", "Network", "Sequence", "Tokenizer", "load", "register"]

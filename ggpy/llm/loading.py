@@ -1,46 +1,17 @@
-"""The known architectures, and the way from a file to a `Model`."""
+"""`llm.load`: opens a checkpoint, builds its network and gives it a runner."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import ggpy as gg
-from ggpy.llm import reading
 from ggpy.llm.arguments import check_integer, check_options
-from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.identity import mapped_files
 from ggpy.llm.engine.fitting import check_pins
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.layers.loader import Loader
-from ggpy.llm.layers.network import Network
 from ggpy.llm.model import Model
-from ggpy.llm.models import kimi_linear, llama, qwen3next, qwen35, rwkv4, rwkv5, rwkv6, rwkv7
-
-Build = Callable[[Loader], Network]
-
-_builds: dict[str, Build] = {
-    "kimi-linear": kimi_linear.build,
-    "llama": llama.build,
-    "qwen35": qwen35.build,
-    "qwen35moe": qwen35.build,
-    "qwen3next": qwen3next.build,
-    "rwkv4": rwkv4.build,
-    "rwkv5": rwkv5.build,
-    "rwkv6": rwkv6.build,
-    "rwkv7": rwkv7.build,
-}
-
-
-def register(architecture: str, build: Build) -> None:
-    """Have `load` call `build` for files whose `general.architecture` or `model_type` is this."""
-    if not isinstance(architecture, str) or not callable(build):
-        raise gg.Error(f"register: expected a name and a function, got {architecture!r}, {build!r}")
-    _builds[architecture] = build
-
-
-def open_checkpoint(source: str | os.PathLike[str]) -> tuple[Checkpoint, Build]:
-    checkpoint = reading.read(source, _builds)
-    return checkpoint, _builds[checkpoint.architecture]
+from ggpy.llm.reading import open_checkpoint
 
 
 def load(
@@ -58,7 +29,7 @@ def load(
 
     `context` caps a sequence's length. Where memory is short, room is kept for `sequences` of that
     length. `tokenizer` names a tokenizer's file, its folder or its Hugging Face model, to use in
-    place of the model's own. With `stages`, the layers are shared out among so many workers of a
+    place of the model's own. With `stages`, the layers are split among that many workers of a
     Ray `cluster`, named as "host:port", or else started here. The rest goes to `gg.compile`.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):

@@ -147,7 +147,7 @@ class Model:
 
     @functools.cached_property
     def stop_texts(self) -> tuple[str, ...]:
-        """The texts that end a reply, such as RWKV's blank line. See `Reply`."""
+        """The texts that end a reply, such as a blank line. See `Reply`."""
         self._side_files.check()
         try:
             own = self.tokenizer.stop_texts

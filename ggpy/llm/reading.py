@@ -1,15 +1,27 @@
-"""Model files: GGUF, rwkv.cpp, RWKV's .pth and transformers' folders, each as one `Checkpoint`."""
+"""Opens a model in any format, and has its architecture translate it to GGUF's names."""
 
+import dataclasses
 import os
 from collections.abc import Collection
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats import gguf, gguf_layouts, pth, rwkv_cpp
+from ggpy.formats import gguf, rwkv_cpp, torch_archive
 from ggpy.formats.files import map_file
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import Tensors
+from ggpy.llm import registry
 from ggpy.llm.checkpoint import hub, transformers
 from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.gguf_file import read_gguf
+from ggpy.llm.layers.architecture import Architecture, Build
 from ggpy.system.files import user_path
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> tuple[Checkpoint, Build]:
+    builds = registry.builds()
+    checkpoint = read(source, builds)
+    return checkpoint, builds[checkpoint.architecture]
 
 
 def read(
@@ -20,35 +32,62 @@ def read(
     An architecture outside `architectures` is refused, and its weights are not downloaded.
     """
     if isinstance(source, str) and hub.is_name(source):
-        config = transformers.read_config(hub.fetch_config(source))
-        _check_architecture(source, transformers.architecture(config), architectures)
-        return transformers.read(hub.fetch_model(source, config))
-    checkpoint = _read_path(user_path(source))
-    _check_architecture(source, checkpoint.architecture, architectures)
-    return checkpoint
+        config, known = _read_config(hub.fetch_config(source))
+        name = known.name if known else config.get("model_type", str)
+        _check_architecture(source, name, architectures)
+        checkpoint = _read_folder(hub.fetch_model(source, config))
+    else:
+        checkpoint = _read_path(user_path(source))
+        _check_architecture(source, checkpoint.architecture, architectures)
+    known = registry.built_in().get(checkpoint.architecture)
+    return dataclasses.replace(checkpoint, pretokenizer=known.pretokenizer if known else None)
 
 
 def _read_path(path: Path) -> Checkpoint:
     if os.path.isdir(path):
-        return transformers.read(path)
+        return _read_folder(path)
     magic = map_file(path)[:4].tobytes()
     if magic == gguf.MAGIC:
-        return gguf_layouts.standardise(gguf.read(path))
+        checkpoint = read_gguf(path)
+        known = registry.built_in().get(checkpoint.architecture)
+        return known.from_gguf(checkpoint) if known else checkpoint
     if magic == rwkv_cpp.MAGIC:
-        return rwkv_cpp.read(path)
-    if is_part_of_folder(path):
-        return transformers.read(path.parent, weights=path)
-    if magic == pth.MAGIC:
-        return pth.read(path)
+        return _recognise(path, "from_rwkv_cpp", *rwkv_cpp.read(path))
+    if transformers.is_weight_file(path):
+        return _read_folder(path.parent, weights=path)
+    if magic == torch_archive.MAGIC:
+        return _recognise(path, "from_pth", Settings(path, {}), torch_archive.read(path))
     raise FileError(
         f"{path}: expected a GGUF, rwkv.cpp, .pth or safetensors file, but it begins with {magic!r}"
     )
 
 
-def is_part_of_folder(path: Path) -> bool:
-    """Whether a file is named as weights that a config.json beside them describes."""
-    is_archive = path.suffix == ".bin" and path.name.startswith(("pytorch_model", "adapter_model"))
-    return is_archive or path.suffix == ".safetensors"
+def _read_config(folder: Path) -> tuple[Settings, Architecture | None]:
+    """The folder's config.json, and the built-in architecture that it describes, if any."""
+    config = transformers.read_config(folder)
+    for each in registry.built_in().values():
+        if config.get("model_type", str) in each.model_types:
+            transformers.refuse_variants(config)
+            return config, each
+    return config, None
+
+
+def _read_folder(folder: Path, weights: Path | None = None) -> Checkpoint:
+    """An architecture that is not built in keeps the names and settings of its files."""
+    config, known = _read_config(folder)
+    checkpoint = transformers.read(folder, config, weights)
+    if known is None:
+        return checkpoint
+    return known.from_transformers(dataclasses.replace(checkpoint, architecture=known.name))
+
+
+def _recognise(path: Path, hook: str, settings: Settings, tensors: Tensors) -> Checkpoint:
+    """Read a file that names no architecture. `hook` is the format's field of `Architecture`."""
+    able = {name: each for name, each in registry.built_in().items() if getattr(each, hook)}
+    for name, each in able.items():
+        if each.recognises(tensors):
+            return getattr(each, hook)(Checkpoint(path, name, settings, tensors))
+    raise FileError(f"{path}: damaged, or its tensors are those of none of {', '.join(able)}")
 
 
 def _check_architecture(source: object, name: str, known: Collection[str] | None) -> None:

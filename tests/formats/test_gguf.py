@@ -66,7 +66,7 @@ def test_weights_are_views_of_the_file(path):
 
 
 def test_common_types_do_not_import_gguf(path):
-    code = "import sys; from ggpy.llm.checkpoint import reading; reading.read(sys.argv[1])"
+    code = "import sys; from ggpy.llm import reading; reading.read(sys.argv[1])"
     code += "; sys.exit('gguf' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, path], check=True)
 

@@ -42,7 +42,7 @@ def test_a_function_that_the_file_names_is_refused_and_not_called(tmp_path):
         (view("0", np.arange(3), 0, (3,), (1,)), "torch.LongStorage"),
         (plain("cuda fp16"), "'w' is not a tensor"),
         (b"Nr\xff\xff\xff\x7f", "is not a tensor"),
-        (view("0", STORAGE, 0, (2, 3), (3, 1)), "not RWKV"),
+        (view("0", STORAGE, 0, (2, 3), (3, 1)), "none of rwkv4, rwkv5"),
     ],
     ids=range(9),
 )

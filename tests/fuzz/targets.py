@@ -19,6 +19,7 @@ from ggpy import formats, llm
 from ggpy.formats import encodings, torch_archive
 from ggpy.llm import reading
 from ggpy.llm.engine import saving
+from ggpy.llm.models import rwkv
 from ggpy.llm.tokenizer import open_tokenizer
 from ggpy.llm.tokenizer.readers import search
 from ggpy.runtime import tuning
@@ -122,7 +123,7 @@ def rwkv_cpp(folder):
     sound, path = [], folder / "model.bin"
     for version in tiny_rwkv.VERSIONS:
         raw = torch_archive.read(write_pth(path, tiny_rwkv.checkpoint(version)))
-        kept = {name: formats.pth._for_inference(x, int(version[0])) for name, x in raw.items()}
+        kept = {name: rwkv.for_inference(x, int(version[0]), name) for name, x in raw.items()}
         tensors = {name: encodings.to_f32(x) for name, x in kept.items()}
         data = write_rwkv_cpp(path, tiny.VOCABULARY, tiny_rwkv.WIDTH, 2, tensors).read_bytes()
         places, fields, at = list(range(24)), list(range(0, 24, 4)), 24

@@ -41,7 +41,7 @@ def counter(tmp_path, monkeypatch, need):
 
         return llm.Network(VOCABULARY, lambda ids: gg.get_rows(table, ids), [layer], lambda x: x)
 
-    monkeypatch.setitem(llm.loading._builds, "counter", build)
+    monkeypatch.setitem(llm.registry.registered, "counter", build)
     table = {"table": np.eye(VOCABULARY, dtype=np.float32)}
     return load(write_gguf(tmp_path / "a.gguf", "counter", {}, table), need("cpu"))
 

@@ -108,7 +108,7 @@ def test_f32_caches_hold_it_and_their_file_is_refused_by_f16_ones(tmp_path):
 def test_recurrent_states_go_back_where_they_can_and_the_step_can_be_tried_again(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(llm.loading._builds, "hybrid", build_hybrid)
+    monkeypatch.setitem(llm.registry.registered, "hybrid", build_hybrid)
     table = np.eye(4, dtype=np.float32)
     table[3] = 1e5
     model = llm.load(write_gguf(tmp_path / "a", "hybrid", {"width": 4}, {"table": table}), "numpy")

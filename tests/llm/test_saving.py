@@ -38,7 +38,7 @@ def build_hybrid(file):
 
 @pytest.fixture
 def hybrid(tmp_path, monkeypatch):
-    monkeypatch.setitem(llm.loading._builds, "hybrid", build_hybrid)
+    monkeypatch.setitem(llm.registry.registered, "hybrid", build_hybrid)
     tensors = {"table": np.eye(4, dtype=np.float32)}
     return llm.load(write_gguf(tmp_path / "a.gguf", "hybrid", {"width": 4}, tensors), "numpy")
 
@@ -133,7 +133,7 @@ def test_a_setting_or_a_weight_that_was_added_refuses_a_file_of_any_version(
         file.skip("bias")
         return build_hybrid(file)
 
-    monkeypatch.setitem(llm.loading._builds, "hybrid", build)
+    monkeypatch.setitem(llm.registry.registered, "hybrid", build)
     table = np.eye(4, dtype=np.float32)
     for name, settings, tensors in [("scale", {"scale": 2.0}, {}), ("bias", {}, {"bias": table})]:
         contents = {"width": 4} | settings, {"table": table} | tensors

@@ -13,7 +13,7 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.llm.distributed import heartbeat
 from ggpy.llm.distributed.stage import Recipe, Stage, fingerprint
-from ggpy.llm.loading import open_checkpoint
+from ggpy.llm.reading import open_checkpoint
 from tests.forking import passes_in_a_fork
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_gguf

@@ -1,22 +1,16 @@
-"""Folders as transformers saves them, translated to GGUF's names and settings."""
+"""Reads a folder that transformers saved, keeping its own names and settings."""
 
 import re
 from pathlib import Path
 
 from ggpy.errors import FileError
-from ggpy.formats import kimi_linear, llama, qwen35, rwkv_folder
 from ggpy.formats.files import read_json
 from ggpy.formats.settings import Settings
-from ggpy.llm.checkpoint import translation, weight_files
+from ggpy.llm.checkpoint import weight_files
 from ggpy.llm.checkpoint.base import Checkpoint
 
 CONFIG, ADAPTER = "config.json", "adapter_config.json"
 
-_FAMILIES = {
-    model_type: family
-    for family in (kimi_linear, llama, qwen35, rwkv_folder)
-    for model_type in family.ARCHITECTURES
-}
 # Settings that no translation honours, with the values that leave a model as it is.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
@@ -36,7 +30,7 @@ _NOT_CAUSAL = re.compile(
 
 
 def read_config(folder: Path) -> Settings:
-    """The folder's settings, if ggpy can run what they describe. It needs no weights for this."""
+    """The folder's config.json. Adapters and quantised weights are refused."""
     if (folder / ADAPTER).exists():
         raise FileError(
             f"{folder / ADAPTER}: ggpy cannot apply an adapter; merge it into its base model "
@@ -47,31 +41,27 @@ def read_config(folder: Path) -> Settings:
         raise FileError(f"{folder}: no config.json here; for GGUF or rwkv.cpp, name the file")
     config = Settings(path, read_json(path))
     config.allow_only("quantization_config")
-    if config.get("model_type", str) in _FAMILIES:
-        _check_variant(config)
-        _check_variant(translation.section(config, "text_config"))
     return config
 
 
-def _check_variant(config: Settings) -> None:
-    for key, values in _NEUTRAL.items():
-        config.allow_only(key, *values)
-    classes = config.get("architectures", list, [])
-    if classes and all(_NOT_CAUSAL.search(str(name)) for name in classes):
-        raise config.error("architectures", "ggpy runs only causal language models")
+def refuse_variants(config: Settings) -> None:
+    """Refuse the settings that would change the mathematics of any built-in architecture."""
+    for settings in (config, config.section("text_config")):
+        for key, values in _NEUTRAL.items():
+            settings.allow_only(key, *values)
+        classes = settings.get("architectures", list, [])
+        if classes and all(_NOT_CAUSAL.search(str(name)) for name in classes):
+            raise settings.error("architectures", "ggpy runs only causal language models")
 
 
-def architecture(config: Settings) -> str:
-    """GGUF's name for the model's type."""
-    model_type = config.get("model_type", str)
-    family = _FAMILIES.get(model_type)
-    return family.ARCHITECTURES[model_type] if family else model_type
+def is_weight_file(path: Path) -> bool:
+    """Whether a file is named as weights that a config.json beside them describes."""
+    is_archive = path.suffix == ".bin" and path.name.startswith(("pytorch_model", "adapter_model"))
+    return is_archive or path.suffix == ".safetensors"
 
 
-def read(folder: Path, weights: Path | None = None) -> Checkpoint:
-    """An architecture with no translation keeps the names and settings of its files."""
-    config = read_config(folder)
-    checkpoint = Checkpoint(
+def read(folder: Path, config: Settings, weights: Path | None) -> Checkpoint:
+    return Checkpoint(
         folder,
         config.get("model_type", str),
         config,
@@ -79,15 +69,13 @@ def read(folder: Path, weights: Path | None = None) -> Checkpoint:
         stop_tokens=_stop_tokens(folder, config),
         tokenizer_folder=folder,
     )
-    family = _FAMILIES.get(checkpoint.architecture)
-    return family.translate(checkpoint) if family else checkpoint
 
 
 def _stop_tokens(folder: Path, config: Settings) -> frozenset[int]:
     path = folder / "generation_config.json"
     tokens = []
     generation = Settings(path, read_json(path) if path.exists() else {})
-    for settings in (config, translation.section(config, "text_config"), generation):
+    for settings in (config, config.section("text_config"), generation):
         if "eos_token_id" in settings:
             value = settings.values[f"{settings.prefix}eos_token_id"]
             tokens += value if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""The means to turn transformers' tensors and settings into those that a GGUF would have."""
+"""Helpers with which architectures translate transformers' tensors and settings to GGUF's."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Translation:
         return source in self._left
 
     def take(self, source: str, *shape: int) -> StoredTensor:
-        """Give a shape where the values are to be rearranged; the model checks the others."""
+        """Remove a tensor from the source. Give `shape` if its values will be rearranged."""
         if source not in self._left:
             raise tensor_error(self.path, source, "is missing")
         tensor = self._left.pop(source)
@@ -46,7 +46,7 @@ class Translation:
         self.tensors[name] = StoredTensor(source.path, source.name, dtype, values.shape, data)
 
     def linear(self, name: str, source: str) -> None:
-        """A weight as it lies, and its bias if it has one."""
+        """Rename a weight without a copy, and its bias if it has one."""
         self.tensors[f"{name}.weight"] = self.take(f"{source}.weight")
         if f"{source}.bias" in self:
             self.vector(f"{name}.bias", f"{source}.bias")
@@ -60,7 +60,7 @@ class Translation:
             self.linear(f"{block}.ffn_{part}{suffix}", f"{source}.{part}_proj")
 
     def experts(self, block: str, source: str, count: int, parts: Mapping[str, str]) -> None:
-        """Stacked already, or one by one; `parts` names the gate, up and down of each."""
+        """Experts, stacked or stored one by one. `parts` names each one's gate, up and down."""
         if f"{source}.gate_up_proj" in self:
             for part in ("gate_up", "down"):
                 self.tensors[f"{block}.ffn_{part}_exps.weight"] = self.take(f"{source}.{part}_proj")
@@ -73,26 +73,19 @@ class Translation:
             each = [self.take(f"{source}.{index}.{own}.weight") for index in range(count)]
             self.tensors[f"{block}.ffn_{part}_exps.weight"] = Stack(each)
 
-    def ends(self, norm_offset: float = 0.0) -> None:
-        """The embedding, the last norm and the head."""
+    def embedding_and_head(self, norm_offset: float = 0.0) -> None:
+        """The embedding, the last norm and the output matrix."""
         self.linear("token_embd", "model.embed_tokens")
         self.vector("output_norm.weight", "model.norm.weight", norm_offset)
         if "lm_head.weight" in self:
             self.linear("output", "lm_head")
 
     def finish(self, *ignored: str) -> dict[str, StoredTensor]:
-        """What is left must have one of the `ignored` prefixes."""
+        """The translated tensors. Any that was not taken must have an `ignored` prefix."""
         for name, tensor in self._left.items():
             if not name.startswith(ignored):
                 raise tensor.error("has no place in a model with these settings")
         return self.tensors
-
-
-def section(config: Settings, key: str) -> Settings:
-    """The settings in a nested object, which may be absent."""
-    prefix = f"{config.prefix}{key}."
-    values = {prefix + name: value for name, value in config.get(key, dict, {}).items()}
-    return Settings(config.path, values, prefix)
 
 
 def layer_flags(config: Settings, key: str, true: str, false: str) -> list[bool]:
@@ -126,7 +119,7 @@ def check_biases(
 
 
 def inner_norm_settings(eps: float) -> dict[str, Any]:
-    """transformers fixes the eps of unit queries and keys and of latents; llama.cpp does not."""
+    """transformers always normalises queries, keys and latents with 1e-6; llama.cpp uses `eps`."""
     return {} if eps == 1e-6 else {"attention.inner_norm_epsilon": 1e-6}
 
 
@@ -135,7 +128,7 @@ def rope_section(config: Settings) -> Settings:
     key = "rope_scaling" if config.get("rope_scaling", dict, {}) else "rope_parameters"
     if any(isinstance(value, dict) for value in config.get(key, dict, {}).values()):
         raise config.error(key, "ggpy supports only one RoPE for all layers")
-    return section(config, key)
+    return config.section(key)
 
 
 def original_context(config: Settings) -> int:
@@ -155,7 +148,7 @@ def rope_kind(config: Settings, *others: str) -> str:
 
 
 def rope_settings(config: Settings, *others: str) -> dict[str, Any]:
-    """The base and the scaling. `others` are kinds of scaling that the caller sees to."""
+    """The base and the scaling. `others` are kinds of scaling that the caller handles."""
     rope, kind = rope_section(config), rope_kind(config, *others)
     base = (rope if "rope_theta" in rope else config).positive("rope_theta", 10000.0)
     settings: dict[str, Any] = {"rope.freq_base": base}

@@ -1,4 +1,4 @@
-"""From any model that ggpy loads to a GGUF file that llama.cpp loads."""
+"""Converts a model that ggpy loads to a GGUF file that llama.cpp loads."""
 
 import dataclasses
 import logging
@@ -12,15 +12,15 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.formats import gguf_writer
-from ggpy.formats.gguf import MAGIC, STOP_LIST
+from ggpy.formats.gguf import MAGIC
 from ggpy.formats.tensors import StoredTensor
-from ggpy.llm import reading
-from ggpy.llm.checkpoint import generation
+from ggpy.llm import reading, registry
+from ggpy.llm.checkpoint import generation, transformers
 from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.gguf_file import STOP_LIST
 from ggpy.llm.convert import tensor_types
-from ggpy.llm.convert.tensor_types import Weight
+from ggpy.llm.layers.architecture import Weight, Weights
 from ggpy.llm.layers.loader import Loader
-from ggpy.llm.loading import open_checkpoint
 from ggpy.llm.tokenizer import vocabulary
 from ggpy.llm.tokenizer.readers import search
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
@@ -34,11 +34,11 @@ _STALE_KEYS = ("split.", "general.alignment")
 
 
 class Inventory(Loader):
-    """Notes what a model asks for and reads no matrix, so each architecture is stated once."""
+    """Records the weights that `build` asks for, so that export needs no list of its own."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, exact=True)
-        self.weights: tensor_types.Weights = {}
+        self.weights: Weights = {}
 
     def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
         stored = self._take_matrix(name, shape)
@@ -58,12 +58,14 @@ def convert(
     report: Callable[[int, int], None] = lambda done, total: None,
 ) -> Path:
     """Returns the path written: `target`, in which "{ftype}" stands for the type."""
-    checkpoint, build = open_checkpoint(source)
+    checkpoint, build = reading.open_checkpoint(source)
     architecture = checkpoint.architecture
-    if architecture not in tensor_types.ARCHITECTURES:
+    built_in = registry.built_in()
+    exports = {name: each.export for name, each in built_in.items() if each.export}
+    if architecture not in exports:
         raise gg.FileError(
             f"{source}: llama.cpp has no {architecture}, so there is no GGUF form of it; "
-            f"ggpy converts {', '.join(tensor_types.ARCHITECTURES)}"
+            f"ggpy converts {', '.join(sorted(exports))}"
         )
     inventory = Inventory(checkpoint)
     size = build(inventory).vocabulary
@@ -75,22 +77,22 @@ def convert(
     weights |= {
         key: _skipped(key, each) for key, each in checkpoint.tensors.items() if key not in taken
     }
-    if "general.architecture" in checkpoint.settings.values:
-        values = checkpoint.settings.values
+    settings = exports[architecture](checkpoint, weights)
+    values = checkpoint.settings.values
+    if checkpoint.is_gguf:
         metadata = {key: values[key] for key in values if not key.startswith(_STALE_KEYS)}
     else:
-        settings = {**checkpoint.settings.values, "vocab_size": size}
-        if architecture == "llama":
-            tensor_types.pair_rope(settings, weights)
+        settings = {**values, "vocab_size": size, **settings}
         metadata = {"general.architecture": architecture, "general.name": name}
-        metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
+    metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
+    if not checkpoint.is_gguf:
         metadata |= generation.metadata(checkpoint)
         metadata["general.sampling.stop_strings"] = list(generation.stop_texts(checkpoint))
-    amended = tensor_types.amend_hybrid(architecture, checkpoint.settings, weights)
-    metadata |= {f"{architecture}.{key}": value for key, value in amended.items()}
 
     is_auto = outtype == "auto"
-    outtype, entries = tensor_types.choose_types(weights, outtype)
+    outtype, entries = tensor_types.choose_types(
+        weights, outtype, built_in[architecture].f32_matrices
+    )
     if not is_auto or outtype in ("f16", "bf16") or "general.file_type" not in metadata:
         metadata["general.file_type"] = tensor_types.file_type(outtype)
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
@@ -114,7 +116,7 @@ def convert(
 
 def _name(source: Location) -> str:
     path = Path(os.path.abspath(user_path(source)))
-    if path.is_file() and reading.is_part_of_folder(path):
+    if path.is_file() and transformers.is_weight_file(path):
         return path.parent.name
     return path.stem if path.is_file() else path.name
 

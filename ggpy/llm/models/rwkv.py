@@ -1,9 +1,28 @@
-"""What all RWKV versions share: layers that mix over time and then over channels."""
+"""What RWKV 4 to 7 share: their layers, and their tensor names in each format.
 
-from collections.abc import Callable
+Each version's file adds its time mix. Versions 6 and 7 are translated to the layout of llama.cpp's
+converter. Versions 4 and 5, which it lacks, follow version 6, but keep their decay and bonus in
+the form that their recurrences take.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import ggpy as gg
 from ggpy import Tensor
+from ggpy.errors import FileError
+from ggpy.formats.encodings import FLOATS, float_view, to_f32
+from ggpy.formats.settings import Settings
+from ggpy.formats.tensors import StoredTensor, Tensors, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.tensor_names import WRAPPERS, renamed
+from ggpy.llm.layers.architecture import Architecture, Build
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Embedding, LayerNorm, Linear
 from ggpy.llm.layers.loader import Loader
@@ -124,4 +143,267 @@ def network(
         embed=lambda tokens: first_norm(embedding(tokens)),
         layers=layers,
         head=lambda x: output(last_norm(x)),
+    )
+
+
+# Translating RWKV's own names to GGUF's.
+
+# No header states the version. The first of these tensors that is present identifies it.
+_VERSION_TENSORS = {
+    "blocks.0.att.r_k": 7,
+    "blocks.0.att.time_maa_x": 6,
+    "blocks.0.att.ln_x.weight": 5,
+    "blocks.0.att.time_first": 4,
+}
+
+# RWKV's name -> GGUF's. The rules apply in turn.
+_NAMES = [
+    (r"^emb\.", "token_embd."),
+    (r"^blocks\.0\.ln0\.", "token_embd_norm."),
+    (r"^ln_out\.", "output_norm."),
+    (r"^head\.", "output."),
+    (r"^blocks\.", "blk."),
+    (r"\.ln1\.", ".attn_norm."),
+    (r"\.ln2\.", ".attn_norm_2."),
+    (r"\.ln_x\.", ".ln."),
+    (r"\.(time_mix|time_maa|x)_([a-z])$", r".lerp_\2"),
+    (r"\.x_rwkvag$", ".lerp_fused"),
+    (r"\.time_faaaa$", ".first"),
+    (r"\.time_(maa_)?", "."),
+    (r"\.att\.", ".time_mix_"),
+    (r"\.ffn\.", ".channel_mix_"),
+    (r"(?<!\.weight)(?<!\.bias)$", ".weight"),
+]
+_VECTOR = re.compile(r"_mix_(lerp_.|decay|first|[wav]0|k_k|k_a|r_k)\.weight")
+_PACKED_MIXES = {6: "wkvrg", 7: "rwkvag"}
+_RANKS = {
+    "attention.decay_lora_rank": "w1",
+    "attention.iclr_lora_rank": "a1",
+    "attention.value_residual_mix_lora_rank": "v1",
+    "attention.gate_lora_rank": "g1",
+}
+
+
+def _version_of(tensors: Mapping[str, StoredTensor]) -> int | None:
+    return next((version for name, version in _VERSION_TENSORS.items() if name in tensors), None)
+
+
+def _with_values(tensor: StoredTensor, values: np.ndarray) -> StoredTensor:
+    """The tensor with these values as F32, under the name that it has in its file."""
+    data = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
+    return dataclasses.replace(tensor, dtype="f32", shape=values.shape, data=data)
+
+
+def from_rwkv_cpp(checkpoint: Checkpoint, version_5_eps: float = 1e-5) -> Checkpoint:
+    """The other formats end here too. The settings hold the vocabulary, width and layers."""
+    path, sizes = checkpoint.path, checkpoint.settings.values
+    version = int(checkpoint.architecture.removeprefix("rwkv"))
+    tensors = renamed(checkpoint.tensors, _NAMES)
+
+    def shape(name: str, layer: int = 0) -> tuple[int, ...]:
+        return _get(path, tensors, f"blk.{layer}.{name}.weight").shape
+
+    settings: dict[str, Any] = {
+        **sizes,
+        "context_length": 2**20,  # llama.cpp wants one, and a count of attention heads
+        "attention.head_count": 0,
+        "attention.layer_norm_epsilon": 1e-5,
+        "feed_forward_length": shape("channel_mix_key")[0],
+    }
+    width, head_size = math.prod(shape("attn_norm")), 0
+    if version > 4:
+        per_head, axis = ("time_mix_r_k", -2) if version == 7 else ("time_mix_first", -3)
+        heads = (1, 1, *shape(per_head))[axis]
+        if width % heads:
+            raise tensors[f"blk.0.{per_head}.weight"].error(f"does not fit the width, {width}")
+        settings["wkv.head_size"] = head_size = width // heads
+    for name, tensor in tensors.items():
+        if _VECTOR.search(name):
+            tensors[name] = _with_values(tensor, _vector(name, tensor, version, width, head_size))
+    if version in _PACKED_MIXES:
+        _pack_mixes(path, tensors, _PACKED_MIXES[version])
+
+    if version == 5:
+        settings["wkv.head_norm_epsilon"] = version_5_eps
+    if version == 6:
+        settings["time_mix_extra_dim"] = shape("time_mix_w2")[-1]
+        settings["time_decay_extra_dim"] = shape("time_mix_decay_w1")[0]
+        settings["rescale_every_n_layers"] = 0
+    if version == 7:
+        for index in range(3):  # llama.cpp wants these, in these shapes, and never reads them
+            stand_in = _get(path, tensors, f"blk.0.time_mix_a{index}.weight")
+            tensors[f"blk.0.time_mix_v{index}.weight"] = stand_in
+        layer = int(sizes["block_count"] > 1)
+        settings |= {key: shape(f"time_mix_{name}", layer)[0] for key, name in _RANKS.items()}
+
+    are_bytes = sizes["vocab_size"] == 256
+    return Checkpoint(
+        path,
+        checkpoint.architecture,
+        Settings(path, settings),
+        tensors,
+        stop_tokens=frozenset() if are_bytes else frozenset([0]),  # in both Pile and World
+        tokens_are_bytes=are_bytes,
+    )
+
+
+def _get(path: Path, tensors: Tensors, name: str) -> StoredTensor:
+    if name not in tensors:
+        raise tensor_error(path, name, "is missing")
+    return tensors[name]
+
+
+def _vector(name: str, tensor: StoredTensor, version: int, width: int, size: int) -> np.ndarray:
+    values = to_f32(tensor).reshape(-1)
+    is_bonus = name.endswith("first.weight")
+    if version < 6 and "_lerp_" in name:
+        return 1 - values  # these give the share of the current token, not of the previous one
+    if version == 5 and values.size * size == width:
+        values = values.repeat(size)  # version 5.1 has one decay and one bonus for each head
+    if values.size != width:
+        raise tensor.error(f"has shape {tensor.shape}, but the model's width is {width}")
+    return values.reshape(-1, size) if is_bonus and size else values
+
+
+def _pack_mixes(path: Path, tensors: Tensors, letters: str) -> None:
+    for name, tensor in list(tensors.items()):
+        stem, _, end = name.partition("time_mix_lerp_")
+        if end == "w.weight" and f"{stem}time_mix_lerp_fused.weight" not in tensors:
+            names = [f"{stem}time_mix_lerp_{letter}.weight" for letter in letters]
+            packed = np.stack([to_f32(_get(path, tensors, each)) for each in names])
+            for each in names:
+                del tensors[each]
+        elif end == "fused.weight":
+            packed = to_f32(tensor)
+        else:
+            continue
+        packed = packed.reshape(-1, 1, 1, packed.shape[-1])
+        tensors[f"{stem}time_mix_lerp_fused.weight"] = _with_values(tensor, packed)
+
+
+# Reading .pth files, which hold the parameters as training leaves them.
+
+# Training multiplies by these from the right, so they are transposed.
+_LOW_RANK = re.compile(r"\.att\.(time_maa_w|time_decay_w|[wavg])[12]$")
+
+
+def from_pth(checkpoint: Checkpoint) -> Checkpoint:
+    path, raw = checkpoint.path, checkpoint.tensors
+    if (version := _version_of(raw)) is None:
+        raise FileError(f"{path}: damaged, or not RWKV: it has no first layer of any RWKV version")
+    if "emb.weight" not in raw:
+        raise tensor_error(path, "emb.weight", "is missing")
+    sizes = {
+        "vocab_size": raw["emb.weight"].shape[0],
+        "embedding_length": raw["emb.weight"].shape[-1],
+        "block_count": sum(name.endswith(".ln1.weight") for name in raw),
+    }
+    tensors = {name: for_inference(tensor, version, name) for name, tensor in raw.items()}
+    return from_rwkv_cpp(
+        Checkpoint(path, f"rwkv{version}", Settings(path, sizes), tensors), HEAD_EPS
+    )
+
+
+def for_inference(tensor: StoredTensor, version: int, name: str) -> StoredTensor:
+    """The parameter as rwkv.cpp would keep it. `name` is its name in training."""
+    if _LOW_RANK.search(name) and len(tensor.shape) > 1:
+        values = np.ascontiguousarray(float_view(tensor).swapaxes(-1, -2))
+        data = values.reshape(-1).view(np.uint8)
+        return dataclasses.replace(tensor, shape=values.shape, data=data)
+    with np.errstate(over="ignore"):
+        if name.endswith(".time_decay") and version < 6:
+            logarithm = -np.exp(to_f32(tensor).astype(np.float64))
+            return _with_values(tensor, logarithm if version == 4 else np.exp(logarithm))
+        if name.endswith(".time_first") and version == 5:
+            return _with_values(tensor, np.exp(to_f32(tensor)).reshape(-1, 1, 1))
+    if name.endswith(".time_faaaa"):
+        return _with_values(tensor, to_f32(tensor).reshape(tensor.shape[0], -1, 1))
+    return tensor
+
+
+# Reading the transformers folders of RWKV's authors and of flash-linear-attention (fla).
+
+# Their names -> those of training.
+_FOLDER_NAMES = [
+    (WRAPPERS + r"(rwkv\d?\.)?", ""),
+    (r"^embeddings\.", "emb."),
+    (r"^layers\.", "blocks."),
+    (r"^(blocks\.0\.)?pre_(ln|norm)\.", "blocks.0.ln0."),
+    (r"^norm\.", "ln_out."),
+    (r"^lm_head\.", "head."),
+    (r"\.attn_norm\.", ".ln1."),
+    (r"\.ffn_norm\.", ".ln2."),
+    (r"\.(attention|attn)\.", ".att."),
+    (r"\.feed_forward\.", ".ffn."),
+    (r"\.time_mix_([kvrg])[a-z]+$", r".time_mix_\1"),
+    (r"\.g_norm\.", ".ln_x."),
+    (r"\.r_proj\.", ".receptance."),
+    (r"\.k_proj\.", ".key."),
+    (r"\.v_proj\.", ".value."),
+    (r"\.o_proj\.", ".output."),
+    (r"\.x_x$", ".x_rwkvag"),
+    # fla's low-rank pairs are linear layers, so with ".weight" they are not transposed again.
+    (r"_lora\.lora\.0\.weight$", "1.weight"),
+    (r"_lora\.lora\.2\.weight$", "2.weight"),
+    (r"_lora\.lora\.2\.bias$", "0"),
+]
+# The config's name -> GGUF's, for sizes that are checked against the tensors.
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "embedding_length",
+    "attention_hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "head_size": "wkv.head_size",
+    "head_dim": "wkv.head_size",
+}
+
+
+def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
+    config = checkpoint.settings
+    config.allow_only("attn")  # fla's layers of softmax attention
+    config.allow_only("hidden_act", "sqrelu")
+    config.allow_only("norm_first", True)
+    config.allow_only("norm_bias", True)
+    config.allow_only("head_size_divisor", 8)
+    if checkpoint.architecture == "rwkv4":  # transformers' last norm always has this eps
+        config.allow_only("layer_norm_epsilon", 1e-5)
+
+    raw = renamed(checkpoint.tensors, _FOLDER_NAMES)
+    for name, tensor in raw.items():
+        if tensor.dtype not in FLOATS or not tensor.shape or 0 in tensor.shape:
+            raise tensor.error(f"is {tensor.dtype} of shape {tensor.shape}, but must hold floats")
+        if ".ln_x." in name:  # mlx-lm folds this norm by head, and llama.cpp wants it flat
+            raw[name] = dataclasses.replace(tensor, shape=(math.prod(tensor.shape),))
+    if config.get("tie_word_embeddings", bool, False):
+        for name, other in (("emb.weight", "head.weight"), ("head.weight", "emb.weight")):
+            if other in raw:
+                raw.setdefault(name, raw[other])
+    found = from_pth(dataclasses.replace(checkpoint, tensors=raw))
+
+    settings = dict(found.settings.values)
+    for key, name in _SIZES.items():
+        if key in config and name in settings and config.size(key) != settings[name]:
+            raise config.error(key, f"the tensors call for {settings[name]}")
+    key = "norm_eps" if "norm_eps" in config else "layer_norm_epsilon"
+    settings["attention.layer_norm_epsilon"] = config.positive(key, 1e-5)
+    return dataclasses.replace(
+        checkpoint,
+        architecture=found.architecture,
+        settings=Settings(config.path, settings),
+        tensors=found.tensors,
+        stop_tokens=checkpoint.stop_tokens | found.stop_tokens,
+    )
+
+
+def architecture(version: int, build: Build, model_type: str, exports: bool) -> Architecture:
+    return Architecture(
+        f"rwkv{version}",
+        build,
+        model_types=(model_type,),
+        from_transformers=from_transformers,
+        recognises=lambda tensors: _version_of(tensors) == version,
+        from_pth=from_pth,
+        from_rwkv_cpp=from_rwkv_cpp,
+        export=(lambda *_: {}) if exports else None,
+        f32_matrices=tuple(f".time_mix_{x}.weight" for x in ("w1", "w2", "decay_w1", "decay_w2")),
     )

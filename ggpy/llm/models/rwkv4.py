@@ -6,7 +6,7 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Linear
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.models.rwkv import lerp, network, read_mixes
+from ggpy.llm.models.rwkv import architecture, lerp, network, read_mixes
 
 
 class TimeMix:
@@ -30,3 +30,6 @@ class TimeMix:
 
 def build(file: Loader) -> Network:
     return network(file, TimeMix)
+
+
+ARCHITECTURES = [architecture(4, build, model_type="rwkv", exports=False)]

@@ -6,7 +6,7 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import LayerNorm, Linear, merge_heads, split_heads
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.models.rwkv import HEAD_EPS, lerp, network, read_heads, read_mixes
+from ggpy.llm.models.rwkv import HEAD_EPS, architecture, lerp, network, read_heads, read_mixes
 
 
 class Heads:
@@ -47,3 +47,6 @@ class TimeMix:
 
 def build(file: Loader) -> Network:
     return network(file, TimeMix)
+
+
+ARCHITECTURES = [architecture(5, build, model_type="rwkv5", exports=False)]

@@ -6,7 +6,7 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Linear
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.models.rwkv import LowRank, lerp, network, read_mixes
+from ggpy.llm.models.rwkv import LowRank, architecture, lerp, network, read_mixes
 from ggpy.llm.models.rwkv5 import Heads
 
 
@@ -35,3 +35,6 @@ class TimeMix:
 
 def build(file: Loader) -> Network:
     return network(file, TimeMix, halve_every=file.settings.get("rescale_every_n_layers", int, 0))
+
+
+ARCHITECTURES = [architecture(6, build, model_type="rwkv6", exports=True)]

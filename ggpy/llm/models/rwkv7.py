@@ -8,7 +8,15 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import LayerNorm, Linear, merge_heads, split_heads
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.models.rwkv import HEAD_EPS, LowRank, lerp, network, read_heads, read_mixes
+from ggpy.llm.models.rwkv import (
+    HEAD_EPS,
+    LowRank,
+    architecture,
+    lerp,
+    network,
+    read_heads,
+    read_mixes,
+)
 
 
 class TimeMix:
@@ -67,3 +75,6 @@ class TimeMix:
 
 def build(file: Loader) -> Network:
     return network(file, TimeMix, gated=False)
+
+
+ARCHITECTURES = [architecture(7, build, model_type="rwkv7", exports=True)]

@@ -7,7 +7,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy.llm import loading
+from ggpy.llm import registry
 from tests.formats.writers import Type, write_gguf, write_rwkv_cpp
 from tests.llm import tiny
 from tests.llm.tiny import TOKENS
@@ -189,7 +189,7 @@ def test_an_unknown_backend_is_refused_before_the_file_is_opened(tmp_path):
 
 
 def test_a_registered_architecture_gets_sequences_and_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_builds", {})
+    monkeypatch.setattr(registry, "registered", {})
 
     def build(file):
         width = file.settings.size("width")

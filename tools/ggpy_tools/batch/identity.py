@@ -8,7 +8,7 @@ from typing import Any
 
 import ggpy as gg
 from ggpy.formats.files import read_text
-from ggpy.llm import loading
+from ggpy.llm import reading
 from ggpy.llm.checkpoint import generation, identity
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.engine.sampling import DEFAULTS
@@ -26,7 +26,7 @@ class ModelFiles:
 
     def __init__(self, source: str, tokenizer: str | None, whole: bool) -> None:
         """Unless `whole`, the identity has only samples of the weights, and is quick to make."""
-        self.checkpoint, _ = loading.open_checkpoint(source)
+        self.checkpoint, _ = reading.open_checkpoint(source)
         self._tokenizer_source = tokenizer
         parts = _tokenizer_parts(self.checkpoint, tokenizer)
         ends = [sorted(self.checkpoint.stop_tokens), list(generation.stop_texts(self.checkpoint))]

@@ -1,4 +1,4 @@
-"""Where a model's tokenizer lies: in its own file, beside it, or where the user says."""
+"""Finds a model's tokenizer: in the model's file, beside it, or where the user says."""
 
 import os
 from pathlib import Path
@@ -8,13 +8,13 @@ from ggpy.formats import gguf
 from ggpy.formats.files import map_file
 from ggpy.llm.checkpoint import hub
 from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.gguf_file import read_gguf
 from ggpy.llm.tokenizer import vocabulary
 from ggpy.llm.tokenizer.readers import token_lists, tokenizer_json
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy.system.files import user_path
 
 _TIKTOKEN_FILE = "tiktoken.model"
-_TIKTOKEN_PATTERNS = {"kimi-linear": "kimi-k2"}
 _FILES = ("tokenizer.json", token_lists.WORLD_FILE, _TIKTOKEN_FILE)
 _WORLD_SIZE = 65536
 
@@ -60,12 +60,12 @@ def _is_world(checkpoint: Checkpoint) -> bool:
 
 def _open(path: Path, checkpoint: Checkpoint) -> Vocabulary | Path:
     if map_file(path)[:4].tobytes() == gguf.MAGIC:
-        metadata = gguf.read(path).settings
+        metadata = read_gguf(path).settings
         if not vocabulary.is_in(metadata):
             raise FileError(f"{path}: this file holds no tokenizer")
         return vocabulary.read(metadata)
     if path.name == _TIKTOKEN_FILE:
-        if checkpoint.architecture not in _TIKTOKEN_PATTERNS:
+        if checkpoint.pretokenizer is None:
             raise FileError(f"{path}: the pre-tokenizer of a {checkpoint.architecture} is unknown")
-        return token_lists.read_tiktoken(path, _TIKTOKEN_PATTERNS[checkpoint.architecture])
+        return token_lists.read_tiktoken(path, checkpoint.pretokenizer)
     return token_lists.read_world(path) if path.suffix.lower() == ".txt" else path
