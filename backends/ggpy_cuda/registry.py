@@ -4,13 +4,12 @@ import ggpy as gg
 from ggpy.codegen.gpu import conditions
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
-from ggpy_cuda import chunks, scans
-from ggpy_cuda.attention import attention_launches
-from ggpy_cuda.matmul import matmul_launches
-from ggpy_cuda.recurrence import recurrence_launches
-from ggpy_cuda.routing import routing_fits, routing_launches
-from ggpy_cuda.rows import row_launches
-from ggpy_cuda.wkv4 import wkv4_launches
+from ggpy_cuda.ops import chunks, scans
+from ggpy_cuda.ops.attention import attention_launches
+from ggpy_cuda.ops.matmul.launches import matmul_launches
+from ggpy_cuda.ops.recurrence import recurrence_launches
+from ggpy_cuda.ops.routing import routing_fits, routing_launches
+from ggpy_cuda.ops.rows import row_launches
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program, top_k_routing
 
 row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
@@ -37,9 +36,9 @@ registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), ke
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*RULES, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
-registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.heads_fit)
+registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.attention_head_fits)
 registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)
-registry.runs(gg.rwkv_wkv4, kernel=wkv4_launches)
+registry.runs(gg.rwkv_wkv4, kernel=scans.wkv4_launches)
 registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
 registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)
 registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)

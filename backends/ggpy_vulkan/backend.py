@@ -1,4 +1,4 @@
-"""A Vulkan device behind ggpy's interface."""
+"""The `Backend` of a Vulkan device: allocation, transfers and recording."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,30 +8,31 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 import ggpy as gg
-from ggpy.codegen.gpu.weight_layout import in_planes
+from ggpy.codegen.gpu.weight_layout import to_struct_of_arrays
 from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
 from ggpy.graph.const import Const
 from ggpy.runtime.backend import Buffer, Buffers, Rates, Task
 from ggpy.system.forks import pause_for_forks
-from ggpy_vulkan.compiler import find_compiler, within_reach
-from ggpy_vulkan.dispatches import Dispatches
-from ggpy_vulkan.driver.loader import load_binding
+from ggpy_vulkan.ops.copy import copy_launch
 from ggpy_vulkan.registry import registry
-from ggpy_vulkan.scales import f16_scale
+from ggpy_vulkan.runtime.compiler import find_compiler, limited_to_compiler
+from ggpy_vulkan.runtime.dispatches import Dispatches
+from ggpy_vulkan.runtime.driver.loader import load_binding
+from ggpy_vulkan.runtime.scales import f16_scale
 
 if TYPE_CHECKING:
-    from ggpy_vulkan.driver.adapter import Adapter
-    from ggpy_vulkan.driver.device import Device
+    from ggpy_vulkan.runtime.driver.adapter import Adapter
+    from ggpy_vulkan.runtime.driver.device import Device
 
 LARGEST_MAPPED = 4096
-"""A buffer this small, such as a step's inputs, lies where the host can write it without a copy."""
+"""A buffer this small, such as a step's inputs, is host-visible, so writing it needs no copy."""
 
 
 def adapters() -> "list[Adapter]":
     """The devices that the drivers list, best first."""
     load_binding()
-    from ggpy_vulkan.driver import adapter, instance
+    from ggpy_vulkan.runtime.driver import adapter, instance
 
     instance.refuse_in_a_fork("vulkan")
     return adapter.adapters()
@@ -60,8 +61,8 @@ class VulkanBackend(gg.Backend):
                 f"{name}: {adapter.name} lacks {adapter.lacks}; a newer driver may have that"
             )
         self._compiler = find_compiler()
-        self.card = within_reach(adapter.card, self._compiler)
-        self.adapter = replace(adapter, card=self.card)
+        self.gpu = limited_to_compiler(adapter.gpu, self._compiler)
+        self.adapter = replace(adapter, gpu=self.gpu)
         self.description = f"{adapter.name}, {adapter.heap_bytes >> 20} MiB"
         self.hardware = adapter.name  # a new driver may report another size
         if adapter.kind == "software":
@@ -71,7 +72,7 @@ class VulkanBackend(gg.Backend):
     @functools.cached_property
     def device(self) -> "Device":
         """It is opened on first use, so that listing devices takes none of their memory."""
-        from ggpy_vulkan.driver.device import Device
+        from ggpy_vulkan.runtime.driver.device import Device
 
         return Device(self.name, self.adapter, self._compiler)
 
@@ -87,10 +88,10 @@ class VulkanBackend(gg.Backend):
             return self.device.free_bytes()
 
     def store(self, const: Const) -> Buffer:
-        stored = const.data if const.dtype in dtypes.PLAIN else in_planes(const)
+        stored = const.data if const.dtype in dtypes.PLAIN else to_struct_of_arrays(const)
         buffer = self._allocate(stored.nbytes)
         self.write(buffer, stored)
-        if self.card.matrices and const.dtype not in ("f16", "i32"):
+        if self.gpu.matrices and const.dtype not in ("f16", "i32"):
             buffer.memory.f16_scale = f16_scale(const, stored)
         return buffer
 
@@ -103,10 +104,12 @@ class VulkanBackend(gg.Backend):
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
-        dispatches = Dispatches(tasks, buffers, self.card)
+        dispatches = Dispatches(tasks, buffers, self.gpu, copy_launch)
         self.claim_scratch(dispatches.scratch_bytes)
         scratch = self._allocate(dispatches.scratch_bytes)
         replay = self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])
-        if self.card.limits_loops and (endangered := dispatches.endangered()):
-            return functools.partial(self.device.run_or_undo, replay, [scratch, *endangered])
+        if self.gpu.limits_loops and (buffers_to_back_up := dispatches.buffers_to_back_up()):
+            return functools.partial(
+                self.device.run_or_undo, replay, [scratch, *buffers_to_back_up]
+            )
         return replay

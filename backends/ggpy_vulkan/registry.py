@@ -5,11 +5,11 @@ from ggpy.codegen.gpu import conditions
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
-from ggpy_vulkan import chunks, scans
-from ggpy_vulkan.attention import attention_launches
-from ggpy_vulkan.matmul import matmul_launches
-from ggpy_vulkan.recurrence import recurrence_launches
-from ggpy_vulkan.rows import row_launches
+from ggpy_vulkan.ops import chunks, scans
+from ggpy_vulkan.ops.attention import attention_launches
+from ggpy_vulkan.ops.matmul.launches import matmul_launches
+from ggpy_vulkan.ops.recurrence import recurrence_launches
+from ggpy_vulkan.ops.rows import row_launches
 
 row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
 matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
@@ -41,7 +41,7 @@ registry.fuses(recurrence_program, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
 registry.fuses(recurrence_program, kernel=chunked_kernel)
 
-registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.heads_fit)
+registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.attention_head_fits)
 registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)
 registry.runs(gg.rwkv_wkv4, kernel=scans.wkv4_launches)
 registry.runs(gg.cumsum, kernel=scans.cumsum_launches)

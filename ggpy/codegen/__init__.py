@@ -1,1 +1,1 @@
-"""A span as a small typed program, and what the backends' renderers share."""
+"""Kernel generation that the backends share: `gpu` may import `ir`, and `ir` may import `cache`."""

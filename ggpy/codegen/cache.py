@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. When they take too much room, the least recently used go."""
+"""The disk cache of compiled kernels. When it is full, the least recently used are deleted."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from ggpy.rounding import round_up
 from ggpy.system.files import cache_folder, write_atomically
 
 FORMAT = "kernels-1"
-"""Each file is the SHA-256 digest of its code, and then the code. Its time is that of its use."""
+"""Each file holds its code's SHA-256 digest and then the code. Its mtime is its last use."""
 MOST_BYTES = 512 << 20
 _BLOCK_BYTES = 4096  # the least that a file takes from a disk
 _SECONDS_TO_RENEW = 600  # so that a warm start writes nothing
@@ -46,7 +46,7 @@ def cached(backend: str, name: str, key: str, build: Callable[[], bytes]) -> byt
 
 
 def _make_room(folder: Path, nbytes: int) -> None:
-    """Processes need no lock for this: a kernel that goes too soon is only compiled again."""
+    """Processes need no lock for this: a kernel that is deleted too soon is compiled again."""
     if _room.get(folder, 0) < nbytes:
         _room[folder] = max(MOST_BYTES // 16, nbytes)
         _trim(folder, MOST_BYTES - _room[folder])

@@ -49,8 +49,8 @@ def test_weights_larger_than_a_storage_buffers_range(tuned_backend):
 @pytest.mark.parametrize("dtype", ["q4_0", "q8_0"])
 def test_short_quantised_rows(backend, dtype):
     inputs, products, expected = Inputs(), [], []
-    for depth in (32, 96, 576):
-        (w, ws), (x, xs) = random_weight(inputs.rng, dtype, (9, depth)), inputs(1, depth)
+    for k in (32, 96, 576):
+        (w, ws), (x, xs) = random_weight(inputs.rng, dtype, (9, k)), inputs(1, k)
         products.append(gg.mul_mat(w, x))
         expected.append(xs @ ws.T)
     actual = inputs.run(compile_on(backend, products, precision="fast"))

@@ -11,9 +11,9 @@ from tests.weights import random_weight
 K = 70_000
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(1, 3_000_001), (9, 300_000)])
-def test_a_deep_matmul_does_not_drift(backend, rows, depth):
-    w, x = np.full((2, depth), 0.1, np.float32), np.ones((rows, depth), np.float32)
+@pytest.mark.parametrize(("rows", "k"), [(1, 3_000_001), (9, 300_000)])
+def test_a_deep_matmul_does_not_drift(backend, rows, k):
+    w, x = np.full((2, k), 0.1, np.float32), np.ones((rows, k), np.float32)
     actual = compile_on(backend, gg.mul_mat(gg.state(w), gg.state(x)))()
     np.testing.assert_allclose(actual, x @ w.T.astype(np.float64), rtol=1e-4)
 

@@ -33,15 +33,15 @@ SIZES += [("f16", 1, 1), ("f16", 7, 13), ("f32", 130, 77), ("f16", 4500, 64), ("
 
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
-@pytest.mark.parametrize(("dtype", "width", "depth"), SIZES)
-def test_a_matmul_takes_any_size(tuned_backend, dtype, width, depth, precision):
+@pytest.mark.parametrize(("dtype", "width", "k"), SIZES)
+def test_a_matmul_takes_any_size(tuned_backend, dtype, width, k, precision):
     inputs = Inputs()
-    w, ws = random_weight(inputs.rng, dtype, (width, depth))
+    w, ws = random_weight(inputs.rng, dtype, (width, k))
     for rows in (2, 131):
-        x, xs = inputs(rows, depth)
+        x, xs = inputs(rows, k)
         plan = compile_on(tuned_backend, gg.mul_mat(w, x), precision=precision)
         # A sum of f32 gathers error with its length.
-        assert nmse(inputs.run(plan), xs @ ws.T) < max(limit(precision, dtype), depth * 1e-15)
+        assert nmse(inputs.run(plan), xs @ ws.T) < max(limit(precision, dtype), k * 1e-15)
 
 
 @pytest.mark.parametrize("rows", [1, 40])

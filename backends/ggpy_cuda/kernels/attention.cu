@@ -1,12 +1,12 @@
-// Attention in f32, for one head of one token and one split of its keys. Each warp takes 32 keys at
-// a time, a lane to a key, and keeps a running softmax; the warps' results are joined at the end.
-constexpr int SIZE = $size, VALUE_SIZE = $value_size, RUN = $run, WARPS = THREADS / 32;
+// Attention in f32, for one head of one token and one split of its keys. Each warp takes 32 keys at a time,
+// one for each lane, with an online softmax. The warps' results are combined at the end.
+constexpr int SIZE = $size, VALUE_SIZE = $value_size, VEC = $vec, WARPS = THREADS / 32;
 constexpr int OWN = ceil_div(VALUE_SIZE, 32);
 const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 const index head = blockIdx.x % heads, token = blockIdx.x / heads % tokens, sequence = blockIdx.x / heads / tokens;
 float* const query = (float*)shared;
 float* const of_warp = query + SIZE;  // its largest score, its total, and then its values
-wait_for_earlier_steps();
+pdl_wait();
 
 const index slot = min(max((index)$slot, (index)0), slots - 1);
 const KeyRange<THREADS> range(max(min(min((index)$length, (index)$position + 1), keys), (index)0), blockIdx.y, splits);
@@ -24,18 +24,18 @@ for (index first = range.first + warp * 32; first < seen; first += THREADS) {
     const float mask = $mask;
     float score = 0;
 #pragma unroll 8
-    for (int at = 0; at < SIZE; at += RUN) {
-        float x[RUN];
-        read_run<RUN>(x, own_keys + key * k_stride2 + at);
-        EACH(i, RUN) score = fmaf(x[i], query[at + i], score);
+    for (int at = 0; at < SIZE; at += VEC) {
+        float x[VEC];
+        read_vector<VEC>(x, own_keys + key * k_stride2 + at);
+        EACH(i, VEC) score = fmaf(x[i], query[at + i], score);
     }
     score = first + lane < seen ? masked(score, mask) : -INFINITY_F32;
     const word hidden = $has_mask ? __ballot_sync(~0u, mask == -INFINITY_F32) : 0;
-    const float new_top = fmaxf(top, fold<Largest, 32>(score));
+    const float new_top = fmaxf(top, reduce<Largest, 32>(score));
     const float shift = shift_of(new_top);
     const float weight = expf(score - shift), decay = expf(top - shift);
     top = new_top;
-    total = total * decay + fold<Sum, 32>(weight);
+    total = total * decay + reduce<Sum, 32>(weight);
     EACH(i, OWN) sums[i] *= decay;
     const int count = min(seen - first, (index)32);
 #pragma unroll 8
@@ -65,8 +65,8 @@ for (int i = threadIdx.x; i < VALUE_SIZE; i += THREADS) {
     if (splits == 1) {
         out[(index)blockIdx.x * VALUE_SIZE + i] = weights == 0 ? 0.0f : sum / weights;
     } else {
-        auto& unfinished = Unfinished<VALUE_SIZE>::of(scratch, blockIdx.x, splits)[blockIdx.y];
-        unfinished.sums[i] = sum;
-        if (i == 0) unfinished.top = top, unfinished.total = weights;
+        auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, blockIdx.x, splits)[blockIdx.y];
+        partial_softmax.sums[i] = sum;
+        if (i == 0) partial_softmax.top = top, partial_softmax.total = weights;
     }
 }

@@ -1,7 +1,7 @@
-// What the attention kernels share. Several blocks may each take a split of the keys, and leave
-// their softmax unfinished in scratch memory for attention_join.cu.
+// What the attention kernels share. With split-KV, each block takes a range of the keys, and leaves a partial
+// softmax in scratch memory for attention_join.cu.
 
-// The keys of one split, of those that are seen. It starts at a multiple of TILE.
+// One split's range of the visible keys. It starts at a multiple of TILE.
 template <int TILE> struct KeyRange {
     index first, end;
 
@@ -11,10 +11,10 @@ template <int TILE> struct KeyRange {
     }
 };
 
-template <int VALUE_SIZE> struct Unfinished {
+template <int VALUE_SIZE> struct PartialSoftmax {
     float top, total, sums[VALUE_SIZE];
 
-    static DEVICE Unfinished* of(void* scratch, index row, int splits) { return (Unfinished*)scratch + row * splits; }
+    static DEVICE PartialSoftmax* of(void* scratch, index row, int splits) { return (PartialSoftmax*)scratch + row * splits; }
 };
 
 // A mask of -inf hides a score, whatever that is.

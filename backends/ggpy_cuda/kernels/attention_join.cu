@@ -1,16 +1,16 @@
 // Finishes the softmax of one head of one token from its splits, of which there are 64 at most.
 constexpr int VALUE_SIZE = $value_size;
-const auto* const own = Unfinished<VALUE_SIZE>::of(scratch, blockIdx.x, splits);
+const auto* const own = PartialSoftmax<VALUE_SIZE>::of(scratch, blockIdx.x, splits);
 const int lane = threadIdx.x % 32;
-wait_for_earlier_steps();
+pdl_wait();
 float tops[2], totals[2], decays[2];
 EACH(i, 2) {
     tops[i] = 32 * i + lane < splits ? own[32 * i + lane].top : -INFINITY_F32;
     totals[i] = 32 * i + lane < splits ? own[32 * i + lane].total : 0.0f;
 }
-const float shift = shift_of(fold<Largest, 32>(fmaxf(tops[0], tops[1])));
+const float shift = shift_of(reduce<Largest, 32>(fmaxf(tops[0], tops[1])));
 EACH(i, 2) decays[i] = expf(tops[i] - shift);
-const float total = fold<Sum, 32>(totals[0] * decays[0] + totals[1] * decays[1]);
+const float total = reduce<Sum, 32>(totals[0] * decays[0] + totals[1] * decays[1]);
 EACH(i, 2) if (totals[i] == 0) decays[i] = -1;  // a split without keys wrote no sums
 for (int first = 0; first < VALUE_SIZE; first += THREADS) {
     const int column = min(first + (int)threadIdx.x, VALUE_SIZE - 1);

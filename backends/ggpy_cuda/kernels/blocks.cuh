@@ -15,9 +15,9 @@ struct Block {
 
     DEVICE void add(const float* from) {
         EACH(half, 2) {
-            float run[4];
-            read_run<4>(run, from + row(half) * SIDE + column());
-            EACH(i, 4) at[half][i] += run[i];
+            float vec[4];
+            read_vector<4>(vec, from + row(half) * SIDE + column());
+            EACH(i, 4) at[half][i] += vec[i];
         }
     }
 
@@ -27,28 +27,28 @@ struct Block {
         return marks[0] == marks[1];
     }
 
-    DEVICE void store(float* to) const { EACH(half, 2) write_run<4>(to + row(half) * SIDE + column(), at[half]); }
+    DEVICE void store(float* to) const { EACH(half, 2) write_vector<4>(to + row(half) * SIDE + column(), at[half]); }
 };
 
-// A left operand. `multiply` adds `left @ right.T`, for a block whose rows `store_run` wrote.
+// A left operand. `multiply` adds `left @ right.T`, for a block whose rows `store_vector` wrote.
 template <bool TENSOR_CORES> struct Left;
 
 template <> struct Left<false> {
-    float runs[2][4][4];  // each lane starts from its own, so that they read from different banks
+    float vecs[2][4][4];  // each lane starts from its own, so that they read from different banks
 
-    static DEVICE void store_run(float* to, const float* run) { write_run<4>(to, run); }
+    static DEVICE void store_vector(float* to, const float* vec) { write_vector<4>(to, vec); }
 
     DEVICE Left(const Block& block) {
-        EACH(half, 2) EACH(run, 4) EACH(i, 4) {
-            runs[half][run][i] = run ? __shfl_xor_sync(~0u, block.at[half][i], run) : block.at[half][i];
+        EACH(half, 2) EACH(vec, 4) EACH(i, 4) {
+            vecs[half][vec][i] = vec ? __shfl_xor_sync(~0u, block.at[half][i], vec) : block.at[half][i];
         }
     }
 
     DEVICE void multiply(Block& sums, const float* right) const {
-        EACH(run, 4) EACH(n, 4) {
+        EACH(vec, 4) EACH(n, 4) {
             float factors[4];
-            read_run<4>(factors, right + (Block::column() + n) * SIDE + (Block::column() ^ 4 * run));
-            EACH(half, 2) EACH(i, 4) sums.at[half][n] = fmaf(runs[half][run][i], factors[i], sums.at[half][n]);
+            read_vector<4>(factors, right + (Block::column() + n) * SIDE + (Block::column() ^ 4 * vec));
+            EACH(half, 2) EACH(i, 4) sums.at[half][n] = fmaf(vecs[half][vec][i], factors[i], sums.at[half][n]);
         }
     }
 };
@@ -71,9 +71,9 @@ template <> struct Left<true> {
         rest = bfloat_pair(pair[0] - float_bits(low & 0xffff0000), pair[1] - float_bits(high & 0xffff0000));
     }
 
-    static DEVICE void store_run(float* to, const float* run) {
+    static DEVICE void store_vector(float* to, const float* vec) {
         Pack<word, 4> parts;
-        EACH(pair, 2) split(parts.at[pair], parts.at[2 + pair], run + 2 * pair);
+        EACH(pair, 2) split(parts.at[pair], parts.at[2 + pair], vec + 2 * pair);
         *(Pack<word, 4>*)to = parts;
     }
 
@@ -85,9 +85,9 @@ template <> struct Left<true> {
             const int row = group / 2 * 4 + 2 * pair + group % 2;  // which makes a lane's results neighbours
             const Pack<word, 4> parts = *(const Pack<word, 4>*)(right + row * SIDE + Block::column());
             float *upper = sums.at[0] + 2 * pair, *lower = sums.at[1] + 2 * pair;
-            multiply_fragments<true>(upper, lower, rest, parts.at);
-            multiply_fragments<true>(upper, lower, lead, parts.at + 2);
-            multiply_fragments<true>(upper, lower, lead, parts.at);
+            mma_sync<true>(upper, lower, rest, parts.at);
+            mma_sync<true>(upper, lower, lead, parts.at + 2);
+            mma_sync<true>(upper, lower, lead, parts.at);
         }
     }
 };

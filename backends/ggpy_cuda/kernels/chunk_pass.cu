@@ -1,8 +1,8 @@
-// The state's pass through the chunks. Its rows do not meet, so several blocks share a head.
+// Advances the state through the chunks. Its rows are independent, so several blocks share a head.
 typedef $record R;
-constexpr int HEADS = $heads, ROWS = $value_warps * SIDE, SHARES = R::PADDED / ROWS;
-const index head = blockIdx.x / SHARES, row = head / HEADS * period * HEADS + head % HEADS;
-wait_for_earlier_steps();
+constexpr int HEADS = $heads, ROWS = $value_warps * SIDE, BLOCKS_PER_HEAD = R::PADDED / ROWS;
+const index head = blockIdx.x / BLOCKS_PER_HEAD, row = head / HEADS * period * HEADS + head % HEADS;
+pdl_wait();
 $ready
-Pass<R, $value_warps, $stages, $copies> pass = {int(blockIdx.x % SHARES * ROWS)};
-pass.run($state, R::at(scratch, (int64)head * ((period + SIDE - 1) / SIDE)), ($length + SIDE - 1) / SIDE);
+Pass<R, $value_warps, $stages, $copies> pass = {int(blockIdx.x % BLOCKS_PER_HEAD * ROWS)};
+pass.process($state, R::at(scratch, (int64)head * ((period + SIDE - 1) / SIDE)), ($length + SIDE - 1) / SIDE);

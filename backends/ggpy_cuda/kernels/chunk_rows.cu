@@ -8,7 +8,7 @@ const bool live = token < period;
 const index row = (sequence * period + min(token, period - 1)) * HEADS + head;
 float* const record = R::at(scratch, ((int64)sequence * HEADS + head) * chunks + chunk);
 $early
-wait_for_earlier_steps();
+pdl_wait();
 $ready
 const index length = $length;
 const bool real = token < length;

@@ -33,9 +33,9 @@ struct Record {
     static DEVICE int place(int token, int column) { return column / SIDE * BLOCK + token * SIDE + column % SIDE; }
 };
 
-// Eight lanes for each token, which hold runs of four keys.
+// Eight lanes for each token, which hold vectors of four keys.
 template <class R> struct Chunk {
-    static constexpr int LANES = 8, RUNS = R::PADDED / 32, HELD = 4 * RUNS;
+    static constexpr int LANES = 8, VECS = R::PADDED / 32, HELD = 4 * VECS;
     enum { K, V, A, B = A + R::DELTA, W = B + R::REWRITES, VECTORS = W + !R::ONE_DECAY };
     struct Shared {
         float vectors[VECTORS][SIDE][R::PADDED + 4];
@@ -47,20 +47,20 @@ template <class R> struct Chunk {
 
     static DEVICE Shared& common() { return *(Shared*)shared; }
     static DEVICE int token() { return threadIdx.x / LANES; }
-    static DEVICE int key(int run) { return run * 32 + threadIdx.x % LANES * 4; }
+    static DEVICE int key(int vec) { return vec * 32 + threadIdx.x % LANES * 4; }
 
     static DEVICE void share(int vector, const float* x) {
-        EACH(run, RUNS) write_run<4>(&common().vectors[vector][token()][key(run)], x + 4 * run);
+        EACH(vec, VECS) write_vector<4>(&common().vectors[vector][token()][key(vec)], x + 4 * vec);
     }
 
     static DEVICE void fetch(float* x, int vector, int of_token) {
-        EACH(run, RUNS) read_run<4>(x + 4 * run, &common().vectors[vector][of_token][key(run)]);
+        EACH(vec, VECS) read_vector<4>(x + 4 * vec, &common().vectors[vector][of_token][key(vec)]);
     }
 
     static DEVICE float dot(const float* x, const float* y) {
         float sums[2] = {};
         EACH(i, HELD) sums[i % 2] = fmaf(x[i], y[i], sums[i % 2]);
-        return fold<Sum, LANES>(sums[0] + sums[1]);
+        return reduce<Sum, LANES>(sums[0] + sums[1]);
     }
 
     DEVICE void prepare(float* record) {
@@ -71,7 +71,7 @@ template <class R> struct Chunk {
         if constexpr (!R::ONE_DECAY) share(W, w);
         if (key(0) == 0) common().decays[token()] = w[0];
         const float zeros[4] = {};
-        write_run<4>(&common().mixes[0][0][0] + 4 * threadIdx.x, zeros);
+        write_vector<4>(&common().mixes[0][0][0] + 4 * threadIdx.x, zeros);
         __syncthreads();
         write_by_keys(record);
         write_by_tokens(record);
@@ -99,22 +99,22 @@ template <class R> struct Chunk {
             carry_back(r, their_a, earlier + R::LAGGED <= token(), mixes[0][token()][earlier]);
             if constexpr (R::DELTA) carry_back(a, their_a, earlier < token(), mixes[1][token()][earlier]);
         }
-        EACH(run, RUNS) {
-            const int place = R::place(token(), key(run));
-            R::Operand::store_run(record + R::READS + place, r + 4 * run);
-            if constexpr (R::DELTA) R::Operand::store_run(record + R::RECALLS + place, a + 4 * run);
+        EACH(vec, VECS) {
+            const int place = R::place(token(), key(vec));
+            R::Operand::store_vector(record + R::READS + place, r + 4 * vec);
+            if constexpr (R::DELTA) R::Operand::store_vector(record + R::RECALLS + place, a + 4 * vec);
         }
         __syncwarp();
         const int place = R::place(token(), key(0));
-        R::Operand::store_run(record + R::MIXES + place, &mixes[0][0][0] + place);
+        R::Operand::store_vector(record + R::MIXES + place, &mixes[0][0][0] + place);
     }
 
     // The matrices with a row for each key or value. Four lanes share a row.
     static DEVICE void write_by_keys(float* record) {
         const int first = threadIdx.x % 4 * 4;
         const auto& vectors = common().vectors;
-        EACH(run, RUNS) {
-            const int row = run * 32 + threadIdx.x / 4, place = row * SIDE + first;
+        EACH(vec, VECS) {
+            const int row = vec * 32 + threadIdx.x / 4, place = row * SIDE + first;
             float until_end[4], own = 1.0f, x[4];
             EACH(back, 4) {
                 until_end[3 - back] = own;
@@ -125,13 +125,13 @@ template <class R> struct Chunk {
             EACH(i, 4) until_end[i] *= (first & 4 ? 1.0f : beside) * (first & 8 ? 1.0f : across);
             if (first == 0) record[R::DECAY + row] = own * beside * across;
             EACH(i, 4) x[i] = vectors[K][first + i][row] * until_end[i];
-            R::Operand::store_run(record + R::KEYS + place, x);
+            R::Operand::store_vector(record + R::KEYS + place, x);
             if constexpr (R::REWRITES) {
                 EACH(i, 4) x[i] = vectors[B][first + i][row] * until_end[i];
-                R::Operand::store_run(record + R::REWRITE_KEYS + place, x);
+                R::Operand::store_vector(record + R::REWRITE_KEYS + place, x);
             }
             EACH(i, 4) x[i] = vectors[V][first + i][row];
-            write_run<4>(record + R::VALUES + place, x);
+            write_vector<4>(record + R::VALUES + place, x);
         }
     }
 };
@@ -154,8 +154,8 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
             const int key = (key_warp() * BLOCKS + block) * SIDE + Block::column();
             float* held = state[block].at[half];
             if constexpr (R::SIZE == R::PADDED && !R::KEY_MAJOR) {
-                if (STORE) write_run<4>(memory + value * R::SIZE + key, held);
-                else read_run<4>(held, memory + value * R::SIZE + key);
+                if (STORE) write_vector<4>(memory + value * R::SIZE + key, held);
+                else read_vector<4>(held, memory + value * R::SIZE + key);
             } else {
                 EACH(i, 4) if (max(key + i, value) < R::SIZE) {
                     const int place = R::KEY_MAJOR ? (key + i) * R::SIZE + value : value * R::SIZE + key + i;
@@ -171,35 +171,35 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
         Ring::template fill<R::VALUES>(chunk, chunk < chunks, record, record + R::VALUES + first_value * SIDE);
     }
 
-    DEVICE void run(float* memory, float* records, int chunks) {
+    DEVICE void process(float* memory, float* records, int chunks) {
         Ring::prepare();
         EACH(chunk, Ring::AHEAD) fetch(records, chunk, chunks);
         exchange<false>(memory);
         for (int chunk = 0; chunk < chunks; ++chunk) {
             Ring::await(chunk);
-            step(chunk, records + (int64)chunk * R::FLOATS + R::VALUES + first_value * SIDE);
-            // The step's barrier showed that all are done with the chunk before.
+            advance(chunk, records + (int64)chunk * R::FLOATS + R::VALUES + first_value * SIDE);
+            // The barrier in `advance` showed that all threads are done with the previous chunk.
             if constexpr (STAGES == 1) __syncthreads();
             fetch(records, chunk + Ring::AHEAD, chunks);
         }
         exchange<true>(memory);
     }
 
-    // An earlier token's share of a value is 0, which would not hide a NaN in it. So what is not
+    // A later value has the weight 0 in an earlier token's output, but 0 * NaN is NaN. So a value that is not
     // finite is left out of the product, and makes the outputs NaN from its own token on.
     static DEVICE void read_finite(Block& out, Block values, const float* mixes) {
         EACH(half, 2) {
             int first = SIDE;
             EACH(i, 4) if (!isfinite(values.at[half][i])) first = min(first, Block::column() + i), values.at[half][i] = 0;
-            EACH(step, 2) first = min(first, __shfl_xor_sync(~0u, first, 1 << step));
+            EACH(level, 2) first = min(first, __shfl_xor_sync(~0u, first, 1 << level));
             EACH(i, 4) out.at[half][i] = Block::column() + i < first ? 0.0f : float_bits(0x7fc00000);
         }
         Operand(values).multiply(out, mixes);
     }
 
-    DEVICE void step(int number, float* outputs) {
+    DEVICE void advance(int number, float* outputs) {
         const float *const chunk = Ring::stage(number), *const own = chunk + key_warp() * BLOCKS * BLOCK;
-        // What each warp of a pair recalls, and the second's outputs. Steps take two sets in turn.
+        // What each warp of a pair recalls, and the second warp's outputs. These are double-buffered.
         float* const partials = Ring::end() + (number % 2 * VALUE_WARPS + value_warp()) * 3 * BLOCK;
         Block values = {}, out = {}, recalled = {};
         values.add(chunk + R::VALUES + value_warp() * BLOCK);
@@ -219,7 +219,7 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
         if (key_warp() == 1) out.store(partials + 2 * BLOCK);
         EACH(block, BLOCKS) {
             float decay[4];
-            read_run<4>(decay, chunk + R::DECAY + (key_warp() * BLOCKS + block) * SIDE + Block::column());
+            read_vector<4>(decay, chunk + R::DECAY + (key_warp() * BLOCKS + block) * SIDE + Block::column());
             EACH(half, 2) EACH(i, 4) state[block].at[half][i] *= decay[i];
             if constexpr (R::REWRITES || !R::DELTA) written.multiply(state[block], own + R::KEYS + block * BLOCK);
         }

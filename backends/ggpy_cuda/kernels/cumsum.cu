@@ -1,7 +1,7 @@
 // The running sum of a row, by one block, THREADS values at a time.
 __shared__ float of_warp[THREADS / 32];
 const index start = blockIdx.x * width;
-wait_for_earlier_steps();
+pdl_wait();
 double carried = 0;  // in f32 it would drift over a long row
 for (index first = 0; first < width; first += THREADS) {
     const index at = first + threadIdx.x;

@@ -1,6 +1,6 @@
-// The forms in which activations and weights meet on tensor cores.
+// The encodings of activations and weights for tensor cores.
 
-// Scratch memory starts with a counter for each block of a matmul whose depth is split.
+// Scratch memory starts with a counter for each block of a split-K matmul.
 constexpr int COUNTERS = 1024;
 
 // The power of two that brings a row's largest value near 2^14, where f16 is safe and precise.
@@ -21,8 +21,8 @@ DEVICE float bf16_lead(float x) { return x == x ? float_bits(__float_as_uint(x) 
 template <int N> DEVICE void write_parts(bf16* lead, bf16* rest, const float* x) {
     float parts[2][N];
     EACH(i, N) parts[0][i] = bf16_lead(x[i]), parts[1][i] = bf16_rest(x[i]);
-    write_run<N>(lead, parts[0]);
-    write_run<N>(rest, parts[1]);
+    write_vector<N>(lead, parts[0]);
+    write_vector<N>(rest, parts[1]);
 }
 
 // In a row of activations, each 32 first parts are followed by their rests.

@@ -1,6 +1,6 @@
-// Attention on tensor cores, over an f16 cache. A block takes 64 queries that share their keys, a
-// warp 16 of them, and walks its split of the keys a tile at a time with a running softmax. Values
-// too wide for registers are shared among blocks. Queries count tokens, then heads of the group.
+// Flash attention on tensor cores, over an f16 cache. A block takes 64 queries that share their keys, 16 for
+// each warp, and reads its split of the keys a tile at a time with an online softmax. Values too wide for
+// registers are divided among blocks. Queries are ordered by token, then by head of the GQA group.
 constexpr int SIZE = $size, VALUE_SIZE = $value_size, VALUES = $values, KEYS = $keys, ROWS = 64;
 constexpr int KEY_PITCH = SIZE + 8, VALUE_PITCH = VALUES + 8, STAGE = KEYS * (KEY_PITCH + VALUE_PITCH);
 const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, queries = tokens * group;
@@ -13,7 +13,7 @@ const auto head_of = [&](int r) { return kv_head * (int)group + min(first_row + 
 f16* const own_queries = (f16*)shared + warp * 16 * KEY_PITCH;
 f16* const stages = (f16*)shared + ROWS * KEY_PITCH;
 __shared__ int seen_by_warp[THREADS / 32];
-if (!$settled) wait_for_earlier_steps();
+if (!$settled) pdl_wait();
 
 const index slot = min(max((index)$slot, (index)0), slots - 1);
 int seen[2];
@@ -33,16 +33,16 @@ const auto start_tile = [&](int first, f16* to) {
     const f16* const own_values = v + slot * v_stride0 + kv_head * v_stride1 + first_value;
     for (int at = threadIdx.x * 8; at < KEYS * SIZE; at += THREADS * 8) {
         const bool present = first + at / SIZE < range.end;
-        start_copy(to + at / SIZE * KEY_PITCH + at % SIZE, own_keys + (first + present * (at / SIZE)) * k_stride2 + at % SIZE, present);
+        cp_async_16(to + at / SIZE * KEY_PITCH + at % SIZE, own_keys + (first + present * (at / SIZE)) * k_stride2 + at % SIZE, present);
     }
     to += KEYS * KEY_PITCH;
     for (int at = threadIdx.x * 8; at < KEYS * VALUES; at += THREADS * 8) {
         const bool present = first + at / VALUES < range.end;
-        start_copy(to + at / VALUES * VALUE_PITCH + at % VALUES, own_values + (first + present * (at / VALUES)) * v_stride2 + at % VALUES, present);
+        cp_async_16(to + at / VALUES * VALUE_PITCH + at % VALUES, own_values + (first + present * (at / VALUES)) * v_stride2 + at % VALUES, present);
     }
-    commit_copies();
+    cp_async_commit();
 };
-wait_for_earlier_steps();
+pdl_wait();
 if (range.first < range.end) start_tile(range.first, stages);
 
 float scales[2] = {};
@@ -54,7 +54,7 @@ for (int base = 0; base < min(16, queries - first_row) && range.first < range.en
     EACH(r, 4) {
         float largest = 0;
         EACH(i, ceil_div(SIZE, 32)) largest = fmaxf(largest, fabsf(x[r][i]));
-        const float scale = f16_scale(fold<Largest, 32>(largest));
+        const float scale = f16_scale(reduce<Largest, 32>(largest));
         EACH(i, ceil_div(SIZE, 32)) if (32 * i + lane < SIZE) assign(own_queries[(base + r) * KEY_PITCH + 32 * i + lane], x[r][i] * scale);
         EACH(half, 2) if (base + r == lane / 4 + 8 * half) scales[half] = $scale / scale;
     }
@@ -78,7 +78,7 @@ const auto attend = [&](bool may_hold_nan) {
         EACH(i, VALUES / 4) sums[half][i] = 0;
     }
     for (int first = range.first, stage = 0; first < range.end; first += KEYS, stage ^= 1) {
-        await_copies<0>();
+        cp_async_wait<0>();
         __syncthreads();
         if (first + KEYS < range.end) start_tile(first + KEYS, stages + (stage ^ 1) * STAGE);
         if (may_hold_nan) move_nan_to_keys(stages + stage * STAGE);
@@ -86,11 +86,11 @@ const auto attend = [&](bool may_hold_nan) {
         const f16 *const tile_keys = stages + stage * STAGE, *const tile_values = tile_keys + KEYS * KEY_PITCH;
         float scores[2][KEYS / 4] = {};
         word left[4], right[4];
-        EACH(step, SIZE / 16) {
-            load_fragments(left, own_queries + lane % 16 * KEY_PITCH + 16 * step + lane / 16 * 8);
+        EACH(k_tile, SIZE / 16) {
+            ldmatrix(left, own_queries + lane % 16 * KEY_PITCH + 16 * k_tile + lane / 16 * 8);
             EACH(n, KEYS / 16) {
-                load_fragments(right, tile_keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * step + lane / 8 % 2 * 8);
-                EACH(j, 2) multiply_fragments<false>(scores[0] + 4 * n + 2 * j, scores[1] + 4 * n + 2 * j, left, right + 2 * j);
+                ldmatrix(right, tile_keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * k_tile + lane / 8 % 2 * 8);
+                EACH(j, 2) mma_sync<false>(scores[0] + 4 * n + 2 * j, scores[1] + 4 * n + 2 * j, left, right + 2 * j);
             }
         }
         EACH(half, 2) {
@@ -102,17 +102,17 @@ const auto attend = [&](bool may_hold_nan) {
                 own[i] = key < seen[half] ? masked(own[i] * scales[half], $mask) : -INFINITY_F32;
                 new_top = fmaxf(new_top, own[i]);
             }
-            new_top = fold<Largest, 4>(new_top);
+            new_top = reduce<Largest, 4>(new_top);
             const float shift = shift_of(new_top), decay = __expf(top[half] - shift);
             top[half] = new_top, total[half] *= decay;
             EACH(i, KEYS / 4) total[half] += own[i] = __expf(own[i] - shift);
             EACH(i, VALUES / 4) sums[half][i] *= decay;
         }
-        EACH(step, KEYS / 16) {
-            EACH(i, 4) left[i] = half_pair(scores[i % 2][4 * step + i / 2 * 2], scores[i % 2][4 * step + i / 2 * 2 + 1]);
+        EACH(k_tile, KEYS / 16) {
+            EACH(i, 4) left[i] = half_pair(scores[i % 2][4 * k_tile + i / 2 * 2], scores[i % 2][4 * k_tile + i / 2 * 2 + 1]);
             EACH(n, VALUES / 16) {
-                load_turned_fragments(right, tile_values + (16 * step + lane % 16) * VALUE_PITCH + 16 * n + lane / 16 * 8);
-                EACH(j, 2) multiply_fragments<false>(sums[0] + 4 * n + 2 * j, sums[1] + 4 * n + 2 * j, left, right + 2 * j);
+                ldmatrix_trans(right, tile_values + (16 * k_tile + lane % 16) * VALUE_PITCH + 16 * n + lane / 16 * 8);
+                EACH(j, 2) mma_sync<false>(sums[0] + 4 * n + 2 * j, sums[1] + 4 * n + 2 * j, left, right + 2 * j);
             }
         }
     }
@@ -128,7 +128,7 @@ if (__syncthreads_or(marks != 0 && first_row + lane / 4 < queries)) {
 
 EACH(half, 2) {
     const int r = lane / 4 + 8 * half;
-    const float weights = fold<Sum, 4>(total[half]);
+    const float weights = reduce<Sum, 4>(total[half]);
     if (first_row + r >= queries) continue;
     const index row = (sequence * tokens + token_of(r)) * heads + head_of(r);
     float* to = out + row * VALUE_SIZE;
@@ -136,10 +136,10 @@ EACH(half, 2) {
         const float share = 1.0f / weights;
         EACH(i, VALUES / 4) sums[half][i] = weights == 0 ? 0.0f : sums[half][i] * share;
     } else {
-        auto& unfinished = Unfinished<VALUE_SIZE>::of(scratch, row, splits)[split];
-        if (lane % 4 == 0 && first_value == 0) unfinished.top = top[half], unfinished.total = weights;
+        auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, row, splits)[split];
+        if (lane % 4 == 0 && first_value == 0) partial_softmax.top = top[half], partial_softmax.total = weights;
         if (range.first == range.end) continue;
-        to = unfinished.sums;
+        to = partial_softmax.sums;
     }
-    EACH(i, VALUES / 8) write_run<2>(to + first_value + 8 * i + lane % 4 * 2, sums[half] + 2 * i);
+    EACH(i, VALUES / 8) write_vector<2>(to + first_value + 8 * i + lane % 4 * 2, sums[half] + 2 * i);
 }

@@ -1,3 +1,4 @@
+// A quantised format: `move` reads a group's raw words, and `decode` unpacks them.
 struct $name {
     static constexpr int ZERO = $zero, GROUPS = $groups, RAW_WORDS = $raw_words;
     static constexpr bool ONE_SCALE = $one_scale, BIASED = $biased;

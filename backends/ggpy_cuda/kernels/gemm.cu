@@ -5,7 +5,7 @@ if (block < row_tiles * $splits * $column_tiles) {
     const word rest = block / (word)row_tiles, row_tile = block % (word)row_tiles;
     const Own tile{$tile_rows, index(rest / (word)$splits * Own::COLUMNS), int(rest % (word)$splits), (int)$splits, (word)row_tiles};
     if (tile.rows.count == 0) return;
-    float* const landed = tile.landing(scratch, BLOCK_FLOATS);
+    float* const staged = tile.staging_buffer(scratch, BLOCK_FLOATS);
     {
         const index row = tile.rows[0];
         $multiply

@@ -8,29 +8,29 @@ typedef long long int64;
 
 extern __shared__ __align__(1024) unsigned char shared[];
 
-// Every kernel begins by letting the next one start, as far as there is room for it.
-DEVICE void let_later_steps_start() {
+// Programmatic dependent launch (PDL). Every kernel first lets the next one start, where it fits.
+DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Until this returns, a kernel writes nothing and reads only what no step has written: consts,
-// inputs and old states. Every block must call it, since the next kernel waits for this one alone.
-DEVICE void wait_for_earlier_steps() {
+// Waits for the previous kernel. Before this, a kernel writes nothing, and reads only consts, inputs and old
+// states. Every block must call it, since the next kernel waits for this one alone.
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// All that a spare block does (see places.py). It stays until the places that the kernel before has
-// left are taken.
-DEVICE void keep_place() {
-    wait_for_earlier_steps();
+// All that a filler block does (see occupancy.py). It stays until the slots that the previous kernel freed
+// have been taken.
+DEVICE void hold_sm_slot() {
+    pdl_wait();
     __nanosleep(400);
 }
 
-// How many came before. Each of them shows what its block wrote up to its last barrier.
+// Returns how many blocks arrived earlier. What each wrote up to its last barrier is then visible.
 DEVICE int arrive(int* counter) {
     int before;
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
@@ -77,32 +77,32 @@ DEVICE int dot_bytes(word unsigned_bytes, word signed_bytes, int sum) {
 DEVICE word shared_address(const void* pointer) { return (word)__cvta_generic_to_shared(pointer); }
 
 // Start a copy of sixteen bytes, or of zeros, into shared memory.
-DEVICE void start_copy(void* to, const void* from, bool present) {
+DEVICE void cp_async_16(void* to, const void* from, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
-// The same, of four bytes or sixteen that are there. A cache hint here makes NVRTC 13 emit an illegal
+// The same for four or sixteen bytes, without zero fill. A cache hint here makes NVRTC 13 emit an illegal
 // instruction.
-template <int BYTES> DEVICE void start_stream(void* to, const void* from) {
-    if constexpr (BYTES == 16) start_copy(to, from, true);
+template <int BYTES> DEVICE void cp_async(void* to, const void* from) {
+    if constexpr (BYTES == 16) cp_async_16(to, from, true);
     else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(shared_address(to)), "l"(from) : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int PENDING> DEVICE void await_copies() {
+template <int PENDING> DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
 // Four 8x8 matrices of 16-bit values. Each lane names one of their rows.
-DEVICE void load_fragments(word* to, const void* row) {
+DEVICE void ldmatrix(word* to, const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(shared_address(row)) : "memory");
 }
 
-DEVICE void load_turned_fragments(word* to, const void* row) {
+DEVICE void ldmatrix_trans(word* to, const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(shared_address(row)) : "memory");
@@ -122,11 +122,11 @@ DEVICE word half_pair(float low, float high) {
 
 // Add a 16x16 by 16x8 product. A lane holds two columns in each of two rows, eight apart.
 template <bool BFLOAT>
-DEVICE void multiply_fragments(float* upper, float* lower, const word* a, const word* b) {
+DEVICE void mma_sync(float* upper, float* lower, const word* a, const word* b) {
     if constexpr (BFLOAT) MMA("bf16"); else MMA("f16");
 }
 
-// A barrier in shared memory, whose phase ends with one arrival and with the bytes that it announced.
+// An mbarrier, whose phase ends after one arrival and the bytes that the arrival announced.
 DEVICE void prepare_barrier(word barrier) {
     asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(barrier) : "memory");
 }
@@ -135,14 +135,14 @@ DEVICE void prepare_barrier(word barrier) {
     asm volatile("{ .reg .pred p; mbarrier." wait ".parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" \
                  : "=r"(ended) : "r"(barrier), "r"(parity) : "memory")
 
-// PATIENT lets the thread sleep a while for it, and needs compute capability 9.0.
-template <bool PATIENT> DEVICE bool phase_ended(word barrier, word parity) {
+// SUSPEND lets the thread sleep while it waits, and needs compute capability 9.0.
+template <bool SUSPEND> DEVICE bool phase_ended(word barrier, word parity) {
     word ended;
-    if constexpr (PATIENT) PHASE_ENDED("try_wait"); else PHASE_ENDED("test_wait");
+    if constexpr (SUSPEND) PHASE_ENDED("try_wait"); else PHASE_ENDED("test_wait");
     return ended;
 }
 
-// Given once by a block's first thread. The others can ask for it without waiting.
+// A flag that a block's first thread sets once. The others can test it without waiting.
 struct Signal {
     static DEVICE word address() {
         __shared__ int64 barrier;
@@ -161,11 +161,11 @@ struct Signal {
     static DEVICE bool given() { return phase_ended<false>(address(), 0); }
 };
 
-#else  // Older cards stage nothing, but templates name these all the same.
+#else  // Older GPUs have no cp.async, but templates still name these.
 
-template <int BYTES> DEVICE void start_stream(void* to, const void* from) { __trap(); }
-DEVICE void commit_copies() {}
-template <int PENDING> DEVICE void await_copies() {}
+template <int BYTES> DEVICE void cp_async(void* to, const void* from) { __trap(); }
+DEVICE void cp_async_commit() {}
+template <int PENDING> DEVICE void cp_async_wait() {}
 
 struct Signal {
     static DEVICE void prepare() {}

@@ -3,10 +3,10 @@
 constexpr int COLUMNS = $columns;
 const index first_column = (block - $first_block) * COLUMNS;
 const bool live = threadIdx.x < COLUMNS;
-$products
+$matmuls
 Signal::prepare();
 $early
-wait_for_earlier_steps();
+pdl_wait();
 Signal::give();
 $ready
 $prologues

@@ -1,14 +1,14 @@
-// A tile's matmul on tensor cores. Each step takes a line of 128 bytes from each row and column,
-// and STAGES steps are in shared memory or on their way.
+// A tile's main loop on tensor cores. Each K iteration takes a line of 128 bytes from each row and column,
+// through a pipeline of STAGES stages in shared memory.
 
-// Where 8 values of a line lie. They are rotated, so that 8 lines fill all banks. A warpgroup's
-// instructions expect this very layout, from a multiple of 1,024 bytes.
-DEVICE unsigned char* place(unsigned char* lines, int line, int eighth) {
+// The address of 8 values of a line, with the 128-byte swizzle, which avoids bank conflicts. wgmma expects
+// this layout, aligned to 1,024 bytes.
+DEVICE unsigned char* swizzled(unsigned char* lines, int line, int eighth) {
     return lines + line * 128 + (eighth ^ line % 8) * 16;
 }
 
-// Two ways to add the product of quarter `ka` of the lines `a` and quarter `kb` of the lines `b`.
-template <class Tile, bool BFLOAT> struct ByWarps {
+// mma.sync or wgmma adds the product of quarter `ka` of the lines `a` and quarter `kb` of the lines `b`.
+template <class Tile, bool BFLOAT> struct MmaSync {
     static constexpr int LAG = 0;
 
     static DEVICE void begin() {}
@@ -16,11 +16,11 @@ template <class Tile, bool BFLOAT> struct ByWarps {
     static DEVICE void multiply(typename Tile::Sums& sums, unsigned char* a, int ka, unsigned char* b, int kb) {
         const int lane = threadIdx.x % 32, b_line = Tile::warp_column() + lane / 16 * 8 + lane % 8;
         word left[4], right[Tile::OWN_COLUMNS];
-        EACH(n, Tile::WARP_COLUMNS / 16) load_fragments(right + 4 * n, place(b, b_line + 16 * n, 2 * kb + lane / 8 % 2));
+        EACH(n, Tile::WARP_COLUMNS / 16) ldmatrix(right + 4 * n, swizzled(b, b_line + 16 * n, 2 * kb + lane / 8 % 2));
         EACH(m, Tile::WARP_ROWS / 16) {
-            load_fragments(left, place(a, Tile::warp_row() + lane % 16 + 16 * m, 2 * ka + lane / 16));
+            ldmatrix(left, swizzled(a, Tile::warp_row() + lane % 16 + 16 * m, 2 * ka + lane / 16));
             EACH(n, Tile::WARP_COLUMNS / 8) {
-                multiply_fragments<BFLOAT>(sums[2 * m] + 2 * n, sums[2 * m + 1] + 2 * n, left, right + 2 * n);
+                mma_sync<BFLOAT>(sums[2 * m] + 2 * n, sums[2 * m + 1] + 2 * n, left, right + 2 * n);
             }
         }
     }
@@ -33,23 +33,23 @@ template <class Tile, bool BFLOAT> struct ByWarps {
 
 #if __CUDA_ARCH__ == 900
 
-// Defined in warpgroup.cu, for each width that a kernel uses.
-template <int COLUMNS, bool BFLOAT> DEVICE void multiply_lines(float (&sums)[2][COLUMNS / 4], int64 a, int64 b);
+// Defined in wgmma.cu, for each width that a kernel uses.
+template <int COLUMNS, bool BFLOAT> DEVICE void wgmma_async(float (&sums)[2][COLUMNS / 4], int64 a, int64 b);
 
-// The tensor cores read shared memory by themselves, and run one step behind the threads.
-template <class Tile, bool BFLOAT> struct ByWarpgroups {
+// wgmma reads shared memory asynchronously, and runs one K iteration behind the threads.
+template <class Tile, bool BFLOAT> struct Wgmma {
     static constexpr int LAG = 1;
 
-    // The address, the 1,024 bytes between groups of eight lines, and the rotation.
-    static DEVICE int64 describe(unsigned char* lines, int line, int quarter) {
+    // The address, the 1,024 bytes between groups of eight lines, and the swizzle mode.
+    static DEVICE int64 descriptor(unsigned char* lines, int line, int quarter) {
         return ((shared_address(lines) + line * 128) / 16 + 2 * quarter) | 1ll << 16 | 64ll << 32 | 1ll << 62;
     }
 
     static DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
     static DEVICE void multiply(typename Tile::Sums& sums, unsigned char* a, int ka, unsigned char* b, int kb) {
-        multiply_lines<Tile::WARP_COLUMNS, BFLOAT>(
-            sums, describe(a, Tile::warp_row() / 64 * 64, ka), describe(b, Tile::warp_column(), kb));
+        wgmma_async<Tile::WARP_COLUMNS, BFLOAT>(
+            sums, descriptor(a, Tile::warp_row() / 64 * 64, ka), descriptor(b, Tile::warp_column(), kb));
     }
 
     static DEVICE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -63,7 +63,7 @@ template <class Tile, bool BFLOAT> struct ByWarpgroups {
         pin(sums);
     }
 
-    // Keeps the compiler from moving work on the sums to where the tensor cores own them.
+    // Keeps the compiler from touching the accumulators while a wgmma is in flight.
     static DEVICE void pin(typename Tile::Sums& sums) {
         EACH(r, 2) EACH(c, Tile::OWN_COLUMNS) asm volatile("" : "+f"(sums[r][c]) :: "memory");
     }
@@ -71,15 +71,15 @@ template <class Tile, bool BFLOAT> struct ByWarpgroups {
 
 #endif
 
-enum Route { COPIED, STAGED, FETCHED };  // as they are; or converted, from a slot or from memory
+enum Route { COPIED, STAGED, FETCHED };  // copied unchanged, or converted from shared or global memory
 
 // T is f16 or bf16. bf16 is too coarse alone, so with 2 PASSES a line of activations holds 32
 // values and what their rounding left out, and with 3 a line of weights does too.
-template <class Tile, class Cores, class T, class Weights, int DEPTH, Route ROUTE, int PASSES, int STAGES, int PACE>
+template <class Tile, class Cores, class T, class Weights, int K, Route ROUTE, int PASSES, int STAGES, int THROTTLE>
 struct Pipeline {
     static constexpr int ROWS = Tile::ROWS, COLUMNS = Tile::COLUMNS, AHEAD = STAGES - 1 - Cores::LAG;
-    static constexpr int STEP = PASSES == 1 ? 64 : 32, STEPS = ceil_div(DEPTH, STEP);
-    static constexpr int PIECE = Weights::PIECE, PIECES = STEP / PIECE, OWN = ceil_div(COLUMNS * PIECES, THREADS);
+    static constexpr int K_TILE = PASSES == 1 ? 64 : 32, K_ITERATIONS = ceil_div(K, K_TILE);
+    static constexpr int FRAGMENT = Weights::FRAGMENT, FRAGMENTS = K_TILE / FRAGMENT, OWN = ceil_div(COLUMNS * FRAGMENTS, THREADS);
     static constexpr int SLOT_BYTES = 4 * Weights::RAW_WORDS * THREADS;
     static constexpr int STAGE_BYTES = ROWS * 128 + (ROUTE == COPIED ? COLUMNS * 128 : ROUTE == STAGED ? OWN * SLOT_BYTES : 0);
 
@@ -87,80 +87,80 @@ struct Pipeline {
     typename Weights::Buffer weights;
     index offset, stride;
 
-    static DEVICE unsigned char* x_lines(word step) { return shared + step % STAGES * STAGE_BYTES; }
-    static DEVICE word* slot(word step, int i) { return (word*)(x_lines(step) + ROWS * 128 + i * SLOT_BYTES); }
+    static DEVICE unsigned char* x_lines(word k_tile) { return shared + k_tile % STAGES * STAGE_BYTES; }
+    static DEVICE word* slot(word k_tile, int i) { return (word*)(x_lines(k_tile) + ROWS * 128 + i * SLOT_BYTES); }
 
-    static DEVICE unsigned char* weight_lines(word step) {
-        if (ROUTE == COPIED) return x_lines(step) + ROWS * 128;
-        return shared + STAGES * STAGE_BYTES + step % (2 + Cores::LAG) * (COLUMNS * 128);
+    static DEVICE unsigned char* weight_lines(word k_tile) {
+        if (ROUTE == COPIED) return x_lines(k_tile) + ROWS * 128;
+        return shared + STAGES * STAGE_BYTES + k_tile % (2 + Cores::LAG) * (COLUMNS * 128);
     }
 
-    // A thread's pieces of the weights. Columns and rows that are not there keep what shared memory
+    // A thread's fragments of the weights. Columns and rows that are not there keep what shared memory
     // held, as nobody reads their results.
-    static DEVICE int column(int i) { return i * (THREADS / PIECES) + threadIdx.x / PIECES; }
-    static DEVICE int within() { return threadIdx.x % PIECES * PIECE; }
-    static DEVICE bool deep_enough(int step) { return DEPTH % STEP == 0 || step * STEP + within() < DEPTH; }
-    DEVICE bool has(int i) const { return (OWN * THREADS == COLUMNS * PIECES || column(i) < COLUMNS) && tile.has_column(column(i)); }
-    DEVICE index at(int step, int i) const { return offset + (tile.first_column + column(i)) * stride + step * STEP + within(); }
+    static DEVICE int column(int i) { return i * (THREADS / FRAGMENTS) + threadIdx.x / FRAGMENTS; }
+    static DEVICE int within() { return threadIdx.x % FRAGMENTS * FRAGMENT; }
+    static DEVICE bool within_k(int k_tile) { return K % K_TILE == 0 || k_tile * K_TILE + within() < K; }
+    DEVICE bool has(int i) const { return (OWN * THREADS == COLUMNS * FRAGMENTS || column(i) < COLUMNS) && tile.has_column(column(i)); }
+    DEVICE index at(int k_tile, int i) const { return offset + (tile.first_column + column(i)) * stride + k_tile * K_TILE + within(); }
 
-    DEVICE void start_weights(int step) const {
-        const bool present = deep_enough(step);
+    DEVICE void start_weights(int k_tile) const {
+        const bool present = within_k(k_tile);
         EACH(i, OWN) if (has(i)) {
             if constexpr (ROUTE == COPIED) {
-                start_copy(place(weight_lines(step), column(i), within() / 8), weights + (present ? at(step, i) : offset), present);
+                cp_async_16(swizzled(weight_lines(k_tile), column(i), within() / 8), weights + (present ? at(k_tile, i) : offset), present);
             } else if constexpr (ROUTE == STAGED) {
-                if (present) Weights::template move<STAGE>(weights, at(step, i), PIECE, slot(step, i));
+                if (present) Weights::template move<STAGE>(weights, at(k_tile, i), FRAGMENT, slot(k_tile, i));
             }
         }
     }
 
-    DEVICE void convert(int step) const {
+    DEVICE void convert(int k_tile) const {
         EACH(i, OWN) if (has(i)) {
-            float w[PIECE] = {};
-            if (deep_enough(step)) {
-                const int left = DEPTH - step * STEP - within();
-                Weights::unpack(Weights::template move<ROUTE == STAGED ? COLLECT : FETCH>(weights, at(step, i), left, slot(step, i)), w);
+            float w[FRAGMENT] = {};
+            if (within_k(k_tile)) {
+                const int left = K - k_tile * K_TILE - within();
+                Weights::unpack(Weights::template move<ROUTE == STAGED ? COLLECT : FETCH>(weights, at(k_tile, i), left, slot(k_tile, i)), w);
             }
-            const auto to = [&](int eighth) { return (T*)place(weight_lines(step), column(i), within() / 8 + eighth); };
+            const auto to = [&](int eighth) { return (T*)swizzled(weight_lines(k_tile), column(i), within() / 8 + eighth); };
             if constexpr (PASSES == 3) write_parts<8>(to(0), to(4), w);
-            else { EACH(j, PIECE / 8) write_run<8>(to(j), w + 8 * j); }
+            else { EACH(j, FRAGMENT / 8) write_vector<8>(to(j), w + 8 * j); }
         }
     }
 
     DEVICE void multiply(typename Tile::Sums& sums, const T* x) const {
-        const int first = tile.first_of(STEPS, tile.split), end = tile.first_of(STEPS, tile.split + 1);
-        for (int step = first; step < min(first + AHEAD, end); ++step) {
-            await_copies<PACE - 1>();  // as in a matvec, so as not to hold up the running kernel
-            start_weights(step);
-            commit_copies();
+        const int first = tile.first_of(K_ITERATIONS, tile.split), end = tile.first_of(K_ITERATIONS, tile.split + 1);
+        for (int k_tile = first; k_tile < min(first + AHEAD, end); ++k_tile) {
+            cp_async_wait<THROTTLE - 1>();  // as in a matvec, so as not to delay the running kernel
+            start_weights(k_tile);
+            cp_async_commit();
         }
-        wait_for_earlier_steps();
+        pdl_wait();
         if (first >= end) return;
         const T* lines[ROWS / 32];
         EACH(i, ROWS / 32) {
-            lines[i] = x + (int64)tile.rows[32 * i + threadIdx.x / 8] * (ceil_div(DEPTH, 64) * 64 * 64 / STEP) + threadIdx.x % 8 * 8;
+            lines[i] = x + (int64)tile.rows[32 * i + threadIdx.x / 8] * (ceil_div(K, 64) * 64 * 64 / K_TILE) + threadIdx.x % 8 * 8;
         }
-        const auto start_x = [&](int step) {
+        const auto start_x = [&](int k_tile) {
             EACH(i, ROWS / 32) if (const int line = 32 * i + threadIdx.x / 8; line < tile.rows.count) {
-                start_copy(place(x_lines(step), line, threadIdx.x % 8), lines[i] + step * 64, true);
+                cp_async_16(swizzled(x_lines(k_tile), line, threadIdx.x % 8), lines[i] + k_tile * 64, true);
             }
         };
-        for (int step = first; step < first + AHEAD; ++step) {
-            if (step < end) start_x(step);
-            commit_copies();
+        for (int k_tile = first; k_tile < first + AHEAD; ++k_tile) {
+            if (k_tile < end) start_x(k_tile);
+            cp_async_commit();
         }
         Cores::pin(sums);
 #pragma unroll 1
-        for (int step = first; step < end; ++step) {
-            await_copies<AHEAD - 1>();
-            if constexpr (ROUTE != COPIED) convert(step);
+        for (int k_tile = first; k_tile < end; ++k_tile) {
+            cp_async_wait<AHEAD - 1>();
+            if constexpr (ROUTE != COPIED) convert(k_tile);
             Cores::publish();
             __syncthreads();
-            if (step + AHEAD < end) start_x(step + AHEAD), start_weights(step + AHEAD);
-            commit_copies();
-            unsigned char *const a = x_lines(step), *const b = weight_lines(step);
+            if (k_tile + AHEAD < end) start_x(k_tile + AHEAD), start_weights(k_tile + AHEAD);
+            cp_async_commit();
+            unsigned char *const a = x_lines(k_tile), *const b = weight_lines(k_tile);
             Cores::begin();
-            EACH(k, STEP / 16) {
+            EACH(k, K_TILE / 16) {
                 Cores::multiply(sums, a, k, b, k);
                 if constexpr (PASSES > 1) Cores::multiply(sums, a, k + 2, b, k);
                 if constexpr (PASSES > 2) Cores::multiply(sums, a, k, b, k + 2);

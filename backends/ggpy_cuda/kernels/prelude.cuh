@@ -1,4 +1,4 @@
-// Types, loads, stores and reductions: what generated statements are written in.
+// The types, loads, stores and reductions that generated statements use.
 
 typedef float f32;
 typedef int i32;
@@ -43,13 +43,13 @@ template <class T> DEVICE auto element(const T* buffer, index at) { return widen
 
 template <class T, int N> struct alignas(least(sizeof(T) * N, 16)) Pack { T at[N]; };
 
-// N neighbours in one access. The pointer is aligned to them, or to 16 bytes.
-template <int N, class Value, class T> DEVICE void read_run(Value* to, const T* from) {
+// A vector load of N values. The pointer is aligned to their size, or to 16 bytes.
+template <int N, class Value, class T> DEVICE void read_vector(Value* to, const T* from) {
     const Pack<T, N> pack = *(const Pack<T, N>*)from;
     EACH(i, N) to[i] = widen(pack.at[i]);
 }
 
-template <int N, class Value, class T> DEVICE void write_run(T* to, const Value* from) {
+template <int N, class Value, class T> DEVICE void write_vector(T* to, const Value* from) {
     Pack<T, N> pack;
     EACH(i, N) assign(pack.at[i], from[i]);
     *(Pack<T, N>*)to = pack;
@@ -58,11 +58,11 @@ template <int N, class Value, class T> DEVICE void write_run(T* to, const Value*
 struct Sum { static DEVICE float of(float a, float b) { return a + b; } };
 struct Largest { static DEVICE float of(float a, float b) { return fmaxf(a, b); } };
 
-// Over each LANES neighbouring threads, all of which get the result. Each reduction of a kernel
-// has its own ID, and so its own shared memory, which saves a second barrier.
-template <class Op, int LANES, int... ID> DEVICE float fold(float x) {
+// An all-reduce over each LANES neighbouring threads. Each reduction of a kernel has its own ID, and so its
+// own shared memory, which saves a second barrier.
+template <class Op, int LANES, int... ID> DEVICE float reduce(float x) {
 #pragma unroll
-    for (int step = least(LANES, 32) / 2; step; step /= 2) x = Op::of(x, __shfl_xor_sync(~0u, x, step));
+    for (int distance = least(LANES, 32) / 2; distance; distance /= 2) x = Op::of(x, __shfl_xor_sync(~0u, x, distance));
     if constexpr (LANES > 32) {
         __shared__ float of_warp[32];
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;

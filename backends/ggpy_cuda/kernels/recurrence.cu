@@ -1,26 +1,26 @@
-// A recurrence program: a block for each head of each sequence. It takes TILE tokens at a time.
-// A team runs the row programs of each, and between them the whole block steps through the tile.
-// With one token there is no loop. The state and the matmuls' weights load ahead of the wait.
+// A recurrence program, with a block for each head of each sequence. It takes TILE tokens at a time. A thread
+// group runs each token's row programs, and between them the whole block advances the state. With one token
+// there is no loop. The state and the matmuls' weights are prefetched before the PDL wait.
 typedef Head<$size, $delta, $key_major, $lagged> Rule;
 constexpr int HEADS = $heads, TILE = $tile;
 const index tokens = $tokens, first_row = (index)blockIdx.x / HEADS * tokens * HEADS + blockIdx.x % HEADS;
-const int team = threadIdx.x / $lanes, lane = threadIdx.x % $lanes;
-Rule::Token* const tile = $room;
-Rule::Token& own = tile[team % TILE];
+const int thread_group = threadIdx.x / $lanes, lane = threadIdx.x % $lanes;
+Rule::Token* const tile = $space;
+Rule::Token& own = tile[thread_group % TILE];
 const index row = first_row;
 Rule head;
-$products
+$matmuls
 $early
-wait_for_earlier_steps();
+pdl_wait();
 $ready
 const index length = $length;
 for (index done = 0; done < tokens; done += TILE) {
-    const bool live = team < TILE && done + team < tokens;
-    const index row = first_row + min(done + team, tokens - 1) * HEADS;
+    const bool live = thread_group < TILE && done + thread_group < tokens;
+    const index row = first_row + min(done + thread_group, tokens - 1) * HEADS;
     $before
     $collect
     __syncthreads();
-    for (int token = 0; token < TILE && done + token < length; ++token) head.step(tile[token]);
+    for (int token = 0; token < TILE && done + token < length; ++token) head.advance(tile[token]);
     if (done + TILE >= tokens) head.store($state);
     __syncthreads();
     $after

@@ -1,9 +1,9 @@
-// A row program. Each team of LANES threads takes one of the TILES parts of a row.
+// A row program. Each thread group of LANES threads takes one of the TILES parts of a row.
 constexpr int LANES = $lanes, TILES = $tiles;
-const index team = (index)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
-const bool live = team / TILES < rows;
-const index row = min(team / TILES, rows - 1);
-const index first = team % TILES * $tile_width + threadIdx.x % LANES * $run;
+const index thread_group = (index)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
+const bool live = thread_group / TILES < rows;
+const index row = min(thread_group / TILES, rows - 1);
+const index first = thread_group % TILES * $tile_width + threadIdx.x % LANES * $vec;
 $early
-wait_for_earlier_steps();
+pdl_wait();
 $body

@@ -1,7 +1,7 @@
 // Forward substitution, a thread for each column of each right-hand side.
 const index thread = (index)blockIdx.x * THREADS + threadIdx.x;
 const index matrix = thread / columns, start = matrix * size * columns + thread % columns;
-wait_for_earlier_steps();
+pdl_wait();
 if (matrix >= matrices) return;
 for (index row = 0; row < size; ++row) {
     const float* const factors = a + (matrix * size + row) * size;

@@ -2,7 +2,7 @@
 // The best few of a long row take several rounds, each of which sorts the winners of the last.
 Key* const keys = $in_shared ? (Key*)shared : (Key*)scratch + blockIdx.x * padded;
 const index row = blockIdx.x / (word)parts, first = blockIdx.x % (word)parts * padded;
-wait_for_earlier_steps();
+pdl_wait();
 for (index at = threadIdx.x; at < padded; at += THREADS) {
     const index column = first + at;
     if (column >= width) keys[at] = LAST_KEY;

@@ -2,7 +2,7 @@
 constexpr int AHEAD = 8;  // tokens that are loaded together, so that their latencies overlap
 const index own = (index)blockIdx.x * blockDim.x + threadIdx.x;
 const index channel = own % width, sequence = own / width;
-wait_for_earlier_steps();
+pdl_wait();
 if (sequence >= sequences) return;
 const index slot = min(max((index)$slot, (index)0), pool - 1), length = $length;
 float* const memory = state + slot * 3 * width + channel;

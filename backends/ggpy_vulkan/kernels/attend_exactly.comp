@@ -1,7 +1,7 @@
 // Attention's two products in f32. Shared memory has a line for each query, with a slice of it or
 // with its weights, and a line for each key, with a slice of it or of its value.
 const int PITCH = LANES + 1;
-int query_line(int r) { return (r * TEAMS + team) * PITCH; }
+int query_line(int r) { return (r * THREAD_GROUPS + thread_group) * PITCH; }
 int key_line(int key) { return (ROWS + key) * PITCH; }
 int own_key(int j) { return j * LANES + lane; }
 
@@ -11,7 +11,7 @@ const int SCORES = OWN_ROWS;
 
 void share_keys(int slice, uvec4 queries[OWN_ROWS], uvec4 keys[LOADS]) {
     EACH_ROW share(4 * (query_line(r) + lane), widen_query(queries[r]));
-    EACH(i, LOADS) share(4 * (key_line(i * TEAMS + team) + lane), widen_key(keys[i]));
+    EACH(i, LOADS) share(4 * (key_line(i * THREAD_GROUPS + thread_group) + lane), widen_key(keys[i]));
 }
 
 void score(int slice, inout Scores scores[SCORES]) {
@@ -43,7 +43,7 @@ void add_value(inout vec4 sum, float weight, vec4 value) {
 }
 
 void share_values(uvec4 values[LOADS]) {
-    EACH(i, LOADS) share(4 * (key_line(i * TEAMS + team) + lane), widen_value(values[i]));
+    EACH(i, LOADS) share(4 * (key_line(i * THREAD_GROUPS + thread_group) + lane), widen_value(values[i]));
 }
 
 void weigh_values(inout vec4 sums[OWN_ROWS], int seen[OWN_ROWS]) {

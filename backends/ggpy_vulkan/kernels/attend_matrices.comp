@@ -25,7 +25,7 @@ uvec2 narrowed(vec4 x) { return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw)); }
 #define HAND_OVER(totals) \
     EACH(n, ACROSS) STORE_ROWS(totals[n], RESULTS + group_row() * RESULT_PITCH + group_column(n) / 4, RESULT_PITCH); \
     barrier();
-vec4 own_results(int r) { return shared_quad(RESULTS + (r * TEAMS + team) * RESULT_PITCH + lane); }
+vec4 own_results(int r) { return shared_quad(RESULTS + (r * THREAD_GROUPS + thread_group) * RESULT_PITCH + lane); }
 
 #define Scores Sums
 #define NO_SCORES NO_SUMS
@@ -34,8 +34,8 @@ float query_scales[OWN_ROWS];
 
 void share_keys(int slice, uvec4 queries[OWN_ROWS], uvec4 keys[LOADS]) {
     const bool inside = QUADS % LANES == 0 || slice * LANES + lane < QUADS;
-    EACH_ROW share_halves(r * TEAMS + team, inside ? narrowed(widen_query(queries[r]) * query_scales[r]) : uvec2(0));
-    EACH(i, LOADS) share_halves(ROWS + i * TEAMS + team, inside ? keys[i].xy : uvec2(0));
+    EACH_ROW share_halves(r * THREAD_GROUPS + thread_group, inside ? narrowed(widen_query(queries[r]) * query_scales[r]) : uvec2(0));
+    EACH(i, LOADS) share_halves(ROWS + i * THREAD_GROUPS + thread_group, inside ? keys[i].xy : uvec2(0));
 }
 
 void score(int slice, inout Scores scores[SCORES]) {
@@ -52,16 +52,16 @@ const uint HIDDEN = 0x8000u;
 
 void share_weights(int r, vec4 weights, bvec4 hidden) {
     const uvec4 marks = uvec4(hidden) * HIDDEN;
-    share_halves(r * TEAMS + team, narrowed(weights * WEIGHT_SCALE) | marks.xz | marks.yw << 16);
+    share_halves(r * THREAD_GROUPS + thread_group, narrowed(weights * WEIGHT_SCALE) | marks.xz | marks.yw << 16);
 }
 
-void share_values(uvec4 values[LOADS]) { EACH(i, LOADS) share_halves(ROWS + i * TEAMS + team, values[i].xy); }
+void share_values(uvec4 values[LOADS]) { EACH(i, LOADS) share_halves(ROWS + i * THREAD_GROUPS + thread_group, values[i].xy); }
 
 // This thread's quad of a product again, over only the keys that its query sees.
 vec4 seen_values(int r) {
     vec4 sum = vec4(0);
     [[dont_unroll]] for (int key = 0; key < KEYS; ++key) {
-        const uint weight = quads[(r * TEAMS + team) * PITCH + key / 8][key / 2 % 4] >> key % 2 * 16 & 0xffffu;
+        const uint weight = quads[(r * THREAD_GROUPS + thread_group) * PITCH + key / 8][key / 2 % 4] >> key % 2 * 16 & 0xffffu;
         const uvec4 eight = quads[KEY_LINES + key * PITCH + lane / 2];
         if (weight != HIDDEN) sum += half_bits(weight) * widen_f16(lane % 2 == 0 ? eight.xy : eight.zw);
     }

@@ -1,39 +1,39 @@
-// Attention for ROWS queries that share a head of keys, KEYS keys at a time, with a running softmax.
-// A team of LANES threads has OWN_ROWS queries. A thread scores OWN_KEYS keys, and sums a quad of
-// each slice of the values. Up to `shares` blocks take turns at the tiles of keys.
-team = thread / LANES;
+// Attention for ROWS queries that share a KV head, KEYS keys at a time, with an online softmax. A thread
+// group of LANES threads has OWN_ROWS queries. A thread scores OWN_KEYS keys, and sums a quad of each slice
+// of the values. Up to `splits` blocks take turns at the tiles of keys.
+thread_group = thread / LANES;
 lane = thread % LANES;
-const int own_share = block % int(shares), tile = block / int(shares);
+const int own_split = block % int(splits), tile = block / int(splits);
 const index queries = tokens * group, row_tiles = CEIL_DIV(queries, ROWS), key_heads = heads / group;
 const index key_head = tile % key_heads, sequence = tile / key_heads / row_tiles;
 // The last tokens see the most keys, so they start first.
-const index first_row = (row_tiles - 1 - tile / key_heads % row_tiles) * ROWS + team;
+const index first_row = (row_tiles - 1 - tile / key_heads % row_tiles) * ROWS + thread_group;
 #define QUERY \
-    const index row = min(first_row + r * TEAMS, queries - 1), token = row / group, head = key_head * group + row % group;
+    const index row = min(first_row + r * THREAD_GROUPS, queries - 1), token = row / group, head = key_head * group + row % group;
 
 const index slot = clamp(index($slot), index(0), slots - 1);
 const index own_keys = slot * k_stride0 + key_head * k_stride1, own_values = slot * v_stride0 + key_head * v_stride1;
 index own_queries[OWN_ROWS];
-int seen[OWN_ROWS], most_seen = 0;
+int seen[OWN_ROWS], max_seen = 0;
 EACH_ROW {
     QUERY
     own_queries[r] = sequence * q_stride0 + head * q_stride1 + token * q_stride2;
     seen[r] = int(max(min(min(index($length), index($position) + 1), keys), index(0)));
-    most_seen = max(most_seen, seen[r]);
+    max_seen = max(max_seen, seen[r]);
 }
 // From one place in shared memory, so that the compiler sees that all threads loop together.
 if (thread == 0) quads[0].x = 0;
 barrier();
-if (lane == 0) atomicMax(quads[0].x, uint(most_seen));
+if (lane == 0) atomicMax(quads[0].x, uint(max_seen));
 barrier();
 const int reach = int(quads[0].x);
-const int sharers = clamp(CEIL_DIV(reach, KEYS), 1, int(shares));
-if (own_share >= sharers || JOINING && (own_share > 0 || sharers == 1)) return;
+const int active_splits = clamp(CEIL_DIV(reach, KEYS), 1, int(splits));
+if (own_split >= active_splits || REDUCING && (own_split > 0 || active_splits == 1)) return;
 
-// Each slice is asked for while the one before it is multiplied.
+// Each slice is prefetched while the previous one is multiplied.
 uvec4 fetched[LOADS], fetched_queries[OWN_ROWS];
 #define COLUMN(slice, size) const int at = min((slice) * LANES + lane, (size - 1) / 4) * 4, left = size - at;
-#define EACH_LINE(first) EACH(i, LOADS) { const index line = min(first + i * TEAMS + team, reach - 1);
+#define EACH_LINE(first) EACH(i, LOADS) { const index line = min(first + i * THREAD_GROUPS + thread_group, reach - 1);
 #define FETCH_KEYS(first, slice) { \
     COLUMN(slice, SIZE) \
     EACH_ROW fetched_queries[r] = $fetch_q(q, own_queries[r] + at, left); \
@@ -59,11 +59,11 @@ EACH_ROW {
         const vec4 x = abs(widen_query($fetch_q(q, own_queries[r] + at, left)));
         EACH(i, 4) if (x[i] > best) best = x[i];
     }
-    query_scales[r] = f16_scale($team_largest);
+    query_scales[r] = f16_scale($group_max);
 }
 #endif
-if (reach > 0) FETCH_KEYS(own_share * KEYS, 0)
-for (int first = own_share * KEYS; first < reach && !JOINING; first += sharers * KEYS) {
+if (reach > 0) FETCH_KEYS(own_split * KEYS, 0)
+for (int first = own_split * KEYS; first < reach && !REDUCING; first += active_splits * KEYS) {
     Scores scores[SCORES];
     EACH(i, SCORES) scores[i] = NO_SCORES;
     [[dont_unroll]] for (int slice = 0; slice < SLICES; ++slice) {
@@ -89,7 +89,7 @@ for (int first = own_share * KEYS; first < reach && !JOINING; first += sharers *
             weights[r][j] = hidden[j] ? -INFINITY : is_finite(weights[r][j]) ? weights[r][j] + mask : NAN;
             if (!is_nan(weights[r][j])) best = max(best, weights[r][j]);
         }
-        best = $team_largest;
+        best = $group_max;
         if (SUBGROUP < LANES) barrier();
         const float shift = best == -INFINITY ? 0.0 : best;
         decay[r] = exp_f32(top[r] - shift);
@@ -107,7 +107,7 @@ for (int first = own_share * KEYS; first < reach && !JOINING; first += sharers *
         share_values(fetched);
         barrier();
         if (slice + 1 < VALUE_SLICES) FETCH_VALUES(first, slice + 1)
-        else if (first + sharers * KEYS < reach) FETCH_KEYS(first + sharers * KEYS, 0)
+        else if (first + active_splits * KEYS < reach) FETCH_KEYS(first + active_splits * KEYS, 0)
         vec4 own[OWN_ROWS];
         EACH_ROW own[r] = vec4(0);
         if (busy) weigh_values(own, own_seen);
@@ -115,32 +115,32 @@ for (int first = own_share * KEYS; first < reach && !JOINING; first += sharers *
     }
 }
 EACH_ROW {
-    total[r] = $team_total;
+    total[r] = $group_sum;
     if (SUBGROUP < LANES) barrier();
 }
 
 #define PART(block, slice) part_of(scratch, block, (VALUE_SLICES + 1) * OWN_ROWS, (slice) * OWN_ROWS + r).values
 #define EACH_SLICE [[$unrolling]] for (int slice = 0; slice < VALUE_SLICES; ++slice)
-if ($joins && sharers > 1) {
-    if (busy && !JOINING) EACH_ROW {
+if ($joins && active_splits > 1) {
+    if (busy && !REDUCING) EACH_ROW {
         PART(block, VALUE_SLICES) = vec4(top[r], total[r], 0, 0);
         EACH_SLICE PART(block, slice) = sums[slice][r];
     }
-    if (!arrives_last(counters + 4 * tile, sharers) || !busy) return;
+    if (!arrives_last(counters + 4 * tile, active_splits) || !busy) return;
     EACH_ROW {
         top[r] = -INFINITY;
         total[r] = 0;
         EACH_SLICE sums[slice][r] = vec4(0);
     }
     const int TOGETHER = $together;  // parts in flight at once
-    for (int next = 0; next < sharers; next += TOGETHER) EACH_ROW {
+    for (int next = 0; next < active_splits; next += TOGETHER) EACH_ROW {
         vec4 parts[TOGETHER][VALUE_SLICES + 1];
         EACH(i, TOGETHER) {
-            const int other = block - own_share + min(next + i, sharers - 1);
+            const int other = block - own_split + min(next + i, active_splits - 1);
             parts[i][VALUE_SLICES] = PART(other, VALUE_SLICES);
             EACH_SLICE parts[i][slice] = PART(other, slice);
         }
-        EACH(i, TOGETHER) if (next + i < sharers) {
+        EACH(i, TOGETHER) if (next + i < active_splits) {
             const float best = max(top[r], parts[i][VALUE_SLICES].x), shift = best == -INFINITY ? 0.0 : best;
             const float ours = exp_f32(top[r] - shift), theirs = exp_f32(parts[i][VALUE_SLICES].x - shift);
             top[r] = best;
@@ -150,7 +150,7 @@ if ($joins && sharers > 1) {
     }
 }
 
-EACH_ROW if (first_row + r * TEAMS < queries) {
+EACH_ROW if (first_row + r * THREAD_GROUPS < queries) {
     QUERY
     const float factor = total[r] == 0 ? 0.0 : divide(1.0, total[r]);
     EACH_SLICE {

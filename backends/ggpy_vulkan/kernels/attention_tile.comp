@@ -1,19 +1,19 @@
 // A tile of attention, whose rows are taken in slices of LANES quads.
 const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, OWN_ROWS = $own_rows, KEYS = $tile_keys;
-const int TEAMS = THREADS / LANES, ROWS = TEAMS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / TEAMS;
+const int THREAD_GROUPS = THREADS / LANES, ROWS = THREAD_GROUPS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / THREAD_GROUPS;
 const int QUADS = CEIL_DIV(SIZE, 4), SLICES = CEIL_DIV(QUADS, LANES), VALUE_SLICES = CEIL_DIV(VALUE_SIZE, 4 * LANES);
 const bool MASKED = $masked;
 #define MATRICES $matrices
 #define EACH_ROW EACH(r, OWN_ROWS)
-int team, lane;
+int thread_group, lane;
 
 // Four values, fetched as they lie and widened later, so that nothing waits for the load.
-uvec4 fetch_run_f32(address p, index at, int left) { return Quad(p + address(at) * 4).bits; }
-uvec4 fetch_run_f16(address p, index at, int left) { return Pair(p + address(at) * 2).bits.xyxy; }
-#define fetch_run_bf16 fetch_run_f16
-#define widen_run_f32 float_bits
-#define widen_run_f16(bits) widen_f16(bits.xy)
-#define widen_run_bf16(bits) widen_bf16(bits.xy)
+uvec4 fetch_vec_f32(address p, index at, int left) { return Quad(p + address(at) * 4).bits; }
+uvec4 fetch_vec_f16(address p, index at, int left) { return Pair(p + address(at) * 2).bits.xyxy; }
+#define fetch_vec_bf16 fetch_vec_f16
+#define widen_vec_f32 float_bits
+#define widen_vec_f16(bits) widen_f16(bits.xy)
+#define widen_vec_bf16(bits) widen_bf16(bits.xy)
 
 // From any place, of which only `left` values exist. These come as f32.
 #define fetch_any_f32(p, at, left) floatBitsToUint(read_loose_f32(p, at, left))

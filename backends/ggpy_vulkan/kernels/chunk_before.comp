@@ -5,17 +5,17 @@ $operands
 // Shared memory starts with each token's decay, if it has just one, and then its vectors.
 const int K = CHUNK, A = K + CHUNK * PADDED, B = A + int(DELTA) * CHUNK * PADDED, W = B + int(REWRITES) * CHUNK * PADDED;
 const bool present = THREADS == CHUNK * LANES || own_token < CHUNK;
-vec4 probes[2][RUNS];
-EACH(run, RUNS) {
-    const int place = own_token * PADDED + run * 32 + first;
-    probes[0][run] = QUAD_OF(r, run);
-    probes[1][run] = DELTA ? QUAD_OF(a, run) : vec4(0);
+vec4 probes[2][VECS];
+EACH(vec, VECS) {
+    const int place = own_token * PADDED + vec * 32 + first;
+    probes[0][vec] = QUAD_OF(r, vec);
+    probes[1][vec] = DELTA ? QUAD_OF(a, vec) : vec4(0);
     if (present) {
-        write_quad_f32(record, VALUES + place, QUAD_OF(v, run));
-        share(K + place, QUAD_OF(k, run));
-        if (DELTA) share(A + place, QUAD_OF(a, run));
-        if (REWRITES) share(B + place, QUAD_OF(b, run));
-        if (!ONE_DECAY) share(W + place, QUAD_OF(w, run));
+        write_quad_f32(record, VALUES + place, QUAD_OF(v, vec));
+        share(K + place, QUAD_OF(k, vec));
+        if (DELTA) share(A + place, QUAD_OF(a, vec));
+        if (REWRITES) share(B + place, QUAD_OF(b, vec));
+        if (!ONE_DECAY) share(W + place, QUAD_OF(w, vec));
     }
 }
 if (present && first == 0) share(own_token, w[0]);
@@ -38,27 +38,27 @@ for (int key = thread; key < PADDED; key += THREADS) {
     write_f32(record, DECAY + key, decay);
 }
 
-// Carry the probes back. Each of a token's threads keeps the mixes of one probe with four earlier tokens.
-// All take every step: NVIDIA's shuffles are ten times slower in a loop whose length depends on the thread.
+// Carry the probes back. Each of a token's threads keeps the mixes of one probe with four earlier tokens. All
+// threads run every iteration: NVIDIA's shuffles are ten times slower in a divergent loop.
 const int own_kind = first / 16, own_four = first % 16;
 vec4 mixes = vec4(0);
 [[dont_unroll]] for (int earlier = CHUNK - 1; earlier >= 0; --earlier) {
     const int theirs = (earlier * PADDED + first) / 4;
     const bvec2 passes = bvec2(earlier + int(LAGGED) <= own_token, earlier < own_token);
     vec2 by_k = vec2(0), by_b = vec2(0);
-    EACH(run, RUNS) EACH(kind, 1 + int(DELTA)) {
-        by_k[kind] += dot(probes[kind][run], shared_quad(K / 4 + theirs + 8 * run));
-        if (REWRITES) by_b[kind] += dot(probes[kind][run], shared_quad(B / 4 + theirs + 8 * run));
+    EACH(vec, VECS) EACH(kind, 1 + int(DELTA)) {
+        by_k[kind] += dot(probes[kind][vec], shared_quad(K / 4 + theirs + 8 * vec));
+        if (REWRITES) by_b[kind] += dot(probes[kind][vec], shared_quad(B / 4 + theirs + 8 * vec));
     }
     $sums
     if (SUBGROUP < LANES) barrier();
-    EACH(run, RUNS) {
-        const vec4 decay = ONE_DECAY ? vec4(shared_float(earlier)) : shared_quad(W / 4 + theirs + 8 * run);
-        const vec4 their_a = DELTA ? shared_quad(A / 4 + theirs + 8 * run) : vec4(0);
+    EACH(vec, VECS) {
+        const vec4 decay = ONE_DECAY ? vec4(shared_float(earlier)) : shared_quad(W / 4 + theirs + 8 * vec);
+        const vec4 their_a = DELTA ? shared_quad(A / 4 + theirs + 8 * vec) : vec4(0);
         EACH(kind, 1 + int(DELTA)) {
-            vec4 carried = probes[kind][run] * decay;
+            vec4 carried = probes[kind][vec] * decay;
             if (DELTA) carried += their_a * (REWRITES ? by_b[kind] : by_k[kind]);
-            probes[kind][run] = mix(probes[kind][run], carried, bvec4(passes[kind]));
+            probes[kind][vec] = mix(probes[kind][vec], carried, bvec4(passes[kind]));
         }
     }
     // With the same keys, a token's value and what it recalls are written as one.
@@ -66,6 +66,6 @@ vec4 mixes = vec4(0);
     mixes = mix(mixes, vec4(own_kind == 0 ? both.x : both.y, mixes.xyz), bvec4((earlier & ~3) == own_four));
 }
 if (present && own_four < CHUNK) write_quad_f32(record, mix_place(own_kind * CHUNK + own_token, own_four), mixes);
-EACH(run, RUNS) EACH(kind, 2) {
-    if (present) write_quad_f32(record, probe_place(kind * CHUNK + own_token, run * 32 + first), probes[kind][run]);
+EACH(vec, VECS) EACH(kind, 2) {
+    if (present) write_quad_f32(record, probe_place(kind * CHUNK + own_token, vec * 32 + first), probes[kind][vec]);
 }

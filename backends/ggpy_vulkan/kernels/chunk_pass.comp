@@ -1,12 +1,12 @@
-// The state's pass through the chunks. Its rows do not meet, so each of a block's teams takes ROWS of
-// them, and each lane holds one key's. To read the state, a lane takes one probe over PROBES of the keys.
-// Each part of the next record is asked for as soon as its registers are free.
-const int TEAMS = THREADS / PADDED, ROWS = $own_rows, QUADS = ROWS / 4, SHARES = CEIL_DIV(SIZE, TEAMS * ROWS), SPLITS = PADDED / PROBES;
-const int team = thread / PADDED, lane = thread % PADDED;
-const int STATE = team * QUADS * (PADDED + 2 * CHUNK), WRITTEN = STATE + QUADS * PADDED, RECALLED = WRITTEN + CHUNK * QUADS;
+// Advances the state through the chunks. Its rows are independent, so each thread group takes ROWS of them,
+// and each lane holds one key's column. To read the state, a lane applies one probe to PROBES of the keys.
+// Each part of the next record is prefetched as soon as its registers are free.
+const int THREAD_GROUPS = THREADS / PADDED, ROWS = $own_rows, QUADS = ROWS / 4, BLOCKS_PER_HEAD = CEIL_DIV(SIZE, THREAD_GROUPS * ROWS), SPLITS = PADDED / PROBES;
+const int thread_group = thread / PADDED, lane = thread % PADDED;
+const int STATE = thread_group * QUADS * (PADDED + 2 * CHUNK), WRITTEN = STATE + QUADS * PADDED, RECALLED = WRITTEN + CHUNK * QUADS;
 const int VALUE_LOADS = CEIL_DIV(CHUNK * QUADS, PADDED);
-const index head = block / SHARES, row = head / HEADS * period * HEADS + head % HEADS;
-const int first_value = (block % SHARES * TEAMS + team) * ROWS, probe = lane % PROBES, split = lane / PROBES;
+const index head = block / BLOCKS_PER_HEAD, row = head / HEADS * period * HEADS + head % HEADS;
+const int first_value = (block % BLOCKS_PER_HEAD * THREAD_GROUPS + thread_group) * ROWS, probe = lane % PROBES, split = lane / PROBES;
 const int tokens_mixed = probe % CHUNK + int(probe < CHUNK ? !LAGGED : !REWRITES);
 $ready
 const int chunks = int(CEIL_DIV($length, CHUNK));
@@ -40,19 +40,19 @@ for (int chunk = 0; chunk < chunks; ++chunk, record += RECORD_BYTES) {
 
     vec4 partial[QUADS];
     EACH(q, QUADS) partial[q] = vec4(0);
-    STEPS(key, PROBES) EACH(q, QUADS) partial[q] += probes[key / 4][key % 4] * shared_quad(STATE + q * PADDED + split * PROBES + key);
+    LOOP(key, PROBES) EACH(q, QUADS) partial[q] += probes[key / 4][key % 4] * shared_quad(STATE + q * PADDED + split * PROBES + key);
     FETCH_PROBES(next)
     barrier();
     EACH(q, QUADS) share(4 * (STATE + q * PADDED + lane), partial[q]);
     barrier();
 
-    EACH(trip, CEIL_DIV(QUADS, SPLITS)) {
-        const int q = trip * SPLITS + split;
+    EACH(iteration, CEIL_DIV(QUADS, SPLITS)) {
+        const int q = iteration * SPLITS + split;
         if (q >= QUADS) break;
         vec4 found = vec4(0);
-        STEPS(other, SPLITS) found += shared_quad(STATE + q * PADDED + other * PROBES + probe);
+        LOOP(other, SPLITS) found += shared_quad(STATE + q * PADDED + other * PROBES + probe);
         // A later token's value may be anything, and its mix of 0 would not hide a NaN.
-        STEPS(token, CHUNK) {
+        LOOP(token, CHUNK) {
             const vec4 more = found + mixes[token / 4][token % 4] * shared_quad(WRITTEN + token * QUADS + q);
             found = mix(found, more, bvec4(token < tokens_mixed));
         }
@@ -63,7 +63,7 @@ for (int chunk = 0; chunk < chunks; ++chunk, record += RECORD_BYTES) {
     barrier();
 
     EACH(q, QUADS) state[q] *= decay;
-    STEPS(token, CHUNK) EACH(q, QUADS) {
+    LOOP(token, CHUNK) EACH(q, QUADS) {
         state[q] += keys[token / 4][token % 4] * shared_quad((DELTA && !REWRITES ? RECALLED : WRITTEN) + token * QUADS + q);
         if (REWRITES) state[q] += rewrite_keys[token / 4][token % 4] * shared_quad(RECALLED + token * QUADS + q);
     }

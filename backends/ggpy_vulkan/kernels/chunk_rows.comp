@@ -1,6 +1,6 @@
-// The row program before or after a chunked recurrence: a block for each chunk of each head, and
-// eight threads for each token, which hold runs of four keys.
-const int LANES = 8, RUNS = PADDED / 32, HELD = 4 * RUNS;
+// The row program before or after a chunked recurrence: a block for each chunk of each head, and eight
+// threads for each token, which hold vectors of four keys.
+const int LANES = 8, VECS = PADDED / 32, HELD = 4 * VECS;
 const int chunks = int(CEIL_DIV(period, CHUNK)), head = block % HEADS;
 const int sequence = block / HEADS / chunks, chunk = block / HEADS % chunks;
 const int own_token = thread / LANES, first = thread % LANES * 4;

@@ -13,5 +13,5 @@ int probe_place(int probe, int key) { return 4 * (key % PROBES / 4 * PADDED + ke
 int key_place(int key, int token) { return token * PADDED + 4 * key; }  // of every fourth token
 int mix_place(int probe, int token) { return MIXES + token / 4 * 4 * PROBES + 4 * probe + token % 4; }
 
-#define QUAD_OF(x, run) vec4(x[4 * run], x[4 * run + 1], x[4 * run + 2], x[4 * run + 3])
-#define STEPS(i, n) [[$unrolling]] for (int i = 0; i < (n); ++i)
+#define QUAD_OF(x, vec) vec4(x[4 * vec], x[4 * vec + 1], x[4 * vec + 2], x[4 * vec + 3])
+#define LOOP(i, n) [[$unrolling]] for (int i = 0; i < (n); ++i)

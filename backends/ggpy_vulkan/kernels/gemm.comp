@@ -3,13 +3,13 @@ const index first_column = index(tile - $first_tile) * COLUMNS, first = first_co
 const index row = ROW_AT(0);
 $starts
 $multiply
-#if $shares
-if (SHARES > 1) {
-#define DO(sums, dot) if (!JOINING) leave_sums(sums, parts, dot, last_row - first_row + 1, block);
+#if $splits
+if (SPLITS > 1) {
+#define DO(sums, dot) if (!REDUCING) leave_sums(sums, parts, dot, last_row - first_row + 1, block);
     $each_matmul
 #undef DO
-    if (!arrives_last(counters + 4 * place, SHARES)) return;
-#define DO(sums, dot) add_sums(sums, parts, dot, last_row - first_row + 1, place * SHARES, SHARES);
+    if (!arrives_last(counters + 4 * place, SPLITS)) return;
+#define DO(sums, dot) add_sums(sums, parts, dot, last_row - first_row + 1, place * SPLITS, SPLITS);
     $each_matmul
 #undef DO
 }

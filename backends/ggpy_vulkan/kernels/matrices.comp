@@ -1,5 +1,5 @@
-// Cooperative matrices of 16 x 16, which come from shared memory and go back there: which thread
-// holds which value is the device's secret. A line of operands is 64 values of f16, and a gap.
+// Cooperative matrices of 16 x 16. Their layout among threads is opaque, so they are loaded from shared
+// memory and stored back there. A line of operands is 64 values of f16, and padding.
 #define Left coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>

@@ -16,7 +16,7 @@ uint read_bits(address place, int count) {
     return bitfieldExtract(Word(place & ~3ul).bits, int(uint(place) & 3) * 8, count);
 }
 
-#if SHORT_STORES
+#if STORAGE_16BIT
 POINTER(2) buffer ShortOut { uint16_t bits; };
 void write_short(address place, uint bits) { ShortOut(place).bits = uint16_t(bits); }
 #else

@@ -1,24 +1,25 @@
-// In f32 throughout, 32 values of each line at a time. A long sum is compensated every 16 steps.
+// The main loop in f32, with 32 values of each line in a K iteration. A long sum is compensated after every
+// 16.
 vec4 $sums[OWN_ROWS][OWN_QUADS];
 EACH(r, OWN_ROWS) EACH(c, OWN_QUADS) $sums[r][c] = vec4(0);
 #if $long_sum
 vec4 earlier_$sums[OWN_ROWS][OWN_QUADS] = $sums;
 #endif
-for (int now = FIRST_OF(CEIL_DIV($depth, 32), own_share); now < STOP_OF(CEIL_DIV($depth, 32), own_share); ++now) {
-    const int k = 32 * now, PIECES = 32 / $piece, QUADS = $piece / 4;
+for (int now = FIRST_OF(CEIL_DIV($k, 32), own_split); now < STOP_OF(CEIL_DIV($k, 32), own_split); ++now) {
+    const int k = 32 * now, FRAGMENTS = 32 / $fragment, QUADS = $fragment / 4;
     EACH(i, ROWS * 8 / THREADS) {
         const int line = (i * THREADS + thread) / 8;
-        const address x = $plane + address(ROW_AT(line)) * (CEIL_DIV($depth, 64) * 64 * 4);
+        const address x = $array + address(ROW_AT(line)) * (CEIL_DIV($k, 64) * 64 * 4);
         quads[line * PITCH + thread % 8] = floatBitsToUint(read_quad_f32(x, k + thread % 8 * 4));
     }
-    EACH(i, CEIL_DIV(COLUMNS * PIECES, THREADS)) {
-        const int line = (i * THREADS + thread) / PIECES, own = k + thread % PIECES * $piece;
+    EACH(i, CEIL_DIV(COLUMNS * FRAGMENTS, THREADS)) {
+        const int line = (i * THREADS + thread) / FRAGMENTS, own = k + thread % FRAGMENTS * $fragment;
         if (line < COLUMNS) {
             const index at = $offset + min(first_column + line, index($width - 1)) * $stride + own;
             vec4 w[QUADS];
             EACH(j, QUADS) w[j] = vec4(0);
-            if (own < $depth) unpack($fetch($buffer, at, $depth - own), w);
-            EACH(j, QUADS) quads[(ROWS + line) * PITCH + thread % PIECES * QUADS + j] = floatBitsToUint(w[j]);
+            if (own < $k) unpack($fetch($buffer, at, $k - own), w);
+            EACH(j, QUADS) quads[(ROWS + line) * PITCH + thread % FRAGMENTS * QUADS + j] = floatBitsToUint(w[j]);
         }
     }
     barrier();

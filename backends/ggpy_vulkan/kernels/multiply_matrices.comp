@@ -1,9 +1,10 @@
-// On cooperative matrices, 64 values of each line at a time. The next AHEAD steps wait in registers.
+// The main loop on cooperative matrices, with 64 values of each line in a K iteration. The next AHEAD
+// iterations are prefetched to registers.
 vec4 $sums[OWN_ROWS][OWN_QUADS];
 {
-    const int STEPS = CEIL_DIV($depth, 64), AHEAD = $ahead, PIECES = 64 / $piece, EIGHTHS = $piece / 8;
-    const int X_LOADS = ROWS * 8 / THREADS, W_LOADS = CEIL_DIV(COLUMNS * PIECES, THREADS);
-    const int own = thread % PIECES * $piece, start = FIRST_OF(STEPS, own_share), stop = STOP_OF(STEPS, own_share);
+    const int K_ITERATIONS = CEIL_DIV($k, 64), AHEAD = $ahead, FRAGMENTS = 64 / $fragment, EIGHTHS = $fragment / 8;
+    const int X_LOADS = ROWS * 8 / THREADS, W_LOADS = CEIL_DIV(COLUMNS * FRAGMENTS, THREADS);
+    const int own = thread % FRAGMENTS * $fragment, start = FIRST_OF(K_ITERATIONS, own_split), stop = STOP_OF(K_ITERATIONS, own_split);
     index lines[X_LOADS];
     EACH(i, X_LOADS) lines[i] = ROW_AT((i * THREADS + thread) / 8);
     Sums totals[OWN_ROWS][2];
@@ -11,8 +12,8 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
     uvec4 x[AHEAD][X_LOADS];
     $raw w[AHEAD][W_LOADS];
 
-    for (int first_step = start - AHEAD; first_step < stop; first_step += AHEAD) EACH(slot, AHEAD) {
-        const int now = first_step + slot, next = now + AHEAD;
+    for (int first_k_tile = start - AHEAD; first_k_tile < stop; first_k_tile += AHEAD) EACH(slot, AHEAD) {
+        const int now = first_k_tile + slot, next = now + AHEAD;
         const bool multiplies = now >= start && now < stop;
         if (multiplies) {
             barrier();
@@ -29,9 +30,9 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
                     halves[j / 2][j % 2 * 2 + 1] = packHalf2x16(values[j].zw * $scale);
                 }
 #endif
-                const int line = (i * THREADS + thread) / PIECES;
-                const bool present = $depth % 64 == 0 || now * 64 + own < $depth;
-                EACH(j, EIGHTHS) if (COLUMNS * PIECES % THREADS == 0 || line < COLUMNS) {
+                const int line = (i * THREADS + thread) / FRAGMENTS;
+                const bool present = $k % 64 == 0 || now * 64 + own < $k;
+                EACH(j, EIGHTHS) if (COLUMNS * FRAGMENTS % THREADS == 0 || line < COLUMNS) {
                     quads[(ROWS + line) * PITCH + own / 8 + j] = present ? halves[j] : uvec4(0);
                 }
             }
@@ -39,12 +40,12 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
         }
         if (next < stop) {
             EACH(i, X_LOADS) {
-                x[slot][i] = Quad($plane + address(lines[i]) * (STEPS * 128) + address(next * 128 + thread % 8 * 16)).bits;
+                x[slot][i] = Quad($array + address(lines[i]) * (K_ITERATIONS * 128) + address(next * 128 + thread % 8 * 16)).bits;
             }
-            const int k = min(next * 64 + own, ($depth - 1) / $piece * $piece);
+            const int k = min(next * 64 + own, ($k - 1) / $fragment * $fragment);
             EACH(i, W_LOADS) {
-                const index column = min(first_column + (i * THREADS + thread) / PIECES, index($width - 1));
-                w[slot][i] = $fetch($buffer, $offset + column * $stride + k, $depth - k);
+                const index column = min(first_column + (i * THREADS + thread) / FRAGMENTS, index($width - 1));
+                w[slot][i] = $fetch($buffer, $offset + column * $stride + k, $k - k);
             }
         }
         if (multiplies) EACH(sixteen, 4) {
@@ -64,7 +65,7 @@ vec4 $sums[OWN_ROWS][OWN_QUADS];
         barrier();
         EACH(n, 2) STORE_ROWS(totals[r][n], band + 4 * n, PITCH);
         barrier();
-        EACH(c, OWN_QUADS) $sums[r][c] = shared_quad(band + thread / TEAM % 16 * PITCH + c * TEAM + thread % TEAM);
+        EACH(c, OWN_QUADS) $sums[r][c] = shared_quad(band + thread / LANES % 16 * PITCH + c * LANES + thread % LANES);
     }
     barrier();
 }

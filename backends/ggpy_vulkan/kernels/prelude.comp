@@ -1,8 +1,8 @@
 #version 460
 #define THREADS $threads
 #define SUBGROUP $subgroup
-#define SHORT_STORES $short_stores
-#define BYTE_DOTS $byte_dots
+#define STORAGE_16BIT $storage_16bit
+#define INTEGER_DOT $integer_dot
 
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
@@ -10,10 +10,10 @@
 #if SUBGROUP > 1
 #extension GL_KHR_shader_subgroup_shuffle : require
 #endif
-#if SHORT_STORES
+#if STORAGE_16BIT
 #extension GL_EXT_shader_16bit_storage : require
 #endif
-#if BYTE_DOTS
+#if INTEGER_DOT
 #extension GL_EXT_integer_dot_product : require
 #endif
 #if $matrices

@@ -1,7 +1,7 @@
 // The selective scan. LANES threads hold one row of one head's state, and walk its tokens.
 const int WIDTH = $width, LANES = $lanes, OWN = CEIL_DIV(WIDTH, LANES);
-const index team = index(block) * (THREADS / LANES) + thread / LANES, teams = sequences * heads * size;
-const index own = min(team, teams - 1), channel = own % size, head = own / size % heads, sequence = own / size / heads;
+const index thread_group = index(block) * (THREADS / LANES) + thread / LANES, thread_groups = sequences * heads * size;
+const index own = min(thread_group, thread_groups - 1), channel = own % size, head = own / size % heads, sequence = own / size / heads;
 const index slot = clamp(index($slot), index(0), pool - 1), tokens_seen = $length;
 const index memory = ((slot * heads + head) * size + channel) * WIDTH;
 const int lane = thread % LANES;
@@ -21,7 +21,7 @@ for (index token = 0; token < tokens; ++token) {
         sum += row[i] * read_f32(C, line + i * LANES);
     }
     sum = $total;
-    if (team < teams && lane == 0) write_f32(result, place, sum);
+    if (thread_group < thread_groups && lane == 0) write_f32(result, place, sum);
     if (LANES > SUBGROUP) barrier();
 }
-EACH(i, OWN) if (team < teams && i * LANES + lane < WIDTH) write_f32(state, memory + i * LANES + lane, row[i]);
+EACH(i, OWN) if (thread_group < thread_groups && i * LANES + lane < WIDTH) write_f32(state, memory + i * LANES + lane, row[i]);

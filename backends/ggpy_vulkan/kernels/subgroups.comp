@@ -28,7 +28,7 @@ float shared_sum(int at, int count) {
     return total;
 }
 
-// Leave each subgroup's value in shared memory; returns where those of this thread's team start.
+// Leave each subgroup's value in shared memory; returns where those of this thread's thread group start.
 // Each reduction has its own memory, which saves a second barrier.
 int gather(float x, int lanes, int memory) {
     if (thread % SUBGROUP == 0) share(memory + thread / SUBGROUP, x);

@@ -1,8 +1,8 @@
-// The tiles of a matmul program. Rows vary fastest, so that blocks which share weights run together.
-// Where tiles are too few for the device, `shares` blocks each take a part of the depth.
-const int SHARES = $shares;
-const int own_share = block % SHARES, place = block / SHARES;
-if ($joining && own_share > 0) return;
+// The tiles of a matmul program. Rows vary fastest, so that blocks which share weights run together. With too
+// few tiles to fill the device, K is split among `splits` blocks.
+const int SPLITS = $splits;
+const int own_split = block % SPLITS, place = block / SPLITS;
+if ($reducing && own_split > 0) return;
 const int tile = place / row_tiles % $column_tiles;
 #if $grouped
 const ivec4 range = read_quad_i32(ranges, 4 * (place % row_tiles));
@@ -14,6 +14,6 @@ const index matrix = place / row_tiles / $column_tiles;
 const index first_row = matrix * period + index(place % row_tiles) * ROWS, last_row = (matrix + 1) * period - 1;
 #define ROW_AT(line) min(first_row + (line), last_row)
 #endif
-#define FIRST_OF(steps, share) (CEIL_DIV(steps, SHARES) * (share))
-#define STOP_OF(steps, share) ($joining ? 0 : min(FIRST_OF(steps, share + 1), steps))
+#define FIRST_OF(k_iterations, split) (CEIL_DIV(k_iterations, SPLITS) * (split))
+#define STOP_OF(k_iterations, split) ($reducing ? 0 : min(FIRST_OF(k_iterations, split + 1), k_iterations))
 $parts

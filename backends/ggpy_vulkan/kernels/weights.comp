@@ -1,4 +1,4 @@
-// Weights of any format behind one interface. A row is read in pieces, of 8 floats or of 32
+// Weights of any format behind one interface. A row is read in fragments, of 8 floats or of 32
 // quantised values: `fetch_*` starts the loads, and `unpack` or `dot_bytes` uses them later.
 
 struct Raw_f16 { uvec4 bits; };
@@ -9,7 +9,7 @@ Raw_f16 fetch_f16(address p, index at, int left) { return Raw_f16(Quad(p + addre
 Raw_bf16 fetch_bf16(address p, index at, int left) { return Raw_bf16(Quad(p + address(at) * 2).bits); }
 Raw_f32 fetch_f32(address p, index at, int left) { return Raw_f32(read_quad_f32(p, at), read_quad_f32(p, at + 4)); }
 
-// For pieces that start anywhere, or of which only `left` values exist.
+// For fragments that start anywhere, or of which only `left` values exist.
 #define FETCH_LOOSE(name, read) \
     Raw_f32 name(address p, index at, int left) { return Raw_f32(read(p, at, left), read(p, at + 4, left - 4)); }
 FETCH_LOOSE(fetch_loose_f32, read_loose_f32)
@@ -46,19 +46,19 @@ vec4 byte_values(uint bytes, float zero) {
     return values;
 }
 
-// Activations wait in shared memory, with a gap after every 32 so that no two lanes share a bank.
-int spaced(int k) { return (k >> 2) + (k >> 5); }
+// Activations in shared memory are padded after every 32, to avoid bank conflicts.
+int bank_padded(int k) { return (k >> 2) + (k >> 5); }
 
 void share_floats(int start, int k, vec4 x, bool inside) {
-    if (inside) quads[start + spaced(k)] = floatBitsToUint(x);
+    if (inside) quads[start + bank_padded(k)] = floatBitsToUint(x);
 }
 
-#if BYTE_DOTS
-// 32 activations rounded to bytes, against one scale. In shared memory they take three quads.
-struct Bytes { int words[8]; ivec2 sums; float scale; };
+#if INTEGER_DOT
+// 32 activations quantised to 8 bits, with one scale. In shared memory they take three quads.
+struct Q8Activations { int words[8]; ivec2 sums; float scale; };
 
 // Eight neighbouring threads each bring four of the values.
-void share_bytes(int start, int k, vec4 x, bool inside) {
+void share_q8(int start, int k, vec4 x, bool inside) {
     const uvec4 sizes = floatBitsToUint(x) & 0x7fffffffu;  // compared as bits, so that a NaN wins and spreads
     uint top = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), floatBitsToUint(2e-36));
     EACH(level, 3) top = max(top, floatBitsToUint(of_partner(float_bits(top), 1 << level)));
@@ -69,10 +69,10 @@ void share_bytes(int start, int k, vec4 x, bool inside) {
     if (inside && (k & 31) == 0) quads[quad + 2].x = floatBitsToUint(scale);
 }
 
-Bytes shared_bytes(int start, int k) {
+Q8Activations shared_q8(int start, int k) {
     const int quad = start + (k >> 5) * 3;
     const ivec4 words[2] = {ivec4(quads[quad]), ivec4(quads[quad + 1])};
-    Bytes x;
+    Q8Activations x;
     x.sums = ivec2(0);
     x.scale = float_bits(quads[quad + 2].x);
     EACH(j, 8) {

@@ -1,4 +1,4 @@
-"""The tensors and numbers, by name, of the GPU kernels that are no program."""
+"""The named arguments of the GPU kernels that are not generated from a span program."""
 
 from ggpy.fusion.span import Span
 from ggpy.graph.tensor import Tensor
@@ -37,10 +37,19 @@ def attention_options(node: Tensor, read: str) -> dict[str, str]:
     }
 
 
-def in_runs(x: Tensor, run: int) -> bool:
-    """Whether every row starts and ends at a multiple of `run`."""
-    steps = [stride for size, stride in zip(x.shape[:-1], x.layout.strides) if size > 1]
-    return not any(number % run for number in (x.layout.offset, x.shape[-1], *steps))
+def vectorised(x: Tensor, vec: int) -> bool:
+    """Whether every row starts and ends at a multiple of `vec`, as vector loads need."""
+    strides = [stride for size, stride in zip(x.shape[:-1], x.layout.strides) if size > 1]
+    return not any(number % vec for number in (x.layout.offset, x.shape[-1], *strides))
+
+
+def slot_and_length(span: Span, read: str) -> dict[str, str]:
+    """The expressions of a scan's state slot and length. `read` formats the load of an i32."""
+    operands = span.node.operands
+    return {
+        "slot": read.format("slots") if "slots" in operands else "sequence",
+        "length": read.format("lengths") if "lengths" in operands else "tokens",
+    }
 
 
 def sort_arguments(node: Tensor) -> Arguments:

@@ -93,7 +93,7 @@ def decoder_source(dtype: str) -> DecoderSource:
 
 
 def format_slots(dtype: str) -> dict[str, object]:
-    """What a format's skeleton is filled with, but for its reads. Scales and biases are pairs."""
+    """The values of a format template's slots, except its reads. Scales and biases are pairs."""
     form, decoder = FORMATS[dtype], decoder_source(dtype)
     return {
         "name": dtype,

@@ -1,4 +1,4 @@
-"""Activations that wait in scratch memory, between a GEMM's prologues and its tiles."""
+"""The layout of activations in scratch memory, between a GEMM's prologue and its main kernel."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,14 +6,14 @@ from dataclasses import replace
 from ggpy.codegen.ir.program import Dot, RowProgram, Value
 from ggpy.rounding import round_up
 
-STEP = 64
+K_TILE = 64
 """Rows are padded with zeros to a multiple of this."""
 SCALES = "scales"
-"""The encoding that holds one f32 for each row: what undoes the scaling of its f16 values."""
+"""The encoding that holds one f32 for each row: the inverse of the scale of its f16 values."""
 
 
-class Planes:
-    """A plane for each operand and encoding. It starts at `rows` times the number given."""
+class ScratchLayout:
+    """An array for each operand and encoding. Its byte offset is `rows` times its `start`."""
 
     def __init__(self) -> None:
         self.starts: dict[tuple[int, int, str], int] = {}  # by prologue, result and encoding
@@ -24,7 +24,7 @@ class Planes:
         key = (*dot.operand, encoding)
         if key not in self.starts:
             self.starts[key] = self.row_bytes
-            self.row_bytes += 16 if encoding == SCALES else value_bytes * round_up(dot.k, STEP)
+            self.row_bytes += 16 if encoding == SCALES else value_bytes * round_up(dot.k, K_TILE)
         return self.starts[key]
 
     def of_prologue(self, which: int) -> dict[tuple[int, str], int]:
@@ -32,11 +32,11 @@ class Planes:
 
 
 def with_magnitudes(
-    prologue: RowProgram, planes: Iterable[tuple[int, str]]
+    prologue: RowProgram, layout: Iterable[tuple[int, str]]
 ) -> tuple[RowProgram, dict[int, int]]:
     """The prologue, with a value for the largest magnitude of each result that is scaled."""
     values, largest = list(prologue.values), {}
-    for result, encoding in planes:
+    for result, encoding in layout:
         if encoding == SCALES:
             at = prologue.results[result]
             values.append(Value("abs", "f32", (at,), wide=values[at].wide))

@@ -1,4 +1,4 @@
-"""Filling the slots of a skeleton, in any C-like language."""
+"""Reads kernel templates and fills their `$slots`, in any C-like language."""
 
 import functools
 import struct
@@ -12,9 +12,9 @@ def kernel_file(package: str, name: str) -> str:
     return (resources.files(package) / "kernels" / name).read_text("utf-8")
 
 
-def filled_file(package: str, skeleton: str, /, **slots: object) -> str:
+def render_file(package: str, template: str, /, **slots: object) -> str:
     spelled = {k: str(v).lower() if isinstance(v, bool) else v for k, v in slots.items()}
-    return Template(kernel_file(package, skeleton)).substitute(spelled)
+    return Template(kernel_file(package, template)).substitute(spelled)
 
 
 def float_literal(number: float) -> str:
@@ -23,5 +23,5 @@ def float_literal(number: float) -> str:
 
 
 def branches(selector: str, bodies: Sequence[tuple[int, str]]) -> str:
-    """Each body runs for the values of the selector below its bound, and past the last bound."""
+    """An if-else chain. Each body runs for selectors from the previous bound up to its own."""
     return " else ".join(f"if ({selector} < {bound}) {{\n{body}\n}}" for bound, body in bodies)

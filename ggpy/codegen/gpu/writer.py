@@ -1,7 +1,7 @@
-"""Row programs as statements of a C-like language, for the backends that run a thread per lane.
+"""Writes row programs as statements of CUDA C++ or GLSL.
 
-A team of threads walks a row. Each thread holds a few columns, so a wide value is a small array
-and any other is a scalar. The language's prelude defines `EACH(i, n)`, an unrolled loop, the type
+A thread group processes a row. Each thread holds a few columns, so a wide value is a small array
+and any other is a scalar. The language's prelude defines the unrolled loop `EACH(i, n)`, the type
 `index`, and the functions that `EXPRESSIONS` calls.
 """
 
@@ -46,70 +46,78 @@ EXPRESSIONS = {
 
 
 @dataclass(frozen=True)
-class Team:
-    """Which columns a thread holds: `chunks` runs of `run` neighbours, `lanes * run` apart."""
+class ThreadGroup:
+    """Threads that share a row. Each holds `vectors` vectors of `vec` columns, `lanes * vec`
+    apart."""
 
     lanes: int
-    run: int
-    chunks: int
+    vec: int
+    vectors: int
     first: str  # the expression of its first column
-    trips: int = 1  # how many times the team moves on, for a row too long for its registers
+    iterations: int = 1  # more than one for a row that is too long for the registers
 
     @staticmethod
-    def covering(reach: int, lanes: int, run: int, most: int, first: str) -> "Team":
-        """A team that walks `reach` columns, holding at most `most` values of each array."""
-        chunks = ceil_div(reach, lanes * run)
-        if chunks * run <= most:
-            return Team(lanes, run, chunks, first)
-        chunks = max(most // 2 // run, 1)
-        return Team(lanes, run, chunks, first, ceil_div(reach, lanes * run * chunks))
+    def covering(padded_width: int, lanes: int, vec: int, most: int, first: str) -> "ThreadGroup":
+        """A group that covers `padded_width` columns, with at most `most` values in each array."""
+        vectors = ceil_div(padded_width, lanes * vec)
+        if vectors * vec <= most:
+            return ThreadGroup(lanes, vec, vectors, first)
+        vectors = max(most // 2 // vec, 1)
+        return ThreadGroup(
+            lanes, vec, vectors, first, ceil_div(padded_width, lanes * vec * vectors)
+        )
 
     @staticmethod
-    def of_row(part: RowProgram, reach: int, run: int, threads: int, most: int) -> "Team":
-        """The team of a row program. Without reductions, several teams may share a row."""
-        run = run if reach % run == 0 else 1
-        lanes = min(power_above(ceil_div(reach, run)), threads)
+    def of_row(
+        part: RowProgram, padded_width: int, vec: int, threads: int, most: int
+    ) -> "ThreadGroup":
+        """The group of a row program. Without reductions, several groups may share a row."""
+        vec = vec if padded_width % vec == 0 else 1
+        lanes = min(power_above(ceil_div(padded_width, vec)), threads)
         if part.find(*REDUCTIONS):
-            return Team.covering(reach, lanes, run, most, "first")
-        return Team(lanes, run, 1, "first")
+            return ThreadGroup.covering(padded_width, lanes, vec, most, "first")
+        return ThreadGroup(lanes, vec, 1, "first")
 
-    def tiles(self, reach: int) -> int:
-        """How many teams it takes to walk `reach` columns."""
-        return ceil_div(reach, self.lanes * self.count * self.trips)
+    def tiles(self, padded_width: int) -> int:
+        """How many groups it takes to cover `padded_width` columns."""
+        return ceil_div(padded_width, self.lanes * self.count * self.iterations)
 
     @property
     def count(self) -> int:
-        return self.run * self.chunks
+        return self.vec * self.vectors
 
 
 class RowWriter(abc.ABC):
     """Writes each value of one program once, when it is first asked for.
 
     The code around it defines `row`, and `live`: whether this thread may store. All threads of a
-    team must reach a reduction. Columns past the width hold a mix of others, and never count.
+    group must reach a reduction. Columns past the width hold junk, and are never used.
     """
 
     def __init__(
-        self, program: RowProgram, parameters: Sequence[Parameter], team: Team, prefix: str = "v"
+        self,
+        program: RowProgram,
+        parameters: Sequence[Parameter],
+        group: ThreadGroup,
+        prefix: str = "v",
     ) -> None:
         self.program = program
         self.parameters = parameters
-        self.team = team
+        self.group = group
         self.prefix = prefix
         self.done: set[int] = set()
-        self.first = team.first if team.trips == 1 else f"{prefix}first"
-        self.start = f"({self.first} + c * {team.lanes * team.run})"
-        """The first column of run `c`."""
-        self.column = f"({self.first} + i / {team.run} * {team.lanes * team.run} + i % {team.run})"
+        self.first = group.first if group.iterations == 1 else f"{prefix}first"
+        self.start = f"({self.first} + c * {group.lanes * group.vec})"
+        """The first column of vector `c`."""
+        self.column = (
+            f"({self.first} + i / {group.vec} * {group.lanes * group.vec} + i % {group.vec})"
+        )
         """The column of value `i`, which may lie past the width."""
         self.inside = f"{self.column} < {program.width}"
         self.safe_column = f"min(index({self.column}), index({program.width - 1}))"
 
     @abc.abstractmethod
     def literal(self, value: Value) -> str: ...
-
-    @abc.abstractmethod
-    def size(self, number: int) -> str: ...
 
     @abc.abstractmethod
     def read(self, buffer: int, at: str) -> str:
@@ -120,15 +128,15 @@ class RowWriter(abc.ABC):
         """The statement that stores one element."""
 
     @abc.abstractmethod
-    def read_run(self, buffer: int, at: str, array: str) -> str | None:
-        """The statement that loads run `c` of an array from an aligned place, if it can be done."""
+    def read_vector(self, buffer: int, at: str, array: str) -> str | None:
+        """The statement that loads vector `c` of an array from an aligned offset, if possible."""
 
     @abc.abstractmethod
-    def write_run(self, buffer: int, at: str, array: str) -> str | None: ...
+    def write_vector(self, buffer: int, at: str, array: str) -> str | None: ...
 
     @abc.abstractmethod
-    def fold(self, at: int, partial: str) -> str:
-        """The expression of reduction `at` over the team, from each thread's own part."""
+    def reduce(self, at: int, partial: str) -> str:
+        """The expression of reduction `at` over the thread group, from each thread's own part."""
 
     def expression(self, value: Value, operands: list[str]) -> str:
         return EXPRESSIONS[value.op].format(*operands)
@@ -138,14 +146,14 @@ class RowWriter(abc.ABC):
         return f"{self.prefix}{at}" + ("[i]" if self.program.values[at].wide else "")
 
     def each(self, statement: str) -> str:
-        return f"EACH(i, {self.team.count}) {statement}"
+        return f"EACH(i, {self.group.count}) {statement}"
 
     def early(self, targets: Iterable[int]) -> str:
-        """What the targets need that no earlier step can change."""
+        """The statements for the targets that read nothing that an earlier kernel writes."""
         return self._independent(targets, lambda value: value.op == "load" and self._varies(value))
 
     def ready(self, targets: Iterable[int]) -> str:
-        """What the targets need that waits for no other thread, so that its loads start at once."""
+        """The statements for the targets that need no other thread, so their loads start early."""
         return self._independent(targets, lambda value: False)
 
     def supply(self, at: int, expression: str) -> str:
@@ -154,29 +162,33 @@ class RowWriter(abc.ABC):
         return f"{self._array(at)} {self.each(f'{self.name(at)} = {expression};')}"
 
     def compute(self, targets: Collection[int], use: Callable[[], str] = str) -> str:
-        """All that the targets need, and then the statements that use them."""
+        """The statements that compute the targets, followed by those that `use` returns."""
         lines = [self.ready(targets)]
-        if self.team.trips == 1:
+        if self.group.iterations == 1:
             lines += map(self._define, self.program.needed(targets, self.done))
             return "\n".join([*lines, use()])
         for stage in self.program.stages(targets, set(self.done)):
             lines += map(self._define, stage.uniform)
             lines += map(self._start_reduction, stage.reductions)
             sums = [at for at in stage.reductions if self.program.values[at].op == "sum"]
-            period = sum_period(self.team.trips, self.team.count)
+            period = sum_period(self.group.iterations, self.group.count)
             long = [self.name(at) for at in sums if period]
             lines += [f"float {total}_aside = 0.0f;" for total in long]
             body = [self._define(at) for at in stage.wide]
             body += map(self._accumulate, stage.reductions) if stage.reductions else [use()]
             self.done.difference_update(stage.wide)
-            first, step = self.first, self.team.lanes * self.team.count
-            loop = f"index {first} = {self.team.first}; {first} < {step * self.team.trips}"
-            due = f"{first} / {step} % {period} == 0"
+            first, stride = self.first, self.group.lanes * self.group.count
+            loop = f"index {first} = {self.group.first}; {first} < {stride * self.group.iterations}"
+            due = f"{first} / {stride} % {period} == 0"
             body += [f"if ({due}) {{ {x}_aside += {x}; {x} = 0.0f; }}" for x in long]
-            lines += [f"for ({loop}; {first} += {step}) {{", *body, "}"]
+            lines += [f"for ({loop}; {first} += {stride}) {{", *body, "}"]
             lines += [f"{total} += {total}_aside;" for total in long]
             lines += map(self._finish_reduction, stage.reductions)
         return "\n".join(lines)
+
+    def compute_stores(self) -> str:
+        """The statements that compute and store all of the program's outputs."""
+        return self.compute(self.program.stored, self.stores)
 
     def stores(self) -> str:
         return "\n".join(map(self._store, self.program.stores))
@@ -192,26 +204,26 @@ class RowWriter(abc.ABC):
         for at in sorted(needed, key=lambda at: at not in loads):
             value = self.program.values[at]
             waits = value.op in (*REDUCTIONS, "dot", "recur") or also_waits(value)
-            in_a_loop = value.wide and self.team.trips > 1
+            in_a_loop = value.wide and self.group.iterations > 1
             if not waits and not in_a_loop and self.done.issuperset(value.args):
                 lines.append(self._define(at))
         return "\n".join(lines)
 
     def _array(self, at: int) -> str:
-        return f"{TYPES[self.program.values[at].type]} {self.prefix}{at}[{self.team.count}];"
+        return f"{TYPES[self.program.values[at].type]} {self.prefix}{at}[{self.group.count}];"
 
     def _define(self, at: int) -> str:
         value = self.program.values[at]
         if value.op in REDUCTIONS:
-            steps = (self._start_reduction, self._accumulate, self._finish_reduction)
-            return "\n".join(step(at) for step in steps)
+            phases = (self._start_reduction, self._accumulate, self._finish_reduction)
+            return "\n".join(stride(at) for stride in phases)
         self.done.add(at)
         operands = [self.name(arg) for arg in value.args]
-        if value.op == "load" and self._in_runs(value.data):
-            last = self.program.width - self.team.run
+        if value.op == "load" and self._vectorised(value.data):
+            last = self.program.width - self.group.vec
             place = f"{operands[0]} + min(index({self.start}), index({last}))"
-            if statement := self.read_run(value.data.buffer, place, f"{self.prefix}{at}"):
-                return f"{self._array(at)} EACH(c, {self.team.chunks}) {statement}"
+            if statement := self.read_vector(value.data.buffer, place, f"{self.prefix}{at}"):
+                return f"{self._array(at)} EACH(c, {self.group.vectors}) {statement}"
         expression = self._scalar(value, operands)
         if value.wide:
             return f"{self._array(at)} {self.each(f'{self.name(at)} = {expression};')}"
@@ -224,7 +236,7 @@ class RowWriter(abc.ABC):
             case "col":
                 return self.safe_column
             case "size":
-                return self.size(value.data)
+                return f"s{value.data}"
             case "const":
                 return self.literal(value)
             case "load":
@@ -234,12 +246,12 @@ class RowWriter(abc.ABC):
     def _place(self, access: Access, offset: str) -> str:
         return f"{offset} + {self.safe_column} * {access.stride}" if access.stride else offset
 
-    def _in_runs(self, access: Access) -> bool:
-        run = self.team.run
+    def _vectorised(self, access: Access) -> bool:
+        vec = self.group.vec
         return (
             access.stride == 1
-            and run > 1
-            and access.alignment % run == self.program.width % run == 0
+            and vec > 1
+            and access.alignment % vec == self.program.width % vec == 0
         )
 
     def _start_reduction(self, at: int) -> str:
@@ -255,16 +267,16 @@ class RowWriter(abc.ABC):
 
     def _finish_reduction(self, at: int) -> str:
         self.done.add(at)
-        return f"{self.name(at)} = {self.fold(at, self.name(at))};"
+        return f"{self.name(at)} = {self.reduce(at, self.name(at))};"
 
     def _store(self, store: Store) -> str:
         buffer, offset, value = store.access.buffer, self.name(store.offset), self.name(store.value)
         if store.per_row:
             return f"if (live && {self.first} == 0) {self.write(buffer, offset, value)}"
-        if self._in_runs(store.access) and self.program.values[store.value].wide:
+        if self._vectorised(store.access) and self.program.values[store.value].wide:
             array = f"{self.prefix}{store.value}"
-            if statement := self.write_run(buffer, f"{offset} + {self.start}", array):
+            if statement := self.write_vector(buffer, f"{offset} + {self.start}", array):
                 inside = f"{self.start} < {self.program.width}"
-                return f"EACH(c, {self.team.chunks}) if (live && {inside}) {statement}"
+                return f"EACH(c, {self.group.vectors}) if (live && {inside}) {statement}"
         statement = self.write(buffer, self._place(store.access, offset), value)
         return self.each(f"if (live && {self.inside}) {statement}")

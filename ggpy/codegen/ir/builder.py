@@ -1,4 +1,4 @@
-"""Building one row program: the value of any tensor at any index, pulled through the span."""
+"""Builds one row program, by evaluating each output of a span at a symbolic index."""
 
 from collections.abc import Callable, Iterable
 
@@ -19,7 +19,7 @@ REDUCED = {rows.sum_rows: "sum", rows.max_rows: "largest"}
 
 
 class Frame:
-    """What the row programs of one span share: its buffers, its sizes, and its ops spelled out."""
+    """What the row programs of one span share: its buffers, its sizes, and its decomposed ops."""
 
     def __init__(self, span: Span) -> None:
         self.span = span
@@ -29,10 +29,10 @@ class Frame:
         self.expansions: dict[Tensor, Tensor] = {}
         self.reductions: list[Tensor] = []
         self._seen = set(self.outside)
-        self.spell_out(span.nodes)
+        self.decompose(span.nodes)
 
-    def spell_out(self, roots: Iterable[Tensor]) -> None:
-        """Write the row and gather ops under the roots in simpler ones, down to the `RULES`."""
+    def decompose(self, roots: Iterable[Tensor]) -> None:
+        """Decompose the row and gather ops under the roots, down to the ops in `RULES`."""
         pending = self._fresh(roots)
         while pending:
             node = pending.pop()
@@ -66,7 +66,7 @@ class Frame:
 
 
 Special = Callable[["Builder", Tensor], Scalar]
-"""The value that a skeleton supplies for a matmul or a recurrence, at this row and column."""
+"""Returns the value that a kernel template supplies for a matmul or a recurrence."""
 
 
 class Builder:
@@ -150,7 +150,7 @@ class Builder:
         self.stores.append(Store(access, offset.at, value.at, per_row))
 
     def lookup(self, ids: Tensor, at: Index, stop: int) -> Index:
-        """An i32 value as an index, held below `stop` whatever the buffer says."""
+        """An i32 value as an index, clamped below `stop` whatever the buffer holds."""
         found = self.value(ids, at).to("index")
         return Index.of(Atom("lookup", stop - 1, found.value.wide, found.at))
 
@@ -170,7 +170,8 @@ class Builder:
         return Access(buffer, stride, uniform.multiple_of(MAX_ALIGNMENT)), self.index(uniform)
 
     def index(self, index: Index) -> Scalar:
-        """The value of an index. Its numbers become run-time sizes, unless they step along rows."""
+        """The value of an index. Its factors become run-time sizes, unless they apply to
+        columns."""
         if index not in self._indices:
             uniform, wide = index.split()
             if wide.terms and uniform != Index():
@@ -189,7 +190,7 @@ class Builder:
 
     def _term(self, atom: Atom, factor: int) -> Scalar:
         if factor != 1:
-            # A row may be made of pieces that lie as far apart as there are tokens.
+            # A row's segments may lie a distance apart that depends on the number of tokens.
             scattered = atom.kind == "div" and factor > self.width
             return self.index(Index.of(atom)) * self.number(factor, atom.wide and not scattered)
         if atom.kind in ("row", "col"):
@@ -257,4 +258,4 @@ RULES: dict[AnyOp, Callable[[Builder, Tensor, Index], Scalar]] = {
     movement.get_rows: _get_rows,
     positional.arange: _arange,
 }
-"""The row and gather ops that are not written in simpler ones."""
+"""The row and gather ops that are lowered directly, and not decomposed."""

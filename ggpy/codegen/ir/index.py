@@ -85,19 +85,19 @@ class Index:
             quotient, rest = Index(), self
         elif rest.high < divisor:
             return quotient, rest
-        for step in sorted({math.gcd(divisor, f) for f in rest.terms.values()}, reverse=True):
-            coarse, fine = rest._multiples(step)
-            if 1 < step < divisor and fine.low >= 0 and fine.high < step:
-                more, remainder = divmod(coarse, divisor // step)
-                return quotient + more, remainder * step + fine
+        for unit in sorted({math.gcd(divisor, f) for f in rest.terms.values()}, reverse=True):
+            coarse, fine = rest._multiples(unit)
+            if 1 < unit < divisor and fine.low >= 0 and fine.high < unit:
+                more, remainder = divmod(coarse, divisor // unit)
+                return quotient + more, remainder * unit + fine
         more = Index.of(Atom("div", rest.high // divisor, rest.wide, rest, divisor))
         return quotient + more, Index.of(Atom("mod", divisor - 1, rest.wide, rest, divisor))
 
-    def _multiples(self, step: int) -> tuple["Index", "Index"]:
-        """(a, b) such that this is `a * step + b`."""
-        whole = {atom: f // step for atom, f in self.terms.items() if f % step == 0}
-        rest = {atom: f for atom, f in self.terms.items() if f % step}
-        return Index(self.constant // step, whole), Index(self.constant % step, rest)
+    def _multiples(self, unit: int) -> tuple["Index", "Index"]:
+        """(a, b) such that this is `a * unit + b`."""
+        whole = {atom: f // unit for atom, f in self.terms.items() if f % unit == 0}
+        rest = {atom: f for atom, f in self.terms.items() if f % unit}
+        return Index(self.constant // unit, whole), Index(self.constant % unit, rest)
 
     def clamped(self, high: int) -> "Index":
         if self.low >= 0 and self.high <= high:

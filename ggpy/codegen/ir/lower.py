@@ -1,4 +1,4 @@
-"""From a span to its program, in each of the three forms."""
+"""Lowers a span to its program: a row program, a matmul program or a recurrence program."""
 
 import math
 import threading
@@ -76,7 +76,7 @@ def lowers_to(form: Form, max_buffers: int = 64) -> Callable[[Span], str | None]
 
 
 def _buffers(span: Span) -> int:
-    """How many its program takes at most. What an output overwrites is read from that output."""
+    """The most buffers that its program takes. An overwritten input shares its output's buffer."""
     read = {x.base for node in span.nodes for x in node.inputs[node.op.overwrites :]}
     return len(span.outputs) + sum(x in read and x.literal is None for x in span.inputs)
 
@@ -161,13 +161,13 @@ def _matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
     if len(counts) > 1:
         raise Unsupported("its matmuls have different numbers of rows")
     count, _ = frame.sizes[ROWS], frame.sizes[PERIOD] = counts.pop()
-    depths = list(dict.fromkeys(node.inputs[0].shape[-1] for node in matmuls))
-    prologues = [Builder(frame, count, depth) for depth in depths]
-    results: list[dict[int, int]] = [{} for _ in depths]
+    k_sizes = list(dict.fromkeys(node.inputs[0].shape[-1] for node in matmuls))
+    prologues = [Builder(frame, count, k) for k in k_sizes]
+    results: list[dict[int, int]] = [{} for _ in k_sizes]
 
     def dot(builder: Builder, node: Tensor) -> Scalar:
         w, x = node.inputs[:2]
-        which = depths.index(w.shape[-1])
+        which = k_sizes.index(w.shape[-1])
         row = prologues[which].value(x, prologues[which].here).to("f32")
         result = results[which].setdefault(row.at, len(results[which]))
         access, start = _weights(builder, node, weighted(_matrix(builder, node), w.layout.strides))
@@ -190,7 +190,7 @@ def _matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
 
 
 def _matrix(builder: Builder, matmul: Tensor) -> list[Index]:
-    """Which of the weight's matrices this row meets, along each of its batch axes."""
+    """The index of the weight matrix that this row is multiplied by, along each batch axis."""
     w, x, *ids = matmul.inputs
     if matmul.op is mul_mat_id:
         return [builder.lookup(ids[0], builder.row, w.shape[0])]
@@ -227,7 +227,7 @@ def _recurrence(frame: Frame) -> RowProgram:
     if node.op not in recurrence.RULES:
         raise Unsupported(f"{node.op.name} does not follow the rule of a recurrence program")
     operands, rule = node.operands, recurrence.rule_of(node)
-    frame.spell_out(rule.vectors if rule.bonus is None else (*rule.vectors, rule.bonus))
+    frame.decompose(rule.vectors if rule.bonus is None else (*rule.vectors, rule.bonus))
     if operands["state"].base not in frame.outside:
         raise Unsupported("it computes the state that it overwrites")
     sequences, tokens, heads, size = node.shape
@@ -236,8 +236,8 @@ def _recurrence(frame: Frame) -> RowProgram:
     def special(builder: Builder, wanted: Tensor) -> Scalar:
         if wanted is not node:
             return _small_matmul(builder, wanted)
-        step, head = divmod(builder.row, heads)
-        slot = sequence = step // tokens
+        token, head = divmod(builder.row, heads)
+        slot = sequence = token // tokens
         length = Index(tokens)
         if "slots" in operands:
             slot = builder.lookup(operands["slots"], sequence, state.shape[0])
@@ -252,7 +252,7 @@ def _recurrence(frame: Frame) -> RowProgram:
             return out
         bonus = builder.value(rule.bonus, builder.here)
         if "lengths" in operands:
-            bonus = Math.where(builder.index(step % tokens) < builder.index(length), bonus, 0.0)
+            bonus = Math.where(builder.index(token % tokens) < builder.index(length), bonus, 0.0)
         return out + bonus
 
     builder = Builder(frame, frame.sizes[ROWS], size, special)

@@ -1,4 +1,4 @@
-"""The span program: what a backend's skeletons are filled with.
+"""The span program: what a backend's kernel templates are filled with.
 
 A program is a pure value. It names no tensor, and holds no size but the width of its rows: the
 others arrive at run time. Repeated layers, and prompts of any length, therefore share a kernel.
@@ -55,7 +55,7 @@ class Parameter(NamedTuple):
     dtype: str
     constant: bool
     written: bool
-    settled: bool  # no earlier step writes it, so it may be read ahead of time
+    settled: bool  # no earlier span writes it, so it may be prefetched
 
 
 class Access(NamedTuple):
@@ -117,8 +117,8 @@ class Store(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One walk along a row: compute `uniform` once, then `wide` at each column, and fold that
-    into `reductions`. Later stages keep the uniform values, and compute wide ones again."""
+    """One pass over a row: compute `uniform` once, then `wide` at each column, and accumulate that
+    into `reductions`. Later stages keep the uniform values, and recompute wide ones."""
 
     uniform: list[int]
     wide: list[int]
@@ -154,7 +154,7 @@ class RowProgram:
         return sorted(live.difference(given))
 
     def stages(self, targets: Collection[int], given: Collection[int] = ()) -> list[Stage]:
-        """The walks that compute the targets. The last has no reductions, and has the targets."""
+        """The passes that compute the targets. The last one has the targets and no reductions."""
         needed = self.needed(targets, given)
         level = dict.fromkeys(given, 0)
         for at in needed:
@@ -163,11 +163,11 @@ class RowProgram:
             level[at] += value.op in REDUCTIONS
         uniform = [at for at in needed if not self.values[at].wide]
         stages = []
-        for step in range(max(level.values(), default=0) + 1):
+        for number in range(max(level.values(), default=0) + 1):
             reduced = [at for at in uniform if self.values[at].op in REDUCTIONS]
-            reductions = [at for at in reduced if level[at] == step + 1]
+            reductions = [at for at in reduced if level[at] == number + 1]
             wanted = [self.values[at].args[0] for at in reductions] or targets
-            ready = [at for at in uniform if level[at] == step and at not in reduced]
+            ready = [at for at in uniform if level[at] == number and at not in reduced]
             stages.append(Stage(ready, self.needed(wanted, {*given, *uniform}), reductions))
         return stages
 
@@ -200,9 +200,9 @@ class Program:
         return hash(self.key)
 
 
-def sum_period(trips: int, terms: int = 1) -> int:
-    """After how many trips, of so many terms, a running sum is set aside; 0 for never.
+def sum_period(iterations: int, terms: int = 1) -> int:
+    """How many iterations of `terms` terms go into each partial sum, or 0 for a single sum.
 
-    One f32 total over millions of like terms would be percents off.
+    One f32 total over millions of similar terms would be off by several percent.
     """
-    return power_above(math.isqrt(trips // terms)) if trips * terms > LONGEST_SUM else 0
+    return power_above(math.isqrt(iterations // terms)) if iterations * terms > LONGEST_SUM else 0

@@ -15,7 +15,7 @@ class Unsupported(Exception):
 
 
 class Values:
-    """A list of values in which none stands twice."""
+    """A list of values without duplicates, which eliminates common subexpressions."""
 
     def __init__(self) -> None:
         self.list: list[Value] = []
@@ -89,40 +89,16 @@ class Scalar:
         return self.like(other) < self
 
 
+def _unary(op: str) -> "staticmethod[[Scalar], Scalar]":
+    return staticmethod(lambda x: x.apply(op))
+
+
 class Math(Functions):
     """The NumPy functions that a formula may use. Only these reach a renderer."""
 
-    @staticmethod
-    def abs(x: Scalar) -> Scalar:
-        return x.apply("abs")
-
-    @staticmethod
-    def floor(x: Scalar) -> Scalar:
-        return x.apply("floor")
-
-    @staticmethod
-    def sqrt(x: Scalar) -> Scalar:
-        return x.apply("sqrt")
-
-    @staticmethod
-    def exp(x: Scalar) -> Scalar:
-        return x.apply("exp")
-
-    @staticmethod
-    def log(x: Scalar) -> Scalar:
-        return x.apply("log")
-
-    @staticmethod
-    def tanh(x: Scalar) -> Scalar:
-        return x.apply("tanh")
-
-    @staticmethod
-    def sin(x: Scalar) -> Scalar:
-        return x.apply("sin")
-
-    @staticmethod
-    def cos(x: Scalar) -> Scalar:
-        return x.apply("cos")
+    abs, floor, sqrt = _unary("abs"), _unary("floor"), _unary("sqrt")
+    exp, log, tanh = _unary("exp"), _unary("log"), _unary("tanh")
+    sin, cos = _unary("sin"), _unary("cos")
 
     @staticmethod
     def less(a: Scalar | float, b: Scalar | float) -> Scalar:

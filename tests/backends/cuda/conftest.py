@@ -3,33 +3,33 @@ import dataclasses
 import pytest
 
 from ggpy.runtime import discovery
-from ggpy_cuda import CudaBackend
+from ggpy_cuda.runtime.replay import Recorder
 
-OLDER_CARDS = {
-    "this card": {},
-    "no warpgroups": {"warpgroups": False},
-    "little shared memory": {"warpgroups": False, "shared_bytes": 91 << 10, "processors": 20},
+OLDER_GPUS = {
+    "this GPU": {},
+    "no wgmma": {"wgmma": False},
+    "little shared memory": {"wgmma": False, "shared_bytes": 91 << 10, "sm_count": 20},
 }
 
 
-@pytest.fixture(params=OLDER_CARDS)
-def card(request, need, monkeypatch):
-    """The device, also as older cards would use it."""
+@pytest.fixture(params=OLDER_GPUS)
+def gpu(request, need, monkeypatch):
+    """The device, also as older GPUs would use it."""
     device = discovery.backend(need("cuda"))
-    changes = dict(OLDER_CARDS[request.param])
-    changes["shared_bytes"] = min(changes.get("shared_bytes", 2**30), device.card.shared_bytes)
-    monkeypatch.setattr(device, "card", dataclasses.replace(device.card, **changes))
+    changes = dict(OLDER_GPUS[request.param])
+    changes["shared_bytes"] = min(changes.get("shared_bytes", 2**30), device.gpu.shared_bytes)
+    monkeypatch.setattr(device, "gpu", dataclasses.replace(device.gpu, **changes))
     return device
 
 
 @pytest.fixture
 def launched(monkeypatch):
     """Every launch that is recorded."""
-    launches, original = [], CudaBackend._launch
+    launches, original = [], Recorder.launch
 
     def watched(self, launch, *rest):
         launches.append(launch)
         original(self, launch, *rest)
 
-    monkeypatch.setattr(CudaBackend, "_launch", watched)
+    monkeypatch.setattr(Recorder, "launch", watched)
     return launches

@@ -3,12 +3,12 @@
 import ggpy as gg
 from ggpy.runtime.backend import Buffer, Run
 from ggpy_cuda import CudaBackend
-from ggpy_cuda.compiler import compile_all
-from ggpy_cuda.launch import Card
+from ggpy_cuda.runtime.compiler import compile_all
+from ggpy_cuda.runtime.launch import Gpu
 
-HOPPER = Card(architecture=90, processors=132, shared_bytes=219 << 10, warpgroups=True)
-ADA = Card(architecture=89, processors=128, shared_bytes=91 << 10)
-TURING = Card(architecture=75, processors=40, shared_bytes=56 << 10)
+HOPPER = Gpu(architecture=90, sm_count=132, shared_bytes=219 << 10, wgmma=True)
+ADA = Gpu(architecture=89, sm_count=128, shared_bytes=91 << 10)
+TURING = Gpu(architecture=75, sm_count=40, shared_bytes=56 << 10)
 
 
 class DryRun(gg.Backend):
@@ -16,9 +16,9 @@ class DryRun(gg.Backend):
     rates = CudaBackend.rates
     tile_shapes = CudaBackend.tile_shapes
 
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__("cuda")
-        self.card = card
+        self.gpu = gpu
         self.binaries = {}
 
     def allocate(self, nbytes):
@@ -31,7 +31,7 @@ class DryRun(gg.Backend):
 
     def record(self, tasks, buffers, options):
         runs = [task for task in tasks if isinstance(task, Run)]
-        codes = {launch.code for run in runs for launch in run.launch(self.card)}
+        codes = {launch.code for run in runs for launch in run.launch(self.gpu)}
         missing = list(codes - self.binaries.keys())
-        assert all(code.shared_bytes <= self.card.shared_bytes for code in missing)
-        self.binaries.update(zip(missing, compile_all(missing, self.card.architecture)))
+        assert all(code.shared_bytes <= self.gpu.shared_bytes for code in missing)
+        self.binaries.update(zip(missing, compile_all(missing, self.gpu.architecture)))

@@ -1,4 +1,4 @@
-"""What the backend chooses, which needs no card. ggml's CUDA backend has these fusions by hand."""
+"""What the backend chooses, which needs no GPU. ggml's CUDA backend has these fusions by hand."""
 
 import dataclasses
 
@@ -9,10 +9,10 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.runtime.backend import Buffer
 from ggpy_cuda import CudaBackend
-from ggpy_cuda.launch import Code, Launch
-from ggpy_cuda.matmul import matmul_launches
-from ggpy_cuda.places import with_spare_blocks
-from ggpy_cuda.weights import side_by_side, widest_range
+from ggpy_cuda.ops.matmul.launches import matmul_launches
+from ggpy_cuda.runtime.launch import Code, Launch
+from ggpy_cuda.runtime.occupancy import with_filler_blocks
+from ggpy_cuda.runtime.weights import access_policy_range, pack_together
 from ggpy_tools.conformance.standins import Planner
 from tests.backends.cuda.dry_run import ADA, HOPPER
 
@@ -45,12 +45,12 @@ def test_measured_rates_change_the_shape_of_the_tiles():
     assert "Tile<64, 128," in launches(quick)[-1].code.source
 
 
-def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_processor():
-    half = Launch(Code("half", "", takes_half=True), (128, 1), ())
+def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_sm():
+    half = Launch(Code("half", "", half_sm=True), (128, 1), ())
     small, tall = (Launch(Code("small", ""), blocks, ()) for blocks in [(1, 1), (5, 16)])
     large = half._replace(blocks=(256, 1))
     work = [small, half, small, tall, half, *[small] * 5, half, small, large]
-    spread = with_spare_blocks(work, HOPPER)
+    spread = with_filler_blocks(work, HOPPER)
     whole = (132, 1)
     assert [x.grid for x in spread] == [
         None,
@@ -65,18 +65,18 @@ def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_processo
     ]
     assert all(228 << 10 < 3 * x.code.shared_bytes < 342 << 10 for x in spread if x.grid)
     assert [x.blocks for x in spread] == [x.blocks for x in work]
-    assert with_spare_blocks(work, ADA) == work
+    assert with_filler_blocks(work, ADA) == work
 
 
 def test_weights_lie_side_by_side_and_a_launch_streams_those_beside_its_largest():
     megabyte = 1 << 20
     sizes = [50 * megabyte, 100, 60 * megabyte + 4, 3 * megabyte, 70 * megabyte]
     consts = [gg.const(np.zeros(size // 4, np.float32)) for size in sizes]
-    rooms = side_by_side(consts, lambda nbytes: Buffer([nbytes], 0, nbytes))
+    rooms = pack_together(consts, lambda nbytes: Buffer([nbytes], 0, nbytes))
     a, b, c, d = rooms.values()
     assert (a.offset, b.offset, c.offset) == (0, 50 * megabyte, 110 * megabyte + 512)
     assert (c.memory, d) == ([113 * megabyte + 512], ([70 * megabyte], 0, 70 * megabyte))
-    assert widest_range([c, b], 2**27) == (b.memory, 50 * megabyte, 63 * megabyte + 512)
-    assert widest_range([b, d], megabyte) == (d.memory, 0, megabyte)
-    assert widest_range([c, d], 2**27) == d
-    assert widest_range([b], 0) is None
+    assert access_policy_range([c, b], 2**27) == (b.memory, 50 * megabyte, 63 * megabyte + 512)
+    assert access_policy_range([b, d], megabyte) == (d.memory, 0, megabyte)
+    assert access_policy_range([c, d], 2**27) == d
+    assert access_policy_range([b], 0) is None

@@ -9,6 +9,8 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy_cuda import CudaBackend
+from ggpy_cuda.runtime.compiler import compile_all
+from ggpy_cuda.runtime.launch import Code
 from tests.backends.cuda.dry_run import ADA, HOPPER, TURING, DryRun
 from tests.recurrences import Recurrence
 from tests.weights import random_weight
@@ -16,7 +18,7 @@ from tests.weights import random_weight
 
 @pytest.fixture(autouse=True)
 def nvrtc(lacking):
-    from ggpy_cuda.compiler import nvrtc
+    from ggpy_cuda.runtime.compiler import nvrtc
 
     try:
         nvrtc()
@@ -29,24 +31,24 @@ def compiled(backend):
     return {code.name for code in backend.binaries}
 
 
-@pytest.mark.parametrize("card", [HOPPER, TURING], ids=["hopper", "turing"])
+@pytest.mark.parametrize("gpu", [HOPPER, TURING], ids=["hopper", "turing"])
 @pytest.mark.parametrize("dtype", [dtype for dtype in gg.dtypes() if dtype != "i32"])
-def test_every_format_compiles_in_every_skeleton(dtype, card):
-    backend, (w, _) = DryRun(card), random_weight(np.random.default_rng(0), dtype, (40, 256))
+def test_every_format_compiles_in_every_template(dtype, gpu):
+    backend, (w, _) = DryRun(gpu), random_weight(np.random.default_rng(0), dtype, (40, 256))
     for rows in (1, 50):
         x = gg.get_rows(w, gg.input("ids", rows, "i32"))
         gg.compile(gg.mul_mat(w, x), backend, fuse=False, fallback=False)
     assert compiled(backend) == {"row_program", "matvec", "gemm_prologue", "gemm"}
 
 
-@pytest.mark.parametrize("card", [HOPPER, ADA, TURING], ids=["hopper", "ada", "turing"])
-def test_grouped_experts_and_split_attention_compile_and_fit_each_card(card):
-    backend, (w, _) = DryRun(card), random_weight(np.random.default_rng(0), "q5_k", (4, 300, 512))
+@pytest.mark.parametrize("gpu", [HOPPER, ADA, TURING], ids=["hopper", "ada", "turing"])
+def test_grouped_experts_and_split_attention_compile_and_fit_each_gpu(gpu):
+    backend, (w, _) = DryRun(gpu), random_weight(np.random.default_rng(0), "q5_k", (4, 300, 512))
     experts = gg.mul_mat_id(w, gg.input("x", (300, 1, 512)), gg.input("ids", (300, 2), "i32"))
     cache = gg.input("cache", (1, 1, 4096, 128), "f16")
     attended = gg.flash_attn_ext(gg.input("q", (1, 4, 1, 128)), cache, cache)
     gg.compile([experts, attended], backend, fallback=False)
-    attention = "attention" if card is TURING else "flash"
+    attention = "attention" if gpu is TURING else "flash"
     assert compiled(backend) == {"group", "gemm_prologue", "gemm", attention, "attention_join"}
 
 
@@ -62,9 +64,9 @@ def test_the_kernels_that_are_no_program_compile():
     assert compiled(backend) == {"routing", "cumsum", "sort", "solve_tri", "ssm_scan", "wkv4"}
 
 
-@pytest.mark.parametrize("card", [HOPPER, TURING], ids=["hopper", "turing"])
-def test_the_largest_chunks_compile_and_fit_in_shared_memory(card):
-    backend = DryRun(card)
+@pytest.mark.parametrize("gpu", [HOPPER, TURING], ids=["hopper", "turing"])
+def test_the_largest_chunks_compile_and_fit_in_shared_memory(gpu):
+    backend = DryRun(gpu)
     Recurrence("wkv7", (1, 40, 2, 128)).compile(backend, form="chunked", precision="fast")
     assert compiled(backend) == {"chunk_before", "chunk_pass", "chunk_after"}
 
@@ -91,9 +93,16 @@ def test_llama_8b_decodes_by_a_matvec_in_turings_shared_memory():
     assert compiled(backend) == {"matvec"}
 
 
+def test_a_kernel_that_does_not_compile_gives_nvrtcs_log():
+    with pytest.raises(gg.BackendError, match=r'kernel broken did not compile.*"nothing"'):
+        compile_all([Code("broken", "__device__ int x = nothing;")], 90)
+
+
 def test_a_gpu_that_nvrtc_does_not_compile_for_is_unusable(monkeypatch):
-    library = SimpleNamespace(getSupportedArchs=lambda: [75, 90], getVersion=lambda: (13, 0))
-    monkeypatch.setattr("ggpy_cuda.compiler.nvrtc", lambda: library)
+    library = SimpleNamespace(
+        nvrtcGetSupportedArchs=lambda: (0, [75, 90]), nvrtcVersion=lambda: (0, 13, 0)
+    )
+    monkeypatch.setattr("ggpy_cuda.runtime.compiler.nvrtc", lambda: library)
     volta = {"major": 7, "minor": 0, "name": b"V100", "totalGlobalMem": 16 << 30}
     volta |= {"multiProcessorCount": 80, "sharedMemPerBlockOptin": 96 << 10}
     cupy = MagicMock(**{"cuda.runtime.getDeviceProperties.return_value": volta})

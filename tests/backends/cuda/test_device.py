@@ -1,4 +1,4 @@
-"""What only a real card can show."""
+"""What only a real GPU can show."""
 
 import gc
 import os
@@ -8,7 +8,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.runtime import discovery
-from ggpy_cuda import driver
+from ggpy_cuda.runtime import driver
 from tests.graphs import compile_on
 
 
@@ -56,10 +56,10 @@ def test_dropping_a_plan_frees_its_memory(cupy):
 
 
 def test_few_kernels_stay_loaded_but_a_plan_keeps_its_own(cupy, monkeypatch):
-    monkeypatch.setattr("ggpy_cuda.backend.SPARE_KERNELS", 2)
+    monkeypatch.setattr("ggpy_cuda.runtime.replay.SPARE_KERNELS", 2)
     plans = [compile_on("cuda", gg.input("x", 4) * (n + 0.5)) for n in range(5)]
     gc.collect()
-    assert len(discovery.backend("cuda")._recent) == 2
+    assert len(discovery.backend("cuda").recorder.loaded) == 2
     assert [plan(x=np.ones(4))[0] for plan in plans] == [0.5, 1.5, 2.5, 3.5, 4.5]
 
 
@@ -76,8 +76,8 @@ def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):
 
 def test_a_matvec_asks_that_its_weights_leave_the_cache_first(cupy, monkeypatch):
     device, windows, launch = discovery.backend("cuda"), [], driver.launch
-    if device.card.architecture != 90:
-        pytest.skip("other cards may have no cache policies")
+    if device.gpu.architecture != 90:
+        pytest.skip("other GPUs may have no cache policies")
 
     def watched(*arguments, streamed, **options):
         windows.append(streamed)

@@ -1,4 +1,4 @@
-"""Each kernel that the backend chooses by size, at a size where it is chosen. They need a card."""
+"""Each kernel that the backend chooses by size, at a size where it is chosen. They need a GPU."""
 
 import dataclasses
 import re
@@ -26,40 +26,38 @@ def names(launched):
 
 @pytest.mark.parametrize("shape", CudaBackend.tile_shapes)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "q4_0", "q6_k"])
-def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(
-    card, launched, dtype, shape
-):
+def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(gpu, launched, dtype, shape):
     inputs = Inputs()
     w, ws = random_weight(inputs.rng, dtype, (300, 4096))
     (x, xs), (bias, biases) = inputs(150, 4096), inputs(300)
-    plan = compile_on(card, gg.mul_mat(w, x) + bias, precision="fast", form=shape)
+    plan = compile_on(gpu, gg.mul_mat(w, x) + bias, precision="fast", form=shape)
     result = inputs.run(plan)
     assert nmse(result, xs @ ws.T + biases) < limit("fast", dtype)
     assert all((inputs.run(plan) == result).all() for _ in range(5))
     assert names(launched) == ["gemm_prologue", "gemm"]
-    if card.card.processors > 60:
-        assert launched[-1].arguments[-1] > 1, "so few tiles must split their depth"
-    if dtype == "f16" and card.card.shared_bytes > 200 << 10:
+    if gpu.gpu.sm_count > 60:
+        assert launched[-1].arguments[-1] > 1, "so few tiles must use split-K"
+    if dtype == "f16" and gpu.gpu.shared_bytes > 200 << 10:
         assert f"Tile<{shape.replace('x', ', ')}," in launched[-1].code.source
 
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0", "q5_k"])
-@pytest.mark.parametrize(("width", "depth"), [(40_001, 512), (700, 11_008), (70, 57_344)])
+@pytest.mark.parametrize(("width", "k"), [(40_001, 512), (700, 11_008), (70, 57_344)])
 def test_a_matvec_streams_more_weights_than_shared_memory_holds(
-    card, launched, dtype, width, depth, precision
+    gpu, launched, dtype, width, k, precision
 ):
     inputs = Inputs()
-    (w, ws), (x, xs) = random_weight(inputs.rng, dtype, (width, depth)), inputs(1, depth)
-    result = inputs.run(compile_on(card, gg.mul_mat(w, x), precision=precision))
-    assert nmse(result, xs @ ws.T) < max(limit(precision, dtype), depth * 1e-15)
+    (w, ws), (x, xs) = random_weight(inputs.rng, dtype, (width, k)), inputs(1, k)
+    result = inputs.run(compile_on(gpu, gg.mul_mat(w, x), precision=precision))
+    assert nmse(result, xs @ ws.T) < max(limit(precision, dtype), k * 1e-15)
     assert names(launched) == ["matvec"]
 
 
 @pytest.mark.parametrize(
     ("dtype", "precision"), [("f16", "fast"), ("q4_0", "fast"), ("f32", "exact")]
 )
-def test_many_rows_are_grouped_by_their_expert(card, launched, dtype, precision):
+def test_many_rows_are_grouped_by_their_expert(gpu, launched, dtype, precision):
     inputs = Inputs()
     (gate, gates), (up, ups) = (random_weight(inputs.rng, dtype, (7, 100, 192)) for _ in range(2))
     x, xs = inputs(200, 1, 192)
@@ -67,7 +65,7 @@ def test_many_rows_are_grouped_by_their_expert(card, launched, dtype, precision)
     ids = inputs.of(choices.astype(np.int32))[:, 1:4]
     out = gg.mul_mat_id(gate, x, ids) * gg.mul_mat_id(up, x, ids)
     halves = [(w[choices[:, 1:4]] @ xs[..., None])[..., 0] for w in (gates, ups)]
-    result = inputs.run(compile_on(card, out, precision=precision))
+    result = inputs.run(compile_on(gpu, out, precision=precision))
     assert nmse(result, halves[0] * halves[1]) < limit(precision, dtype)
     assert names(launched) == ["group", "gemm_prologue", "gemm"]
 
@@ -131,15 +129,15 @@ def test_a_recurrence_keeps_in_registers_what_shared_memory_cannot(need, launche
     expected, _ = graphs.wkv7(*(x[0] for x in (rs, decays, ks, vs, as_, bs, old.astype(float))))
     assert nmse(result[0], expected) < 1e-11
     assert names(launched) == ["recur_once"]
-    if discovery.backend("cuda").card.architecture == 90:
+    if discovery.backend("cuda").gpu.architecture == 90:
         assert re.search(r"Matvec<.*, [1-9], 0> m", launched[0].code.source)
 
 
 @pytest.mark.parametrize("kilobytes", [56, 91, 219])
 @pytest.mark.parametrize("rule", RULES)
-def test_chunks_arrive_through_any_number_of_stages(card, launched, monkeypatch, rule, kilobytes):
-    shared_bytes = min(kilobytes << 10, card.card.shared_bytes)
-    monkeypatch.setattr(card, "card", dataclasses.replace(card.card, shared_bytes=shared_bytes))
+def test_chunks_arrive_through_any_number_of_stages(gpu, launched, monkeypatch, rule, kilobytes):
+    shared_bytes = min(kilobytes << 10, gpu.gpu.shared_bytes)
+    monkeypatch.setattr(gpu, "gpu", dataclasses.replace(gpu.gpu, shared_bytes=shared_bytes))
     case = Recurrence(rule, (2, 200, 3, 128))
-    assert case.error(in_chunks(case, card, "fast")) < LIMITS["fast"]
-    assert ("ByEngine> pass" in launched[1].code.source) == card.card.warpgroups
+    assert case.error(in_chunks(case, gpu, "fast")) < LIMITS["fast"]
+    assert ("TmaRing> pass" in launched[1].code.source) == gpu.gpu.wgmma

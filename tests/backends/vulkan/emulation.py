@@ -4,16 +4,16 @@ All else in a shader stays as that GPU would get it.
 """
 
 from ggpy.codegen.gpu.templates import kernel_file
-from ggpy_vulkan.launch import Card
+from ggpy_vulkan.runtime.launch import Gpu
 
-HOPPER = Card(
+HOPPER = Gpu(
     subgroup=32,
-    most_threads=1024,
+    max_threads=1024,
     shared_bytes=48 << 10,
     push_bytes=256,
-    processors=132,
-    short_stores=True,
-    byte_dots=True,
+    sm_count=132,
+    storage_16bit=True,
+    integer_dot=True,
     matrices=True,
     device_fences=True,
     software=False,

@@ -48,7 +48,7 @@ def test_only_a_real_gpu_is_chosen_unasked(claiming):
 
 
 def test_running_out_of_memory_is_an_error_that_loses_nothing(claiming):
-    backend, x = claiming(heap_bytes=8 << 20, most_allocation_bytes=4 << 20), gg.input("x", 1024)
+    backend, x = claiming(heap_bytes=8 << 20, max_allocation_bytes=4 << 20), gg.input("x", 1024)
     plan = gg.compile(-x, backend)
     with pytest.raises(gg.BackendError, match=r"out of memory: 16,777,216 bytes .* are free"):
         gg.compile(gg.repeat(x, (4096, 1024)), backend)
@@ -60,7 +60,7 @@ def test_running_out_of_memory_is_an_error_that_loses_nothing(claiming):
 def test_a_lost_device_is_an_error(claiming, monkeypatch):
     import vulkan as vk
 
-    from ggpy_vulkan.driver import queue
+    from ggpy_vulkan.runtime.driver import queue
 
     class Lost:
         def __getattr__(self, name):
@@ -75,9 +75,9 @@ def test_a_lost_device_is_an_error(claiming, monkeypatch):
 
 
 def test_loops_that_the_driver_cuts_short_are_an_error(vulkan):
-    if not vulkan.card.limits_loops:
+    if not vulkan.gpu.limits_loops:
         pytest.skip("this driver runs loops to their end")
-    size = 400  # substitution takes size * size / 2 trips
+    size = 400  # substitution takes size * size / 2 iterations
     plan = compile_on("vulkan", gg.solve_tri(gg.input("a", (size, size)), gg.input("b", (size, 1))))
     with pytest.raises(gg.BackendError, match="ends a shader's loops"):
         plan(a=np.eye(size), b=np.ones((size, 1)))
@@ -85,7 +85,7 @@ def test_loops_that_the_driver_cuts_short_are_an_error(vulkan):
 
 
 def test_a_call_whose_loops_are_cut_short_fails_at_once_and_changes_no_state(vulkan):
-    if not vulkan.card.limits_loops:
+    if not vulkan.gpu.limits_loops:
         pytest.skip("this driver runs loops to their end")
     size, calls = 400, gg.state(np.zeros(1, np.float32))
     b = gg.state(np.ones((size, 1), np.float32))
@@ -206,7 +206,7 @@ def test_dropping_a_large_plan_gives_its_memory_back_to_the_driver(claiming):
 def test_the_validation_layers_see_a_missing_barrier(claiming, monkeypatch, layer_log, lacking):
     import vulkan as vk
 
-    from ggpy_vulkan.driver import queue
+    from ggpy_vulkan.runtime.driver import queue
 
     installed = {layer.layerName for layer in vk.vkEnumerateInstanceLayerProperties()}
     if "VK_LAYER_KHRONOS_validation" not in installed:

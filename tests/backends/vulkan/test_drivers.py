@@ -12,8 +12,8 @@ import pytest
 
 import ggpy as gg
 from ggpy_vulkan import VulkanBackend
-from ggpy_vulkan.compiler import spirv
-from ggpy_vulkan.launch import Code
+from ggpy_vulkan.runtime.compiler import spirv
+from ggpy_vulkan.runtime.launch import Code
 from tests.backends.vulkan.emulation import HOPPER
 from tests.backends.vulkan.test_device import problem_where, python_runs
 from tests.graphs import Inputs, compile_on
@@ -26,7 +26,7 @@ AMD, APPLE, INTEL, NVIDIA = 0x1002, 0x106B, 0x8086, 0x10DE
 @pytest.fixture
 def submitted(vulkan, monkeypatch):
     """How many command buffers each call of vkQueueSubmit has sent."""
-    from ggpy_vulkan.driver import queue
+    from ggpy_vulkan.runtime.driver import queue
 
     real, counts = queue.lib, []
 
@@ -46,8 +46,8 @@ def submitted(vulkan, monkeypatch):
 def test_a_long_step_is_several_submissions_and_a_short_one_is_one(
     vulkan, claiming, submitted, rows, least, most
 ):
-    card = replace(vulkan.card, processors=1, limits_loops=False, software=True)
-    backend, inputs = claiming(card=card, submission_work=4e6), Inputs()
+    gpu = replace(vulkan.gpu, sm_count=1, limits_loops=False, software=True)
+    backend, inputs = claiming(gpu=gpu, submission_work=4e6), Inputs()
     (w, ws), (x, xs) = random_weight(inputs.rng, "f32", (128, 128)), inputs(rows, 128)
     for _ in range(6):  # each has 8.4e6 operations for 256 rows
         x, xs = gg.mul_mat(w, x), xs @ ws.T
@@ -62,18 +62,18 @@ def test_a_long_step_is_several_submissions_and_a_short_one_is_one(
 
 
 def test_a_small_gpu_submits_sooner_and_a_large_one_decodes_in_one_submission(vulkan):
-    from ggpy_vulkan.driver.adapter import _submission_work as work
+    from ggpy_vulkan.runtime.driver.adapter import _submission_work as work
 
     assert work("integrated", 8) < work("discrete", 16) < 200e9  # llama.cpp's largest
     assert work("integrated", 0) < work("discrete", 0)
     assert work("discrete", 132) > 2 * 70e9  # a token of the largest dense Llama that fits
 
 
-def card_of(driver, vendor, narrowest=32, mixed_dots=True):
+def gpu_of(driver, vendor, narrowest=32, mixed_dots=True):
     """Of a driver that claims every feature."""
     import vulkan as vk
 
-    from ggpy_vulkan.driver import adapter
+    from ggpy_vulkan.runtime.driver import adapter
 
     class Claims(SimpleNamespace):
         def __getattr__(self, name):
@@ -98,22 +98,22 @@ def card_of(driver, vendor, narrowest=32, mixed_dots=True):
     ask.handle, ask.basics = None, Claims(vendorID=vendor, limits=limits)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(adapter, "extension_function", lambda name: list_shapes)
-        return adapter._card(ask, software=False)
+        return adapter._gpu(ask, software=False)
 
 
 def test_amds_own_drivers_get_matrices_only_from_rdna3_on(vulkan):
     for driver in ("AMD_PROPRIETARY", "AMD_OPEN_SOURCE"):
-        assert card_of(driver, AMD).matrices
-        assert not card_of(driver, AMD, mixed_dots=False).matrices
-        assert not card_of(driver, AMD, narrowest=64).matrices
-    assert card_of("MESA_RADV", AMD, mixed_dots=False).matrices
-    assert card_of("NVIDIA_PROPRIETARY", NVIDIA, mixed_dots=False).matrices
+        assert gpu_of(driver, AMD).matrices
+        assert not gpu_of(driver, AMD, mixed_dots=False).matrices
+        assert not gpu_of(driver, AMD, narrowest=64).matrices
+    assert gpu_of("MESA_RADV", AMD, mixed_dots=False).matrices
+    assert gpu_of("NVIDIA_PROPRIETARY", NVIDIA, mixed_dots=False).matrices
 
 
 def test_moltenvk_gets_no_device_fences_and_shuffles_only_on_apples_gpus(vulkan):
-    cards = [card_of("MOLTENVK", vendor) for vendor in (APPLE, AMD, INTEL)]
-    assert [(x.subgroup, x.device_fences) for x in cards] == [(64, False), (1, False), (1, False)]
-    native = card_of("MESA_RADV", AMD)
+    gpus = [gpu_of("MOLTENVK", vendor) for vendor in (APPLE, AMD, INTEL)]
+    assert [(x.subgroup, x.device_fences) for x in gpus] == [(64, False), (1, False), (1, False)]
+    native = gpu_of("MESA_RADV", AMD)
     assert (native.subgroup, native.device_fences) == (64, True)
 
 
@@ -132,7 +132,7 @@ def test_without_device_fences_split_k_uses_none(device):
 
 
 def test_a_device_that_may_drop_nan_is_refused(vulkan, monkeypatch):
-    from ggpy_vulkan.driver import adapter
+    from ggpy_vulkan.runtime.driver import adapter
 
     class Careless(adapter._Query):
         def __call__(self, name, extension=None):
@@ -156,7 +156,7 @@ def test_features_that_glslc_is_too_old_for_are_left_out(vulkan, claiming, tmp_p
     program.write_text("#!/bin/sh\ngrep -q cooperative_matrix && exit 1\necho SPIR-V\n")
     program.chmod(0o755)
     monkeypatch.setenv("GGPY_GLSLANG", str(program))
-    assert claiming(card=HOPPER).card == replace(HOPPER, matrices=False)
+    assert claiming(gpu=HOPPER).gpu == replace(HOPPER, matrices=False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the loader in /proc")

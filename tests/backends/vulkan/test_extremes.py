@@ -36,7 +36,7 @@ def test_a_key_or_value_reaches_exactly_the_tokens_that_see_it(device, by):
     k, v = (gg.input(name, x.shape, "f16") for name, x in clean.items())
     out = gg.flash_attn_ext(gg.const(q), k, v, **{by: mask if by == "mask" else places[None]})
     plan = compile_on(device, out, precision="fast")
-    assert (on_matrices(device, "attention"), device.shares > 1) == (device.card.matrices, True)
+    assert (on_matrices(device, "attention"), device.splits > 1) == (device.gpu.matrices, True)
     for name in clean:
         for value in (np.nan, np.inf, -np.inf):
             changed = clean[name].copy()
@@ -87,9 +87,9 @@ def test_a_row_of_extreme_activations_is_right_and_touches_no_other(device, dtyp
     out = gg.mul_mat_id(w, x[:, None], gg.const(ids))[:, 0] if experts else gg.mul_mat(w, x)
     plan = compile_on(device, out, precision="fast")
     if rows == 4:
-        assert ("= shared_bytes(" in device.sources["matvec"]) == device.card.byte_dots
+        assert ("= shared_q8(" in device.sources["matvec"]) == device.gpu.integer_dot
     else:
-        assert on_matrices(device, "gemm") == device.card.matrices
+        assert on_matrices(device, "gemm") == device.gpu.matrices
     for value in (np.inf, -np.inf, np.nan):
         xs = rng.standard_normal((rows, 256))
         xs[0, 3], xs[1], xs[2] = value, xs[1] * 1e35, xs[2] * 1e-33
@@ -115,7 +115,7 @@ def test_scaling_to_f16_flushes_no_row_of_weights(device, kind):
         w = gg.const(ws)[:, :64]
     actual = inputs.run(compile_on(device, gg.mul_mat(w, x), precision="fast"))
     assert all(nmse(*pair) < 1e-6 for pair in zip(actual.T, ws[:, :64] @ xs.T))
-    assert on_matrices(device, "gemm") == (device.card.matrices and kind == "tiny")
+    assert on_matrices(device, "gemm") == (device.gpu.matrices and kind == "tiny")
 
 
 @pytest.mark.parametrize("rows", [1, 5])

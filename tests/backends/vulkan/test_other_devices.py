@@ -14,7 +14,7 @@ from tests.weights import random_weight
 
 def join_on(device):
     """Without fences, a launch of its own adds up the parts of a sum."""
-    return [] if device.card.device_fences else ["join"]
+    return [] if device.gpu.device_fences else ["join"]
 
 
 def test_a_row_program_reduces_and_stores_halves_side_by_side(device):
@@ -33,26 +33,26 @@ def test_spare_lanes_add_nothing_to_a_maximum(device):
 
 
 @pytest.mark.parametrize(("rows", "kernels"), [(2, ["matvec"]), (70, ["prologues", "gemm"])])
-@pytest.mark.parametrize(("dtype", "depth"), [("f16", 200), ("q4_k", 256)])
-def test_a_matmul_fuses_with_its_neighbours(device, dtype, depth, rows, kernels):
+@pytest.mark.parametrize(("dtype", "k"), [("f16", 200), ("q4_k", 256)])
+def test_a_matmul_fuses_with_its_neighbours(device, dtype, k, rows, kernels):
     inputs = Inputs()
-    w, ws = random_weight(inputs.rng, dtype, (75, depth))
-    (x, xs), (y, ys) = inputs(rows, depth), inputs(rows, 75)
+    w, ws = random_weight(inputs.rng, dtype, (75, k))
+    (x, xs), (y, ys) = inputs(rows, k), inputs(rows, 75)
     plan = gg.compile(gg.mul_mat(w, gg.rms_norm(x, 1e-5)) + y, device, fallback=False)
-    rounds = device.card.matrices or device.card.byte_dots
+    rounds = device.gpu.matrices or device.gpu.integer_dot
     limit = {"f16": 1e-6, "q4_k": 1e-4}[dtype] if rounds else 1e-12
     assert nmse(inputs.run(plan), graphs.rms_norm(xs, 1e-5) @ ws.T + ys) < limit
     assert device.ran == kernels
 
 
-def test_blocks_share_out_the_depth_of_a_few_tiles(device):
+def test_a_gemm_with_few_tiles_uses_split_k(device):
     inputs = Inputs()
     (gate, gates), (up, ups) = (random_weight(inputs.rng, x, (70, 1632)) for x in ("q8_0", "f16"))
     x, xs = inputs(9, 1632)
     plan = gg.compile(gg.mul_mat(gate, x) * gg.mul_mat(up, x), device, fallback=False)
     first = inputs.run(plan)
-    assert nmse(first, (xs @ gates.T) * (xs @ ups.T)) < (1e-6 if device.card.matrices else 1e-12)
-    assert (device.ran, device.shares > 2) == (["prologues", "gemm", *join_on(device)], True)
+    assert nmse(first, (xs @ gates.T) * (xs @ ups.T)) < (1e-6 if device.gpu.matrices else 1e-12)
+    assert (device.ran, device.splits > 2) == (["prologues", "gemm", *join_on(device)], True)
     assert (plan(**{x.name: 2 * xs}) == 4 * first).all()  # the same bits, and counters at zero
 
 
@@ -120,12 +120,12 @@ def test_blocks_share_out_the_keys_that_each_token_sees(device, tokens):
         actual = plan(**inputs.values, v=spoilt[None], positions=places[None])[0]
         assert np.isnan(actual[-1]).all() == (tokens > 1)
         assert nmse(actual[: max(tokens - 1, 1)], expected[: max(tokens - 1, 1)]) < 1e-11
-    assert (device.ran, device.shares > 1) == (["attention", *join_on(device)], True)
+    assert (device.ran, device.splits > 1) == (["attention", *join_on(device)], True)
 
 
 @pytest.mark.parametrize("device", ["large"], indirect=True)
 def test_a_prompt_attends_on_matrices_and_reads_no_key_past_its_last(device):
-    if not device.card.matrices:
+    if not device.gpu.matrices:
         pytest.skip("this device has no cooperative matrices")
     inputs = Inputs()
     q, qs = inputs(1, 2, 21, 72, scale=1e3)

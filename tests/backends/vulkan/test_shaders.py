@@ -10,11 +10,11 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.runtime.backend import Buffer, Run
 from ggpy_vulkan import VulkanBackend
-from ggpy_vulkan.compiler import find_compiler, spirv
+from ggpy_vulkan.runtime.compiler import find_compiler, spirv
 from tests.backends.vulkan.emulation import HOPPER
 from tests.weights import FLOATS, random_weight
 
-RADEON = replace(HOPPER, subgroup=64, shared_bytes=32 << 10, push_bytes=128, processors=48)
+RADEON = replace(HOPPER, subgroup=64, shared_bytes=32 << 10, push_bytes=128, sm_count=48)
 
 
 class DryRun(gg.Backend):
@@ -23,9 +23,9 @@ class DryRun(gg.Backend):
     registry, rates = VulkanBackend.registry, VulkanBackend.rates
     read = write = None
 
-    def __init__(self, card, compiler):
+    def __init__(self, gpu, compiler):
         super().__init__("vulkan")
-        self.card, self.compiler, self.binaries = card, compiler, {}
+        self.gpu, self.compiler, self.binaries = gpu, compiler, {}
 
     def allocate(self, nbytes):
         return Buffer(None, 0, nbytes)
@@ -34,12 +34,12 @@ class DryRun(gg.Backend):
         return self.allocate(const.nbytes)
 
     def record(self, tasks, buffers, options):
-        codes = [x.code for task in tasks if isinstance(task, Run) for x in task.launch(self.card)]
+        codes = [x.code for task in tasks if isinstance(task, Run) for x in task.launch(self.gpu)]
         validate = ctypes.CDLL(str(self.compiler)).glslang_validateSPIRV
         validate.restype = ctypes.c_bool
         for code in set(codes) - self.binaries.keys():
             binary = self.binaries[code] = spirv(code, self.compiler)
-            assert code.shared_bytes <= self.card.shared_bytes
+            assert code.shared_bytes <= self.gpu.shared_bytes
             assert validate(binary, len(binary) // 4)
 
 
@@ -54,10 +54,10 @@ def compiler(lacking):
     return found
 
 
-@pytest.mark.parametrize("card", [HOPPER, RADEON], ids=["hopper", "radeon"])
-def test_every_format_compiles_to_matrices_and_byte_dots(card, compiler):
+@pytest.mark.parametrize("gpu", [HOPPER, RADEON], ids=["hopper", "radeon"])
+def test_every_format_compiles_to_matrices_and_byte_dots(gpu, compiler):
     for dtype in sorted(set(gg.dtypes()) - {"i32"}):
-        backend = DryRun(card, compiler)
+        backend = DryRun(gpu, compiler)
         w, _ = random_weight(np.random.default_rng(0), dtype, (4096, 256))
         for rows in (1, 50):
             gg.compile(gg.mul_mat(w, gg.input("x", (rows, 256))), backend, fallback=False)
@@ -77,10 +77,10 @@ def test_a_models_shaders_serve_every_prompt_length(shared, compiler, name, kern
     assert set(backend.binaries) == before
 
 
-@pytest.mark.parametrize("card", [HOPPER, RADEON], ids=["hopper", "radeon"])
+@pytest.mark.parametrize("gpu", [HOPPER, RADEON], ids=["hopper", "radeon"])
 @pytest.mark.parametrize("precision", ["fast", "exact"])
-def test_attention_rounds_only_when_fast(card, precision, compiler):
-    backend, cache = DryRun(card, compiler), gg.input("cache", (1, 2, 512, 256), "f16")
+def test_attention_rounds_only_when_fast(gpu, precision, compiler):
+    backend, cache = DryRun(gpu, compiler), gg.input("cache", (1, 2, 512, 256), "f16")
     out = gg.flash_attn_ext(gg.input("q", (1, 8, 64, 256)), cache, cache)
     gg.compile(out, backend, fallback=False, precision=precision)
     (binary,) = backend.binaries.values()

@@ -1,0 +1,84 @@
+"""Chooses between the matvec kernel and the GEMM for a matmul program, and sizes the launches."""
+
+from ggpy import Span, Tensor
+from ggpy.codegen.gpu.launch import per_gpu
+from ggpy.codegen.gpu.matmul import ExpertRouting
+from ggpy.codegen.ir.lower import Lowered, lower
+from ggpy.codegen.ir.program import PERIOD, ROWS
+from ggpy.rounding import ceil_div, power_above, round_up
+from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
+from ggpy_cuda.ops.matmul.gemm import gemm_kernels
+from ggpy_cuda.ops.matmul.matvec import matvec_kernel
+from ggpy_cuda.ops.matmul.tiling import COUNTERS, tiling_of
+from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
+
+FEW_ROWS = 2
+"""Up to this many rows for each matrix, a matvec for each row is faster than a GEMM."""
+MAX_CONCURRENT_ROWS = 16
+"""A matvec divides the SMs among up to this many rows."""
+MAX_EXPERTS = 8192
+
+
+@per_gpu
+def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    lowered, fast = lower(span), span.options.precision == "fast"
+    rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
+    routing = _routing(span)
+    if period <= FEW_ROWS and routing is None:
+        concurrent_rows = min(power_above(rows), MAX_CONCURRENT_ROWS)
+        code, blocks, scratch = matvec_kernel(lowered.program, fast, gpu, concurrent_rows)
+        if code.shared_bytes <= gpu.shared_bytes:
+            launch = program_launch(code, lowered, blocks * rows, scratch=scratch * rows)
+            return [launch._replace(reads_once=True)]
+    tensor_cores = fast and gpu.architecture >= 80
+    return _gemm_launches(lowered, tensor_cores, gpu, span.options.form, routing)
+
+
+def _routing(span: Span) -> ExpertRouting | None:
+    """The routing, if its rows are too many for a matvec and the sorting kernel can hold it."""
+    found = ExpertRouting.of(span)
+    if found and MAX_CONCURRENT_ROWS < found.ids.size < 2**30 and found.experts <= MAX_EXPERTS:
+        return found
+    return None
+
+
+def _gemm_launches(
+    lowered: Lowered,
+    tensor_cores: bool,
+    gpu: Gpu,
+    form: str | None,
+    routing: ExpertRouting | None,
+) -> list[Launch]:
+    program, rows, grouped = lowered.program, lowered.sizes[ROWS], routing is not None
+    period = ceil_div(rows, routing.experts) if routing else lowered.sizes[PERIOD]
+    matrices = routing.experts if routing else rows // period
+    tiling = tiling_of(program, tensor_cores, gpu, period, matrices, form, grouped)
+    gemm = gemm_kernels(program, tensor_cores, gpu, tiling.shapes, grouped)
+    row_tiles, grouping = tiling.row_tiles, []
+    spare_words = tiling.blocks * gemm.block_floats if max(tiling.splits) > 1 else 0
+    if routing:
+        row_tiles = routing.tiles(tiling.shapes[0].rows)
+        grouping = [_sort_by_expert(*routing, tiling.shapes[0].rows, row_tiles)]
+        spare_words = rows + 2 * row_tiles
+    activations_at = round_up(4 * (COUNTERS + spare_words), 256)
+    scratch = activations_at + rows * gemm.row_bytes
+    prologue_blocks, tall = max(body.blocks(rows) for body in gemm.bodies), len(gemm.bodies)
+    blocks, numbers = tiling.blocks // tiling.row_tiles * row_tiles, (row_tiles, *tiling.splits)
+    tiles = program_launch(gemm.tiles, lowered, blocks, activations_at, *numbers, scratch=scratch)
+    return [
+        *grouping,
+        program_launch(
+            gemm.prologue, lowered, prologue_blocks, activations_at, tall=tall, scratch=scratch
+        ),
+        tiles._replace(reads_once=row_tiles == 1),
+    ]
+
+
+def _sort_by_expert(ids: Tensor, experts: int, tile_rows: int, tiles: int) -> Launch:
+    arguments = {"ids": ids, "scratch": Scratch(0), "rows": ids.size, "chosen": ids.shape[1]}
+    arguments |= {f"ids_stride{axis}": x for axis, x in enumerate(ids.layout.strides)}
+    arguments |= {"experts": experts, "tile_rows": tile_rows, "tiles": tiles}
+    source, headers = render("sort_by_expert.cu"), [header("encodings.cuh")]
+    return named_launch(
+        "group", source, arguments, 1, headers=headers, threads=1024, shared_bytes=4 * MAX_EXPERTS
+    )

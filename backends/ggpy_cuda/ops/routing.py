@@ -1,0 +1,53 @@
+"""The kernel of `top_k_routing`: a sort, and then a row program, in one block for each row."""
+
+from dataclasses import replace
+
+from ggpy import Span
+from ggpy.codegen.gpu.launch import per_gpu
+from ggpy.codegen.gpu.writer import ThreadGroup
+from ggpy.codegen.ir.lower import lower, lowers_to
+from ggpy.codegen.ir.program import Form
+from ggpy.graph.op import Kind
+from ggpy.rounding import ceil_div, power_above
+from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, program_launch, render
+from ggpy_cuda.ops.scans import PART
+from ggpy_cuda.runtime.launch import Gpu, Launch
+
+MAX_KEPT = 128
+
+
+def _after_the_sort(span: Span) -> Span:
+    """The rest of the span, which reads the ids from memory as it would unfused."""
+    (ids,) = span.nodes_of(Kind.OTHER)
+    nodes, outputs = (tuple(x for x in xs if x is not ids) for xs in (span.nodes, span.outputs))
+    return replace(span, nodes=nodes, outputs=outputs)
+
+
+def routing_fits(span: Span) -> str | None:
+    (ids,), rest = span.nodes_of(Kind.OTHER), _after_the_sort(span)
+    if ids.inputs[0].shape[-1] > PART or ids.shape[-1] > MAX_KEPT:
+        return f"it takes the best {MAX_KEPT} of {PART:,} at most"
+    if ids not in span.outputs or not rest.outputs:
+        return "its ids and its weights are not both needed"
+    if refusal := lowers_to(Form.ROWS)(rest):
+        return refusal
+    (part,) = lower(rest).program.parts
+    return None if part.width == ids.shape[-1] else "its weights are not made row by row"
+
+
+@per_gpu
+def routing_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    (ids,), lowered = span.nodes_of(Kind.OTHER), lower(_after_the_sort(span))
+    (x,), (part,) = ids.inputs, lowered.program.parts
+    group = ThreadGroup(32, 1, ceil_div(part.width, 32), "(int)threadIdx.x")
+    writer, padded = CudaWriter(part, lowered.program.parameters, group), power_above(x.shape[-1])
+    body = writer.compute_stores()
+    code = program_kernel(
+        "routing",
+        lowered.program,
+        render("routing.cu", width=x.shape[-1], padded=padded, kept=part.width, body=body),
+        headers=[header("sort.cuh")],
+        shared_bytes=8 * padded,
+        own=["x_address", "ids_address"],
+    )
+    return [program_launch(code, lowered, ids.size // part.width, x, ids)]

@@ -1,0 +1,54 @@
+"""The kernel of a row program."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ggpy import Span
+from ggpy.codegen.gpu.launch import RowBody, per_gpu
+from ggpy.codegen.gpu.writer import ThreadGroup
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import ROWS, Program, RowProgram
+from ggpy_cuda.kernels.source import CudaWriter, program_kernel, program_launch, render
+from ggpy_cuda.runtime.launch import THREADS, Code, Gpu, Launch
+
+VEC = 4
+MAX_HELD = 16
+"""A thread keeps up to this many columns in registers; longer rows take a loop."""
+
+
+def row_body(
+    program: Program,
+    part: RowProgram,
+    padded_width: int,
+    results: Sequence[int] = (),
+    use: Callable[[CudaWriter], str] = lambda writer: "",
+    threads: int = THREADS,
+) -> RowBody:
+    """Code that covers `padded_width` columns of each row, stores, and uses the results."""
+    group = ThreadGroup.of_row(part, padded_width, VEC, threads, MAX_HELD)
+    lanes, vec, tiles = group.lanes, group.vec, group.tiles(padded_width)
+    writer, targets = CudaWriter(part, program.parameters, group), [*part.stored, *results]
+    source = render(
+        "rows.cu",
+        lanes=lanes,
+        tiles=tiles,
+        tile_width=lanes * vec,
+        vec=vec,
+        early=writer.early(targets),
+        body=writer.compute(targets, lambda: writer.stores() + use(writer)),
+    )
+    return RowBody(source, tiles * lanes, threads)
+
+
+@functools.lru_cache(1024)
+def _generated(program: Program) -> tuple[Code, RowBody]:
+    (part,) = program.parts
+    body = row_body(program, part, part.width)
+    return program_kernel("row_program", program, body.source), body
+
+
+@per_gpu
+def row_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    lowered = lower(span)
+    code, body = _generated(lowered.program)
+    return [program_launch(code, lowered, body.blocks(lowered.sizes[ROWS]))]

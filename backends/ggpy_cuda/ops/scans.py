@@ -1,0 +1,88 @@
+"""The kernels of sorts, scans and triangular solves, which need no span program."""
+
+import functools
+
+from ggpy import Span
+from ggpy.codegen.gpu.arguments import (
+    slot_and_length,
+    solve_tri_arguments,
+    sort_arguments,
+    ssm_scan_arguments,
+    wkv4_arguments,
+)
+from ggpy.codegen.gpu.launch import per_gpu
+from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
+from ggpy.rounding import ceil_div, power_above
+from ggpy_cuda.kernels.source import header, named_launch, render
+from ggpy_cuda.runtime.launch import THREADS, Gpu, Launch, Scratch
+
+WKV4_THREADS = 64
+"""A sequence has few channels, and small blocks spread them over more SMs."""
+READ_INDEX = "{}[sequence]"
+SHARED_KEYS = 4096
+PART = 2048
+"""The keys that a block takes of a long row, when only the best few are wanted."""
+
+
+@per_gpu
+def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    out, (x,) = span.node, span.node.inputs
+    arguments = {"out": out, "x": x, "width": x.shape[-1]}
+    return [named_launch("cumsum", render("cumsum.cu"), arguments, x.size // x.shape[-1])]
+
+
+@per_gpu
+def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    """ARGSORT, or TOP_K as the start of a descending order."""
+    (x,) = span.node.inputs
+    rows, width, kept = x.size // x.shape[-1], x.shape[-1], span.node.shape[-1]
+    rounds: list[Launch] = []
+    start = end = 0  # of the last round's winners, in scratch memory
+    while True:
+        padded = power_above(width)
+        if kept <= PART // 4:
+            padded = min(padded, PART)
+        parts, in_shared = ceil_div(width, padded), padded <= SHARED_KEYS
+        winners = rows * parts * kept if parts > 1 else 0
+        arguments = {
+            **sort_arguments(span.node),
+            "width": width,
+            "padded": padded,
+            "parts": parts,
+            "from": start,
+            "to": end,
+            "scratch": Scratch(8 * (end + winners if in_shared else rows * padded)),
+        }
+        source = render("sort.cu", in_shared=in_shared, first_round=not rounds)
+        threads, shared = THREADS if padded <= 2 * THREADS else 1024, 8 * SHARED_KEYS * in_shared
+        sort = functools.partial(named_launch, "sort", source, headers=[header("sort.cuh")])
+        rounds.append(sort(arguments, rows * parts, threads=threads, shared_bytes=shared))
+        if parts == 1:
+            return rounds
+        width, start, end = parts * kept, end, end + winners
+
+
+@per_gpu
+def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    blocks = ceil_div(span.node.size // span.node.shape[-2], THREADS)
+    return [
+        named_launch("solve_tri", render("solve_tri.cu"), solve_tri_arguments(span.node), blocks)
+    ]
+
+
+@per_gpu
+def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    out, state = span.outputs
+    width, groups = state.shape[-1], out.size // out.shape[1]
+    lanes = min(power_above(ceil_div(width, 4)), 32)
+    source = render("ssm_scan.cu", width=width, lanes=lanes, **slot_and_length(span, READ_INDEX))
+    blocks = ceil_div(groups * lanes, THREADS)
+    return [named_launch("ssm_scan", source, ssm_scan_arguments(span), blocks)]
+
+
+@per_gpu
+def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    sequences, _, width = span.node.shape
+    source = render("wkv4.cu", empty=f"{EMPTY_MAXIMUM}f", **slot_and_length(span, READ_INDEX))
+    blocks = ceil_div(sequences * width, WKV4_THREADS)
+    return [named_launch("wkv4", source, wkv4_arguments(span), blocks, threads=WKV4_THREADS)]

@@ -1,0 +1,107 @@
+"""The calls to CUDA's driver API, through `cuda.bindings`.
+
+Counting devices here spares a machine without one the import of CuPy. Kernels are launched here
+because CuPy cannot pass launch attributes.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ggpy.errors import BackendError
+
+INSTALL = 'in the checkout, pip install ".[cuda13]", or ".[cuda12]" for an older driver'
+
+
+def missing(library: str, error: Exception) -> BackendError:
+    reason = str(error).strip().partition("\n")[0]
+    return BackendError(f"cuda: {library} is needed ({reason}); {INSTALL}")
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise missing("cuda-bindings", error) from None
+    return driver
+
+
+def _checked(doing: str, status: Any, result: Any = None) -> Any:
+    """The bindings return a status, and then any result."""
+    if status:
+        _, text = bindings().cuGetErrorString(status)
+        raise BackendError(f"cuda: {doing} failed: {text.decode() if text else int(status)}")
+    return result
+
+
+def device_count() -> int:
+    try:  # first, so that a machine with no driver imports nothing and is not told to install more
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise BackendError("cuda: no NVIDIA driver is installed") from None
+    try:
+        _checked("starting the driver", *bindings().cuInit(0))
+    except RuntimeError as error:  # a driver that is too old for the bindings
+        raise BackendError(f"cuda: the driver cannot be used: {error}") from None
+    return _checked("counting devices", *bindings().cuDeviceGetCount())
+
+
+def set_shared_memory(function: int, nbytes: int, max_carveout: bool) -> None:
+    """Allow a kernel `nbytes` of dynamic shared memory. With `max_carveout`, its SMs give as much
+    of their L1 cache to shared memory as they can."""
+    cuda = bindings()
+    names = cuda.CUfunction_attribute
+    settings = {names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: nbytes}
+    if max_carveout:
+        settings[names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT] = 100
+    for name, value in settings.items():
+        _checked("loading a kernel", *cuda.cuFuncSetAttribute(function, name, value))
+
+
+def launch(
+    function: int,
+    blocks: tuple[int, int],
+    threads: int,
+    shared_bytes: int,
+    stream: int,
+    arguments: Sequence[Sequence[int]],
+    pdl: bool,
+    streamed: tuple[int, int] | None,
+) -> None:
+    """Each argument is one or more 64-bit words. With `pdl` (programmatic dependent launch), the
+    kernel may start while the previous one runs, and must wait for it by itself. `streamed` is the
+    address and size of an L2 access policy window, whose bytes are evicted first."""
+    cuda = bindings()
+    attributes = ([_pdl_attribute()] if pdl else []) + ([_window(*streamed)] if streamed else [])
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, cuda.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    words = np.array([word for argument in arguments for word in argument], np.int64)
+    starts = np.cumsum([0, *map(len, arguments[:-1])], dtype=np.int64)
+    pointers = words.ctypes.data + 8 * starts
+    _checked("a launch", *cuda.cuLaunchKernelEx(config, function, pointers.ctypes.data, 0))
+
+
+def _pdl_attribute() -> Any:
+    cuda = bindings()
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _window(address: int, nbytes: int) -> Any:
+    cuda = bindings()
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+    window = attribute.value.accessPolicyWindow  # a view of the attribute's memory
+    window.base_ptr, window.num_bytes, window.hitRatio = address, nbytes, 1.0
+    window.hitProp = window.missProp = cuda.CUaccessProperty.CU_ACCESS_PROPERTY_STREAMING
+    return attribute

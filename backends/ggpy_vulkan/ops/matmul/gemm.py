@@ -1,0 +1,218 @@
+"""The GEMM, for a matmul program with many rows: a prologue kernel, and then a tiled kernel."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from ggpy.codegen.gpu.matmul import ExpertRouting, Matmul, has_aligned_fragments, matmuls_of
+from ggpy.codegen.gpu.scratch import K_TILE, SCALES, ScratchLayout
+from ggpy.codegen.gpu.templates import branches
+from ggpy.codegen.gpu.writer import ThreadGroup
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program, RowProgram
+from ggpy.graph.const import Const
+from ggpy.rounding import ceil_div
+from ggpy_vulkan.kernels.source import VEC, GlslWriter, Shader, render, weights_slots
+from ggpy_vulkan.ops.matmul.experts import sort_by_expert, sorted_rows
+from ggpy_vulkan.ops.matmul.prologues import SCRATCH, Prologues, array_address
+from ggpy_vulkan.ops.split_k import use_split_k, with_reduction
+from ggpy_vulkan.runtime.launch import Argument, Code, Counters, Field, Gpu, Launch, Scratch
+
+BAND = 16
+"""The rows of a cooperative matrix."""
+LINE_FLOATS = 36
+"""The shared memory for a row of a tile, with padding that avoids bank conflicts."""
+WIDE = 4096
+"""From this N or K on, the tallest tiles still give every SM work."""
+SHORT = 64
+"""Up to this many rows for each matrix, a GEMM is memory-bound, and small tiles are fastest."""
+SM_THREADS = 256
+"""The threads of this kernel that one SM runs at once. Further splits would only queue."""
+MIN_K_ITERATIONS = 4
+"""For each split and each of a thread's rows. With fewer, the reduction costs too much."""
+MAX_SPLITS = 8
+LONG_K = 16 << 10
+"""Past this, a plain sum in f32 could drift by 1e-4. Rounding to f16 costs more than that."""
+
+
+class Tile(NamedTuple):
+    """A block has `down` x `across` sub-tiles, each with 16 thread groups of `lanes` threads."""
+
+    lanes: int
+    down: int
+    across: int
+    own_rows: int  # a thread has a row in each of so many bands
+    own_quads: int
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * BAND * self.down * self.across
+
+    @property
+    def rows(self) -> int:
+        return self.down * BAND * self.own_rows
+
+    @property
+    def columns(self) -> int:
+        return self.across * self.lanes * VEC * self.own_quads
+
+
+def _most_dots(program: Program) -> int:
+    return max(len(part.find("dot")) for part in program.parts)
+
+
+def _tile(program: Program, gpu: Gpu, matrices: bool, short: bool) -> Tile:
+    """The largest that fits. With cooperative matrices, a subgroup takes a sub-tile 32 wide."""
+    max_dots = _most_dots(program)
+    if matrices:
+        lanes = gpu.subgroup // BAND
+        k = min(prologue.width for prologue in program.prologues)
+        tall = max_dots == 1 and max(sum(part.width for part in program.parts), k) >= WIDE
+        shapes = [(2, 1)] if short else [(4, 4)] * tall + [(4, 2), (2, 2), (2, 1)]
+        tiles = [Tile(lanes, 2, across, own_rows, 8 // lanes) for across, own_rows in shapes]
+    else:
+        large = [Tile(4, 1, 4, 4, 2)] * (max_dots == 1) + [Tile(4, 1, 4, 4, 1)]
+        tiles = [
+            *([Tile(4, 1, 4, 2, 1)] if short else large),
+            Tile(4, 1, 2, 2, 1),
+            Tile(4, 1, 1, 1, 1),
+        ]
+        tiles = tiles[-1:] if gpu.software else tiles
+
+    def fits(tile: Tile) -> bool:
+        nbytes = (tile.rows + tile.columns) * LINE_FLOATS * 4
+        return tile.threads <= gpu.max_threads and nbytes <= gpu.shared_bytes
+
+    return next(filter(fits, tiles), tiles[-1])
+
+
+def gemm_launches(
+    lowered: Lowered, routing: ExpertRouting | None, fast: bool, gpu: Gpu
+) -> list[Launch]:
+    rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
+    short = (rows // routing.experts if routing else period) <= SHORT
+    matrices = fast and gpu.matrices and _scales_hold(lowered)
+    gemm = _generated(lowered.program, matrices, short, bool(routing), gpu)
+    tile = gemm.tile
+    row_tiles = routing.tiles(tile.rows) if routing else ceil_div(period, tile.rows)
+    tiles = row_tiles * gemm.column_tiles * (1 if routing else rows // period)
+    most = min(gemm.max_splits, SM_THREADS * gpu.sm_count // (tiles * tile.threads))
+    splits = max(most, 1)
+    split_tiles = tiles * (splits > 1)
+    tile_bytes = 4 * tile.rows * tile.columns * _most_dots(lowered.program)
+    parts = Scratch(split_tiles * splits * tile_bytes, rows * gemm.layout.row_bytes)
+    more: dict[str, Argument] = {"row_tiles": row_tiles, "splits": splits, "parts": parts}
+    more["counters"] = Counters(split_tiles)
+    if routing:
+        more |= sorted_rows(routing, tile.rows, parts.stop)
+    *launches, last = gemm.prologues.before(gemm.tiles, lowered, tiles * splits, **more)
+    launches += with_reduction(last, splits, gpu)
+    return [sort_by_expert(routing, gpu, tile.rows, parts.stop), *launches] if routing else launches
+
+
+class _Gemm:
+    def __init__(
+        self, program: Program, matrices: bool, short: bool, grouped: bool, gpu: Gpu
+    ) -> None:
+        self.program, self.gpu, self.layout = program, gpu, ScratchLayout()
+        matmuls = [x for part in program.parts for x in matmuls_of(program, part).values()]
+        self.matrices = matrices and any(map(_fits_f16, matmuls))
+        self.tile = _tile(program, gpu, self.matrices, short)
+        k_iterations = max(matmul.dot.k for matmul in matmuls) // K_TILE
+        splits = min(k_iterations // (MIN_K_ITERATIONS * self.tile.own_rows), MAX_SPLITS)
+        self.max_splits = 1 if gpu.software else splits
+        self.column_tiles = 0
+        self.tiles = self._tiles_kernel(grouped)
+        self.prologues = Prologues(program, self.layout, gpu)
+
+    def _tiles_kernel(self, grouped: bool) -> Code:
+        tile, bodies = self.tile, []
+        shader = Shader(self.gpu, tile.threads)
+        shader.fields += [SCRATCH, Field("row_tiles", "int")]
+        shader.fields += [Field("order", "address"), Field("ranges", "address")] * grouped
+        shader.take((tile.rows + tile.columns) * LINE_FLOATS)
+        shader.headers.append(render("tile.comp", **tile._asdict()))
+        if self.max_splits > 1:
+            shader.fields += [Field("splits", "int"), Field("parts", "address")]
+            shader.fields.append(Field("counters", "address"))
+            use_split_k(shader)
+            shader.headers.append(render("tile_split_k.comp", max_dots=_most_dots(self.program)))
+        if self.matrices:
+            shader.use_matrices()
+        for part in self.program.parts:
+            source = self._part(shader, part)
+            self.column_tiles += ceil_div(part.width, tile.columns)
+            bodies.append((self.column_tiles, source))
+        source = render(
+            "tiles.comp",
+            column_tiles=self.column_tiles,
+            splits="splits" if self.max_splits > 1 else 1,
+            reducing="REDUCING" if self.max_splits > 1 else False,
+            grouped=int(grouped),
+            parts=branches("tile", bodies),
+        )
+        return shader.finish_program("gemm", self.program, source)
+
+    def _part(self, shader: Shader, part: RowProgram) -> str:
+        lanes = ThreadGroup(self.tile.lanes, VEC, self.tile.own_quads, "first")
+        offsets = GlslWriter(shader, self.program, part, lanes, "w")
+        epilogue = GlslWriter(shader, self.program, part, lanes)
+        matmuls = matmuls_of(self.program, part)
+        starts = offsets.compute([part.values[at].args[0] for at in matmuls])
+        multiply, results = [], []
+        for at, matmul in matmuls.items():
+            slots = weights_slots(matmul) | {"sums": f"sums{at}", "width": part.width}
+            slots["offset"] = offsets.name(part.values[at].args[0])
+            source, unscaled = self._product(shader, matmul, slots)
+            multiply.append(source)
+            results.append(f"vec4 own{at}[OWN_QUADS] = picked(sums{at}, r);")
+            results.append(epilogue.supply(at, unscaled.format(f"own{at}[i / 4][i % 4]")))
+        return render(
+            "gemm.comp",
+            first_tile=self.column_tiles,
+            starts=starts,
+            multiply="\n".join(multiply),
+            splits=int(self.max_splits > 1),
+            each_matmul=" ".join(f"DO(sums{at}, {dot})" for dot, at in enumerate(matmuls)),
+            epilogue="\n".join([*results, epilogue.compute_stores()]),
+        )
+
+    def _product(self, shader: Shader, matmul: Matmul, slots: dict[str, object]) -> tuple[str, str]:
+        """The code that multiplies, and the format of a sum with its scaling undone."""
+        dot = matmul.dot
+        if not self.matrices or not _fits_f16(matmul):
+            array = array_address(self.layout.start(dot, "f32", 4))
+            long_sum = int(dot.k > LONG_K)
+            return render("multiply_exactly.comp", array=array, long_sum=long_sum, **slots), "{}"
+        scale = "1.0" if matmul.dtype == "f16" else f"p{dot.weights.buffer}_scale"
+        if matmul.dtype != "f16" and Field(scale, "float") not in shader.fields:
+            shader.fields.append(Field(scale, "float"))
+        source = render(
+            "multiply_matrices.comp",
+            array=array_address(self.layout.start(dot, "f16", 2)),
+            scale=scale,
+            direct=int(matmul.dtype == "f16" and has_aligned_fragments(dot)),
+            ahead=2 if self.tile.own_rows < 4 and dot.k > 2 * K_TILE else 1,
+            **slots,
+        )
+        scales = array_address(self.layout.start(dot, SCALES, 4))
+        if matmul.dtype == "f16":
+            return source, f"{{}} * read_f32({scales}, row)"
+        return source, f"times_powers({{}}, read_f32({scales}, row), inverse_power({scale}))"
+
+
+_generated = functools.lru_cache(1024)(_Gemm)
+
+
+def _scales_hold(lowered: Lowered) -> bool:
+    """A const's scale suits its whole rows. A part of a row may be too small for it."""
+    program = lowered.program
+    dots = (part.values[at].data for part in program.parts for at in part.find("dot"))
+    weights = ((dot.k, lowered.tensors[dot.weights.buffer]) for dot in dots)
+    scaled = ((k, w) for k, w in weights if isinstance(w, Const) and w.dtype != "f16")
+    return all(k % math.prod(w.shape[-1:]) == 0 for k, w in scaled)
+
+
+def _fits_f16(matmul: Matmul) -> bool:
+    """Weights of another type need a scale, which is known only for a const."""
+    return matmul.dtype == "f16" or matmul.program.parameters[matmul.dot.weights.buffer].constant

@@ -1,0 +1,116 @@
+"""The kernel of a recurrence program."""
+
+import functools
+
+from ggpy import BackendError, Span
+from ggpy.codegen.gpu.launch import per_gpu
+from ggpy.codegen.gpu.matmul import matmuls_of
+from ggpy.codegen.gpu.recurrence import RecurrenceParts
+from ggpy.codegen.gpu.writer import ThreadGroup
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.rounding import ceil_div, power_above, power_below, round_up
+from ggpy_vulkan.kernels.source import VEC, GlslWriter, Shader, program_launch, render
+from ggpy_vulkan.ops.matmul.block_matvec import Activations, BlockMatvec, in_memory
+from ggpy_vulkan.runtime.launch import Code, Gpu, Launch
+
+MAX_TOKENS = 16
+VECTORS = 7
+"""A token has r, w, k, v, a, b and its output in shared memory."""
+HELD_BYTES = 512
+"""The weights of its matmuls that a thread keeps in registers."""
+
+
+@per_gpu
+def recurrence_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    lowered = lower(span)
+    tokens = lowered.sizes[PERIOD]
+    code = _generated(lowered.program, tokens == 1, gpu)
+    return [program_launch(code, lowered, lowered.sizes[ROWS] // tokens)]
+
+
+def _lanes(size: int, gpu: Gpu) -> int:
+    """The threads for each row of the state, and of a matmul's weights."""
+    if size > gpu.max_threads:
+        raise BackendError(
+            f"vulkan: a recurrence's heads of {size} need that many threads in a workgroup, "
+            f"and this device allows {gpu.max_threads}"
+        )
+    space = power_below(gpu.max_threads // power_above(size))
+    return min(8 if gpu.software else 4, gpu.subgroup, space)
+
+
+def _token_group(padded: int, single_token: bool, gpu: Gpu) -> ThreadGroup:
+    """The threads that run one token's row programs."""
+    if gpu.software:
+        return ThreadGroup(power_above(padded), 1, 1, "lane")
+    vec = 1 if single_token else VEC
+    lanes = min(power_above(padded // vec), max(gpu.subgroup, 32))
+    return ThreadGroup(
+        lanes, vec, ceil_div(padded, lanes * vec), "lane" if vec == 1 else f"lane * {vec}"
+    )
+
+
+@functools.lru_cache(1024)
+def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
+    part, recur, rule, state, length, named = RecurrenceParts.of(program)
+    vectors = list(named.values())
+    lanes = _lanes(part.width, gpu)
+    padded = round_up(part.width, VEC * lanes)
+    group = _token_group(padded, single_token, gpu)
+    shader = Shader(gpu, round_up(padded * lanes, max(group.lanes, gpu.subgroup)))
+    fitting = max(gpu.shared_bytes * 5 // 8 // (VECTORS * padded * 4), 1)
+    tile = 1 if single_token else min(shader.threads // group.lanes, fitting, MAX_TOKENS)
+    shader.take(tile * VECTORS * padded)
+    head = GlslWriter(shader, program, part, group, "h")
+    token = head if single_token else GlslWriter(shader, program, part, group)
+
+    matmuls, matvecs, multiply = matmuls_of(program, part), {}, []
+    starts = [head.compute([arg for at in matmuls for arg in part.values[at].args])]
+    fetches, stages = [], []
+    for at, matmul in matmuls.items():
+        weights, vector = map(head.name, part.values[at].args)
+        held = HELD_BYTES * matmul.row_bytes / sum(x.row_bytes for x in matmuls.values())
+        matvecs[at] = matvec = BlockMatvec(
+            shader, matmul, f"m{at}", weights, width=part.width, lanes=lanes, columns=1, held=held
+        )
+        assert matmul.dot.vector
+        fetches.append(matvec.start())
+        activations = in_memory(matmul, matmul.dot.vector, vector)
+        quads = matmul.fragments * matmul.fragment // VEC
+        if quads <= shader.threads and not gpu.software:  # the whole block loads it at once
+            start = shader.take(quads * VEC)
+            own = f"const int k = 0, j = min(thread, {quads - 1});"
+            starts.append(f"vec4 x{at}; {{ {own} x{at} = {activations.expression}; }}")
+            stages.append(f"if (thread < {quads}) share(4 * ({start} + thread), x{at});")
+            activations = Activations(f"shared_quad({start} + k / 4 + j)")
+        multiply.append(matvec.multiply(activations))
+    starts += [*fetches, head.compute([state, length])]
+
+    def to_shared() -> str:
+        share = "if (live && k < PADDED) share(own + {} * PADDED + k, vec);"
+        return "\n".join(token.each_vector(at, share.format(n)) for n, at in enumerate(vectors))
+
+    before = [token.ready(part.stored + vectors), *stages, "barrier();" * bool(stages)]
+    before += [*multiply, "barrier();" * bool(matmuls)]
+    before += (token.supply(at, x.result(token.safe_column)) for at, x in matvecs.items())
+    before.append(token.compute(vectors, to_shared))
+    out = f"shared_float(own + OUT * PADDED + int({token.safe_column}))"
+    after = [token.supply(recur, f"done + thread_group < tokens_seen ? {out} : 0.0")]
+    after.append(token.compute_stores())
+    shader.headers.append(
+        render("head.comp", size=part.width, padded=padded, lanes=lanes, **rule._asdict())
+    )
+    source = render(
+        "recurrence.comp",
+        heads=rule.heads,
+        tile=tile,
+        group=group.lanes,
+        tokens=1 if single_token else "period",
+        state=f"p{rule.state} + address({head.name(state)}) * 4",
+        length=head.name(length),
+        starts="\n".join(starts),
+        before="\n".join(before),
+        after="\n".join(after),
+    )
+    return shader.finish_program("recur_once" if single_token else "recur", program, source)

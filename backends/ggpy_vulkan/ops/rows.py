@@ -1,0 +1,46 @@
+"""The kernel of a row program."""
+
+import functools
+from collections.abc import Sequence
+
+from ggpy import Span
+from ggpy.codegen.gpu.launch import RowBody, per_gpu
+from ggpy.codegen.gpu.writer import ThreadGroup
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import ROWS, Program, RowProgram
+from ggpy_vulkan.kernels.source import GlslWriter, Shader, Use, program_launch, render
+from ggpy_vulkan.runtime.launch import Code, Gpu, Launch
+
+
+def row_body(
+    shader: Shader,
+    program: Program,
+    part: RowProgram,
+    padded_width: int,
+    results: Sequence[int] = (),
+    use: Use | None = None,
+) -> RowBody:
+    """Code that covers `padded_width` columns of each row, stores, and uses the results."""
+    group = ThreadGroup.of_row(
+        part, padded_width, shader.gpu.vec, shader.threads, shader.gpu.max_held
+    )
+    writer, tiles = GlslWriter(shader, program, part, group), group.tiles(padded_width)
+    body = writer.compute(
+        [*part.stored, *results], lambda: writer.stores() + (use(writer) if use else "")
+    )
+    source = render("rows.comp", lanes=group.lanes, tiles=tiles, vec=group.vec, body=body)
+    return RowBody(source, tiles * group.lanes, shader.threads)
+
+
+@functools.lru_cache(1024)
+def _generated(program: Program, gpu: Gpu) -> tuple[Code, RowBody]:
+    (part,), shader = program.parts, Shader(gpu)
+    body = row_body(shader, program, part, part.width)
+    return shader.finish_program("row_program", program, body.source), body
+
+
+@per_gpu
+def row_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    lowered = lower(span)
+    code, body = _generated(lowered.program, gpu)
+    return [program_launch(code, lowered, body.blocks(lowered.sizes[ROWS]))]

@@ -1,0 +1,79 @@
+"""The kernels of sorts, scans and triangular solves, which need no span program."""
+
+from ggpy import Span
+from ggpy.codegen.gpu.arguments import (
+    Arguments,
+    slot_and_length,
+    solve_tri_arguments,
+    sort_arguments,
+    ssm_scan_arguments,
+    wkv4_arguments,
+)
+from ggpy.codegen.gpu.launch import per_gpu
+from ggpy.codegen.gpu.templates import float_literal
+from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
+from ggpy.rounding import ceil_div, power_above, power_below
+from ggpy_vulkan.kernels.source import Shader, render
+from ggpy_vulkan.runtime.launch import Gpu, Launch, Scratch
+
+SHARED_KEYS = 2048
+KEY_BYTES = 8
+READ_INDEX = "read_i32({}, sequence)"
+WKV4_THREADS = 128
+"""A sequence has few channels, and small blocks spread them over more of the device."""
+
+
+@per_gpu
+def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    out, (x,) = span.node, span.node.inputs
+    arguments: Arguments = {"out": out, "x": x, "width": x.shape[-1]}
+    shader = Shader(gpu)
+    shader.take(2 * shader.threads)
+    return [shader.launch("cumsum", render("cumsum.comp"), arguments, x.size // x.shape[-1])]
+
+
+@per_gpu
+def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    (x,) = span.node.inputs
+    rows, padded = x.size // x.shape[-1], power_above(x.shape[-1])
+    in_shared = padded <= SHARED_KEYS
+    scratch = Scratch(0 if in_shared else KEY_BYTES * rows * padded)
+    arguments = {**sort_arguments(span.node), "scratch": scratch}
+    shader = Shader(gpu, None if in_shared else min(power_below(gpu.max_threads), 1024))
+    shader.take(in_shared * SHARED_KEYS * KEY_BYTES // 4)
+    source = render("sort.comp", in_shared=int(in_shared))
+    return [shader.launch("sort", source, arguments, rows)]
+
+
+@per_gpu
+def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    arguments, sides = solve_tri_arguments(span.node), span.node.size // span.node.shape[-2]
+    source = render("solve_tri.comp")
+    return [Shader(gpu).launch("solve_tri", source, arguments, ceil_div(sides, gpu.threads))]
+
+
+@per_gpu
+def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    sequences, _, width = span.node.shape
+    source = render(
+        "wkv4.comp", empty=float_literal(EMPTY_MAXIMUM), **slot_and_length(span, READ_INDEX)
+    )
+    blocks = ceil_div(sequences * width, WKV4_THREADS)
+    return [Shader(gpu, WKV4_THREADS).launch("wkv4", source, wkv4_arguments(span), blocks)]
+
+
+@per_gpu
+def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
+    out, state = span.outputs
+    width, groups = state.shape[-1], out.size // out.shape[1]
+    shader = Shader(gpu)
+    lanes = min(power_above(ceil_div(width, 4)), shader.threads if gpu.software else 32)
+    source = render(
+        "ssm_scan.comp",
+        width=width,
+        lanes=lanes,
+        total=shader.reduce("sum", "sum", lanes),
+        **slot_and_length(span, READ_INDEX),
+    )
+    blocks = ceil_div(groups * lanes, shader.threads)
+    return [shader.launch("ssm_scan", source, ssm_scan_arguments(span), blocks)]

@@ -1,0 +1,1 @@
+"""What runs launches: the driver, memory, the compiler and replay. It knows no op or kernel."""

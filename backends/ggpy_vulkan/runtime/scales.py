@@ -1,0 +1,51 @@
+"""The power of two that lets weights of any format be multiplied as f16, without overflow."""
+
+import math
+
+import numpy as np
+
+from ggpy.codegen.gpu.weight_layout import field_starts, padded_blocks
+from ggpy.graph.const import Const
+from ggpy.graph.dtypes import BLOCKS
+from ggpy.quant.decoders import FORMATS
+
+LARGEST_GROUP_SCALE = 128
+"""The most by which a group's own integer multiplies its block's `d` or `m`."""
+MIN_NORMAL_F16 = 2.0**-14
+
+
+def f16_scale(const: Const, stored: np.ndarray) -> float:
+    """The scale, or 0 if no one scale suits all rows. `stored` is the const as the GPU holds it."""
+    if not const.size:
+        return 1.0
+    rows = math.prod(const.shape[:-1])
+    if const.dtype in FORMATS:
+        bounds = _quantised_bounds(const, stored, rows)
+    else:
+        bounds = _largest_finite(stored.reshape(rows, -1))
+    scale = 2.0 ** min(max(14 - math.frexp(bounds.max())[1], -126), 126)
+    return 0.0 if ((bounds > 0) & (bounds * scale < MIN_NORMAL_F16)).any() else scale
+
+
+def _largest_finite(rows: np.ndarray) -> np.ndarray:
+    # As integers, floats sort by size within each sign, and NumPy compares them far more quickly.
+    ends = [rows.view(f"{kind}{rows.itemsize}").max(1, initial=0) for kind in "iu"]
+    with np.errstate(invalid="ignore"):
+        sizes = np.maximum(*(np.abs(end.view(rows.dtype).astype(float)) for end in ends))
+        if (spoilt := ~np.isfinite(sizes)).any():
+            finite = rows[spoilt]
+            finite[~np.isfinite(finite)] = 0
+            sizes[spoilt] = _largest_finite(finite)
+    return sizes
+
+
+def _quantised_bounds(const: Const, arrays: np.ndarray, rows: int) -> np.ndarray:
+    form, capacity, bounds = FORMATS[const.dtype], padded_blocks(const), np.zeros(rows)
+    blocks = const.size // BLOCKS[const.dtype].values
+    for field, start in field_starts(const.dtype).items():
+        array = arrays[start * capacity :][: blocks * form.fields[field]].reshape(rows, -1)
+        if field in ("d", "m"):
+            bounds += _largest_finite(array.view(np.float16))
+        elif field == "exponent":  # a block of zeros has 0
+            bounds += np.where((top := array.max(1)) > 0, 2.0 ** (top - 128.0), 0)
+    return bounds * form.levels * (LARGEST_GROUP_SCALE if form.groups > 1 else 1)

@@ -1,0 +1,27 @@
+"""What the launches of both GPU backends have in common."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from ggpy.fusion.span import Span
+from ggpy.rounding import ceil_div
+
+Gpu = TypeVar("Gpu")
+Result = TypeVar("Result")
+
+
+def per_gpu(launches: Callable[[Span, Gpu], Result]) -> Callable[[Span], Callable[[Gpu], Result]]:
+    """The scheduler passes the span, and the backend's `record` passes the GPU later."""
+    return lambda span: functools.partial(launches, span)
+
+
+class RowBody(NamedTuple):
+    """The code of a row program, and the threads that it needs."""
+
+    source: str
+    row_threads: int
+    block_threads: int
+
+    def blocks(self, rows: int) -> int:
+        return ceil_div(rows * self.row_threads, self.block_threads)
