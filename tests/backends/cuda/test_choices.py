@@ -1,6 +1,7 @@
 """What the backend chooses, which needs no GPU. ggml's CUDA backend has these fusions by hand."""
 
 import dataclasses
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -31,7 +32,8 @@ def test_a_hybrid_with_experts_gets_each_fusion(shared, tokens):
     model = llm.load(shared / "models/gguf/qwen35moe.gguf", backend=Planner("cuda", CudaBackend))
     steps = model.plan(tokens=tokens).steps
     for name, (pattern, ops) in FUSIONS.items():
-        assert any(x.pattern == pattern and ops in " ".join(x.ops) for x in steps), name
+        wanted = Counter(ops.split())
+        assert any(x.pattern == pattern and wanted <= Counter(x.ops) for x in steps), name
     recurrences = [set(step.ops) for step in steps if "GATED_DELTA_NET" in step.ops]
     assert recurrences
     assert all({"SSM_CONV", "SILU", "RMS_NORM"} <= ops for ops in recurrences)
