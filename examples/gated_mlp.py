@@ -2,7 +2,7 @@
 
     python examples/gated_mlp.py [BACKEND]
 
-Its eight ops become two steps: the norm with both projections and the gate, and then the
+Its eight ops become two kernels: the norm with both projections and the gate, and then the
 projection down with the residual.
 """
 

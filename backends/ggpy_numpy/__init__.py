@@ -1,4 +1,4 @@
-"""The "numpy" backend: the reference, and the example to copy."""
+"""The "numpy" backend: the float64 reference. May import `ggpy` and `ggpy_patterns`."""
 
 from ggpy_numpy.backend import NumpyBackend
 from ggpy_numpy.interpreter import evaluate, functions

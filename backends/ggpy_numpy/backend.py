@@ -32,4 +32,4 @@ registry.fuses(*NAMED, kernel=interpreter)
 
 class NumpyBackend(gg.HostBackend):
     registry = registry
-    description = f"NumPy {np.__version__}: the reference, in float64 within each step"
+    description = f"NumPy {np.__version__}: the reference, in float64 within each span"

@@ -1,4 +1,4 @@
-"""Each op that has no formula and no state, as plainly as NumPy can say it, in float64.
+"""The float64 reference of each op that has no formula and no state, in plain NumPy.
 
 A reference takes the node, then its inputs' arrays and its parameters.
 """
@@ -226,10 +226,10 @@ def rope(
     channels = np.arange(2 * half)
     first, second = channels.reshape(half, 2).T if mode == "normal" else channels.reshape(2, half)
     x, cos, sin = wide(x), np.cos(angles) * gain, np.sin(angles) * gain
-    turned = x.copy()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., first] * sin + x[..., second] * cos
-    return turned
+    rotated = x.copy()
+    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+    rotated[..., second] = x[..., first] * sin + x[..., second] * cos
+    return rotated
 
 
 @reference(gg.out_prod)

@@ -15,16 +15,16 @@ Results = tuple[ndarray, ndarray]
 
 
 def _recur(
-    step: Callable[..., Results],
+    advance: Callable[..., Results],
     node: Tensor,
     vectors: list[ndarray],
     state: ndarray,
     slots: ndarray | None = None,
     lengths: ndarray | None = None,
 ) -> Results:
-    """Apply `step(state, *vectors) -> (out, state)` to each token of each sequence.
+    """Apply `advance(state, *vectors) -> (out, state)` to each token of each sequence.
 
-    A step gets each vector as `[heads, 1, size]`, a row for each head.
+    It gets each vector as `[heads, 1, size]`, a row for each head.
     """
     sequences, tokens, *each = node.shape
     out, state = np.zeros(node.shape), state.astype(np.float64)
@@ -32,14 +32,14 @@ def _recur(
         slot = sequence if slots is None else slots[sequence].clip(0, len(state) - 1)
         for token in range(tokens if lengths is None else min(lengths[sequence], tokens)):
             now = [wide(x[sequence, token])[:, None] for x in vectors]
-            result, state[slot] = step(state[slot], *now)
+            result, state[slot] = advance(state[slot], *now)
             out[sequence, token] = result.reshape(each)
     return out, state
 
 
 @reference(gg.rwkv_wkv4)
 def rwkv_wkv4(node: Tensor, tf: ndarray, td: ndarray, **operands: ndarray) -> Results:
-    def step(S: ndarray, k: ndarray, v: ndarray) -> Results:
+    def advance(S: ndarray, k: ndarray, v: ndarray) -> Results:
         (total, weight, peak), k, v = S, k.ravel(), v.ravel()
         peak = np.where(weight == 0, -np.inf, peak)
         top = np.maximum(peak, tf + k)
@@ -49,35 +49,35 @@ def rwkv_wkv4(node: Tensor, tf: ndarray, td: ndarray, **operands: ndarray) -> Re
         past, now = np.exp(peak + td - top), np.exp(k - top)
         return out, np.stack([past * total + now * v, past * weight + now, top])
 
-    return _recur(step, node, [operands.pop(name) for name in "kv"], **operands)
+    return _recur(advance, node, [operands.pop(name) for name in "kv"], **operands)
 
 
 @reference(gg.rwkv_wkv7)
 def rwkv_wkv7(node: Tensor, **operands: ndarray) -> Results:
-    def step(S: ndarray, *now: ndarray) -> Results:
+    def advance(S: ndarray, *now: ndarray) -> Results:
         r, w, k, v, a, b = now
         S = S * w + S @ a.mT @ b + v.mT @ k
         return S @ r.mT, S
 
-    return _recur(step, node, [operands.pop(name) for name in "rwkvab"], **operands)
+    return _recur(advance, node, [operands.pop(name) for name in "rwkvab"], **operands)
 
 
 @reference(gg.rwkv_wkv6)
 def rwkv_wkv6(node: Tensor, tf: ndarray, **operands: ndarray) -> Results:
-    def step(S: ndarray, k: ndarray, v: ndarray, r: ndarray, td: ndarray) -> Results:
+    def advance(S: ndarray, k: ndarray, v: ndarray, r: ndarray, td: ndarray) -> Results:
         written = k.mT @ v
         return r @ (S + wide(tf)[..., None] * written), td.mT * S + written
 
-    return _recur(step, node, [operands.pop(name) for name in ("k", "v", "r", "td")], **operands)
+    return _recur(advance, node, [operands.pop(name) for name in ("k", "v", "r", "td")], **operands)
 
 
 @reference(gg.gated_linear_attn)
 def gated_linear_attn(node: Tensor, scale: float, **operands: ndarray) -> Results:
-    def step(S: ndarray, k: ndarray, v: ndarray, q: ndarray, g: ndarray) -> Results:
+    def advance(S: ndarray, k: ndarray, v: ndarray, q: ndarray, g: ndarray) -> Results:
         S = g.mT * S + k.mT @ v
         return scale * q @ S, S
 
-    return _recur(step, node, [operands.pop(name) for name in "kvqg"], **operands)
+    return _recur(advance, node, [operands.pop(name) for name in "kvqg"], **operands)
 
 
 @reference(gg.gated_delta_net)
@@ -86,12 +86,14 @@ def gated_delta_net(node: Tensor, grouped: bool, **operands: ndarray) -> Results
     key_heads = operands["k"].shape[2]
     shared = np.arange(heads) // (heads // key_heads) if grouped else np.arange(heads) % key_heads
 
-    def step(S: ndarray, q: ndarray, k: ndarray, v: ndarray, g: ndarray, beta: ndarray) -> Results:
+    def advance(
+        S: ndarray, q: ndarray, k: ndarray, v: ndarray, g: ndarray, beta: ndarray
+    ) -> Results:
         q, k, S = q[shared], k[shared], S * np.exp(g)
         S = S + beta * (v.mT - S @ k.mT) @ k
         return S @ q.mT / np.sqrt(size), S
 
-    return _recur(step, node, [operands.pop(name) for name in (*"qkvg", "beta")], **operands)
+    return _recur(advance, node, [operands.pop(name) for name in (*"qkvg", "beta")], **operands)
 
 
 @reference(gg.ssm_scan)
@@ -99,12 +101,14 @@ def ssm_scan(node: Tensor, A: ndarray, dt: ndarray, **operands: ndarray) -> Resu
     heads = node.shape[2]
     group = np.arange(heads) // (heads // operands["B"].shape[2])
 
-    def step(S: ndarray, dt: ndarray, x: ndarray, B: ndarray, C: ndarray) -> Results:
+    def advance(S: ndarray, dt: ndarray, x: ndarray, B: ndarray, C: ndarray) -> Results:
         duration = np.logaddexp(0, dt)
         S = S * np.exp(duration * A[:, None]) + duration * x.mT @ B[group]
         return S @ C[group].mT, S
 
-    return _recur(step, node, [dt[..., None], *(operands.pop(name) for name in "xBC")], **operands)
+    return _recur(
+        advance, node, [dt[..., None], *(operands.pop(name) for name in "xBC")], **operands
+    )
 
 
 def _with_earlier(

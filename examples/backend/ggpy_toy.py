@@ -14,7 +14,7 @@ from ggpy_numpy import functions
 from ggpy_patterns import lerp
 
 Launch = Callable[..., np.ndarray]
-"""What a kernel returns is the backend's own affair: only its `record` ever sees it."""
+"""What a kernel returns is up to the backend: only its `record` ever sees it."""
 
 registry = gg.Registry()
 
@@ -64,7 +64,7 @@ def mul_mat(span: gg.Span) -> Launch:
 
 @registry.fuses(lerp, when=in_floats)
 def fused_lerp(span: gg.Span) -> Launch:
-    """Three ops in one step. The arguments are the pattern's, however the graph ordered them."""
+    """Three ops in one kernel. The arguments are the pattern's, however the graph ordered them."""
     return lambda cur, prev, weight: cur + (prev - cur) * weight
 
 

@@ -1,1 +1,4 @@
-"""Patterns, how they are matched, and the registry in which a backend declares them."""
+"""Spans, patterns, the matcher, and the registry in which a backend declares its kernels.
+
+May import `graph` and what is below it.
+"""

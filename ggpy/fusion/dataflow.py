@@ -67,7 +67,7 @@ class Dataflow:
         second.before.add(first)
 
     def _isolate(self, node: Tensor) -> None:
-        """Keep all else that touches the old or new values out of an overwriting node's span."""
+        """Keep other readers of the old or the new values out of an overwriting node's span."""
         target, unit = node.inputs[0].base, self.unit[node]
         readers = [user for user in self.users[target] if self.unit[user] is not unit]
         for other in (target, *readers, *self.users[node]):
@@ -114,7 +114,7 @@ class Dataflow:
         after = set().union(*(unit.after for unit in members)) - members
         later = _following(after, high)
         if not later.isdisjoint(members):
-            return "another step would have to run in the middle of it"
+            return "another span would have to run in the middle of it"
         merged = Unit(list(self.ordered(nodes)), low)
         for unit in before:
             unit.after -= members
@@ -130,7 +130,7 @@ class Dataflow:
     def _reorder(
         self, low: int, high: int, members: set[Unit], merged: Unit, later: set[Unit]
     ) -> None:
-        """Put the merged unit after all in its range that does not depend on it."""
+        """Put the merged unit after every unit in its range that does not depend on it."""
         others = [unit for unit in self._slots[low : high + 1] if unit and unit not in members]
         order: list[Unit | None] = [unit for unit in others if unit not in later]
         order += [merged, *[None] * (high - low - len(others))]

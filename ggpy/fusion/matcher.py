@@ -64,9 +64,14 @@ def _unify(trace: Trace, wanted: Tensor, given: Tensor, found: _Found) -> Iterat
     elif wanted.op is given.base.op and len(wanted.inputs) == len(given.base.inputs):
         node = given.base
         found = _Found(found.nodes | {node}, {**found.bound, wanted: node})
-        for with_params in _unify_params(trace, wanted, node, found):
-            for order in _orders(node):
-                yield from _unify_all(trace, wanted.inputs, order, with_params)
+        for name, value in wanted.params.items():
+            if (
+                settled := next(_unify_number(trace, value, node.params[name], found), None)
+            ) is None:
+                return
+            found = settled
+        for order in _orders(node):
+            yield from _unify_all(trace, wanted.inputs, order, found)
 
 
 def _unify_all(
@@ -77,15 +82,6 @@ def _unify_all(
         return
     for first in _unify(trace, wanted[0], given[0], found):
         yield from _unify_all(trace, wanted[1:], given[1:], first)
-
-
-def _unify_params(trace: Trace, wanted: Tensor, given: Tensor, found: _Found) -> Iterator[_Found]:
-    for name, value in wanted.params.items():
-        settled = next(_unify_number(trace, value, given.params[name], found), None)
-        if settled is None:
-            return
-        found = settled
-    yield found
 
 
 def _unify_number(trace: Trace, wanted: Any, given: Any, found: _Found) -> Iterator[_Found]:
@@ -120,13 +116,9 @@ def is_exact(match: Match) -> bool:
     A kernel that was written for the template alone is right only then.
     """
     assert match.binding and match.root is not None
-    function, operands, keywords = (
-        match.binding.function,
-        match.binding.operands,
-        match.binding.keywords,
-    )
+    binding = match.binding
     try:
-        traced = function(*operands.values(), **keywords).base
+        traced = binding.function(*binding.operands.values(), **binding.keywords).base
     except (Error, TypeError):
         return False
     return _identical(traced, match.root, match.nodes)

@@ -11,7 +11,7 @@ from ggpy.graph.tensor import Tensor
 
 
 class _Cone:
-    """The units on one side of a region. They are traced only as far as a question reaches."""
+    """A region's ancestors or descendants, which are traced lazily, nearest first."""
 
     def __init__(self, later: bool) -> None:
         self._later = later
@@ -35,7 +35,7 @@ class _Cone:
 
 
 class Region:
-    """Unclaimed nodes that could be merged into one step."""
+    """Unclaimed nodes that could be merged into one span."""
 
     def __init__(self, flow: Dataflow, seed: Tensor, limit: int) -> None:
         self.flow = flow
@@ -58,7 +58,7 @@ class Region:
         self._later.widen(unit)
 
     def add(self, node: Tensor) -> bool:
-        """Take the node if it is free, near, and no other step would have to come between."""
+        """Take the node if it is free, near, and no other span would have to come between."""
         flow, unit = self.flow, self.flow.unit[node]
         low, high = self._range
         if node in self.nodes or node in flow.claimed or len(self.nodes) >= self._limit:
@@ -88,7 +88,7 @@ class Region:
                 if node not in self.nodes and fits(node) and self.add(node):
                     queue.append(node)
 
-    def alone_needs(self, node: Tensor) -> bool:
+    def is_only_user(self, node: Tensor) -> bool:
         return not self.flow.escapes(node, self.nodes)
 
     def snapshot(self) -> Match:
@@ -96,7 +96,7 @@ class Region:
 
 
 class OpenPattern(Pattern):
-    """A pattern whose function grows a region, and yields each stage that is worth weighing."""
+    """A pattern whose function grows a region, and yields each stage that is worth pricing."""
 
     open_ended = True
 

@@ -25,7 +25,7 @@ class Kernel:
 
     `form` names the kernel's way of running a recurrence, such as "chunked". The forms of an op
     compete with each other and with its alternative in plain ops, and `ggpy tune` measures them.
-    The choice is made for the op alone, and whatever is fused with it keeps to that form.
+    The choice is made for the op alone, and a fused kernel then uses the same form.
     """
 
     build: Callable[[Span], Any]

@@ -1,4 +1,4 @@
-"""A span: nodes that run as one step. It is all that a kernel is told."""
+"""The span: a set of nodes that runs as one kernel. It is all that a kernel is told."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence

@@ -21,7 +21,7 @@ DEFAULT_SHAPE = (4, 64)
 
 
 class Template(Pattern):
-    """A fixed piece of dataflow. Calling it builds that piece, unfused."""
+    """A pattern with a fixed subgraph. Calling it builds that subgraph, unfused."""
 
     def __init__(self, function: Function, examples: Example | Sequence[Example] = ()) -> None:
         functools.update_wrapper(self, function)
@@ -62,7 +62,7 @@ class Template(Pattern):
         }
 
     def _trace(self, function: Function) -> Trace:
-        # A keyword is traced as a number that nothing else has, and so is known wherever it lands.
+        # Each keyword is traced as a unique number, by which the matcher recognises it.
         markers = {name: (4099 + 2 * at) / 2**23 for at, name in enumerate(self.keywords)}
         operands = self.examples[0]
         try:

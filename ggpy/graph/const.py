@@ -19,7 +19,7 @@ CONST = structural("CONST", Kind.LEAF)
 
 
 class Const(Tensor):
-    """Fixed values."""
+    """A leaf with fixed values, and a buffer on each device that has used them."""
 
     __slots__ = ("_boolean", "_buffers", "_read", "_values")
 

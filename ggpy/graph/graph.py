@@ -42,7 +42,7 @@ class Graph:
 
 
 def with_limits(graph: Graph) -> Graph:
-    """Note what the ops and the updates ask of their values, before any op is decomposed."""
+    """Collect the limits that the ops and updates put on values, before any op is decomposed."""
     asked = [limit for node in topological(graph.roots) for limit in node.op.limits(node)]
     for state, value in graph.updates.items():
         asked += checks.preserved(f"the update of {state!r}", value, state.dtype)

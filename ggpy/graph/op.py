@@ -41,7 +41,7 @@ class Limit(NamedTuple):
     distinct: bool = False  # along the last `axes` axes
     axes: int = 1
     start: int = 0
-    fault: str | None = None  # for values that are no indices: the message, with {} for the value
+    fault: str | None = None  # the message if they are not indices, with {} for the value
 
 
 def _last_axis(node: Node) -> tuple[int, int]:
@@ -53,9 +53,9 @@ Decomposition = Callable[[Node], Node | tuple[Node, Node] | None]
 
 
 class Work(NamedTuple):
-    """What some steps come to together."""
+    """The total cost of several spans."""
 
-    steps: int
+    launches: int
     nbytes: float
     flops: float
     matmul_flops: float
@@ -69,7 +69,7 @@ class Alternative(NamedTuple):
 
 
 class Op(Generic[Arguments, Result]):
-    """An op. Calling it applies its shape rule, the decorated function, which builds the node."""
+    """Calling an op calls the decorated function, which checks shapes and builds the node."""
 
     def __init__(
         self,
@@ -102,11 +102,11 @@ class Op(Generic[Arguments, Result]):
         self.bound = bound
         self.decompose: Decomposition = lambda node: None
         self.alternative: Alternative | None = None
-        _NAMESAKES.setdefault(self.name, []).append(self)
+        _BY_NAME.setdefault(self.name, []).append(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By reference, as ops are compared by identity."""
-        return _declared, (self.__module__, self.name, _NAMESAKES[self.name].index(self))
+        return _declared, (self.__module__, self.name, _BY_NAME[self.name].index(self))
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self.build(*args, **kwargs)
@@ -124,12 +124,12 @@ AnyOp = Op[..., Any]
 
 OPS: dict[str, AnyOp] = {}
 """Every op that a backend can declare, by name."""
-_NAMESAKES: dict[str, list[AnyOp]] = {}  # all ops, in the order in which they were made
+_BY_NAME: dict[str, list[AnyOp]] = {}  # all ops, in the order in which they were made
 
 
 def _declared(module: str, name: str, place: int) -> AnyOp:
     importlib.import_module(module)
-    return _NAMESAKES[name][place]
+    return _BY_NAME[name][place]
 
 
 def op(kind: Kind, **traits: Any) -> Callable[[Callable[Arguments, Result]], Op[Arguments, Result]]:

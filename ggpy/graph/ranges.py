@@ -1,4 +1,4 @@
-"""What a graph shows of a tensor's values before it runs, so that checks can be left out."""
+"""Integer range analysis, which lets a plan skip the checks of values known to be in range."""
 
 import itertools
 import operator

@@ -47,7 +47,7 @@ class State(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the current values, and memory of its own."""
-        with self._still():
+        with self._locked():
             values = None if self.holder is None and self._host is None else self.read()
         traits = self.name, self.boolean, self.is_added_to_scores
         return _restored, (values, self.shape, self.dtype, *traits)
@@ -62,7 +62,7 @@ class State(Tensor):
         return backend in self._buffers
 
     def move_to(self, backend: Storage) -> None:
-        with self._still(backend):
+        with self._locked(backend):
             if self.holder is not backend:
                 values = self._host if self.holder is None else self.read()
                 if values is not None:
@@ -70,8 +70,8 @@ class State(Tensor):
                 self._host, self.holder = None, backend
 
     @contextlib.contextmanager
-    def _still(self, target: Storage | None = None) -> Iterator[None]:
-        """No other thread moves or changes it meanwhile. Locks are taken in a plan's order."""
+    def _locked(self, target: Storage | None = None) -> Iterator[None]:
+        """Keep other threads from moving or changing it. Locks are taken in `lock_order`."""
         while True:
             holder = self.holder
             with contextlib.ExitStack() as locks:
@@ -88,7 +88,7 @@ class State(Tensor):
         if layout is None:
             return self._indexed(self.read(), index)
         low, high = layout.bounds
-        with self._still():
+        with self._locked():
             part = layout._replace(offset=layout.offset - low).of(self._fetch(low, high))
         return part if layout.contiguous else part.copy()
 
@@ -101,7 +101,7 @@ class State(Tensor):
                 f"{who}: it is a mask that is added to scores, so write 0 and -inf, not booleans"
             )
         converted = dtypes.convert(who, given, self.dtype)
-        with self._still():
+        with self._locked():
             self._write(who, converted, index)
             if index is ...:
                 self.boolean |= given.dtype == bool

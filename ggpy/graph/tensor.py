@@ -73,7 +73,7 @@ class Tensor:
             return self
         return Tensor(self.op, self.shape, self.dtype, *inputs, **self.params)
 
-    # A view is a layout over a base that is no view, so chains of views never form.
+    # A view is a layout over a base that is not a view, so chains of views never form.
 
     @property
     def base(self) -> "Tensor":

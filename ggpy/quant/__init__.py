@@ -1,1 +1,4 @@
-"""Weight formats: their layouts, decoders and quantisers."""
+"""Quantised weight formats: block layouts, decoders, and conversion of whole arrays.
+
+Imports only `ggpy.errors`.
+"""

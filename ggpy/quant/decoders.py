@@ -1,4 +1,4 @@
-"""One decoder for each quantised format, shared by every backend and skeleton.
+"""One decoder for each quantised format, shared by every backend and kernel template.
 
 A format is a list of fields, in GGUF's order. A backend may lay the fields out as it likes, and
 supplies a `Reader` over one block. A decoder turns that into a group of 32 consecutive values.

@@ -42,9 +42,9 @@ Buffers = Callable[[Tensor], Buffer]
 
 @dataclass(frozen=True)
 class Rates:
-    """What the scheduler estimates costs with."""
+    """A device's speeds, for the scheduler's cost model."""
 
-    launch: float  # seconds that a step costs, however small
+    launch: float  # seconds that a launch costs, however small
     bandwidth: float  # bytes a second
     flops: float  # a second, outside matmuls
     matmul_flops: float
@@ -61,7 +61,7 @@ class Backend(abc.ABC):
     rates = Rates(launch=2e-6, bandwidth=10e9, flops=2e9, matmul_flops=20e9)
     description = ""
     hardware = ""
-    """What its tuning is stored under, if not the description. It must never change."""
+    """The key of its tuning file, if that is not the description. It must never change."""
     priority = 0
     """`backend=None` picks the highest; a negative one is used only by name."""
     host = False
@@ -79,7 +79,7 @@ class Backend(abc.ABC):
         self.name = name
         self.lock = threading.RLock()
         self.lock_order = next(_lock_orders)
-        """Whoever needs several backends' locks takes the newest first, as a fork does."""
+        """To avoid deadlock, several backends' locks are taken in this order, newest first."""
         self.claim_scratch: Callable[[int], None] = lambda nbytes: None
         """`record` calls this before it allocates memory of its own, which a budget may refuse."""
 

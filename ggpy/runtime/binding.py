@@ -1,4 +1,4 @@
-"""Giving the memory plan real buffers, and the steps to their backends to record."""
+"""Binding a schedule to its devices: allocating its buffers, and recording its spans for replay."""
 
 import itertools
 from collections import defaultdict
@@ -18,7 +18,7 @@ from ggpy.runtime.scheduled import STORE, TRANSFER, Schedule, ScheduledSpan
 
 
 class InputBlock:
-    """A backend's inputs side by side, so that one write brings them all."""
+    """A backend's inputs in one buffer, so that one transfer from the staging array fills all."""
 
     def __init__(
         self, backend: Backend, tensors: Sequence[Tensor], claim: Callable[[int], None]
@@ -55,29 +55,29 @@ class Bound:
     """A plan's buffers and recordings."""
 
     def __init__(self, schedule: Schedule, budget: Budget) -> None:
-        _, self.steps, self._places, memory, self._options = schedule
+        _, self.spans, self._places, memory, self._options = schedule
         self._memory = memory
         self.usage: dict[Backend, Usage] = defaultdict(Usage)
         self._charge(budget)
         self._arenas = {b: b.allocate(size) for b, size in memory.arena_sizes.items()}
         wanted: dict[Backend, dict[Tensor, None]] = {}
-        for step in self.steps:
-            inputs = (tensor for tensor in step.span.inputs if tensor.op is INPUT)
-            wanted.setdefault(self.backend_of(step), {}).update(dict.fromkeys(inputs))
+        for item in self.spans:
+            inputs = (tensor for tensor in item.span.inputs if tensor.op is INPUT)
+            wanted.setdefault(self.backend_of(item), {}).update(dict.fromkeys(inputs))
         self.blocks = {
             backend: InputBlock(backend, list(tensors), partial(self._claim, budget, backend))
             for backend, tensors in wanted.items()
             if tensors
         }
-        self.unchecked_calls = list(self.record(self.steps[: memory.unchecked_steps], budget))
-        self.calls = list(self.record(self.steps[memory.unchecked_steps :], budget))
+        self.unchecked_calls = list(self.record(self.spans[: memory.unchecked_spans], budget))
+        self.calls = list(self.record(self.spans[memory.unchecked_spans :], budget))
 
     def _charge(self, budget: Budget) -> None:
-        """All at once, so that a plan that cannot fit is refused before anything is loaded."""
-        for step in self.steps:
-            if step.span.node.op is not TRANSFER:
-                stored = (x for x in step.span.inputs if isinstance(x, Const) and x.literal is None)
-                self.usage[self.backend_of(step)].stored.update(dict.fromkeys(stored))
+        """Charge everything first, so that a plan that does not fit loads nothing."""
+        for item in self.spans:
+            if item.span.node.op is not TRANSFER:
+                stored = (x for x in item.span.inputs if isinstance(x, Const) and x.literal is None)
+                self.usage[self.backend_of(item)].stored.update(dict.fromkeys(stored))
         for x, backend in self._places.items():
             if isinstance(x, State):
                 self.usage[backend].stored[x] = None
@@ -95,29 +95,29 @@ class Bound:
             budget.charge(backend, {claim: nbytes})
             self.usage[backend].claims.append(claim)
 
-    def backend_of(self, step: ScheduledSpan) -> Backend:
-        return self._places[step.span.node]
+    def backend_of(self, item: ScheduledSpan) -> Backend:
+        return self._places[item.span.node]
 
     def buffer(self, backend: Backend, tensor: Tensor) -> Buffer:
-        home = self._memory.home(tensor)
-        if isinstance(home, Const | State):
-            return home.buffer(backend)
-        if home.op is INPUT:
-            return self.blocks[backend].part(home)
-        return self._arenas[backend].part(self._memory.offsets[home], tensor.nbytes)
+        owner = self._memory.owner(tensor)
+        if isinstance(owner, Const | State):
+            return owner.buffer(backend)
+        if owner.op is INPUT:
+            return self.blocks[backend].part(owner)
+        return self._arenas[backend].part(self._memory.offsets[owner], tensor.nbytes)
 
     def record(
-        self, steps: Sequence[ScheduledSpan], budget: Budget | None = None
+        self, spans: Sequence[ScheduledSpan], budget: Budget | None = None
     ) -> Iterator[Callable[[], None]]:
-        def segment(step: ScheduledSpan) -> Backend | ScheduledSpan:
-            return step if step.span.node.op is TRANSFER else self.backend_of(step)
+        def segment(item: ScheduledSpan) -> Backend | ScheduledSpan:
+            return item if item.span.node.op is TRANSFER else self.backend_of(item)
 
-        for key, group in itertools.groupby(steps, segment):
+        for key, group in itertools.groupby(spans, segment):
             if isinstance(key, ScheduledSpan):
                 yield self._transfer(key.span.node)
             else:
                 with key.lock:
-                    tasks = [task for step in group for task in self._tasks(key, step)]
+                    tasks = [task for item in group for task in self._tasks(key, item)]
                     usual = key.claim_scratch
                     key.claim_scratch = partial(self._claim, budget, key) if budget else usual
                     try:
@@ -131,11 +131,11 @@ class Bound:
         source, destination = self.buffer(sender, node.inputs[0]), self.buffer(receiver, node)
         return lambda: receiver.write(destination, sender.read(source))
 
-    def _tasks(self, backend: Backend, step: ScheduledSpan) -> Iterator[Task]:
-        for output in step.span.outputs:
+    def _tasks(self, backend: Backend, item: ScheduledSpan) -> Iterator[Task]:
+        for output in item.span.outputs:
             if output.op.overwrites or output.op is STORE:
                 old = output.inputs[0].base
-                if self._memory.home(old) is not self._memory.home(output):
+                if self._memory.owner(old) is not self._memory.owner(output):
                     yield Copy(self.buffer(backend, old), self.buffer(backend, output))
-        if step.kernel:
-            yield Run(step.span, step.kernel.build(step.span))
+        if item.kernel:
+            yield Run(item.span, item.kernel.build(item.span))

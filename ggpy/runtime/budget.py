@@ -2,7 +2,6 @@
 
 import gc
 import math
-import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -15,14 +14,6 @@ from ggpy.runtime import discovery
 from ggpy.runtime.backend import Backend
 from ggpy.system.forks import pause_for_forks
 
-_NUMBERED = re.compile(r"(.*?\.)?\d+(?=\.|$)")
-
-
-def layer_name(tensor: Tensor) -> str | None:
-    """A name up to its first number, as `blk.3`. The weights of one layer share a device."""
-    numbered = _NUMBERED.match(tensor.name or "")
-    return numbered[0] if numbered else tensor.name
-
 
 class NoRoomError(BackendError):
     """A charge that was refused. Nothing was allocated for it."""
@@ -31,7 +22,7 @@ class NoRoomError(BackendError):
 class Budget:
     """Made from `compile`'s arguments. Plans that are given the same one share its bytes.
 
-    Whatever takes memory is charged before it does, and until it is collected.
+    Memory is charged before it is allocated, and stays charged until its owner is collected.
     """
 
     def __init__(self, names: Any, budgets: Any = None, pin: Any = None) -> None:
@@ -47,9 +38,9 @@ class Budget:
         self.pins = {glob: self._named(name) for glob, name in pin.items()}
         for backend in (*self.backends, *self.pins.values()):
             pause_for_forks(backend.lock)
-        self.homes: dict[Tensor, Backend] | None = None  # of weights, if all plans must agree
+        self.homes: dict[Tensor, Backend] | None = None  # a device map for all plans to share
         self.make_room: Callable[[], None] = lambda: None  # drops what can be built again
-        self.advice = ""  # ends a refusal
+        self.advice = ""  # appended to an out-of-memory message
         self._charges: dict[Backend, weakref.WeakKeyDictionary[Any, int]]
         self._charges = defaultdict(weakref.WeakKeyDictionary)
 
@@ -58,7 +49,7 @@ class Budget:
         return next((x for x in self.backends if x.name == name), None) or discovery.backend(name)
 
     def pinned(self, tensor: Tensor) -> Backend | None:
-        """By the first glob that matches."""
+        """The backend of the first glob that matches its name."""
         pins = self.pins.items() if tensor.name else ()
         return next((b for glob, b in pins if fnmatchcase(str(tensor.name), glob)), None)
 

@@ -1,4 +1,4 @@
-"""What a span is expected to take: a launch, and then its bytes or its flops."""
+"""The cost model, a roofline: a span takes one launch, plus its bytes' or its flops' time."""
 
 import math
 from collections import defaultdict
@@ -21,9 +21,9 @@ def seconds(span: Span, kernel: Kernel | None, rates: Rates) -> float:
 
 
 def of_work(work: Work, rates: Rates) -> float:
-    """Some of its steps wait for memory, and others for arithmetic."""
+    """The times add up, since some of its spans are memory-bound and others compute-bound."""
     computing = work.flops / rates.flops + work.matmul_flops / rates.matmul_flops
-    return work.steps * rates.launch + work.nbytes / rates.bandwidth + computing
+    return work.launches * rates.launch + work.nbytes / rates.bandwidth + computing
 
 
 def traffic(span: Span) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +76,7 @@ def _survey() -> Iterator[Backend | Device]:
                 yield Device(f"{family}:{index}" if index else family, problem=str(error))
 
 
-def _ranked(found: Iterator[Backend | Device] | list[Backend | Device]) -> list[Backend]:
+def _ranked(found: Iterable[Backend | Device]) -> list[Backend]:
     return sorted((b for b in found if isinstance(b, Backend)), key=lambda b: -b.priority)
 
 

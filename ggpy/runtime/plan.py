@@ -37,7 +37,7 @@ class Plan:
         masks: Mapping[str, bool],
         single: bool,
     ) -> None:
-        self.steps: Sequence[ScheduledSpan] = schedule.steps
+        self.steps: Sequence[ScheduledSpan] = schedule.spans
         self.inputs = dict(inputs)
         self._bound = bound = Bound(schedule, budget)
         self._graph = schedule.graph
@@ -48,18 +48,20 @@ class Plan:
         self._locks = [backend.lock for backend in backends]
         self._inputs = Inputs(inputs, bound.blocks.values(), masks)
         self._outputs = [self._reader(tensor) for tensor in self._graph.outputs]
-        self._early: list[tuple[Limit, Reader]] = []
-        self._guards: list[tuple[Limit, Reader]] = []
-        self._late: list[tuple[Limit, Reader]] = []
-        computed = self._guards if self._graph.guards else self._late
+        self._input_checks: list[tuple[Limit, Reader]] = []
+        self._guard_checks: list[tuple[Limit, Reader]] = []
+        self._output_checks: list[tuple[Limit, Reader]] = []
+        computed = self._guard_checks if self._graph.guards else self._output_checks
         for limit in self._graph.limits:
             base = limit.values.base
             if isinstance(base, Const):
                 limits.check(limit, base.data)
             elif base.op is INPUT:
-                self._early.append((limit, _as_given(base)))
+                self._input_checks.append((limit, _as_given(base)))
             else:
-                (computed if base.inputs else self._early).append((limit, self._reader(base)))
+                (computed if base.inputs else self._input_checks).append(
+                    (limit, self._reader(base))
+                )
 
     def __repr__(self) -> str:
         inputs = ", ".join(self.inputs) or "nothing"
@@ -87,27 +89,27 @@ class Plan:
     def _replay(self, values: dict[str, Any], device: bool) -> list[Any]:
         self._lock()
         try:
-            for limit, read in self._early:
+            for limit, read in self._input_checks:
                 limits.check(limit, read(values, False))
             self._inputs.send(values)
             for call in self._bound.unchecked_calls:
                 call()
-            for limit, read in self._guards:
+            for limit, read in self._guard_checks:
                 limits.check(limit, read(values, False))
             for call in self._bound.calls:
                 call()
-            for limit, read in self._late:
+            for limit, read in self._output_checks:
                 limits.check(limit, read(values, False))
             return [read(values, device) for read in self._outputs]
         finally:
             self._unlock()
 
     def explain(self) -> str:
-        """Each step with its estimated time, each refused match, and what each device holds."""
+        """Each span with its estimated time, each refused match, and what each device holds."""
         return explain(self.steps, self._bound.usage)
 
     def to_dot(self) -> str:
-        """The graph for Graphviz: a coloured box for each step, with repeated layers folded."""
+        """The graph for Graphviz: a coloured box for each span, with repeated layers folded."""
         return to_dot(self.steps)
 
     def profile(
@@ -116,7 +118,7 @@ class Plan:
         inputs: Mapping[str, Any] | None = None,
         repeats: int = 10,
     ) -> Profile:
-        """Time each step, and write a Perfetto trace to `path`. States keep their values.
+        """Time each span, and write a Perfetto trace to `path`. States keep their values.
 
         Without `inputs` it runs on those of the last call, or on zeros.
         """
@@ -137,7 +139,7 @@ class Plan:
         return measured
 
     def _lock(self) -> None:
-        """Take the backends' locks with every state at home, from where none can then be moved."""
+        """Take the backends' locks, with every state on this plan's backend for it."""
         while True:
             for lock in self._locks:
                 lock.acquire()

@@ -26,7 +26,10 @@ class Refusal(NamedTuple):
 
 @dataclass(eq=False)
 class ScheduledSpan:
-    """One span, usually one kernel. A copy between buffers has the op CPY and no kernel."""
+    """An entry of `plan.steps`: a span with its backend, its kernel and the reasons for both.
+
+    A copy between buffers has the op CPY and no kernel.
+    """
 
     backend: str
     pattern: str | None
@@ -35,7 +38,7 @@ class ScheduledSpan:
     seconds: float = 0.0  # estimated
     unfused_seconds: float = 0.0
     note: str | None = None  # why it runs here, or runs at all
-    detour: str | None = None  # the part of that which says why it left its backend
+    detour: str | None = None  # why it fell back to another backend, if it did
     refusals: list[Refusal] = field(default_factory=list, repr=False)
     form: str | None = None  # of the recurrence whose output it computes
 
@@ -46,22 +49,23 @@ class ScheduledSpan:
 
 @dataclass
 class Memory:
-    """A computed value lies in a state, or at an offset in the arena of its backend."""
+    """Each computed value is stored in a state, or at an offset in its backend's arena."""
 
-    homes: dict[Tensor, Tensor] = field(default_factory=dict)  # whose memory a value takes over
+    owners: dict[Tensor, Tensor] = field(default_factory=dict)  # for a value computed in place
     offsets: dict[Tensor, int] = field(default_factory=dict)
     arena_sizes: dict[Backend, int] = field(default_factory=dict)
-    unchecked_steps: int = 0  # how many run before the guards are checked, and write to no state
+    unchecked_spans: int = 0  # how many run before `Graph.guards` are checked; none writes a state
 
-    def home(self, tensor: Tensor) -> Tensor:
-        return self.homes.get(tensor, tensor)
+    def owner(self, tensor: Tensor) -> Tensor:
+        """The tensor whose buffer this one uses."""
+        return self.owners.get(tensor, tensor)
 
 
 class Schedule(NamedTuple):
     """The result of the passes. `places` has the backend of each computed node and each state."""
 
     graph: Graph
-    steps: list[ScheduledSpan]
+    spans: list[ScheduledSpan]
     places: dict[Tensor, Backend]
     memory: Memory
     options: Options

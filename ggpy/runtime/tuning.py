@@ -27,7 +27,7 @@ _log = logging.getLogger("ggpy.tuning")
 
 
 class Workload(NamedTuple):
-    """A recurrence, but for its number of tokens."""
+    """A recurrence's op and shape, without its number of tokens."""
 
     op: str
     gates: str  # the names of the operands that have one value for each head
@@ -67,8 +67,8 @@ class Tuning:
     tiles: dict[str, float] = dataclasses.field(default_factory=dict)  # flops a second, by shape
 
     def seconds(self, node: Tensor, precision: str, form: str, estimated: float) -> float | None:
-        """A form's time. For a shape that was not measured, it is the estimate, corrected as that
-        of the nearest shape had to be. None if nothing like it was measured."""
+        """A form's time, or None if nothing like it was measured. For another shape, it is the
+        estimate times the ratio of measured to estimated time at the nearest shape."""
         if not any(known.op == node.op.name for known in self.curves):
             return None
         wanted, tokens = Workload.of(node, precision), node.shape[1]
@@ -91,7 +91,7 @@ def tuning_folder() -> Path:
 
 
 def _device(backend: Backend) -> str:
-    """Two cards of one kind share their measurements."""
+    """Two GPUs of one kind share their measurements."""
     return f"{backend.name.partition(':')[0]}: {backend.hardware or backend.description}"
 
 

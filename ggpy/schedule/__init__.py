@@ -1,1 +1,4 @@
-"""From a graph to a Plan: simplify, place, order, choose spans, plan memory."""
+"""The passes from a graph to a plan: simplify, place, order, choose spans, plan memory.
+
+`compile.py` runs them in turn. May import `runtime` and what is below it.
+"""

@@ -1,9 +1,9 @@
-"""Pass 4: which nodes run together.
+"""Pass 4, fusion: choose which nodes run together as one span.
 
-Every match of every pattern is priced, and the one that saves most is taken first. Those around a
-matmul or a recurrence go before all others: that launch is paid for anyway, so whatever joins it is
-free. A match that has lost nodes is grown again from what is left. A backend's conditions are asked
-last, since they may lower the span.
+The choice is greedy: every match of every pattern gets a cost estimate, and the one that saves
+most is taken first. Matches around a matmul or a recurrence go before all others, because that
+kernel is launched anyway. A match that has lost nodes to another is grown again from the rest.
+A backend's conditions are checked last, because they may have to lower the span.
 """
 
 import heapq
@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
     recompute: bool  # whether shared values are computed again, rather than written out
 
 
-class Price(NamedTuple):
+class Estimate(NamedTuple):
     span: Span
     owned: frozenset[Tensor]  # the span's other nodes are also computed elsewhere
     fused: float
@@ -56,9 +56,9 @@ def choose(
         for pattern in offered:
             chooser.seed(pattern, here, backend.max_span_nodes)
     while chooser.queue:
-        _, candidate, price = heapq.heappop(chooser.queue)
-        chooser.decide(candidate, price)
-    return chooser.steps()
+        _, candidate, estimate = heapq.heappop(chooser.queue)
+        chooser.decide(candidate, estimate)
+    return chooser.spans()
 
 
 class _Chooser:
@@ -74,61 +74,61 @@ class _Chooser:
         self.options = options
         self.results = {root.base for root in placement.graph.roots}
         self.kept = set(self.results)
-        # No span holds both a node that runs ahead of the checks and one that waits for them.
+        # No span mixes nodes that run before the index checks with nodes that run after.
         self.ahead = ahead_of_the_checks(placement.graph)
         self.ahead.update(
             x for x in nodes if x.kind is Kind.NEW_STATE and x.inputs[1] in self.ahead
         )
         sides = {x: (placement.places[x], x in self.ahead) for x in nodes}
         self.flow = Dataflow(nodes, self.kept, sides)
-        self.queue: list[tuple[tuple[float, ...], Candidate, Price]] = []
+        self.queue: list[tuple[tuple[float, ...], Candidate, Estimate]] = []
         self.ticket = itertools.count()
         self.tried: set[tuple[Pattern, Match | frozenset[Tensor]]] = set()
         self.refusals: dict[Tensor, dict[str, Refusal]] = defaultdict(dict)
-        self.step_of: dict[Tensor, ScheduledSpan] = {}
+        self.scheduled: dict[Tensor, ScheduledSpan] = {}
         for unit in self.flow.units():
-            self.step_of.update(dict.fromkeys(unit.nodes, self._unfused(unit.nodes)))
+            self.scheduled.update(dict.fromkeys(unit.nodes, self._unfused(unit.nodes)))
 
     def _unfused(self, nodes: list[Tensor]) -> ScheduledSpan:
         span = Span.unfused(nodes, self.options)
         if span.node.op is TRANSFER:
             rates = self.placement.forms.rates(self.placement.places[span.node])
-            step = self._step(None, span, None, cost.seconds(span, None, rates))
+            item = self._schedule(None, span, None, cost.seconds(span, None, rates))
             sender = self.placement.places[span.inputs[0]]
-            step.note = f"{span.node.nbytes:,} bytes from {sender.name}"
+            item.note = f"{span.node.nbytes:,} bytes from {sender.name}"
         else:
-            way = self.placement.choices[span.node].way
-            step = self._step(None, span, way.kernel, way.seconds)
-        step.unfused_seconds = step.seconds
-        return step
+            variant = self.placement.choices[span.node].variant
+            item = self._schedule(None, span, variant.kernel, variant.seconds)
+        item.unfused_seconds = item.seconds
+        return item
 
-    def _step(
+    def _schedule(
         self, pattern: str | None, span: Span, kernel: Kernel | None, seconds: float
     ) -> ScheduledSpan:
-        step = ScheduledSpan(self.placement.places[span.node].name, pattern, span, kernel, seconds)
-        step.detour = next(filter(None, map(self.placement.notes.get, span.nodes)), None)
-        notes = [step.detour]
+        item = ScheduledSpan(self.placement.places[span.node].name, pattern, span, kernel, seconds)
+        item.detour = next(filter(None, map(self.placement.notes.get, span.nodes)), None)
+        notes = [item.detour]
         for choice in filter(None, map(self.placement.choices.get, span.nodes)):
-            step.form = step.form or choice.way.form
+            item.form = item.form or choice.variant.form
             notes.append(choice.reason)
-        step.note = "; ".join(filter(None, notes)) or None
-        return step
+        item.note = "; ".join(filter(None, notes)) or None
+        return item
 
     def _kernels(self, pattern: Pattern, match: Match, seed: Tensor) -> list[Kernel]:
-        """The pattern's kernels, less those of another form than was chosen for a recurrence."""
+        """The pattern's kernels. Around a recurrence, only those of the form chosen for it."""
         recurrences = (x for x in match.nodes if x.kind is Kind.RECURRENCE)
-        forms = {None, *(self.placement.choices[x].way.form for x in recurrences)}
+        forms = {None, *(self.placement.choices[x].variant.form for x in recurrences)}
         return [x for x in self.offers[self.placement.places[seed]][pattern] if x.form in forms]
 
     def _seconds(self, span: Span, kernel: Kernel) -> float:
-        """A form takes what it takes alone, and then whatever fusion adds."""
+        """A recurrence costs its form's time alone, plus what the fused ops add."""
         rates = self.placement.forms.rates(self.placement.places[span.node])
         if kernel.form is None:
             return cost.seconds(span, kernel, rates)
         recurrence = span.nodes_of(Kind.RECURRENCE)[0]
         alone = Span.unfused(unit_of(recurrence), self.options)
         added = cost.seconds(span, None, rates) - cost.seconds(alone, None, rates)
-        return self.placement.choices[recurrence].way.seconds + max(added, 0)
+        return self.placement.choices[recurrence].variant.seconds + max(added, 0)
 
     def seed(self, pattern: Pattern, seeds: Iterable[Tensor], limit: int) -> None:
         covered: set[Tensor] = set()
@@ -150,15 +150,15 @@ class _Chooser:
                         self._offer(Candidate(pattern, kernel, match, True))
 
     def _offer(self, candidate: Candidate) -> None:
-        price = self._price(candidate)
-        backend = self.placement.places[price.span.node]
+        estimate = self._estimate(candidate)
+        backend = self.placement.places[estimate.span.node]
         preference = list(self.offers[backend]).index(candidate.pattern)
-        loss = round(price.fused - price.unfused, 15)
-        optional = not price.span.nodes_of(Kind.MATMUL, Kind.RECURRENCE)
+        loss = round(estimate.fused - estimate.unfused, 15)
+        optional = not estimate.span.nodes_of(Kind.MATMUL, Kind.RECURRENCE)
         rank = (optional, loss, preference, next(self.ticket))
-        heapq.heappush(self.queue, (rank, candidate, price))
+        heapq.heappush(self.queue, (rank, candidate, estimate))
 
-    def _price(self, candidate: Candidate) -> Price:
+    def _estimate(self, candidate: Candidate) -> Estimate:
         match, kernel = candidate.match, candidate.kernel
         nodes = self.flow.ordered(match.nodes)
         owned = match.nodes
@@ -168,10 +168,10 @@ class _Chooser:
         span = Span(nodes, outputs, self.options, None if kernel.general else match.binding)
         fused = self._seconds(span, kernel)
         apart = (x for x in nodes if x in owned and x.kind is not Kind.NEW_STATE)
-        return Price(span, owned, fused, sum(self.step_of[node].seconds for node in apart))
+        return Estimate(span, owned, fused, sum(self.scheduled[node].seconds for node in apart))
 
     def _recomputed(self, candidate: Candidate, nodes: Sequence[Tensor]) -> set[Tensor]:
-        """The nodes of a template's match that another step computes too, with their sources."""
+        """The nodes of a template's match that another span computes too, with their sources."""
         root = candidate.match.root
         again: set[Tensor] = set()
         assert root is not None
@@ -185,10 +185,10 @@ class _Chooser:
                 again.add(node)
         return again
 
-    def decide(self, candidate: Candidate, offered: Price) -> None:
+    def decide(self, candidate: Candidate, offered: Estimate) -> None:
         pattern, match = candidate.pattern, candidate.match
         if match.root in self.flow.claimed:
-            winner = self.step_of[match.root].pattern
+            winner = self.scheduled[match.root].pattern
             if winner != pattern.name:
                 self._refuse(candidate, offered, f"{winner} saves more on these nodes")
             return
@@ -196,24 +196,27 @@ class _Chooser:
             backend = self.placement.places[offered.span.node]
             self.seed(pattern, match.nodes, backend.max_span_nodes)
             return
-        price = self._price(candidate)
-        if (price.owned, price.span.outputs) != (offered.owned, offered.span.outputs):
+        estimate = self._estimate(candidate)
+        if (estimate.owned, estimate.span.outputs) != (offered.owned, offered.span.outputs):
             self._offer(candidate)
-        elif reason := self._objection(candidate, price) or self.flow.claim(price.owned):
-            self._refuse(candidate, price, reason)
+        elif reason := self._refusal(candidate, estimate) or self.flow.claim(estimate.owned):
+            self._refuse(candidate, estimate, reason)
             if pattern.open_ended and len(match.nodes) > 2:
                 self.seed(pattern, match.nodes, (len(match.nodes) + 1) // 2)
         else:
-            self._accept(candidate, price)
+            self._accept(candidate, estimate)
 
-    def _objection(self, candidate: Candidate, price: Price) -> str | None:
-        span = price.span
-        if price.fused > price.unfused:
-            return f"it would take {price.fused * 1e6:.1f} us (unfused {price.unfused * 1e6:.1f})"
-        if any(x.kind is Kind.RECURRENCE or x.op.overwrites for x in set(span.nodes) - price.owned):
+    def _refusal(self, candidate: Candidate, estimate: Estimate) -> str | None:
+        span = estimate.span
+        if estimate.fused > estimate.unfused:
+            fused, unfused = estimate.fused * 1e6, estimate.unfused * 1e6
+            return f"it would take {fused:.1f} us (unfused {unfused:.1f})"
+        if any(
+            x.kind is Kind.RECURRENCE or x.op.overwrites for x in set(span.nodes) - estimate.owned
+        ):
             return "it would have to change a state twice"
         if any(
-            x in self.flow.claimed and x not in self.step_of[x].span.outputs for x in span.inputs
+            x in self.flow.claimed and x not in self.scheduled[x].span.outputs for x in span.inputs
         ):
             return "it needs a value that stays inside another step"
         if span.binding and (
@@ -222,46 +225,46 @@ class _Chooser:
             return "its kernel takes only the template as written, with no views between the ops"
         return candidate.kernel.refusal(span)
 
-    def _refuse(self, candidate: Candidate, price: Price, reason: str) -> None:
+    def _refuse(self, candidate: Candidate, estimate: Estimate, reason: str) -> None:
         """Each node remembers its first refusal by each pattern, which is the largest."""
-        name, span = candidate.pattern.name, price.span
+        name, span = candidate.pattern.name, estimate.span
         heavy = span.nodes_of(Kind.RECURRENCE) or span.nodes_of(Kind.MATMUL)
         if (node := candidate.match.root) is None:
             node = heavy[0] if heavy else span.nodes[-1]
         self.refusals[node].setdefault(name, Refusal(name, tuple(span.ops), reason))
 
-    def _accept(self, candidate: Candidate, price: Price) -> None:
-        span = price.span
-        step = self._step(candidate.pattern.name, span, candidate.kernel, price.fused)
-        step.unfused_seconds = price.unfused
-        self.step_of.update(dict.fromkeys(price.owned, step))
-        if len(price.owned) < len(span.nodes):
+    def _accept(self, candidate: Candidate, estimate: Estimate) -> None:
+        span = estimate.span
+        item = self._schedule(candidate.pattern.name, span, candidate.kernel, estimate.fused)
+        item.unfused_seconds = estimate.unfused
+        self.scheduled.update(dict.fromkeys(estimate.owned, item))
+        if len(estimate.owned) < len(span.nodes):
             self.kept.update(span.inputs)  # a node that is computed twice is read from twice
 
-    def steps(self) -> list[ScheduledSpan]:
-        """The steps in order, less what recomputation has left without a reader."""
-        steps, needed = [], set(self.results)
+    def spans(self) -> list[ScheduledSpan]:
+        """The spans in order, without those that recomputation has made dead."""
+        spans, needed = [], set(self.results)
         for unit in reversed(self.flow.units()):
-            step = self.step_of[unit.nodes[0]]
-            if needed.isdisjoint(step.span.outputs):
+            item = self.scheduled[unit.nodes[0]]
+            if needed.isdisjoint(item.span.outputs):
                 continue
-            _trim(step, needed)
-            needed.update(step.span.inputs)
+            _trim(item, needed)
+            needed.update(item.span.inputs)
             refusals = (r for node in unit.nodes for r in self.refusals[node].values())
-            own = (step.pattern, tuple(step.ops))
-            step.refusals = [r for r in refusals if (r.pattern, r.ops) != own]
-            steps.append(step)
-        steps.reverse()
-        return sorted(steps, key=lambda step: step.span.node not in self.ahead)
+            own = (item.pattern, tuple(item.ops))
+            item.refusals = [r for r in refusals if (r.pattern, r.ops) != own]
+            spans.append(item)
+        spans.reverse()
+        return sorted(spans, key=lambda item: item.span.node not in self.ahead)
 
 
 def _peers(node: Tensor, seed: Tensor) -> bool:
     return node.kind is seed.kind is Kind.MATMUL or extent(node) == extent(seed)
 
 
-def _trim(step: ScheduledSpan, needed: Collection[Tensor]) -> None:
-    outputs = tuple(x for x in step.span.outputs if x in needed or x.op.overwrites)
-    if step.pattern and step.kernel and step.kernel.general and outputs != step.span.outputs:
-        trimmed = replace(step.span, outputs=outputs)
-        if step.kernel.refusal(trimmed) is None:
-            step.span = trimmed
+def _trim(item: ScheduledSpan, needed: Collection[Tensor]) -> None:
+    outputs = tuple(x for x in item.span.outputs if x in needed or x.op.overwrites)
+    if item.pattern and item.kernel and item.kernel.general and outputs != item.span.outputs:
+        trimmed = replace(item.span, outputs=outputs)
+        if item.kernel.refusal(trimmed) is None:
+            item.span = trimmed

@@ -50,10 +50,10 @@ def compile(
     its activations, or "exact". Whole layers fill the listed backends in turn, each up to its free
     memory and its bytes in `budgets`; `pin` puts tensors whose names match a glob on a given
     backend. `form` runs each recurrence "recurrent", "chunked" or "decomposed" where it can, in
-    place of the cheapest way.
+    place of the cheapest form.
     """
     budget = budgets if isinstance(budgets, Budget) else Budget(backend, budgets, pin)
-    # The plans that share a budget may each keep to some of its backends.
+    # Plans that share a budget may each use just some of its backends.
     backends = discovery.listed(backend) if budget is budgets else budget.backends
     options = _options(precision, threads, _form(form, backends))
     graph = _graph(outputs, updates or {})
@@ -68,11 +68,11 @@ def compile(
         if node.kind is Kind.NEW_STATE:
             placement.places[node] = placement.places[node.inputs[1]]
     used = dict.fromkeys([*backends, *placement.places.values()])
-    steps = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
+    spans = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
     graph, places = placement.graph, placement.places
-    memory = plan_memory(steps, graph, places)
-    steps += stores(graph, places, memory, options)
-    schedule = Schedule(graph, steps, places, memory, options)
+    memory = plan_memory(spans, graph, places)
+    spans += stores(graph, places, memory, options)
+    schedule = Schedule(graph, spans, places, memory, options)
     return Plan(schedule, budget, inputs, masks, single=isinstance(outputs, Tensor))
 
 
@@ -114,8 +114,8 @@ def _offers(
 ) -> dict[Backend, Offers]:
     """The patterns that each backend may use. The order breaks ties: the most specific first."""
     own = [own] if isinstance(own, Pattern) else list(own)
-    if strangers := [x for x in own if not isinstance(x, Pattern)]:
-        raise Error(f"compile: patterns are made by @gg.pattern; got {strangers[0]!r}")
+    if others := [x for x in own if not isinstance(x, Pattern)]:
+        raise Error(f"compile: patterns are made by @gg.pattern; got {others[0]!r}")
     offers = {}
     for backend in backends:
         declared = backend.registry.patterns

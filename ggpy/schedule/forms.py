@@ -1,4 +1,7 @@
-"""Which way an op runs: the cheapest of its backend's kernels and its own alternative."""
+"""Choosing how one op runs: by the cheapest of its kernels, or by its alternative in plain ops.
+
+A form names one such algorithm, as "recurrent" and "chunked" do for a recurrence.
+"""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -18,7 +21,7 @@ MARGIN = 1.03
 """How much quicker a later form must be, so that noise in the measurements chooses nothing."""
 
 
-class Way(NamedTuple):
+class Variant(NamedTuple):
     form: str | None
     kernel: Kernel | None  # None for the alternative
     seconds: float
@@ -26,8 +29,8 @@ class Way(NamedTuple):
 
 
 class Choice(NamedTuple):
-    way: Way
-    reason: str | None = None  # given where forms were in question
+    variant: Variant
+    reason: str | None = None  # set if there was a choice of forms
 
 
 class Forms:
@@ -46,62 +49,69 @@ class Forms:
         return self._tunings[backend]
 
     def choices(self, span: Span, backend: Backend) -> list[Choice] | str:
-        """The ways to run an unfused span, best first, or the reason why there is none."""
+        """The variants to run an unfused span, best first, or the reason why there is none."""
         key = (backend, span.signature)
         if (choices := self._choices.get(key)) is None:
             choices = self._choices[key] = self._ranked(span, backend)
         return choices
 
     def _ranked(self, span: Span, backend: Backend) -> list[Choice] | str:
-        ways, refusals = estimates(span, backend, self.rates(backend))
-        if not ways:
+        variants, refusals = estimates(span, backend, self.rates(backend))
+        if not variants:
             return [*refusals.values()][-1] if refusals else f"no kernel for {span.node.op.name}"
-        if len(ways) == 1 and ways[0].form is None:
-            return [Choice(ways[0])]
-        ways = [self._measured(way, span, backend) for way in ways]
+        if len(variants) == 1 and variants[0].form is None:
+            return [Choice(variants[0])]
+        variants = [self._measured(variant, span, backend) for variant in variants]
         forced = span.options.form
-        # A kernel takes in the row programs on both sides; beside plain ops they are steps apart.
+        # A kernel fuses with the row programs on both sides. A decomposition launches them too.
         amid_others = any(x.kind is not Kind.LEAF for x in span.inputs)
-        apart = 2 * self.rates(backend).launch * amid_others
+        extra_launches = 2 * self.rates(backend).launch * amid_others
 
-        def rank(way: Way) -> tuple[bool, float]:
-            passed_over = forced is not None and way.form != forced
-            seconds = way.seconds + apart * (way.form == DECOMPOSED)
-            return passed_over, seconds * (MARGIN if way.form and way is not ways[0] else 1)
+        def rank(variant: Variant) -> tuple[bool, float]:
+            not_forced = forced is not None and variant.form != forced
+            seconds = variant.seconds + extra_launches * (variant.form == DECOMPOSED)
+            return not_forced, seconds * (
+                MARGIN if variant.form and variant is not variants[0] else 1
+            )
 
-        return [Choice(way, _reason(way, ways, refusals, forced)) for way in sorted(ways, key=rank)]
+        return [
+            Choice(variant, _reason(variant, variants, refusals, forced))
+            for variant in sorted(variants, key=rank)
+        ]
 
-    def _measured(self, way: Way, span: Span, backend: Backend) -> Way:
-        if way.form is None:
-            return way
+    def _measured(self, variant: Variant, span: Span, backend: Backend) -> Variant:
+        if variant.form is None:
+            return variant
         known = self._tuning(backend)
-        seconds = known.seconds(span.node, span.options.precision, way.form, way.seconds)
-        return way if seconds is None else way._replace(seconds=seconds, measured=True)
+        seconds = known.seconds(span.node, span.options.precision, variant.form, variant.seconds)
+        return variant if seconds is None else variant._replace(seconds=seconds, measured=True)
 
 
 def estimates(
     span: Span, backend: Backend, rates: Rates
-) -> tuple[list[Way], dict[str | None, str]]:
-    """The ways that can run an unfused span, and why the other forms cannot."""
-    ways, refusals = [], {}
+) -> tuple[list[Variant], dict[str | None, str]]:
+    """The variants that can run an unfused span, and why the other forms cannot."""
+    variants, refusals = [], {}
     for kernel in backend.registry.ops.get(span.node.op, ()):
         if (refusal := kernel.refusal(span)) is None:
-            ways.append(Way(kernel.form, kernel, cost.seconds(span, kernel, rates)))
+            variants.append(Variant(kernel.form, kernel, cost.seconds(span, kernel, rates)))
         else:
             refusals[kernel.form] = refusal
-    # A kernel that names no form, such as the reference's, has not entered the contest.
-    open_contest = all(way.form for way in ways) or span.options.form == DECOMPOSED
-    if (alternative := span.node.op.alternative) and open_contest:
-        ways.append(Way(DECOMPOSED, None, cost.of_work(alternative.work(span.node), rates)))
-    return ways, refusals
+    # A kernel without a form, such as the reference's, always beats the alternative.
+    competes = all(variant.form for variant in variants) or span.options.form == DECOMPOSED
+    if (alternative := span.node.op.alternative) and competes:
+        variants.append(Variant(DECOMPOSED, None, cost.of_work(alternative.work(span.node), rates)))
+    return variants, refusals
 
 
 def _reason(
-    chosen: Way, ways: list[Way], refusals: dict[str | None, str], forced: str | None
+    chosen: Variant, variants: list[Variant], refusals: dict[str | None, str], forced: str | None
 ) -> str | None:
     if chosen.form is None:
         return None
-    times = [f"{way.form or 'its kernel'} {way.seconds * 1e6:.1f} us" for way in ways]
+    times = [
+        f"{variant.form or 'its kernel'} {variant.seconds * 1e6:.1f} us" for variant in variants
+    ]
     source = "measured" if chosen.measured else "estimated"
     refused = [f"{form or 'its kernel'} refused: {why}" for form, why in refusals.items()]
     asked = ", as asked" if chosen.form == forced else ""

@@ -1,4 +1,7 @@
-"""Pass 5: where every value lies. It comes last, so fusion can never clobber a live value."""
+"""Pass 5, memory planning: give every value a place in an arena, or in a state.
+
+It runs after fusion, so that a fused kernel can never overwrite a value that is still needed.
+"""
 
 import math
 from collections import defaultdict
@@ -15,26 +18,26 @@ from ggpy.runtime.scheduled import STORE, Memory, ScheduledSpan
 
 
 def plan_memory(
-    steps: Sequence[ScheduledSpan], graph: Graph, places: Mapping[Tensor, Backend]
+    spans: Sequence[ScheduledSpan], graph: Graph, places: Mapping[Tensor, Backend]
 ) -> Memory:
     last_read: dict[Tensor, float] = defaultdict(lambda: -1)
-    for at, step in enumerate(steps):
-        last_read.update(dict.fromkeys(step.span.inputs + step.span.outputs, at))
+    for at, item in enumerate(spans):
+        last_read.update(dict.fromkeys(item.span.inputs + item.span.outputs, at))
     results = (root.base for root in graph.roots if root.base.kind is not Kind.LEAF)
     last_read.update(dict.fromkeys(results, math.inf))
     guards = set(graph.guards)
-    guarding = (at for at, step in enumerate(steps, 1) if not guards.isdisjoint(step.span.outputs))
-    memory = Memory(unchecked_steps=max(guarding, default=0))
-    _work_in_place(memory, steps, graph, last_read)
-    _lay_out_arenas(memory, steps, places, last_read)
+    guarding = (at for at, item in enumerate(spans, 1) if not guards.isdisjoint(item.span.outputs))
+    memory = Memory(unchecked_spans=max(guarding, default=0))
+    _work_in_place(memory, spans, graph, last_read)
+    _lay_out_arenas(memory, spans, places, last_read)
     return memory
 
 
 def _work_in_place(
-    memory: Memory, steps: Sequence[ScheduledSpan], graph: Graph, last_read: Mapping[Tensor, float]
+    memory: Memory, spans: Sequence[ScheduledSpan], graph: Graph, last_read: Mapping[Tensor, float]
 ) -> None:
     """Let a value take over the memory of what it replaces, once nothing will read that again."""
-    destined: dict[Tensor, State] = {}
+    future_state: dict[Tensor, State] = {}
     for state, value in graph.updates.items():
         chain = [value.base]
         while chain[-1].op.overwrites:
@@ -44,24 +47,28 @@ def _work_in_place(
                 break
             chain.append(earlier)
         for tensor in chain:
-            destined.setdefault(tensor, state)
+            future_state.setdefault(tensor, state)
     taken: set[Tensor] = set()
-    for at, step in enumerate(steps):
-        for output in step.span.outputs:
-            state_to_be = destined.get(output) if at >= memory.unchecked_steps else None
+    for at, item in enumerate(spans):
+        for output in item.span.outputs:
+            state_of_output = future_state.get(output) if at >= memory.unchecked_spans else None
             if output.op.overwrites:
                 target = output.inputs[0].base
-                home = memory.home(target)
-                ours = home.kind is not Kind.LEAF or home is state_to_be
-                if ours and last_read[target] == at and _only_overwritten(step.span, output):
-                    memory.homes[output] = home
-                    taken.add(home)
+                owner = memory.owner(target)
+                ours = owner.kind is not Kind.LEAF or owner is state_of_output
+                if ours and last_read[target] == at and _only_overwritten(item.span, output):
+                    memory.owners[output] = owner
+                    taken.add(owner)
                     continue
-            if state_to_be is None or state_to_be in taken or last_read[state_to_be] >= at:
+            if (
+                state_of_output is None
+                or state_of_output in taken
+                or last_read[state_of_output] >= at
+            ):
                 continue
-            if graph.updates[state_to_be].base is output:
-                memory.homes[output] = state_to_be
-                taken.add(state_to_be)
+            if graph.updates[state_of_output].base is output:
+                memory.owners[output] = state_of_output
+                taken.add(state_of_output)
 
 
 def _only_overwritten(span: Span, output: Tensor) -> bool:
@@ -73,24 +80,24 @@ def _only_overwritten(span: Span, output: Tensor) -> bool:
 
 def _lay_out_arenas(
     memory: Memory,
-    steps: Sequence[ScheduledSpan],
+    spans: Sequence[ScheduledSpan],
     places: Mapping[Tensor, Backend],
     last_read: Mapping[Tensor, float],
 ) -> None:
-    death: dict[Tensor, float] = defaultdict(lambda: -1)
-    for step in steps:
-        for output in step.span.outputs:
-            death[memory.home(output)] = max(death[memory.home(output)], last_read[output])
-    dying = defaultdict(list)
+    last_use: dict[Tensor, float] = defaultdict(lambda: -1)
+    for item in spans:
+        for output in item.span.outputs:
+            last_use[memory.owner(output)] = max(last_use[memory.owner(output)], last_read[output])
+    freed_after = defaultdict(list)
     arenas: dict[Backend, Arena] = {}
-    for at, step in enumerate(steps):
-        for output in step.span.outputs:
-            if output not in memory.homes:
+    for at, item in enumerate(spans):
+        for output in item.span.outputs:
+            if output not in memory.owners:
                 backend = places[output]
                 arena = arenas.setdefault(backend, Arena(backend.alignment))
                 memory.offsets[output] = arena.take(output.nbytes + backend.guard)
-                dying[death[output]].append(output)
-        for tensor in dying.pop(at, ()):
+                freed_after[last_use[output]].append(output)
+        for tensor in freed_after.pop(at, ()):
             backend = places[tensor]
             arenas[backend].give_back(memory.offsets[tensor], tensor.nbytes + backend.guard)
     memory.arena_sizes = {backend: arena.size for backend, arena in arenas.items()}
@@ -104,10 +111,10 @@ def stores(
     Each is entered in `places` and `memory`.
     """
     for state, value in graph.updates.items():
-        if memory.home(value.base) is not state:
+        if memory.owner(value.base) is not state:
             node = Tensor(STORE, state.shape, state.dtype, value)
             backend = places[node] = places[state]
-            memory.homes[node] = state
+            memory.owners[node] = state
             seconds = backend.rates.launch + 2 * state.nbytes / backend.rates.bandwidth
             span = Span.unfused([node], options)
             yield ScheduledSpan(backend.name, None, span, None, seconds, seconds, "stores a state")

@@ -1,4 +1,4 @@
-"""Pass 3: a running order that depends on dataflow alone, and keeps related nodes close."""
+"""Pass 3, ordering: a running order that depends on dataflow alone, with related nodes close."""
 
 from collections import defaultdict
 
@@ -12,9 +12,10 @@ Key = tuple[int, int]
 
 
 def running_order(graph: Graph) -> list[Tensor]:
-    """The computed nodes: those of the deepest result depth first, and each other result's as
-    soon as they can run. A state's update thus stays beside its layer, after the state's readers.
-    All that the graph's guards need comes first.
+    """The computed nodes in order. Whatever the graph's guards need comes first.
+
+    The deepest result is visited depth first, and each other result's nodes run as soon as they
+    can. A state's update therefore stays beside its layer, after the state's readers.
     """
     everything = topological(graph.roots)
     depth: dict[Tensor, int] = {}

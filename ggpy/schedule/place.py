@@ -1,8 +1,12 @@
-"""Pass 2: a backend for every node, and a kernel there or a decomposition."""
+"""Pass 2, placement: give every node a backend, and a kernel or a decomposition there.
+
+Where a node reads a value from another backend, this pass inserts a copy.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ggpy.errors import BackendError
 from ggpy.fusion.span import Options, Span
@@ -16,16 +20,15 @@ from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.budget import Budget
+from ggpy.runtime.device_map import Layers, computed, levels, margin, stored_inputs
 from ggpy.runtime.discovery import host_backends
 from ggpy.runtime.scheduled import TRANSFER
 from ggpy.schedule.forms import DECOMPOSED, Choice, Forms
-from ggpy.schedule.layers import Layers, levels, margin, stored_inputs
 
-_ARENA_AND_SCRATCH = 2  # times the bytes of the values that live at once
+_ARENA_AND_SCRATCH = 2  # working memory, as a multiple of the peak bytes of live values
 
 
-@dataclass(frozen=True)
-class Devices:
+class Devices(NamedTuple):
     """Where the caller lets nodes run."""
 
     backends: Sequence[Backend]
@@ -38,7 +41,7 @@ class Placement:
     graph: Graph
     forms: Forms
     places: dict[Tensor, Backend] = field(default_factory=dict)  # computed nodes and states
-    notes: dict[Tensor, str] = field(default_factory=dict)  # why a node left its backend
+    notes: dict[Tensor, str] = field(default_factory=dict)  # why a node fell back or was moved
     choices: dict[Tensor, Choice] = field(default_factory=dict)  # how each node would run alone
 
 
@@ -51,7 +54,7 @@ def place(graph: Graph, devices: Devices, options: Options) -> Placement:
         placed[x] = placer.place(node, preferred.get(x, first))
     graph = graph.with_roots(placed.__getitem__)
     if len(set(placer.places.values())) > 1:
-        placer.keep_copies_few(topological(graph.roots))
+        placer.minimise_copies(topological(graph.roots))
     return placer.with_transfers(graph)
 
 
@@ -60,15 +63,15 @@ def _preferences(order: Sequence[Tensor], devices: Devices) -> dict[Tensor, Back
     budget = devices.budget
     if devices.backends != budget.backends or (len(budget.backends) == 1 and not budget.pins):
         return {}
-    nodes = [x for x in order if x.kind not in (Kind.LEAF, Kind.VIEW)]
-    homes = budget.homes
-    if homes is None:
+    nodes = computed(order)
+    device_map = budget.homes
+    if device_map is None:
         layers = Layers(nodes)
         working = _ARENA_AND_SCRATCH * layers.working_bytes
-        homes, _ = layers.split(budget, lambda room: working + margin(room))
-    homes = {x: home for x, home in homes.items() if isinstance(x, Const)}
-    used = [x for x in budget.backends if x in homes.values()] or budget.backends
-    level = levels(nodes, {x: used.index(home) for x, home in homes.items()})
+        device_map, _ = layers.split(budget, lambda room: working + margin(room))
+    device_map = {x: backend for x, backend in device_map.items() if isinstance(x, Const)}
+    used = [x for x in budget.backends if x in device_map.values()] or budget.backends
+    level = levels(nodes, {x: used.index(backend) for x, backend in device_map.items()})
     found: dict[Tensor, Backend] = {}
     for node in nodes:
         stored = sorted(stored_inputs(node), key=lambda x: -x.nbytes)
@@ -83,6 +86,7 @@ def _preferences(order: Sequence[Tensor], devices: Devices) -> dict[Tensor, Back
 
 
 def unit_of(node: Tensor) -> tuple[Tensor, ...]:
+    """The nodes that always run together: a recurrence has its new state with it."""
     return (node, new_state(node)) if node.kind is Kind.RECURRENCE else (node,)
 
 
@@ -104,9 +108,6 @@ class _Placer:
                 return self.decomposed_states[node.inputs[1]]
             self.places[node] = self.places[node.inputs[1]]
             return node
-        return self._settle(node, preferred)
-
-    def _settle(self, node: Tensor, preferred: Backend) -> Tensor:
         reasons: list[str] = []
         for backend in self._backends(preferred):
             result = self._placed(node, backend)
@@ -132,7 +133,7 @@ class _Placer:
             return f"no kernels for {node.op.name} of integers" if result is None else result
         choices = self.forms.choices(Span.unfused(unit_of(node), self.options), backend)
         for choice in () if isinstance(choices, str) else choices:
-            if choice.way.kernel:
+            if choice.variant.kernel:
                 self.places[node], self.choices[node] = backend, choice
                 return node
             assert node.op.alternative
@@ -153,8 +154,8 @@ class _Placer:
             return None
         roots = results if isinstance(results, tuple) else (results,)
         done = {source: source for x in node.inputs for source in (x, x.base)}
-        for piece in topological(roots, stop=done):
-            part = rebuilt(piece, [done[source] for source in piece.inputs])
+        for original in topological(roots, stop=done):
+            part = rebuilt(original, [done[source] for source in original.inputs])
             if part.kind is Kind.NEW_STATE:
                 part = self.place(part, backend)
             elif part.kind not in (Kind.LEAF, Kind.VIEW):
@@ -162,16 +163,16 @@ class _Placer:
                 if isinstance(placed, str):
                     return None
                 part = placed
-            done[piece] = part
+            done[original] = part
         out = done[roots[0]]
         if len(roots) > 1:
             self.decomposed_states[out] = done[roots[1]]
         if choice and (last := self.choices.get(out.base)):
             reason = f"{node.op.name} {choice.reason}"
-            self.choices[out.base] = Choice(last.way._replace(form=DECOMPOSED), reason)
+            self.choices[out.base] = Choice(last.variant._replace(form=DECOMPOSED), reason)
         return out
 
-    def keep_copies_few(self, order: list[Tensor]) -> None:
+    def minimise_copies(self, order: list[Tensor]) -> None:
         """Move a cheap node over to the backend of all its readers, if that saves a copy."""
         places, readers = self.places, defaultdict(list)
         for node in filter(places.__contains__, order):
@@ -202,7 +203,7 @@ class _Placer:
         done: dict[Tensor, Tensor] = {}
         copies: dict[tuple[Tensor, Backend], Tensor] = {}
 
-        def brought(x: Tensor, backend: Backend) -> Tensor:
+        def on_backend(x: Tensor, backend: Backend) -> Tensor:
             if isinstance(x.base, State):
                 places.setdefault(x.base, backend)
             if places.get(x.base, backend) is backend:
@@ -215,7 +216,9 @@ class _Placer:
         for tensor in topological(graph.roots):
             inputs = [done[source] for source in tensor.inputs]
             if backend := self.places.get(tensor):
-                node = done[tensor] = tensor.with_inputs(tuple(brought(x, backend) for x in inputs))
+                node = done[tensor] = tensor.with_inputs(
+                    tuple(on_backend(x, backend) for x in inputs)
+                )
                 places[node] = backend
                 if tensor in self.notes:
                     result.notes[node] = self.notes[tensor]
@@ -227,8 +230,8 @@ class _Placer:
         first = self.devices.backends[0]
         updates = {}
         for state, value in graph.updates.items():
-            home = places.setdefault(state, places.get(value.base, first))
-            updates[state] = brought(value, home)
+            backend = places.setdefault(state, places.get(value.base, first))
+            updates[state] = on_backend(value, backend)
         for root in graph.roots:
             if isinstance(root.base, State):
                 places.setdefault(root.base, first)

@@ -1,7 +1,7 @@
-"""Pass 1: a graph with nothing computed twice, nothing empty, and results in buffers.
+"""Pass 1, simplification: merge equal nodes, drop empty ones, and put results in buffers.
 
 Dead nodes need no pass, since every walk starts from the results. Chains of views are folded as
-they are written, and a matmul's batch axes are its rows already.
+they are written, and a matmul already treats its batch axes as rows.
 """
 
 from collections.abc import Hashable

@@ -1,1 +1,4 @@
-"""What ggpy needs of the operating system: safe writes, mapped files, forks and Ctrl-C."""
+"""Operating-system services: atomic writes, mapped files, forks and Ctrl-C.
+
+Imports only `ggpy.errors`.
+"""

@@ -1,4 +1,4 @@
-"""Where ggpy caches files, and writing a file whole or not at all, never over another kind."""
+"""ggpy's cache folder, and atomic writes that never replace a file of another kind."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""Keeping a forked child from finding a lock held for ever, by a thread that it does not have."""
+"""Fork safety: a child process must not inherit a lock that another thread holds."""
 
 # A fork takes the locks of modules that were imported later first. A thread that it waits for may
 # need those of this one, and of `logging`, which it imports.
@@ -22,7 +22,7 @@ else:
             return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
-_FIRST_PATIENCE = 0.05  # seconds
+_FIRST_TIMEOUT = 0.05  # seconds
 
 _locks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _forking = threading.local()
@@ -34,19 +34,19 @@ def pause_for_forks(lock: Any) -> None:
 
 
 def _take_all() -> None:
-    """A lock that does not come may have a holder who needs one of ours, so it goes first next."""
+    """Take every lock. After a timeout, which may be a deadlock, retry with that lock first."""
     held = _forking.held = []
     first: list[Any] = []
-    patience = _FIRST_PATIENCE
+    timeout = _FIRST_TIMEOUT
     while True:
         newest_first = (reference() for reference in reversed(_locks.valuerefs()))
         wanted = [x for x in dict.fromkeys([*first, *newest_first]) if x and x not in held]
         if not wanted:  # nor was one made while we waited
             return
         for lock in wanted:
-            if not lock.acquire(timeout=patience if held else -1):
+            if not lock.acquire(timeout=timeout if held else -1):
                 _release_all()
-                first, patience = [lock, *first], 2 * patience
+                first, timeout = [lock, *first], 2 * timeout
                 break
             held.append(lock)
 

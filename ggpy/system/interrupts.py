@@ -1,4 +1,4 @@
-"""Making Ctrl-C wait until a change is whole."""
+"""Deferring Ctrl-C until a change is complete."""
 
 import importlib
 import threading

@@ -1,4 +1,4 @@
-"""Mapped files: noticing that one has changed, and letting go of its pages."""
+"""Memory-mapped files: detecting that one has changed, and releasing its pages."""
 
 import contextlib
 import mmap
@@ -35,7 +35,7 @@ class MappedFile(mmap.mmap):
         _live[id(self)] = self
 
     def check(self) -> None:
-        """Call this before reading, as a page that is gone ends the process, and again after."""
+        """Call this before a read, since a truncated file raises SIGBUS, and again after it."""
         if self._is_changed or self._differs():
             self._is_changed = True
             raise FileError(

@@ -1,4 +1,4 @@
-"""Temporary files that do not outlast a killed writer for good.
+"""Temporary files that are cleaned up even if their writer is killed.
 
 Each has an empty lock file beside it, which its writer holds, and which the system frees however
 the writer ends. The next writer in that folder removes those that nobody holds.

@@ -1,4 +1,7 @@
-"""The pattern library. Defining a pattern registers nothing; backends declare those they fuse."""
+"""The pattern library. Defining a pattern registers nothing; backends declare those they fuse.
+
+May import `ggpy`, but no backend.
+"""
 
 from ggpy_patterns.named import add_mul, key_adjust, lerp, norm_mul, norm_mul_add, rwkv_rk
 from ggpy_patterns.programs import matmul_program, recurrence_program, row_program

@@ -1,6 +1,6 @@
 """The open-ended patterns: the rules by which each grows from its seed.
 
-The rules are quick, and need not be complete: a region that a backend cannot generate is refused,
+The rules are cheap, and may be too generous: a region that a backend cannot generate is refused,
 and a smaller one is tried.
 """
 
@@ -19,8 +19,8 @@ from ggpy.graph.tensor import Tensor
 
 POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
 
-SMALL_MATMUL_DEPTH = 512
-"""The longest weight row that a recurrence program multiplies by itself."""
+SMALL_MATMUL_K = 512
+"""The largest K of a matmul that a recurrence program takes in."""
 MOST_MATMULS = 16
 """More in one launch would gain little, and leave the span no room for the ops around them."""
 MOST_BYTES_WAITING = 1 << 20
@@ -45,7 +45,7 @@ class Domain:
 
     def fits_recomputed(self, node: Tensor) -> bool:
         """Also any node that only this region needs: it is computed wherever it is read."""
-        return self.fits(node) or (node.kind in POINTWISE and self.region.alone_needs(node))
+        return self.fits(node) or (node.kind in POINTWISE and self.region.is_only_user(node))
 
     def _settled_width(self) -> int | None:
         if self.width is None:
@@ -83,7 +83,7 @@ def row_program(region: Region) -> Iterator[Match]:
 
 
 def _can_wait(flow: Dataflow, node: Tensor) -> bool:
-    """Running later keeps alive what the values are moved from, which a launch is not worth."""
+    """Delaying a store keeps its sources alive. One launch is not worth that for large ones."""
     sources = flow.producers[node]
     for _ in range(4):
         if sum(x.nbytes for x in sources) > MOST_BYTES_WAITING:
@@ -107,7 +107,7 @@ def _only_stored(flow: Dataflow, node: Tensor) -> bool:
 
 @open_pattern(Kind.MATMUL)
 def matmul_program(region: Region) -> Iterator[Match]:
-    """Independent matmuls, with a row program before them and elementwise ops after."""
+    """Independent matmuls, with a row program as prologue and elementwise ops as epilogue."""
     flow, seed = region.flow, region.seed
     matmuls = [seed]
     if seed.inputs[0].ndim == 2 or seed.op is mul_mat_id:
@@ -141,7 +141,7 @@ def _grow_prologue(region: Region, matmul: Tensor) -> None:
 
 
 def _alike(flow: Dataflow, seed: Tensor, node: Tensor) -> bool:
-    """Whether a node can be launched beside a matmul. Equal depths make them independent."""
+    """Whether two matmuls can share a launch. Equal graph depth implies independence."""
     if flow.depth[node] != flow.depth[seed] or node.op is not seed.op:
         return False
     if node.inputs[0].ndim != seed.inputs[0].ndim:
@@ -150,7 +150,7 @@ def _alike(flow: Dataflow, seed: Tensor, node: Tensor) -> bool:
 
 
 def _ends_a_matmul(flow: Dataflow, node: Tensor) -> bool:
-    """Whether the node can follow an earlier matmul, where it is computed only once."""
+    """Whether the node fits an earlier matmul's epilogue, where it is computed only once."""
     stack, seen = [node], {node}
     while stack and len(seen) < 32:
         current = stack.pop()
@@ -177,7 +177,7 @@ def recurrence_program(region: Region) -> Iterator[Match]:
     def per_head(node: Tensor) -> bool:
         """What several heads share, such as a gate or a key, is computed by each of them."""
         whole_heads = node.kind is Kind.ROW and node.op.rows(node)[1] == domain.width
-        return (whole_heads or node.kind in POINTWISE) and region.alone_needs(node)
+        return (whole_heads or node.kind in POINTWISE) and region.is_only_user(node)
 
     region.grow(region.nodes, flow.producers.__getitem__, per_head)
     yield region.snapshot()
@@ -186,7 +186,7 @@ def recurrence_program(region: Region) -> Iterator[Match]:
         if node.kind is not Kind.MATMUL or node.size != domain.size:
             return False
         w, x = node.inputs[:2]
-        narrow = w.ndim == 2 and w.shape[1] <= min(SMALL_MATMUL_DEPTH, w.shape[0] - 1)
+        narrow = w.ndim == 2 and w.shape[1] <= min(SMALL_MATMUL_K, w.shape[0] - 1)
         return narrow and w.dtype in dtypes.PLAIN and x.base not in region
 
     region.grow(region.nodes, flow.producers.__getitem__, small)

@@ -1,4 +1,4 @@
-"""The pattern of a router: the best few scores of each row, and weights made from them."""
+"""The pattern of an MoE router: each row's top-k scores, and the weights made from them."""
 
 from collections.abc import Iterator
 

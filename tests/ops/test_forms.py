@@ -40,7 +40,7 @@ def test_a_backend_of_primitives_runs_every_op(name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_op_is_one_step_that_gives_the_reference(name, backend):
+def test_an_op_is_one_span_that_gives_the_reference(name, backend):
     plan = assert_gives_the_reference(name, backend)
     assert {step.backend for step in plan.steps} == {backend}
     assert len(plan.steps) == 1 or name in SEVERAL_STEPS

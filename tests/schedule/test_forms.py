@@ -23,7 +23,7 @@ takes 300 us at every length."""
 
 
 @pytest.fixture
-def card(tmp_path, monkeypatch):
+def gpu(tmp_path, monkeypatch):
     """The CUDA backend's choices, with a folder of measurements that starts empty."""
     monkeypatch.setenv("GGPY_TUNING_DIR", str(tmp_path))
     return Planner("cuda", CudaBackend)
@@ -66,8 +66,8 @@ def test_the_cheapest_of_an_ops_kernels_runs():
     assert picked == [0, 0, 1]
 
 
-def test_unmeasured_the_form_changes_once_and_the_spans_never(card):
-    plans = [gg.compile(layers(2**power, heads=32, size=128), card) for power in range(13)]
+def test_unmeasured_the_form_changes_once_and_the_spans_never(gpu):
+    plans = [gg.compile(layers(2**power, heads=32, size=128), gpu) for power in range(13)]
     forms = [form for plan in plans for form in forms_of(plan)]
     assert (forms[0], forms[-1]) == ("recurrent", "chunked")
     assert sum(a != b for a, b in pairwise(forms)) == 1
@@ -75,11 +75,11 @@ def test_unmeasured_the_form_changes_once_and_the_spans_never(card):
     assert "chunked (estimated: recurrent " in plans[-1].explain()
 
 
-def test_a_decomposition_that_loses_is_priced_once_and_never_built(card, monkeypatch):
+def test_a_decomposition_that_loses_is_priced_once_and_never_built(gpu, monkeypatch):
     priced, work = [], gg.gated_delta_net.alternative.work
     watched = Alternative(lambda node: pytest.fail("built"), lambda x: priced.append(x) or work(x))
     monkeypatch.setattr(gg.gated_delta_net, "alternative", watched)
-    assert forms_of(gg.compile(layers(512, count=20), card)) == ["chunked"] * 20
+    assert forms_of(gg.compile(layers(512, count=20), gpu)) == ["chunked"] * 20
     assert len(priced) == 2  # the first layer reads an input, and the others a result
 
 
@@ -88,8 +88,8 @@ def test_the_reference_never_decomposes_unasked():
     assert ["GATED_DELTA_NET"] in [step.ops for step in plan.steps]
 
 
-def test_a_form_that_cannot_run_gives_way_and_says_why(card):
-    plan = gg.compile(layers(2, size=160), card, form="chunked")
+def test_a_form_that_cannot_run_gives_way_and_says_why(gpu):
+    plan = gg.compile(layers(2, size=160), gpu, form="chunked")
     assert forms_of(plan) == ["recurrent"]
     assert "chunked refused: heads larger than 128" in plan.explain()
 
@@ -99,38 +99,38 @@ def test_an_unknown_form_is_an_error():
         gg.compile(layers(2), "numpy", form="quick")
 
 
-def test_stored_times_decide_between_the_measured_lengths(card):
-    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
-    forms = [chosen(card, tokens) for tokens in (1, 38, 45, 500, 700)]
+def test_stored_times_decide_between_the_measured_lengths(gpu):
+    tuning.path_of(gpu).write_bytes(SAMPLE.read_bytes())
+    forms = [chosen(gpu, tokens) for tokens in (1, 38, 45, 500, 700)]
     assert forms == ["recurrent", "recurrent", "chunked", "chunked", "decomposed"]
-    assert "measured: recurrent 64.0 us, chunked 52.0 us" in gg.compile(layers(64), card).explain()
+    assert "measured: recurrent 64.0 us, chunked 52.0 us" in gg.compile(layers(64), gpu).explain()
 
 
-def test_stored_times_correct_nearby_shapes_and_no_other_rule(card):
-    assert chosen(card, 1024, heads=5) == "chunked"
-    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
-    assert chosen(card, 1024, heads=5) == "decomposed"
-    assert chosen(card, 1024, channels=16) == "chunked"
+def test_stored_times_correct_nearby_shapes_and_no_other_rule(gpu):
+    assert chosen(gpu, 1024, heads=5) == "chunked"
+    tuning.path_of(gpu).write_bytes(SAMPLE.read_bytes())
+    assert chosen(gpu, 1024, heads=5) == "decomposed"
+    assert chosen(gpu, 1024, channels=16) == "chunked"
 
 
-def test_plain_ops_must_also_win_back_the_fusion_that_they_lose(card):
-    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
+def test_plain_ops_must_also_win_back_the_fusion_that_they_lose(gpu):
+    tuning.path_of(gpu).write_bytes(SAMPLE.read_bytes())
     tokens = 566  # chunked takes 303 us, and two launches 6
     x, gate = gg.input("x", (1, tokens, 4, 16)), gg.input("gate", (1, tokens, 4, 1))
     alone, _ = gg.gated_delta_net(x, x, x, gate, gate, gg.input("state", (1, 4, 16, 16)))
-    assert forms_of(gg.compile(alone, card)) == forms_of(gg.compile(alone, card, form="decomposed"))
-    assert chosen(card, tokens) == "chunked"
+    assert forms_of(gg.compile(alone, gpu)) == forms_of(gg.compile(alone, gpu, form="decomposed"))
+    assert chosen(gpu, tokens) == "chunked"
 
 
-def test_stored_rates_price_the_steps(card):
-    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
-    (step,) = gg.compile(-gg.input("x", 1), card).steps
+def test_stored_rates_price_the_spans(gpu):
+    tuning.path_of(gpu).write_bytes(SAMPLE.read_bytes())
+    (step,) = gg.compile(-gg.input("x", 1), gpu).steps
     assert step.seconds == pytest.approx(3e-6, rel=1e-3)
 
 
-def test_what_is_saved_is_the_kept_format(card):
-    tuning.path_of(card).write_bytes(SAMPLE.read_bytes())
-    saved = json.loads(tuning.save(card, tuning.load(card)).read_text())
+def test_what_is_saved_is_the_kept_format(gpu):
+    tuning.path_of(gpu).write_bytes(SAMPLE.read_bytes())
+    saved = json.loads(tuning.save(gpu, tuning.load(gpu)).read_text())
     assert saved | {"device": ""} == json.loads(SAMPLE.read_text()) | {"device": ""}
 
 
@@ -142,11 +142,11 @@ def test_a_devices_file_keeps_its_name_whatever_its_description(monkeypatch):
     assert tuning.path_of(device).name == f"cpu-portable-x-6-{digest}.json"
 
 
-def test_each_kind_of_device_has_its_own_file(card):
+def test_each_kind_of_device_has_its_own_file(gpu):
     twin, other = Planner("cuda:1", CudaBackend), Planner("cuda:2", CudaBackend)
-    other.description = "../another card"
-    assert tuning.path_of(card) == tuning.path_of(twin) != tuning.path_of(other)
-    assert tuning.path_of(other).parent == tuning.path_of(card).parent
+    other.description = "../another gpu"
+    assert tuning.path_of(gpu) == tuning.path_of(twin) != tuning.path_of(other)
+    assert tuning.path_of(other).parent == tuning.path_of(gpu).parent
 
 
 @pytest.mark.parametrize(
@@ -163,10 +163,10 @@ def test_each_kind_of_device_has_its_own_file(card):
         lambda text: text.replace('"points"', '"dots"'),
     ],
 )
-def test_a_damaged_file_is_ignored_with_one_notice(card, caplog, damage):
-    tuning.path_of(card).write_text(damage(SAMPLE.read_text()))
+def test_a_damaged_file_is_ignored_with_one_notice(gpu, caplog, damage):
+    tuning.path_of(gpu).write_text(damage(SAMPLE.read_text()))
     with caplog.at_level(logging.WARNING, "ggpy"):
-        plans = [gg.compile(layers(1024), card) for _ in range(2)]
+        plans = [gg.compile(layers(1024), gpu) for _ in range(2)]
     assert all("chunked (estimated" in plan.explain() for plan in plans)
     (notice,) = caplog.messages
-    assert str(tuning.path_of(card)) in notice and "ggpy tune" in notice
+    assert str(tuning.path_of(gpu)) in notice and "ggpy tune" in notice

@@ -72,7 +72,7 @@ def matmul_places(plan):
     return [step.backend for step in plan.steps for op in step.ops if op == "MUL_MAT"]
 
 
-class Card(NumpyBackend):
+class Gpu(NumpyBackend):
     """A device with so many bytes, which notes the weights that it is given."""
 
     host = False
@@ -105,20 +105,20 @@ def test_whole_layers_fill_each_backend_up_to_its_budget_with_one_copy(tuned_bac
 
 def test_layers_fill_the_free_memory_of_each_device_and_stay_there_for_the_next_plan():
     y, expected = layers(4)
-    cards = [Card("full", 0), Card("a", 1.5 * LAYER_BYTES), Card("b", 2.5 * LAYER_BYTES)]
+    gpus = [Gpu("full", 0), Gpu("a", 1.5 * LAYER_BYTES), Gpu("b", 2.5 * LAYER_BYTES)]
     for _ in range(2):
-        plan = gg.compile(y, [*cards, "numpy"])
+        plan = gg.compile(y, [*gpus, "numpy"])
         assert matmul_places(plan) == 2 * ["a"] + 4 * ["b"] + 2 * ["numpy"]
         assert nmse(plan(x=np.ones(WIDTH)), expected) < 1e-11
-    assert [len(card.loaded) for card in cards] == [0, 2, 4]
+    assert [len(gpu.loaded) for gpu in gpus] == [0, 2, 4]
 
 
 def test_a_graph_that_cannot_fit_is_refused_before_any_device_is_loaded():
     y, _ = layers(3)
-    cards = [Card("a", 1.5 * LAYER_BYTES), Card("b", 200_000)]
+    gpus = [Gpu("a", 1.5 * LAYER_BYTES), Gpu("b", 200_000)]
     with pytest.raises(gg.BackendError, match=r"b: .* 26\d,\d+ bytes are needed, and 200,000 are"):
-        gg.compile(y, cards)
-    assert not any(card.loaded for card in cards)
+        gg.compile(y, gpus)
+    assert not any(gpu.loaded for gpu in gpus)
 
 
 def test_a_budget_counts_the_arena_too():
@@ -129,10 +129,10 @@ def test_a_budget_counts_the_arena_too():
 
 def test_a_state_lives_with_the_layer_that_uses_it():
     (y, expected), memory = layers(2), gg.state(np.ones(WIDTH))
-    cards = [Card("a", 1.5 * LAYER_BYTES), Card("b", 10 * LAYER_BYTES)]
-    plan = gg.compile(-memory + y, cards, updates={memory: memory + y})
+    gpus = [Gpu("a", 1.5 * LAYER_BYTES), Gpu("b", 10 * LAYER_BYTES)]
+    plan = gg.compile(-memory + y, gpus, updates={memory: memory + y})
     assert nmse(plan(x=np.ones(WIDTH)), expected - 1) < 1e-11
-    assert memory.holder is cards[1] and not memory.has_buffer(cards[0])
+    assert memory.holder is gpus[1] and not memory.has_buffer(gpus[0])
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_threads_may_share_a_plan(backend):
     assert list(results) == [6 * n for n in range(200)]
 
 
-def test_unfused_is_a_step_for_each_op_and_views_run_nothing(backend):
+def test_unfused_is_a_span_for_each_op_and_views_run_nothing(backend):
     y = gg.silu(X + 1).reshape(3, 2)[1:] * gg.silu(1 + X)[0, :2]
     plan = compile_on(backend, y, fuse=False)
     assert [(s.pattern, s.ops) for s in plan.steps] == [

@@ -1,1 +1,1 @@
-"""The ops, a module for each family. `ggpy` imports them all, which declares them."""
+"""The ops, by family: each one's shape rule, cost and decomposition. May import `graph`."""

@@ -1,4 +1,4 @@
-"""Attention."""
+"""`flash_attn_ext`, and its decomposition into two matmuls and a softmax."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.op import Kind, Limit, Op, op
 from ggpy.graph.ops.elementwise import equal, exp, less, maximum, tanh, where
-from ggpy.graph.ops.masks import additive, sloped
+from ggpy.graph.ops.masks import additive, with_alibi
 from ggpy.graph.ops.matmul import mul_mat
 from ggpy.graph.ops.movement import broadcast, cast, cont, dense, get_rows, zeros
 from ggpy.graph.ops.positional import places
@@ -69,7 +69,7 @@ def flash_attn_ext(
     if mask is not None:
         scores = (sequences, heads, tokens, keys)
         mask = additive(_WHO, mask, scores)
-        mask = sloped(mask, heads, max_bias) if max_bias else mask
+        mask = with_alibi(mask, heads, max_bias) if max_bias else mask
         operands["mask"] = broadcast(_floating(mask), scores)
     operands |= checks.per_sequence(_WHO, sequences, slots=slots, lengths=lengths)
     if positions is not None:
@@ -88,7 +88,7 @@ def flash_attn_ext(
 
 
 EXTENDED = Op(flash_attn_ext.build, Kind.OTHER, flops=_flops, limits=_limits)
-"""Attention with a soft cap or sinks. It is an op apart, so that a kernel need not know them."""
+"""Attention with a soft cap or sinks. It is a separate op, so that kernels may lack both."""
 
 
 @flash_attn_ext.decomposition
@@ -127,7 +127,7 @@ def _with_nan_in_scores(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _in_slots(pool: Tensor, slots: Tensor) -> Tensor:
-    # As a batch of tables, a pool of any strides is read where it lies.
+    # As a batch of tables, a pool of any strides is read without a copy.
     return get_rows(pool.transpose(1, 2, 0, 3), slots).transpose(2, 0, 1, 3)
 
 

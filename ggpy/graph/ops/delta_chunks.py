@@ -30,7 +30,7 @@ CHUNK_PER_CHANNEL = 32
 
 
 class _Decays(NamedTuple):
-    """What a chunk's gates come to. The matrices are `[t][s]`, and right where `s <= t`."""
+    """The decays that a chunk's gates give. The matrices are `[t][s]`, and right where `s <= t`."""
 
     since_start: Tensor  # D(0, t)
     until_end: Tensor  # D(t, last)
@@ -49,8 +49,8 @@ def in_chunks(node: Tensor) -> tuple[Tensor, Tensor]:
     pool, slots = operands["state"], operands.get("slots")
     q, k, v, g, beta = (_chunked(node, name) for name in ("q", "k", "v", "g", "beta"))
     q = q * size**-0.5
-    # An earlier token's share of a later one is 0, which would not hide a NaN. So what is not
-    # finite is left out of the products, and makes NaN of what it reaches from its own token on.
+    # A causal weight of 0 would not hide a later token's NaN. So values that are not finite are
+    # zeroed in the matmuls, and `reached` adds NaN back from their own token on.
     k_marks, v_marks, g_marks, beta_marks = (x - x for x in (k, v, exp(g), beta))
     reached = cumsum((v_marks + sum_rows(k_marks + g_marks) + beta_marks).mT)
     marked = zip((k, v, g, beta), (k_marks, v_marks, g_marks, beta_marks))
@@ -122,14 +122,14 @@ def _of_channel_gates(q: Tensor, k: Tensor, g: Tensor) -> _Decays:
 
 
 def work(node: Tensor) -> Work:
-    """Roughly what `in_chunks` comes to, once it is fused."""
+    """An estimate of the cost of `in_chunks` after fusion."""
     sequences, tokens, heads, size = node.shape
     length = _chunk_length(node)
     chunks = math.ceil(tokens / length)
     levels = 1 if node.operands["g"].shape[-1] == 1 else length.bit_length()
     values, cells = sequences * heads * chunks * length * size, sequences * heads * size * size
     return Work(
-        steps=16 + 4 * levels + 4 * chunks,
+        launches=16 + 4 * levels + 4 * chunks,
         nbytes=4 * ((38 + 10 * levels) * values + 5 * chunks * cells),
         flops=values * (20 * levels + length * length / size) + 2 * chunks * cells,
         matmul_flops=2 * values * (3 * size + (3 + 2 * levels) * length),

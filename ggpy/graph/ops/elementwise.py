@@ -66,11 +66,12 @@ def _no_overflow(node: Tensor, low: int, high: int) -> Iterator[Limit]:
 
 
 def elementwise(
-    formula: Callable[..., Any], flops: float = 1, **traits: Any
+    formula: Callable[..., Any], flops: float = 1, name: str | None = None, **traits: Any
 ) -> Callable[[Callable[Arguments, Tensor]], Op[Arguments, Tensor]]:
     """Declare an op by its formula, which is also its decomposition."""
 
     def declare(build: Callable[Arguments, Tensor]) -> Op[Arguments, Tensor]:
+        build.__name__ = build.__qualname__ = name or build.__name__
         declared = op(Kind.ELEMENTWISE, expression=formula, flops=flops, **traits)(build)
         declared.decomposition(_in_primitives)
         return declared
@@ -96,8 +97,7 @@ def unary(
     def build(x: Operand) -> Tensor:
         return apply(declared, x, integers=integers)
 
-    build.__name__ = build.__qualname__ = name
-    declared = elementwise(formula, flops, **traits)(build)
+    declared = elementwise(formula, flops, name, **traits)(build)
     return declared
 
 
@@ -108,8 +108,7 @@ def rounding(
         node = apply(declared, x, integers=True)
         return node.inputs[0] if node.dtype == "i32" else node
 
-    build.__name__ = build.__qualname__ = name
-    declared = elementwise(formula, flops)(build)
+    declared = elementwise(formula, flops, name)(build)
     return declared
 
 
@@ -119,8 +118,7 @@ def binary(
     def build(a: Operand, b: Operand) -> Tensor:
         return apply(declared, a, b, integers=integers)
 
-    build.__name__ = build.__qualname__ = name
-    declared = elementwise(formula, **traits)(build)
+    declared = elementwise(formula, name=name, **traits)(build)
     return declared
 
 
@@ -130,13 +128,12 @@ def comparison(
     def build(a: Operand, b: Operand) -> Tensor:
         sides = [x if _is_number(x) else as_tensor(name, x) for x in (a, b)]
         for at, (x, number) in enumerate([sides, sides[::-1]]):
-            if isinstance(x, Tensor) and x.dtype == "i32" and _is_awkward(number):
+            if isinstance(x, Tensor) and x.dtype == "i32" and _is_inexact(number):
                 result = _against_a_number(declared, x, number, number_first=bool(at))
                 return result if checks.is_integer(number) else cast(result, "f32")
         return apply(declared, *sides, integers=True)
 
-    build.__name__ = build.__qualname__ = name
-    declared = elementwise(formula, **traits)(build)
+    declared = elementwise(formula, name=name, **traits)(build)
     return declared
 
 
@@ -144,8 +141,8 @@ def _is_number(value: Any) -> bool:
     return checks.is_integer(value) or isinstance(value, float | np.floating)
 
 
-def _is_awkward(value: Any) -> bool:
-    """Whether this is a number that the type in which it meets an i32 does not hold."""
+def _is_inexact(value: Any) -> bool:
+    """Whether comparing an i32 with this number in i32 or f32 would change the number."""
     if checks.is_integer(value):
         return int(value) not in I32
     if not _is_number(value) or not math.isfinite(value):
@@ -289,7 +286,7 @@ def _unclamped_integers(node: Tensor) -> Iterator[Limit]:
 )
 def clamp(x: Operand, low: float, high: float) -> Tensor:
     """`x` held between two numbers. NaN stays NaN."""
-    # A bound that is past every f32 holds nothing back.
+    # A bound beyond f32's range is no bound.
     low = -math.inf if isinstance(low, int | float) and low < -_LARGEST else low
     high = math.inf if isinstance(high, int | float) and high > _LARGEST else high
     low, high = checks.number("clamp", "low", low), checks.number("clamp", "high", high)

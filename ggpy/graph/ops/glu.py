@@ -50,9 +50,8 @@ def glu(name: str, activation: AnyOp) -> AnyOp:
 
     formula, flops = activation.expression, activation.flops
     assert formula and not callable(flops)
-    build.__name__ = build.__qualname__ = name
     build.__doc__ = f"`{activation.name.lower()}(gate) * up`, of two tensors or the halves of one."
-    declared = elementwise(lambda m, gate, up: formula(m, gate) * up, flops)(build)
+    declared = elementwise(lambda m, gate, up: formula(m, gate) * up, flops, name)(build)
     declared.decomposition(lambda node: activation(as_floats(node.inputs[0])) * node.inputs[1])
     return declared
 

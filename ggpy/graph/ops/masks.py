@@ -17,7 +17,7 @@ from ggpy.graph.tensor import INPUT, VIEW, Operand, Tensor
 from ggpy.graph.walk import topological
 from ggpy.rounding import power_below
 
-_PLACING = (VIEW, cont, cast, repeat, get_rows)
+_MOVING = (VIEW, cont, cast, repeat, get_rows)
 """Ops whose values all come from their first input."""
 
 
@@ -92,7 +92,7 @@ def _boolean_if(mask: Tensor) -> set[Tensor] | None:
 
 def _logical_sources(x: Tensor) -> Sequence[Tensor]:
     """The inputs, if booleans in them give booleans."""
-    if x.op in (*_PLACING, tri) or (x.op is pad and x.params["value"] in (0, 1)):
+    if x.op in (*_MOVING, tri) or (x.op is pad and x.params["value"] in (0, 1)):
         return x.inputs[:1]
     if x.op is sub and x.inputs[0].literal == 1:
         return x.inputs[1:]
@@ -103,7 +103,9 @@ def masking_inputs(roots: Sequence[Tensor]) -> dict[str, bool]:
     """The inputs that are added to scores as masks, by name. For each, whether that is its only
     use, so that a call can give it booleans and have them turned into 0 and -inf."""
     order = topological(roots)
-    masks = {x: _unsloped(x.operands["mask"]) for x in order if "mask" in x.params.get("roles", ())}
+    masks = {
+        x: _without_alibi(x.operands["mask"]) for x in order if "mask" in x.params.get("roles", ())
+    }
     leaves = {leaf for mask in set(masks.values()) for leaf in _boolean_if(mask) or ()}
     names = {str(x.name) for x in leaves if x.op is INPUT and x.dtype != "i32"}
     if not names:
@@ -112,7 +114,7 @@ def masking_inputs(roots: Sequence[Tensor]) -> dict[str, bool]:
     for x in reversed(order):
         if x in masks:
             needed.update(y for role, y in x.operands.items() if role != "mask")
-        elif x in needed or not (x.op in _PLACING or _is_sloped(x)):
+        elif x in needed or not (x.op in _MOVING or _has_alibi(x)):
             needed.update(x.inputs)
         else:
             needed.update(x.inputs[1:])
@@ -120,16 +122,16 @@ def masking_inputs(roots: Sequence[Tensor]) -> dict[str, bool]:
     return {name: name not in shared for name in names}
 
 
-def _is_sloped(x: Tensor) -> bool:
-    """Whether it is scaled by factors that are positive, as in `sloped`."""
+def _has_alibi(x: Tensor) -> bool:
+    """Whether it is scaled by factors that are positive, as in `with_alibi`."""
     return x.op is mul and x.inputs[1].op is exp
 
 
-def _unsloped(mask: Tensor) -> Tensor:
-    return mask.base.inputs[0] if _is_sloped(mask.base) else mask
+def _without_alibi(mask: Tensor) -> Tensor:
+    return mask.base.inputs[0] if _has_alibi(mask.base) else mask
 
 
-def sloped(mask: Tensor, heads: int, max_bias: float) -> Tensor:
+def with_alibi(mask: Tensor, heads: int, max_bias: float) -> Tensor:
     """A mask `[..., tokens, keys]` times each head's ALiBi slope."""
     # The first power of two of the heads take a geometric series, and the rest fall between.
     series = power_below(heads)

@@ -11,16 +11,16 @@ from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.tensor import OPERATORS, Operand, Tensor
 
 MAX_K = 2**16
-"""The longest rows that a kernel multiplies. A longer running sum in f32 would drift."""
+"""The largest K that a kernel gets. A longer running sum in f32 would drift."""
 SPLIT_K = 2**12
-"""Longer rows are multiplied in parts of this length, which a row program then adds up."""
+"""A larger K uses split-K with parts of this length, which a row program then sums."""
 
 
 def _flops(node: Tensor) -> float:
     return 2 * node.size * node.inputs[0].shape[-1]
 
 
-def _check_depths(who: str, w: Tensor, x: Tensor) -> None:
+def _check_k(who: str, w: Tensor, x: Tensor) -> None:
     if w.shape[-1] != x.shape[-1]:
         raise ShapeError(
             f"{who}: the weight's rows have {w.shape[-1]} values, "
@@ -42,7 +42,7 @@ def _batched(who: str, w: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _product(declared: AnyOp, w: Tensor, x: Tensor, *ids: Tensor) -> Tensor:
-    """Every matmul's node starts with a weight and an input, which meet along their rows."""
+    """Every matmul's node starts with a weight and an input, whose last axis is K."""
     shape = (*x.shape[:-1], w.shape[-2])
     if not w.shape[-1]:
         return zeros(shape)
@@ -74,7 +74,7 @@ def mul_mat(w: Operand, x: Operand) -> Tensor:
     """`x @ w.T`. A batch axis of `w` may divide that of `x`: neighbours then share a matrix."""
     w = checks.ranked("mul_mat", "the weight", w, 2)
     x = checks.ranked("mul_mat", "the input", x, 1 if w.ndim == 2 else 2)
-    _check_depths("mul_mat", w, x)
+    _check_k("mul_mat", w, x)
     return _product(mul_mat, *_batched("mul_mat", w, x))
 
 
@@ -115,7 +115,7 @@ def mul_mat_id(experts: Operand, x: Operand, ids: Operand) -> Tensor:
     experts = checks.laid_out(who, "the weight", experts, "experts, outputs, inputs")
     x = checks.ranked(who, "x [..., chosen or 1, inputs]", x, 2)
     ids = checks.ranked(who, "ids", checks.indices(who, "ids", ids))
-    _check_depths(who, experts, x)
+    _check_k(who, experts, x)
     chosen, rows = ids.shape[-1], x.shape[-2]
     if ids.shape[:-1] != x.shape[:-2] or (chosen % rows if rows else chosen):
         raise ShapeError(f"{who}: ids of {ids.shape} do not fit the rows of the input {x.shape}")

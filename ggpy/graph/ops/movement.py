@@ -174,7 +174,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
-def _lies_transposed(pool: Tensor) -> bool:
+def _is_transposed(pool: Tensor) -> bool:
     return pool.ndim > 2 and not pool.whole and pool.mT.whole
 
 
@@ -182,7 +182,7 @@ def read_slots(pool: Tensor, slots: Tensor | None) -> Tensor:
     """Each sequence's part of a state. Without slots, that is the state as it is."""
     if slots is None:
         return pool
-    if _lies_transposed(pool):
+    if _is_transposed(pool):
         return read_slots(pool.mT, slots).mT
     return get_rows(_as_rows(pool), slots).reshape(slots.shape + pool.shape[1:])
 
@@ -191,6 +191,6 @@ def write_slots(pool: Tensor, values: Tensor, slots: Tensor | None) -> Tensor:
     """The state with each sequence's part replaced."""
     if slots is None:
         return dense(values)
-    if _lies_transposed(pool):
+    if _is_transposed(pool):
         return write_slots(pool.mT, values.mT, slots).mT
     return set_rows(_as_rows(pool), _as_rows(values), slots).reshape(pool.shape)

@@ -1,4 +1,4 @@
-"""Ops whose values depend on where they stand: ramps, margins, triangles and patches."""
+"""Ops that depend on an element's position: `arange`, `fill`, `pad`, `diag`, `tri` and `set`."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -4,7 +4,7 @@ A recurrence is two nodes that always run together: the output, and NEW_STATE, w
 the state. With `slots`, the state is a pool, and only the named slots change. Tokens past a
 sequence's length change nothing, and their outputs are zero.
 
-Most are one `Rule` in disguise. Kernels implement that rule, and so does the one decomposition.
+Most are special cases of one `Rule`. The kernels and one decomposition implement it.
 """
 
 from collections.abc import Callable, Iterator
@@ -67,7 +67,7 @@ def _rule(declared: AnyOp) -> Callable[[Callable[..., Rule]], Callable[..., Rule
 def _rule_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
     rule = rule_of(node)
 
-    def step(stored: Tensor, token: int) -> tuple[Tensor, Tensor]:
+    def advance(stored: Tensor, token: int) -> tuple[Tensor, Tensor]:
         r, w, k, v, *delta = (x[:, token, :, None] for x in rule.vectors)
         old = stored.mT if rule.key_major else stored
         new = old * w + v.mT * k
@@ -78,18 +78,18 @@ def _rule_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
             out = out + rule.bonus[:, token]
         return out, new.mT if rule.key_major else new
 
-    return _unrolled(node, step)
+    return _unrolled(node, advance)
 
 
 def _unrolled(
-    node: Tensor, step: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+    node: Tensor, advance: Callable[[Tensor, int], tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """Apply `step(state, token) -> (out, state)` to each token, for all sequences at once."""
+    """Apply `advance(state, token) -> (out, state)` to each token, for all sequences at once."""
     pool, slots, lengths = (node.operands.get(name) for name in ("state", "slots", "lengths"))
     assert pool is not None
     state, outputs = read_slots(pool, slots), []
     for token in range(node.shape[1]):
-        out, changed = step(state, token)
+        out, changed = advance(state, token)
         if lengths is not None:
             real = less(token, lengths).reshape(-1, *[1] * (out.ndim - 1))
             out, changed = where(real, out, 0.0), where(real[..., None], changed, state)
@@ -331,15 +331,15 @@ def ssm_scan(
 @ssm_scan.decomposition
 def _scan_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
     x, dt, A, B, C = node.inputs[:5]
-    steps = softplus(dt)[..., None, None]
+    delta = softplus(dt)[..., None, None]
     B, C = (_for_each_head(vector, x.shape[2], grouped=True)[:, :, :, None] for vector in (B, C))
 
-    def step(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
-        written = steps[:, token] * x[:, token, :, :, None] * B[:, token]
-        state = state * exp(steps[:, token] * A[:, None]) + written
+    def advance(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
+        written = delta[:, token] * x[:, token, :, :, None] * B[:, token]
+        state = state * exp(delta[:, token] * A[:, None]) + written
         return sum_rows(state * C[:, token])[..., 0], state
 
-    return _unrolled(node, step)
+    return _unrolled(node, advance)
 
 
 EMPTY_MAXIMUM = -1e30
@@ -388,7 +388,7 @@ def rwkv_wkv4(
 def _average_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
     k, v, tf, td = node.inputs[:4]
 
-    def step(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
+    def advance(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
         total, weight = state[:, 0], state[:, 1]
         peak = where(equal(weight, 0.0), EMPTY_MAXIMUM, state[:, 2])
 
@@ -402,4 +402,4 @@ def _average_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
         after = merged(peak + td, k[:, token])
         return numerator / denominator, joined([row[:, None] for row in after], 1)
 
-    return _unrolled(node, step)
+    return _unrolled(node, advance)

@@ -47,18 +47,18 @@ def rope(
     beta_fast: float = 32.0,
     beta_slow: float = 1.0,
 ) -> Tensor:
-    """Turn pairs of channels of `x[..., tokens, heads, size]` by angles that grow with position.
+    """Rotate pairs of channels of `x[..., tokens, heads, size]` by angles that grow with position.
 
-    Pair `i` of the first `n_dims` channels turns by
+    Pair `i` of the first `n_dims` channels rotates by
     `position * freq_scale * freq_base ** (-2 * i / n_dims) / factors[i]`. The pairs are neighbours
     in mode "normal" (ggml's 0), and otherwise one from each half: "neox" (2), "mrope" (8),
     "vision" (24) or "imrope" (40). `positions` is `[tokens]` or `[..., tokens]`. In the last three
     modes it has a first axis of 4 streams, and `sections` says how many pairs follow each.
-    An `ext_factor` other than 0 turns YaRN on; `attn_factor` scales the turned channels.
+    An `ext_factor` other than 0 turns YaRN on; `attn_factor` scales the rotated channels.
     """
     x = checks.ranked("rope", "x [..., tokens, heads, size]", x, 3)
     mode = checks.choice("rope", "mode", mode, _MODES)
-    n_dims, pairs = _turned_channels(n_dims, x.shape[-1], mode)
+    n_dims, pairs = _rotated_channels(n_dims, x.shape[-1], mode)
     counts = _sections(sections, mode)
     positions = checks.indices("rope", "positions", positions)
     streams = (STREAMS,) if counts else ()
@@ -86,8 +86,8 @@ def rope(
     return Tensor(rope, x.shape, "f32", *inputs, mode=mode, gain=gain, roles=tuple(operands))
 
 
-def _turned_channels(n_dims: int | None, size: int, mode: str) -> tuple[int, int]:
-    """`n_dims`, and the number of pairs. In "vision" all channels turn, and it counts half."""
+def _rotated_channels(n_dims: int | None, size: int, mode: str) -> tuple[int, int]:
+    """`n_dims`, and the number of pairs. In "vision" all channels rotate, and it counts half."""
     if mode == "vision":
         if not size or size % 2 or n_dims not in (None, size // 2):
             raise ShapeError(f"rope: in vision mode n_dims is half the size {size}; got {n_dims!r}")
@@ -112,11 +112,11 @@ def _sections(sections: Sequence[int] | None, mode: str) -> tuple[int, ...]:
 def _ramp(n_dims: int, base: float, context: int, fast: float, slow: float) -> tuple[float, float]:
     context = checks.integer("rope", "n_ctx_orig (with YaRN)", context, least=1)
 
-    def pair_that_turns(name: str, times: float) -> float:
+    def pair_that_rotates(name: str, times: float) -> float:
         times = checks.number("rope", name, times, least=1e-30)
         return n_dims * np.log(context / (2 * math.pi) / times) / (2 * math.log(base))
 
-    low, high = pair_that_turns("beta_fast", fast), pair_that_turns("beta_slow", slow)
+    low, high = pair_that_rotates("beta_fast", fast), pair_that_rotates("beta_slow", slow)
     return max(np.floor(low), 0), min(np.ceil(high), n_dims - 1)
 
 
@@ -144,18 +144,18 @@ def _streams(pairs: int, counts: tuple[int, ...], interleaved: bool) -> Tensor:
 
 
 @rope.decomposition
-def _turned_pairs(node: Tensor) -> Tensor:
+def _rotated_pairs(node: Tensor) -> Tensor:
     operands = node.operands
     x, positions, turns = node.inputs[:3]
     half = turns.shape[1]
     if "factors" in operands:
         turns = turns / operands["factors"]
-    turned = x[..., : 2 * half]
+    rotated = x[..., : 2 * half]
     if node.params["mode"] == "normal":
-        pairs, turns = turned.reshape(*x.shape[:-1], half, 2), turns.T
+        pairs, turns = rotated.reshape(*x.shape[:-1], half, 2), turns.T
         partners = pairs[..., ::-1]
     else:
-        pairs = turned.reshape(*x.shape[:-1], 2, half)
+        pairs = rotated.reshape(*x.shape[:-1], 2, half)
         partners = pairs[..., ::-1, :]
     positions = positions[..., None, None, None]
     if "streams" in operands:
@@ -163,7 +163,7 @@ def _turned_pairs(node: Tensor) -> Tensor:
         for stream, choice in enumerate(choices):
             positions = where(equal(operands["streams"], stream), choice, positions)
     angles = positions * turns
-    turned = (pairs * cos(angles) + partners * sin(angles)).reshape(turned.shape)
+    rotated = (pairs * cos(angles) + partners * sin(angles)).reshape(rotated.shape)
     if node.params["gain"] != 1:
-        turned = turned * node.params["gain"]
-    return turned if turned.shape == x.shape else concat(turned, x[..., 2 * half :])
+        rotated = rotated * node.params["gain"]
+    return rotated if rotated.shape == x.shape else concat(rotated, x[..., 2 * half :])

@@ -1,4 +1,4 @@
-"""Ops over the last axis. All but the two reductions are written in simpler ops."""
+"""Reductions, norms and softmax over the last axis. All decompose into sum_rows and max_rows."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ggpy.graph import checks, dtypes
 from ggpy.graph.const import as_tensor
 from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
-from ggpy.graph.ops.masks import additive, sloped
+from ggpy.graph.ops.masks import additive, with_alibi
 from ggpy.graph.ops.movement import as_floats, cast, concat, zeros
 from ggpy.graph.ops.positional import arange
 from ggpy.graph.ranges import ANY_I32, integer_range
@@ -206,7 +206,7 @@ def _shifted_exponentials(node: Tensor) -> Tensor:
     x, mask, sinks = node.inputs[0], node.operands.get("mask"), node.operands.get("sinks")
     scores, max_bias = x * node.params["scale"], node.params["max_bias"]
     if mask is not None:
-        added = sloped(mask, x.shape[-3], max_bias) if max_bias else mask
+        added = with_alibi(mask, x.shape[-3], max_bias) if max_bias else mask
         scores = where(equal(mask, -math.inf), -math.inf, scores + added)  # it may hide a NaN
     top = max_rows(scores)
     if sinks is not None:

@@ -1,4 +1,4 @@
-"""Ops in which each result needs the one before. Their kernels' inputs are all dense f32."""
+"""`cumsum` and `solve_tri`: each result needs the one before. Kernels get dense f32 inputs."""
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks

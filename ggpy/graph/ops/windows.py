@@ -16,7 +16,15 @@ from ggpy.graph import checks, dtypes
 from ggpy.graph.layout import Layout
 from ggpy.graph.op import Kind, Limit, op
 from ggpy.graph.ops.elementwise import less, where
-from ggpy.graph.ops.movement import cast, concat, dense, get_rows, read_slots, write_slots
+from ggpy.graph.ops.movement import (
+    as_floats,
+    cast,
+    concat,
+    dense,
+    get_rows,
+    read_slots,
+    write_slots,
+)
 from ggpy.graph.ops.positional import padded, places
 from ggpy.graph.ops.rows import max_rows, mean
 from ggpy.graph.tensor import Operand, Tensor
@@ -33,8 +41,8 @@ class Window(NamedTuple):
     padding: int
     dilation: int = 1
 
-    def stops(self, length: int) -> int:
-        """At how many places it fits."""
+    def positions(self, length: int) -> int:
+        """The length of the output."""
         return (length + 2 * self.padding - self.dilation * (self.size - 1) - 1) // self.stride + 1
 
 
@@ -47,15 +55,15 @@ def _checked(who: str, x: Tensor, *windows: Window) -> tuple[Window, ...]:
             for name, value in window._asdict().items()
         ]
         checked.append(Window(*numbers))
-        if checked[-1].stops(length) < 1:
+        if checked[-1].positions(length) < 1:
             raise ShapeError(f"{who}: the input {x.shape} is too small for {checked[-1]}")
     return tuple(checked)
 
 
-def _slid(x: Tensor, windows: tuple[Window, ...], filler: float = 0.0) -> Tensor:
+def _window_view(x: Tensor, windows: tuple[Window, ...], filler: float = 0.0) -> Tensor:
     """A view of every window: the other axes, the window's place, and the place within it."""
     outer = x.ndim - len(windows)
-    stops = [window.stops(length) for window, length in zip(windows, x.shape[outer:])]
+    stops = [window.positions(length) for window, length in zip(windows, x.shape[outer:])]
     x = padded(x, tuple((window.padding, window.padding) for window in windows), filler)
     strides = x.layout.strides
     moves = [window.stride * stride for window, stride in zip(windows, strides[outer:])]
@@ -97,7 +105,7 @@ def im2col(
         )
     both = Window(kernel.shape[-2], s1, p1, d1), Window(kernel.shape[-1], s0, p0, d0)
     windows = _checked("im2col", x, *(both if is_2d else both[1:]))
-    stops = [window.stops(length) for window, length in zip(windows, x.shape[2:])]
+    stops = [window.positions(length) for window, length in zip(windows, x.shape[2:])]
     shape = (x.shape[0], *stops, math.prod(kernel.shape[1:]))
     dtype = dtypes.check_dtype("im2col", dtype, dtypes.PLAIN)
     return Tensor(im2col, shape, dtype, x, kernel, windows=windows)
@@ -105,7 +113,7 @@ def im2col(
 
 @im2col.decomposition
 def _copied_windows(node: Tensor) -> Tensor:
-    slid, axes = _slid(node.inputs[0], node.params["windows"]), len(node.params["windows"])
+    slid, axes = _window_view(node.inputs[0], node.params["windows"]), len(node.params["windows"])
     order = (0, *range(2, 2 + axes), 1, *range(2 + axes, slid.ndim))
     return cast(slid.transpose(order), node.dtype).reshape(node.shape)
 
@@ -125,7 +133,7 @@ def pool_2d(
     x = checks.ranked("pool_2d", "the input", x, 2)
     mode = checks.choice("pool_2d", "mode", mode, checks.numbered(("max", "avg")))
     windows = _checked("pool_2d", x, Window(k1, s1, p1), Window(k0, s0, p0))
-    stops = [window.stops(length) for window, length in zip(windows, x.shape[-2:])]
+    stops = [window.positions(length) for window, length in zip(windows, x.shape[-2:])]
     return Tensor(pool_2d, (*x.shape[:-2], *stops), "f32", x, mode=mode, windows=windows)
 
 
@@ -133,7 +141,7 @@ def pool_2d(
 def _reduced_windows(node: Tensor) -> Tensor:
     (x,) = node.inputs
     reduction, filler = (max_rows, LOWEST) if node.params["mode"] == "max" else (mean, 0.0)
-    slid = _slid(x if x.dtype == "f32" else cast(x, "f32"), node.params["windows"], filler)
+    slid = _window_view(x if x.dtype == "f32" else cast(x, "f32"), node.params["windows"], filler)
     return reduction(slid.reshape(*node.shape, -1)).reshape(node.shape)
 
 
@@ -206,9 +214,7 @@ def _over_time(node: Tensor) -> Tensor:
 
 @ssm_conv.decomposition
 def _sum_of_taps(node: Tensor) -> Tensor:
-    inputs, taps, tokens = _over_time(node), node.operands["c"].T, node.params["tokens"]
-    if inputs.dtype == "i32":
-        inputs = cast(inputs, "f32")
+    inputs, taps, tokens = as_floats(_over_time(node)), node.operands["c"].T, node.params["tokens"]
     products = (inputs[:, at : at + tokens] * tap for at, tap in enumerate(taps))
     out = functools.reduce(operator.add, products)
     if "lengths" not in node.operands:

@@ -10,7 +10,7 @@ from ggpy.llm.cache.pools import Pool, Pools
 from ggpy.llm.engine.step import HANDED
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.network import Network
-from ggpy.schedule.layers import computed, stored_inputs
+from ggpy.runtime.device_map import computed, stored_inputs
 
 
 class Contents(NamedTuple):

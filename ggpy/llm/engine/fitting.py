@@ -12,7 +12,7 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.network import Network
 from ggpy.rounding import power_above
 from ggpy.runtime.budget import Budget
-from ggpy.schedule.layers import Layers, computed, margin
+from ggpy.runtime.device_map import Layers, computed, margin
 
 USUAL_LENGTH = 4096
 """The tokens that caches get room for, unless the caller names a context."""

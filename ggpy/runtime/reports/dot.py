@@ -1,4 +1,4 @@
-"""A plan in Graphviz's language: a node for each op, in a box for each step."""
+"""A plan in Graphviz's language: a node for each op, in a box for each span."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +10,8 @@ from ggpy.runtime.scheduled import ScheduledSpan
 _LEAF_SHAPES = {"INPUT": "ellipse", "STATE": "cylinder", "CONST": "plaintext"}
 
 
-def to_dot(steps: Sequence[ScheduledSpan]) -> str:
-    outline = Outline(steps)
+def to_dot(spans: Sequence[ScheduledSpan]) -> str:
+    outline = Outline(spans)
     lines = [
         "digraph plan {",
         'graph [fontname="sans-serif", fontsize=11, labeljust=l, ranksep=0.3];',
@@ -28,25 +28,25 @@ def to_dot(steps: Sequence[ScheduledSpan]) -> str:
 
 
 def _box(outline: Outline, at: int) -> Iterator[str]:
-    step = outline.steps[at]
-    title = f"{outline.numbers[at]}  {step.backend}  {step.pattern or 'unfused'}"
-    hover = _quoted(title, *filter(None, [step.note]), *outline.refusals(at), tooltip=True)
-    colours = f'color="{outline.strokes[step.backend]}"; fillcolor="{outline.fill(step)}"'
+    item = outline.steps[at]
+    title = f"{outline.numbers[at]}  {item.backend}  {item.pattern or 'unfused'}"
+    hover = _quoted(title, *filter(None, [item.note]), *outline.refusals(at), tooltip=True)
+    colours = f'color="{outline.strokes[item.backend]}"; fillcolor="{outline.fill(item)}"'
     yield f"subgraph cluster_step{at} {{ label={_quoted(title)}; tooltip={hover};"
     yield f'style="rounded,filled"; penwidth=2; {colours};'
-    for place, node in enumerate(step.span.nodes):
+    for place, node in enumerate(item.span.nodes):
         yield f"n{at}_{place} [label={_label(node)}, tooltip={hover}];"
     yield "}"
 
 
 def _arrows(outline: Outline) -> Iterator[str]:
     leaves: dict[Tensor, str] = {}
-    for at, (step, shown) in enumerate(zip(outline.steps, outline.shown_as)):
-        for place, node in enumerate(step.span.nodes):
+    for at, (item, shown) in enumerate(zip(outline.steps, outline.shown_as)):
+        for place, node in enumerate(item.span.nodes):
             head = f"n{shown}_{place}"
             for x in (source.base for source in node.inputs):
                 if x.kind is not Kind.LEAF:
-                    writer = at if x in step.span.nodes else outline.writer[x]
+                    writer = at if x in item.span.nodes else outline.writer[x]
                     drawn = outline.shown_as[writer]
                     later = writer != at and drawn >= shown
                     style = " [style=dashed, constraint=false]" if later else ""

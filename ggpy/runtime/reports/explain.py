@@ -1,4 +1,4 @@
-"""A plan's decisions, as text."""
+"""`plan.explain()`: the scheduler's decisions and their reasons, as text."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,39 +6,39 @@ from collections.abc import Iterable, Mapping, Sequence
 from ggpy.graph.state import State
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.binding import Usage
-from ggpy.runtime.budget import layer_name
+from ggpy.runtime.device_map import layer_name
 from ggpy.runtime.scheduled import TRANSFER, ScheduledSpan
 from ggpy.wording import counted
 
 OPS_COLUMN = 48
 
 
-def explain(steps: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage]) -> str:
-    backend_width = max((len(step.backend) for step in steps), default=0)
-    pattern_width = max((len(step.pattern or "-") for step in steps), default=0)
+def explain(spans: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage]) -> str:
+    backend_width = max((len(item.backend) for item in spans), default=0)
+    pattern_width = max((len(item.pattern or "-") for item in spans), default=0)
     lines = []
-    for at, step in enumerate(steps):
-        cost = f"{step.seconds * 1e6:.1f} us"
-        if step.pattern:
-            cost += f" (unfused {step.unfused_seconds * 1e6:.1f})"
+    for at, item in enumerate(spans):
+        cost = f"{item.seconds * 1e6:.1f} us"
+        if item.pattern:
+            cost += f" (unfused {item.unfused_seconds * 1e6:.1f})"
         lines.append(
-            f"{at:4}  {step.backend:{backend_width}}  {step.pattern or '-':{pattern_width}}  "
-            f"{' '.join(step.ops):{OPS_COLUMN}}  {cost}  {step.note or ''}".rstrip()
+            f"{at:4}  {item.backend:{backend_width}}  {item.pattern or '-':{pattern_width}}  "
+            f"{' '.join(item.ops):{OPS_COLUMN}}  {cost}  {item.note or ''}".rstrip()
         )
-        for refusal, count in Counter(step.refusals).items():
+        for refusal, count in Counter(item.refusals).items():
             times = f" {count} times" if count > 1 else ""
             ops = " ".join(refusal.ops) if len(refusal.ops) <= 8 else f"{len(refusal.ops)} ops"
             lines.append(f"        refused {refusal.pattern} ({ops}){times}: {refusal.reason}")
-    lines += (_placement(*each, steps) for each in usage.items())
-    fused, unfused = (sum(x) for x in zip((0, 0), *((s.seconds, s.unfused_seconds) for s in steps)))
+    lines += (_placement(*each, spans) for each in usage.items())
+    fused, unfused = (sum(x) for x in zip((0, 0), *((s.seconds, s.unfused_seconds) for s in spans)))
     lines.append(
-        f"{counted(sum(len(step.ops) for step in steps), 'op')} in {counted(len(steps), 'step')}, "
+        f"{counted(sum(len(item.ops) for item in spans), 'op')} in {counted(len(spans), 'step')}, "
         f"estimated at {fused * 1e6:.1f} us (unfused {unfused * 1e6:.1f})"
     )
     return "\n".join(lines)
 
 
-def _placement(backend: Backend, usage: Usage, steps: Sequence[ScheduledSpan]) -> str:
+def _placement(backend: Backend, usage: Usage, spans: Sequence[ScheduledSpan]) -> str:
     states = sum(x.nbytes for x in usage.stored if isinstance(x, State))
     weights = [x for x in usage.stored if not isinstance(x, State)]
     line = (
@@ -48,7 +48,7 @@ def _placement(backend: Backend, usage: Usage, steps: Sequence[ScheduledSpan]) -
     if usage.budget is not None:
         line += f", within a budget of {usage.budget:,}"
     copies = [
-        x.span.node for x in steps if x.span.node.op is TRANSFER and x.backend == backend.name
+        x.span.node for x in spans if x.span.node.op is TRANSFER and x.backend == backend.name
     ]
     if copies:
         line += f"; copies to it: {len(copies)}, of {sum(x.nbytes for x in copies):,} bytes"

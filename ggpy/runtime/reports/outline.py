@@ -1,4 +1,4 @@
-"""What every drawing of a plan shares: its steps with repeated layers folded, and their colours."""
+"""What every drawing of a plan shares: its spans with repeated layers folded, and their colours."""
 
 import colorsys
 from collections import Counter
@@ -13,11 +13,11 @@ from ggpy.runtime.scheduled import ScheduledSpan
 
 LONGEST_LAYER = 1024
 LEAST_FOLDED = 3
-"""A fold must hide at least this many steps."""
+"""A fold must hide at least this many spans."""
 
 
 class Section(NamedTuple):
-    """`length` steps from `start`, which run `times` times over, on other tensors each time."""
+    """`length` spans from `start`, which run `times` times over, on other tensors each time."""
 
     start: int
     length: int
@@ -35,52 +35,52 @@ class Section(NamedTuple):
 class Outline:
     """`steps` are in the order of the drawing, and `numbers` has their places in the plan.
 
-    `shown_as[at]` is the step that is drawn for step `at`: itself, or its first repeat.
+    `shown_as[at]` is the span that is drawn for span `at`: itself, or its first repeat.
     """
 
-    def __init__(self, steps: Sequence[ScheduledSpan]) -> None:
-        # The stores of several layers share steps, which would break the layers' rhythm.
-        read = {x for step in steps for x in step.span.inputs}
-        self.numbers = sorted(range(len(steps)), key=lambda at: _only_stores(steps[at], read))
-        self.steps = steps = [steps[at] for at in self.numbers]
+    def __init__(self, spans: Sequence[ScheduledSpan]) -> None:
+        # The stores of several layers share spans, which would hide that layers repeat.
+        read = {x for item in spans for x in item.span.inputs}
+        self.numbers = sorted(range(len(spans)), key=lambda at: _only_stores(spans[at], read))
+        self.steps = spans = [spans[at] for at in self.numbers]
         kinds: dict[Hashable, int] = {}
-        keys = ((step.backend, step.pattern, step.span.signature) for step in steps)
+        keys = ((item.backend, item.pattern, item.span.signature) for item in spans)
         self.sections = _sections(np.array([kinds.setdefault(key, len(kinds)) for key in keys]))
         self.shown_as = [at for x in self.sections for _ in range(x.times) for at in x.shown]
-        self.writer = {x: at for at, step in enumerate(steps) for x in step.span.outputs}
-        self.fills = _colours((step.pattern for step in steps if step.pattern), 0.58, 0.88)
-        self.strokes = _colours((step.backend for step in steps), 0.62, 0.36)
+        self.writer = {x: at for at, item in enumerate(spans) for x in item.span.outputs}
+        self.fills = _colours((item.pattern for item in spans if item.pattern), 0.58, 0.88)
+        self.strokes = _colours((item.backend for item in spans), 0.62, 0.36)
         self._refusals: dict[int, Counter[str]] = {at: Counter() for at in self.shown_as}
-        for step, at in zip(steps, self.shown_as):
-            said = (f"refused {x.pattern} ({' '.join(x.ops)}): {x.reason}" for x in step.refusals)
+        for item, at in zip(spans, self.shown_as):
+            said = (f"refused {x.pattern} ({' '.join(x.ops)}): {x.reason}" for x in item.refusals)
             self._refusals[at] |= Counter(said)
 
     def caption(self, fold: Section) -> str:
         first, last = self.numbers[fold.start], self.numbers[fold.stop - 1]
         return f"{fold.times} times, from step {first} to {last}"
 
-    def fill(self, step: ScheduledSpan) -> str:
-        return self.fills[step.pattern] if step.pattern else "#f1f1f1"
+    def fill(self, item: ScheduledSpan) -> str:
+        return self.fills[item.pattern] if item.pattern else "#f1f1f1"
 
     def refusals(self, at: int) -> list[str]:
-        """Those of a shown step, and of the steps folded into it."""
+        """Those of a shown span, and of the spans folded into it."""
         counted = self._refusals[at].items()
         return [text + (f" ({count} times)" if count > 1 else "") for text, count in counted]
 
     def edges(self) -> Iterator[tuple[int, int]]:
-        """The (writer, reader) pairs among the shown steps. One that does not point forward leads
+        """The (writer, reader) pairs among the shown spans. One that does not point forward leads
         to a later repeat."""
         pairs = (
             (self.shown_as[self.writer[x]], shown)
-            for step, shown in zip(self.steps, self.shown_as)
-            for x in step.span.inputs
+            for item, shown in zip(self.steps, self.shown_as)
+            for x in item.span.inputs
             if x in self.writer
         )
         return iter(dict.fromkeys(pairs))
 
 
-def _only_stores(step: ScheduledSpan, read: set[Tensor]) -> bool:
-    return all(x.kind is Kind.SCATTER and x not in read for x in step.span.nodes)
+def _only_stores(item: ScheduledSpan, read: set[Tensor]) -> bool:
+    return all(x.kind is Kind.SCATTER and x not in read for x in item.span.nodes)
 
 
 def _sections(kinds: np.ndarray) -> list[Section]:

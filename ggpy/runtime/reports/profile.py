@@ -1,4 +1,4 @@
-"""Timing each step of a plan on its device."""
+"""Timing each span of a plan on its device."""
 
 import json
 import os
@@ -20,9 +20,9 @@ from ggpy.system.files import write_text
 Replay = Callable[[], None]
 
 SHORT = 10
-"""A step of less than so many waits for its device drowns in their noise."""
+"""A span shorter than this many device synchronisations is lost in their noise."""
 LAUNCHES = 128
-"""So it is timed with at least this many in one replay."""
+"""Such a span is timed over at least this many launches in one replay."""
 
 
 @dataclass(frozen=True)
@@ -35,42 +35,42 @@ class Profile:
 
     @property
     def seconds(self) -> list[float]:
-        """The median time of each step."""
+        """The median time of each span."""
         return [statistics.median(times) for times in self.samples]
 
     def __str__(self) -> str:
         total = sum(self.seconds)
         lines = []
-        for at, (step, seconds) in enumerate(zip(self.steps, self.seconds)):
+        for at, (item, seconds) in enumerate(zip(self.steps, self.seconds)):
             lines.append(
                 f"{at:4} {seconds * 1e6:9.1f} us {seconds / (total or 1):6.1%}  "
-                f"(estimated {step.seconds * 1e6:7.1f})  {step.backend}  "
-                f"{step.pattern or '-'}  {' '.join(step.ops)}"
+                f"(estimated {item.seconds * 1e6:7.1f})  {item.backend}  "
+                f"{item.pattern or '-'}  {' '.join(item.ops)}"
             )
         lines.append(f"{total * 1e6:.1f} us step by step, {self.whole * 1e6:.1f} us as a whole")
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a trace that ui.perfetto.dev opens, with a track for each backend."""
-        tracks = list(dict.fromkeys(step.backend for step in self.steps))
+        tracks = list(dict.fromkeys(item.backend for item in self.steps))
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": at, "args": {"name": name}}
             for at, name in enumerate(tracks, 1)
         ]
         now = 0  # in whole nanoseconds, since rounding could make neighbours overlap
-        for at, (step, seconds) in enumerate(zip(self.steps, self.seconds)):
+        for at, (item, seconds) in enumerate(zip(self.steps, self.seconds)):
             length = round(seconds * 1e9)
             details = {
                 "step": at,
-                "ops": " ".join(step.ops),
-                "reads": [x.name for x in step.span.inputs if x.name],
-                "estimated_us": step.seconds * 1e6,
-                "bytes": cost.traffic(step.span),
-                "flops": sum(cost.flops(step.span)),
+                "ops": " ".join(item.ops),
+                "reads": [x.name for x in item.span.inputs if x.name],
+                "estimated_us": item.seconds * 1e6,
+                "bytes": cost.traffic(item.span),
+                "flops": sum(cost.flops(item.span)),
             }
-            place = {"pid": 1, "tid": tracks.index(step.backend) + 1}
+            place = {"pid": 1, "tid": tracks.index(item.backend) + 1}
             times = {"ts": now / 1e3, "dur": length / 1e3}
-            name = step.pattern or step.ops[0]
+            name = item.pattern or item.ops[0]
             events.append({"ph": "X", "name": name, **place, **times, "args": details})
             now += length
         about = {"format": "ggpy-trace-1", "whole_us": self.whole * 1e6}
@@ -78,7 +78,7 @@ class Profile:
 
 
 class _Clock:
-    """Times work on one backend, less what it costs to hand any work over and wait for it."""
+    """Times work on one backend, less the overhead of submitting and synchronising."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -100,38 +100,38 @@ class _Clock:
 
 
 def profile(bound: Bound, repeats: int) -> Profile:
-    """Steps run in their order, so each finds the caches as it would in a call."""
-    backends = [bound.backend_of(step) for step in bound.steps]
+    """Spans run in their order, so each finds the caches as it would in a call."""
+    backends = [bound.backend_of(item) for item in bound.spans]
     if not backends:
         return Profile([], [], 0.0)
     clocks = {backend: _Clock(backend) for backend in dict.fromkeys(backends)}
-    alone = [replay for step in bound.steps for replay in bound.record([step])]
+    alone = [replay for item in bound.spans for replay in bound.record([item])]
     passes, wholes = [], []
     for _ in range(repeats + 1):
         passes.append([clocks[b].seconds(replay) for b, replay in zip(backends, alone)])
         wholes.append(clocks[backends[-1]].seconds(*bound.unchecked_calls, *bound.calls))
     samples = [list(times) for times in zip(*passes[1:])]  # the first warms up
 
-    for alike in _alike(bound.steps):
+    for alike in _alike(bound.spans):
         clock = clocks[backends[alike[0]]]
         if statistics.median(samples[alike[0]]) < SHORT * clock.overhead:
             for replay in alone[: alike[0]]:  # so that the arena holds its inputs
                 replay()
-            # They take turns, as one alone would find its weights in the cache.
-            steps = [bound.steps[at] for at in alike] * ceil_div(LAUNCHES, len(alike))
-            replays = list(bound.record(steps))
-            times = [clock.seconds(*replays) / len(steps) for _ in range(repeats + 1)]
+            # They alternate, since one alone would find its weights in the cache.
+            spans = [bound.spans[at] for at in alike] * ceil_div(LAUNCHES, len(alike))
+            replays = list(bound.record(spans))
+            times = [clock.seconds(*replays) / len(spans) for _ in range(repeats + 1)]
             for at in alike:
                 samples[at] = times[1:]
-    return Profile(bound.steps, samples, statistics.median(wholes[1:]))
+    return Profile(bound.spans, samples, statistics.median(wholes[1:]))
 
 
-def _alike(steps: Sequence[ScheduledSpan]) -> Iterable[list[int]]:
-    """The places of steps that do the same work on different values, as a model's layers do."""
+def _alike(spans: Sequence[ScheduledSpan]) -> Iterable[list[int]]:
+    """The indices of spans that do the same work on different values, as a model's layers do."""
     groups = defaultdict(list)
-    for at, step in enumerate(steps):
-        operands = tuple((x.shape, x.dtype) for x in (*step.span.inputs, *step.span.outputs))
+    for at, item in enumerate(spans):
+        operands = tuple((x.shape, x.dtype) for x in (*item.span.inputs, *item.span.outputs))
         # Computed indices last only until their memory is used again.
-        indexed = any(x.dtype == "i32" and x.inputs for x in step.span.inputs)
-        groups[at if indexed else (step.backend, step.form, *step.ops, operands)].append(at)
+        indexed = any(x.dtype == "i32" and x.inputs for x in item.span.inputs)
+        groups[at if indexed else (item.backend, item.form, *item.ops, operands)].append(at)
     return groups.values()

@@ -121,7 +121,7 @@ class Trial:
 
     def chosen(self, tokens: int) -> str:
         choices = forms.Forms().choices(self._span(tokens), self._device)
-        return choices if isinstance(choices, str) else str(choices[0].way.form)
+        return choices if isinstance(choices, str) else str(choices[0].variant.form)
 
     def scheduled(self, tokens: int) -> str:
         """The form in a whole plan."""

@@ -23,7 +23,7 @@ def test_a_profile_leaves_the_states_as_they_were(backend):
     assert (total.read() == 6).all()
 
 
-def test_each_step_gets_its_own_time_in_the_trace(tmp_path, monkeypatch):
+def test_each_span_gets_its_own_time_in_the_trace(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(profile.time, "perf_counter", lambda: now[0])
 
@@ -69,7 +69,7 @@ def test_bad_arguments_are_refused_and_change_no_state(arguments, message):
     assert (total.read() == 5).all()
 
 
-def test_short_steps_stand_out_of_a_noisy_wait_and_layers_take_turns(monkeypatch):
+def test_short_spans_stand_out_of_a_noisy_wait_and_layers_take_turns(monkeypatch):
     now, random, launched = [0.0], np.random.default_rng(0), []
     monkeypatch.setattr(profile.time, "perf_counter", lambda: now[0])
 

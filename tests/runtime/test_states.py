@@ -104,8 +104,21 @@ def test_threads_that_pull_a_state_between_backends_lose_no_update(tuned_backend
 
 def test_ctrl_c_waits_until_all_updates_have_landed():
     first, second = gg.state(np.zeros(2)), gg.state(np.zeros(3))
-    plan = compile_on("numpy", [], updates={first: first + 1, second: second + 1})
-    plan._bound.calls.insert(0, lambda: signal.raise_signal(signal.SIGINT))
+
+    class Interrupted(gg.HostBackend):
+        registry = gg.Registry()
+
+    @Interrupted.registry.runs(gg.add)
+    def add(span):
+        def launch(a, b):
+            if a.shape == first.shape:
+                signal.raise_signal(signal.SIGINT)
+            return a + b
+
+        return launch
+
+    updates = {first: first + 1, second: second + 1}
+    plan = gg.compile([], Interrupted("interrupted"), updates=updates, fallback=False)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -1,9 +1,10 @@
-"""A graph as a row of layers, and its split into runs of them, one run for each device.
+"""Splitting a graph's layers across devices: each device gets a run of consecutive layers.
 
 Weights whose names agree up to their first number, such as `blk.3.`, are one layer. Any other
 weight is a layer by itself. A node belongs to the latest layer that it depends on.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 
@@ -13,11 +14,19 @@ from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 from ggpy.runtime.backend import Backend
-from ggpy.runtime.budget import Budget, layer_name
+from ggpy.runtime.budget import Budget
+
+_NUMBERED = re.compile(r"(.*?\.)?\d+(?=\.|$)")
+
+
+def layer_name(tensor: Tensor) -> str | None:
+    """A name up to its first number, as `blk.3`. The weights of one layer share a device."""
+    numbered = _NUMBERED.match(tensor.name or "")
+    return numbered[0] if numbered else tensor.name
 
 
 def margin(room: float) -> int:
-    """Left for what no estimate sees: scratch memory of a fixed size, and a driver's own needs."""
+    """The bytes to leave free for fixed-size scratch memory and for the driver's own needs."""
     return int(min(room / 8, 256 << 20))
 
 
@@ -53,7 +62,7 @@ class Layers:
         for node in nodes:
             for x in stored_inputs(node):
                 self.tensors[level[x if isinstance(x, State) else node]].add(x)
-        self.working_bytes = _most_alive(nodes)
+        self.working_bytes = _peak_live_bytes(nodes)
 
     def split(
         self,
@@ -61,7 +70,7 @@ class Layers:
         spare: Callable[[float], int],
         size: Callable[[Tensor], int] = lambda x: x.nbytes,
     ) -> tuple[dict[Tensor, Backend], dict[Backend, int]]:
-        """The home of each weight and state, and the bytes that each backend then needs.
+        """The device map of the weights and states, and the bytes that each backend needs.
 
         Backends fill in turn, keeping `spare(room)` bytes for plans. The last takes the rest.
         """
@@ -70,27 +79,29 @@ class Layers:
         needs: dict[Backend, int] = Counter()
         for x, backend in pinned.items():
             needs[backend] += backend.footprint(size(x))
-        homes: list[Backend] = []
+        assigned: list[Backend] = []
         for backend in budget.backends:
             loaded = sum(x.nbytes for x in everything if x.has_buffer(backend))
             room, held = budget.room(backend, loaded), set(pinned)
             room -= spare(room)
-            for layer in self.tensors[len(homes) :]:
+            for layer in self.tensors[len(assigned) :]:
                 more = sum(backend.footprint(size(x)) for x in layer - held)
                 if needs[backend] + more > room and backend is not budget.backends[-1]:
                     break
                 needs[backend] += more
                 held |= layer
-                homes.append(backend)
-        states = {x: home for home, layer in zip(homes, self.tensors) for x in layer}
-        states = {x: pinned.get(x, home) for x, home in states.items() if isinstance(x, State)}
-        weights = {x: homes[rank] for x, rank in self.ranks.items()}
+                assigned.append(backend)
+        states = {x: backend for backend, layer in zip(assigned, self.tensors) for x in layer}
+        states = {
+            x: pinned.get(x, backend) for x, backend in states.items() if isinstance(x, State)
+        }
+        weights = {x: assigned[rank] for x, rank in self.ranks.items()}
         needs = {b: need + spare(budget.room(b)) for b, need in needs.items() if need}
         return weights | states, needs
 
 
 def _ranked_weights(nodes: Sequence[Tensor]) -> dict[Tensor, int]:
-    """Layers go by their depth in the graph, so the order in which ops were written is nothing."""
+    """Layers go by their depth in the graph, not by the order in which ops were written."""
     depths: dict[Tensor, int] = {}
     first_use: dict[Tensor, int] = {}
     for node in nodes:
@@ -104,7 +115,7 @@ def _ranked_weights(nodes: Sequence[Tensor]) -> dict[Tensor, int]:
     return {weight: rank for rank, layer in enumerate(ordered) for weight in layer}
 
 
-def _most_alive(nodes: Sequence[Tensor]) -> int:
+def _peak_live_bytes(nodes: Sequence[Tensor]) -> int:
     """The most bytes of values that live at once, if nothing is fused. States change in place."""
     last_reader = {source.base: node for node in nodes for source in node.inputs}
     sizes = {x: x.nbytes for x in nodes if not x.op.overwrites}
