@@ -65,7 +65,7 @@ def test_a_mapped_file_is_not_replaced_under_any_name(tmp_path, link):
 
 HALF_WAY = """
 import pathlib, sys
-from ggpy import files
+from ggpy.system import files
 with files.replacing(pathlib.Path(sys.argv[1])) as temporary:
     temporary.write_text("half")
     print(flush=True)

@@ -138,18 +138,26 @@ def test_sequences_in_a_batch_go_as_each_alone_even_in_a_slot_that_held_nan(
         assert all(nmse(logits[sequences[n]], expected[n][at]) < 1e-8 for n in order)
 
 
+def _valid_ids(name, x):
+    return np.arange(x.size).reshape(x.shape) if name != "lengths" else np.ones(x.shape)
+
+
 @pytest.mark.parametrize("architecture", ["qwen35moe", "kimi-linear"])
 def test_a_step_copies_no_pool_fetches_no_ids_and_reads_only_chosen_experts(
     tmp_path, monkeypatch, backend, architecture
 ):
     device, tasks = discovery.backend(backend), []
-    monkeypatch.setattr(device, "record", lambda given, *rest: tasks.extend(given))
+    fetch, fetched = device.fetch, []
+    monkeypatch.setattr(device, "record", lambda given, *_: tasks.extend(given) or (lambda: None))
+    monkeypatch.setattr(device, "fetch", lambda at, x: fetched.append(x.dtype) or fetch(at, x))
     model = load(hybrids.write(tmp_path, *hybrids.make(architecture)), backend)
     for tokens, sequences in [(1, 1), (1, 4), (64, 1)]:
         tasks.clear()
         plan = model.plan(tokens, sequences)
         assert tasks and not any(isinstance(task, Copy) for task in tasks)
-        assert not plan._late  # indices that the host would check after each run
+        fetched.clear()
+        plan.run({name: _valid_ids(name, x) for name, x in plan.inputs.items()})
+        assert fetched and "i32" not in fetched  # ids that the host would check in each step
         reads = [
             (node, x.base) for step in plan.steps for node in step.span.nodes for x in node.inputs
         ]
