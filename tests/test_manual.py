@@ -102,7 +102,7 @@ def test_every_stand_in_is_needed():
 def test_every_block_is_in_a_known_language():
     """A block marked `py` or `bash` would escape these tests."""
     languages = {token.info for page in PAGES for token in parsed(page) if token.type == "fence"}
-    assert languages <= {"python", "sh", "json", "toml", ""}
+    assert languages <= {"python", "sh", "json", "toml", "mermaid", ""}
 
 
 def commands(page):
