@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ggpy.errors import BackendError
 
 
-class Bytes(enum.Enum):
+class DotInstruction(enum.Enum):
     """How four products of bytes are added to a 32-bit lane."""
 
     VNNI = "vpdpbusd"
@@ -30,7 +30,7 @@ class Target(NamedTuple):
     architecture: str  # as in LLVM's triples; empty for any
     features: str  # LLVM's names, with spaces between
     lanes: int
-    bytes: Bytes
+    dot: DotInstruction
     float_tile: Tile
     integer_tile: Tile
 
@@ -46,11 +46,13 @@ _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl avx512vnni"
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", _AVX512, 16, Bytes.VNNI, Tile(4, 6), Tile(2, 6)),
-        Target("avxvnni", "x86_64", f"{_AVX2} avxvnni", 8, Bytes.VNNI, Tile(2, 6), Tile(2, 4)),
-        Target("avx2", "x86_64", _AVX2, 8, Bytes.PAIRS, Tile(2, 6), Tile(2, 5)),
-        Target("neon", "aarch64", "neon dotprod", 4, Bytes.SDOT, Tile(4, 6), Tile(2, 6)),
-        Target("portable", "", "", 4, Bytes.PLAIN, Tile(2, 4), Tile(1, 4)),
+        Target("avx512", "x86_64", _AVX512, 16, DotInstruction.VNNI, Tile(4, 6), Tile(2, 6)),
+        Target(
+            "avxvnni", "x86_64", f"{_AVX2} avxvnni", 8, DotInstruction.VNNI, Tile(2, 6), Tile(2, 4)
+        ),
+        Target("avx2", "x86_64", _AVX2, 8, DotInstruction.PAIRS, Tile(2, 6), Tile(2, 5)),
+        Target("neon", "aarch64", "neon dotprod", 4, DotInstruction.SDOT, Tile(4, 6), Tile(2, 6)),
+        Target("portable", "", "", 4, DotInstruction.PLAIN, Tile(2, 4), Tile(1, 4)),
     )
 }
 """Best first."""

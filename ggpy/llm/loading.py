@@ -7,7 +7,7 @@ from typing import Any
 import ggpy as gg
 from ggpy.llm.arguments import check_integer, check_options
 from ggpy.llm.checkpoint.identity import mapped_files
-from ggpy.llm.engine.fitting import check_pins
+from ggpy.llm.engine.placement import check_pins
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.model import Model
@@ -60,14 +60,14 @@ def load(
     else:
         from ggpy.llm.distributed.cluster import LOCAL
         from ggpy.llm.distributed.driver import StagedRunner
-        from ggpy.llm.distributed.stage import Recipe, fingerprint
+        from ggpy.llm.distributed.stage import LoadSpec, fingerprint
 
         path = os.path.expanduser(source)
         path = os.path.abspath(path) if os.path.exists(path) else path
         identity = (checkpoint.architecture, build, fingerprint(checkpoint))
-        recipe = Recipe(path, *identity, context, sequences, options)
+        spec = LoadSpec(path, *identity, context, sequences, options)
         address = LOCAL if cluster is None else cluster
-        runner = StagedRunner(network, loader.pools, recipe, stages, address)
+        runner = StagedRunner(network, loader.pools, spec, stages, address)
     return Model(checkpoint, runner, tokenizer)
 
 

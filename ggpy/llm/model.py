@@ -15,13 +15,15 @@ from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_op
 from ggpy.llm.cache.overflow import CacheOverflowError
 from ggpy.llm.checkpoint import generation
 from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.identity import Identity, identify
 from ggpy.llm.checkpoint.side_files import SideFiles
 from ggpy.llm.engine import saving
-from ggpy.llm.engine.multi_step import Bursts
+from ggpy.llm.engine.batching import decode_batch
+from ggpy.llm.engine.multi_step import MultiStepDecoder
 from ggpy.llm.engine.reply import Reply
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sampling import DEFAULTS, Sampler, check_best
-from ggpy.llm.engine.sequence import Sequence, restore_into, step_together
+from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 from ggpy.llm.tokenizer.chat.messages import check_variables
 from ggpy.rounding import power_above
@@ -42,7 +44,7 @@ class Model:
         self.context = runner.context
         self._checkpoint = checkpoint
         self._runner = runner
-        self._bursts = Bursts(runner)
+        self._multi_step = MultiStepDecoder(runner)
         self._tokenizer_source = tokenizer
         self._side_files = SideFiles(checkpoint)
 
@@ -53,8 +55,8 @@ class Model:
         return open_tokenizer(self._checkpoint, self._tokenizer_source)
 
     @functools.cached_property
-    def _identity(self) -> saving.Identity:
-        return saving.identify(self._checkpoint)
+    def _identity(self) -> Identity:
+        return identify(self._checkpoint)
 
     def sequence(self, history: int = 0) -> Sequence:
         """An empty sequence, of which `rollback` can take back the last `history` tokens."""
@@ -65,7 +67,7 @@ class Model:
         """The sequence that `Sequence.save` wrote, with this model on any backend."""
         saved = saving.read(path, self._identity, self._runner)
         sequence = self.sequence(saved.history)
-        restore_into(sequence, saved)
+        saving.restore_into(sequence._data, saved)
         return sequence
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
@@ -75,14 +77,14 @@ class Model:
 
     def step(self, tokens: Mapping[Sequence, int]) -> dict[Sequence, np.ndarray]:
         """Feed each sequence one token, all in one batch, and return the logits of each."""
-        return step_together(self._runner, tokens)
+        return decode_batch(self._runner, tokens)
 
     def plan(self, tokens: int = 1, sequences: int = 1) -> gg.Plan:
         """The plan behind such a step; for a feed of several steps, behind its last."""
         tokens = check_integer("tokens", tokens, least=1, most=MOST_TOKENS)
         sequences = check_integer("sequences", sequences, least=1)
         with self._runner.lock:
-            size = self._runner.split(0, tokens)[-1]
+            size = self._runner.chunk_sizes(0, tokens)[-1]
             return self._runner.step(
                 power_above(min(sequences, self._runner.largest_step)), power_above(size), "last"
             ).plan
@@ -177,13 +179,13 @@ class Model:
     def _choices(
         self, sequence: Sequence, ids: list[int], sampler: Sampler, max_tokens: int | None
     ) -> Iterator[int]:
-        token, in_bursts = ids[-1], self._bursts.suits(sampler)
+        token, is_multi_step = ids[-1], self._multi_step.suits(sampler)
         # The last token is never fed.
         end = sys.maxsize if max_tokens is None else len(ids) + max_tokens - 1
         stop = min(end, self.context or end)
         while max_tokens != 0 and len(sequence) < stop:
-            if in_bursts and len(sequence):
-                chosen = self._bursts.run(sequence, token, sampler, stop - len(sequence))
+            if is_multi_step and len(sequence):
+                chosen = self._multi_step.run(sequence, token, sampler, stop - len(sequence))
                 for token, best in chosen:
                     if self._runner.can_overflow and not math.isfinite(best):
                         raise CacheOverflowError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy_cpu import cores
+from ggpy_cpu.runtime import cores
 from tests import graphs
 from tests.graphs import Inputs, compile_on
 from tests.measures import nmse

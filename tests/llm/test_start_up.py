@@ -11,7 +11,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats.files import map_file
-from ggpy_cpu.kernels import packed
+from ggpy_cpu.ops import copies
 from tests.llm import tiny
 from tests.measures import nmse
 
@@ -34,7 +34,7 @@ def resident_bytes(path: Path) -> int:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's account of the pages")
 def test_repacked_weights_leave_their_file_out_of_memory(tmp_path, monkeypatch, tuned_backend):
-    monkeypatch.setattr(packed, "BAND_BYTES", 100_000)
+    monkeypatch.setattr(copies, "BAND_BYTES", 100_000)
     random = np.random.default_rng(0)
     values, x = random.normal(size=(4099, 256)), random.normal(size=(1, 256))
     path = tmp_path / "weights"

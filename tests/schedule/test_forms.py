@@ -11,7 +11,8 @@ import pytest
 import ggpy as gg
 from ggpy.graph.op import Alternative
 from ggpy.runtime import tuning
-from ggpy_cpu import CpuBackend, cores
+from ggpy_cpu import CpuBackend
+from ggpy_cpu.runtime import cores
 from ggpy_cuda import CudaBackend
 from ggpy_numpy.backend import interpreter
 from ggpy_tools.conformance.standins import Planner

@@ -1,1 +1,1 @@
-"""The skeletons. Each module has a generator of code, and the launch that calls it."""
+"""Kernel source: Python functions that emit LLVM IR. It imports neither `ops` nor `runtime`."""

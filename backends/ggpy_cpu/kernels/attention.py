@@ -1,31 +1,25 @@
 """Flash attention. An item is a block of the queries that share a key head.
 
-Keys are taken a block at a time, with a running softmax. Scores and weighted values both come
+Keys are taken a block at a time, with an online softmax. Scores and weighted values both come
 from the matmul routines. Values that only some of the block's queries see are weighed query by
 query, so that nothing a query does not see can reach it, NaN included. Under a mask, so is any
 block of values that is not all finite.
 """
 
 import math
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ggpy import Span
-from ggpy_cpu.kernels import floats, product
-from ggpy_cpu.launch import Call, Fields, Launch
-from ggpy_cpu.native import native, routine_address
-from ggpy_cpu.target import Target
-from ggpy_cpu.vector import functions, shuffles
-from ggpy_cpu.vector.code import Code, Index, Pointer, Variable
-from ggpy_cpu.vector.values import Value
+from ggpy_cpu.kernels import gemm, gemm_f32
+from ggpy_cpu.kernels.vector import functions, shuffles
+from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
+from ggpy_cpu.kernels.vector.values import Value
 
 BLOCK_QUERIES = 48
 BLOCK_KEYS = 256
-_ENOUGH_ITEMS = 16
 
 
-class _Form(NamedTuple):
+class Variant(NamedTuple):
     """What the code depends on."""
 
     dtypes: dict[str, str]  # of the operands that were given
@@ -34,35 +28,9 @@ class _Form(NamedTuple):
     capped: bool
 
 
-def launch(span: Span, target: Target) -> Launch:
-    node, operands = span.node, span.node.operands
-    sequences, tokens, heads, value_size = node.shape
-    pool, kv_heads, keys, size = operands["k"].shape
-    group = heads // kv_heads
-    block = BLOCK_QUERIES
-    if tokens == 1 and sequences * kv_heads < _ENOUGH_ITEMS:
-        block = 1 if group < 8 else 2  # smaller items, for more threads to share
-    blocks = -(-tokens * group // block)
-    numbers = {"tokens": tokens, "kv_heads": kv_heads, "group": group, "pool": pool, "keys": keys}
-    numbers |= {"block": block, "blocks": blocks}
-    for name in ("scale", "softcap"):
-        (numbers[name],) = struct.unpack("q", struct.pack("d", node.params.get(name, 0)))
-    numbers["score"] = routine_address(target, floats.plain_product, operands["k"].dtype)
-    numbers["weigh"] = routine_address(target, floats.transposed_product, operands["v"].dtype)
-    for name, x in operands.items():
-        numbers[f"{name}_offset"] = x.layout.offset
-        numbers |= {f"{name}_stride{axis}": step for axis, step in enumerate(x.layout.strides)}
-    fields: Fields = {**numbers, **{name: x.base for name, x in operands.items()}, "out": node}
-    dtypes = {name: x.dtype for name, x in operands.items()}
-    form = _Form(dtypes, size, value_size, bool(node.params.get("softcap")))
-    kernel = native(target, _attention, form)
-    work = sequences * tokens * heads * keys * (size + value_size)
-    return Launch([[Call(kernel, fields, sequences * kv_heads * blocks, work)]])
-
-
-def _attention(code: Code, form: _Form) -> None:
+def attention(code: Code, variant: Variant) -> None:
     for item in code.loop(*code.items()):
-        block = _Block(code, form, item)
+        block = _Block(code, variant, item)
         fewest, most = block.begin()
         for first, count in code.blocks(most, BLOCK_KEYS):
             block.attend(first, count, (fewest - first).at_least(0).at_most(count))
@@ -70,9 +38,9 @@ def _attention(code: Code, form: _Form) -> None:
 
 
 class _Block:
-    def __init__(self, code: Code, form: _Form, item: Value) -> None:
+    def __init__(self, code: Code, variant: Variant, item: Value) -> None:
         self.code = code
-        self.dtypes, self.size, self.value_size, self.capped = form
+        self.dtypes, self.size, self.value_size, self.capped = variant
         rest, number = divmod(item, code.field("blocks"))
         self.sequence, self.kv_head = divmod(rest, code.field("kv_heads"))
         # Later tokens see more keys, and long items are best begun first.
@@ -81,13 +49,13 @@ class _Block:
         self.rows = (queries - self.first).at_most(code.field("block"))
         slot = self._clamped("slots", self.sequence, code.field("pool") - 1, self.sequence)
         self.keys, self.values = (self._operand(name, slot, self.kv_head) for name in "kv")
-        self.panel = code.scratch(product.PANEL_FLOATS)
+        self.panel = code.scratch(gemm.PANEL_FLOATS)
         self.queries = code.scratch(BLOCK_QUERIES * self.size)
-        self.scores = product.results(code, (BLOCK_QUERIES, BLOCK_KEYS))
-        self.sums = product.results(code, (BLOCK_QUERIES, self.value_size))
-        self.score_pitch = product.pitch_for(BLOCK_KEYS, code.target)
-        self.sum_pitch = product.pitch_for(self.value_size, code.target)
-        self.tops, self.totals = code.scratch(BLOCK_QUERIES), code.scratch(BLOCK_QUERIES)
+        self.scores = gemm.results(code, (BLOCK_QUERIES, BLOCK_KEYS))
+        self.sums = gemm.results(code, (BLOCK_QUERIES, self.value_size))
+        self.score_pitch = gemm.pitch_for(BLOCK_KEYS, code.target)
+        self.sum_pitch = gemm.pitch_for(self.value_size, code.target)
+        self.maxima, self.totals = code.scratch(BLOCK_QUERIES), code.scratch(BLOCK_QUERIES)
         self.seen = code.scratch(2 * BLOCK_QUERIES).cast("i64")
 
     def _operand(self, name: str, *indices: Index) -> Pointer:
@@ -119,14 +87,14 @@ class _Block:
             self.seen.at(row).store(seen)
             fewest.value, most.value = fewest.value.at_most(seen), most.value.at_least(seen)
             query = self._operand("q", self.sequence, head, token)
-            for at, lanes in code.pieces(self.size, code.lanes):
+            for at, lanes in code.static_blocks(self.size, code.lanes):
                 self.queries.at(row * self.size + at).store(query.at(at).load(lanes))
-            for at, lanes in code.pieces(self.value_size, code.lanes):
+            for at, lanes in code.static_blocks(self.value_size, code.lanes):
                 self.sums.at(row * self.sum_pitch + at).store(code.zeros(lanes))
             top = code.constant(-math.inf)
             if "sinks" in self.dtypes:  # a sink is a first score, which has no value
                 top = self._operand("sinks", head).load().to("float")
-            self.tops.at(row).store(top)
+            self.maxima.at(row).store(top)
             self.totals.at(row).store(top.equals(-math.inf).select(0, top.like(1)))
         return fewest.value, most.value
 
@@ -139,27 +107,27 @@ class _Block:
             *(self.keys, first * key_stride, key_stride, self.size, count),
             *(self.queries, self.size, self.rows, self.scores, self.score_pitch, self.panel),
         )
-        common = (self.rows > floats.FEW_ROWS).select(common, 0)
+        common = (self.rows > gemm_f32.FEW_ROWS).select(common, 0)
         if "mask" in self.dtypes:
             values = self.values.at(first * value_stride)
             common = values.all_finite(common, value_stride, self.value_size).select(common, 0)
         for row in code.loop(0, self.rows):
             seen = (self.seen.at(row).load() - first).at_most(count)
             with code.when(seen > 0):
-                self._soften(row, first, seen)
-                self._weigh(row, first, common, seen)
+                self._softmax(row, first, seen)
+                self._add_values(row, first, common, seen)
         code.call_address(
             code.field("weigh", "ptr"),
             *(self.values, first * value_stride, value_stride, common, self.value_size),
             *(self.scores, self.score_pitch, self.rows, self.sums, self.sum_pitch, self.panel),
         )
 
-    def _soften(self, row: Value, first: Value, seen: Value) -> None:
+    def _softmax(self, row: Value, first: Value, seen: Value) -> None:
         """Turn a query's scores into weights, and rescale its sums to the new largest score."""
         code, lanes = self.code, self.code.lanes
-        scores, old_top = self.scores.at(row * self.score_pitch), self.tops.at(row).load()
+        scores, old_max = self.scores.at(row * self.score_pitch), self.maxima.at(row).load()
         scale = code.field("scale", "double").to("float")
-        tops = Variable(old_top.spread(lanes))
+        maxima = Variable(old_max.spread(lanes))
         for key in code.loop(0, seen, lanes):
             score = scores.at(key).load(lanes) * scale
             if self.capped:
@@ -171,20 +139,22 @@ class _Block:
                 score = mask.equals(-math.inf).select(mask, score + mask)
             score = (code.counting(lanes) < (seen - key).to("i32")).select(score, -math.inf)
             scores.at(key).store(score)
-            tops.value = tops.value.at_least(score)
-        top = shuffles.reduced(tops.value, Value.at_least)
+            maxima.value = maxima.value.at_least(score)
+        top = shuffles.reduced(maxima.value, Value.at_least)
         shift = (top > -math.inf).select(top, 0)
         total = Variable(code.zeros())
         for key in code.loop(0, seen, lanes):
             weights = functions.exp(scores.at(key).load(lanes) - shift)
             scores.at(key).store(weights)
             total.value += weights
-        fade = functions.exp(old_top - shift)
-        self.tops.at(row).store(top)
-        self.totals.at(row).store(self.totals.at(row).load() * fade + shuffles.reduced(total.value))
-        for at, width in code.pieces(self.value_size, lanes):
+        rescale = functions.exp(old_max - shift)
+        self.maxima.at(row).store(top)
+        self.totals.at(row).store(
+            self.totals.at(row).load() * rescale + shuffles.reduced(total.value)
+        )
+        for at, width in code.static_blocks(self.value_size, lanes):
             place = self.sums.at(row * self.sum_pitch + at)
-            place.store(place.load(width) * fade)
+            place.store(place.load(width) * rescale)
 
     def _mask(self, row: Value, key: Value) -> Pointer:
         return self._operand("mask", self.sequence, *self._query(row), key)
@@ -200,11 +170,11 @@ class _Block:
             with code.when(~mask.at(key * code.field("mask_stride3")).load().equals(-math.inf)):
                 yield key
 
-    def _weigh(self, row: Value, first_key: Value, start: Value, stop: Value) -> None:
+    def _add_values(self, row: Value, first_key: Value, start: Value, stop: Value) -> None:
         code = self.code
         values = self.values.at(first_key * code.field("v_stride2"))
         weights, sums = self.scores.at(row * self.score_pitch), self.sums.at(row * self.sum_pitch)
-        for first, count in code.pieces(self.value_size, 8 * code.lanes):
+        for first, count in code.static_blocks(self.value_size, 8 * code.lanes):
             parts = [(first + x, min(count - x, code.lanes)) for x in range(0, count, code.lanes)]
             totals = [Variable(sums.at(at).load(lanes)) for at, lanes in parts]
             for key in self._unmasked(row, first_key, start, stop):
@@ -222,5 +192,5 @@ class _Block:
             place = (self.sequence * code.field("tokens") + token) * heads + head
             out, total = code.buffer("out", "f32").at(place * self.value_size), self.totals.at(row)
             factor = 1.0 / total.load().equals(0).select(1, total.load())
-            for at, lanes in code.pieces(self.value_size, code.lanes):
+            for at, lanes in code.static_blocks(self.value_size, code.lanes):
                 out.at(at).store(self.sums.at(row * self.sum_pitch + at).load(lanes) * factor)

@@ -1,4 +1,4 @@
-"""The recurrence program in chunks, which meets the state in two small matmuls for each.
+"""The chunked form of a recurrence: each chunk reads and updates the state in two small matmuls.
 
 After a token, `S @ x` is `v * (k . x)` plus the earlier `S` times `w * x + a * (b . x)`. Carrying
 each token's `r` and `a` back like that leaves only products with the state before the chunk, and
@@ -8,47 +8,25 @@ with its values. Nothing divides by a decay, which may therefore be 0.
 import math
 from collections.abc import Iterator
 
-from ggpy import Span
 from ggpy.codegen.ir.program import Recur
-from ggpy.graph.ops.recurrence import rule_of
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels import recurrence
-from ggpy_cpu.kernels.evaluate import Slot
 from ggpy_cpu.kernels.recurrence import Lines
-from ggpy_cpu.launch import Launch
-from ggpy_cpu.target import Target
-from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.code import Code, Index, Pointer, Variable
-from ggpy_cpu.vector.values import Value
+from ggpy_cpu.kernels.row_program import Slot
+from ggpy_cpu.kernels.vector import shuffles
+from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
+from ggpy_cpu.kernels.vector.values import Value
 
 PROBES = 16
-"""How many vectors are carried back side by side: each token's `r`, and then each one's `a`."""
+"""How many vectors are carried back together: each token's `r`, and then each one's `a`."""
 _PANEL_VECTORS = 2
 _TOGETHER = 4  # so that a sum does not wait for its own last term
 
 Totals = list[list[Variable]]
 
 
-def launch(span: Span, target: Target) -> Launch:
-    return recurrence.launch_of(_in_chunks, span, target)
-
-
-def recurrent_seconds(span: Span) -> float:
-    """What two cores with AVX2 take. It is the two forms' ratio that matters."""
-    delta = len(rule_of(span.node).vectors) > 4
-    return span.node.size * span.node.shape[-1] * (7.5e-11 if delta else 4e-11)
-
-
-def chunked_seconds(span: Span) -> float:
-    _, tokens, _, size = span.node.shape
-    _, _, k, _, *delta = rule_of(span.node).vectors
-    products = 2 + sum(x is not k for x in delta)
-    exchanges = math.ceil(tokens / recurrence.BLOCK_TOKENS) / tokens
-    return span.node.size * (2.7e-9 + size * (1.2e-11 * products + 1.5e-10 * exchanges))
-
-
-def _in_chunks(code: Code, slot: Slot) -> None:
-    recurrence.skeleton(code, slot, _advance)
+def chunked(code: Code, slot: Slot) -> None:
+    recurrence.kernel_template(code, slot, _advance)
 
 
 def _advance(
@@ -58,15 +36,15 @@ def _advance(
     state: Pointer,
     vectors: list[Lines],
     out: Lines,
-    steps: Value,
+    valid: Value,
 ) -> None:
     head = _Head(code, rule, size, dict(zip("rwkvab", vectors)))
-    with code.when(steps > 0):
+    with code.when(valid > 0):
         head.exchange(state, store=False)
         # An earlier token's share of a value is 0, which would not hide a NaN in it.
         values = head.block["v"]
-        chunk = values.start.all_finite(steps, values.pitch, size).select(code.index(head.chunk), 1)
-        for first, tokens in code.blocks(steps, chunk):
+        chunk = values.start.all_finite(valid, values.pitch, size).select(code.index(head.chunk), 1)
+        for first, tokens in code.blocks(valid, chunk):
             head.advance(first, tokens, out)
         head.exchange(state, store=True)
 
@@ -103,10 +81,10 @@ class _Head:
     def exchange(self, memory: Pointer, store: bool) -> None:
         """Load the state from its buffer, or store it there."""
         code, size = self.code, self.size
-        for value, values in code.pieces(size, code.lanes):
+        for value, values in code.static_blocks(size, code.lanes):
             panel, column = divmod(value, self.panel)
             held = self.state.at(panel * (size * self.panel) + column)
-            for key, keys in code.pieces(size, code.lanes):
+            for key, keys in code.static_blocks(size, code.lanes):
                 ours = [held.at((key + at) * self.panel) for at in range(keys)]
                 if self.rule.key_major:
                     theirs = [memory.at((key + at) * size + value) for at in range(keys)]
@@ -121,7 +99,7 @@ class _Head:
         self.vectors = {name: Lines(x.at(start), x.pitch) for name, x in self.block.items()}
         self._carry_back(tokens)
         self._decay_keys(tokens)
-        for first, count in code.pieces(self.size, self.panel):
+        for first, count in code.static_blocks(self.size, self.panel):
             with code.when(tokens.equals(self.chunk)):
                 self._read(first, self.chunk)
                 self._write(first, self.chunk)
@@ -135,7 +113,7 @@ class _Head:
         code, vectors, delta = self.code, self.vectors, self.rule.delta
         sources = [vectors[name] for name in ("ra" if delta else "r")]
         rows = [x.at(code.index(token)) for x in sources for token in range(self.chunk)]
-        for key, keys in code.pieces(self.size, code.lanes):
+        for key, keys in code.static_blocks(self.size, code.lanes):
             for first in range(0, PROBES, code.lanes):
                 targets = [self.probes.at(key + at).at(first) for at in range(keys)]
                 _transpose(code, [row.at(key) for row in rows[first:][: code.lanes]], targets)
@@ -161,11 +139,11 @@ class _Head:
             self.mixes.at(token).store(mix)
 
     def _unrolled(self, count: Index) -> Iterator[Value]:
-        """A loop, which takes a few steps at a time if its length is known."""
+        """A loop, which takes a few iterations at a time if its length is known."""
         if isinstance(count, Value):
             yield from self.code.loop(0, count)
         else:
-            for first, together in self.code.pieces(count, _TOGETHER):
+            for first, together in self.code.static_blocks(count, _TOGETHER):
                 yield from (first + at for at in range(together))
 
     def _dots(self, vectors: list[Pointer]) -> list[Value]:
@@ -181,7 +159,7 @@ class _Head:
 
     def _decay_keys(self, tokens: Value) -> None:
         """Each token's keys as they are at the chunk's end, and the whole chunk's decay."""
-        for key, lanes in self.code.pieces(self.size, self.code.lanes):
+        for key, lanes in self.code.static_blocks(self.size, self.code.lanes):
             decay = Variable(self.code.constant(1, "float", lanes))
             for back in self.code.loop(0, tokens):
                 token = tokens - 1 - back
@@ -194,7 +172,7 @@ class _Head:
     def _read(self, first: Value, tokens: Index) -> None:
         """What each probe finds in one panel."""
         code, cells = self.code, Lines(self.state.at(first * self.size), self.panel)
-        for probe, rows in code.pieces(PROBES, self.tile_rows):
+        for probe, rows in code.static_blocks(PROBES, self.tile_rows):
             totals = [[Variable(code.zeros()) for _ in range(_PANEL_VECTORS)] for _ in range(rows)]
             self._add(totals, self.size, _from(self.probes, probe), cells)
             self._add(totals, tokens, _from(self.mixes, probe), _from(self.vectors["v"], first))
@@ -209,7 +187,7 @@ class _Head:
             "k": recalled if self.rule.delta and not self.rewrites else values,
             "b": recalled,
         }
-        for key, keys in self.code.pieces(self.size, self.tile_rows):
+        for key, keys in self.code.static_blocks(self.size, self.tile_rows):
             totals = []
             for row in range(keys):
                 decay, old = self.decay.at(key + row).load(), self._panel_row(cells.at(key + row))
@@ -222,9 +200,9 @@ class _Head:
         lanes = self.code.lanes
         return [place.at(at * lanes).load(lanes) for at in range(_PANEL_VECTORS)]
 
-    def _add(self, totals: Totals, depth: Index, left: Lines, right: Lines) -> None:
+    def _add(self, totals: Totals, k_size: Index, left: Lines, right: Lines) -> None:
         """Add `left.T @ right`."""
-        for k in self._unrolled(depth):
+        for k in self._unrolled(k_size):
             vectors = self._panel_row(right.at(k))
             for at, sums in enumerate(totals):
                 factor = left.at(k).at(at).load().spread(self.code.lanes)

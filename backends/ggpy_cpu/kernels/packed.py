@@ -8,42 +8,11 @@ panel.
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from ggpy import Tensor
-from ggpy.graph.const import Const
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.quant.decoders import FORMATS, GROUP, Group
-from ggpy.rounding import round_up
-from ggpy_cpu.launch import Call
-from ggpy_cpu.native import native
-from ggpy_cpu.target import Target
-from ggpy_cpu.vector import bytewise
-from ggpy_cpu.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
-from ggpy_cpu.vector.values import Value
-
-BAND_BYTES = 16 << 20
-"""So much is repacked at a time, which is all of a mapped file that need be in memory."""
-
-
-def packed_bytes(const: Tensor, target: Target) -> int:
-    rows = const.size // const.shape[-1]
-    return const.nbytes // rows * round_up(rows, target.lanes)
-
-
-def repack_calls(
-    const: Const, target: Target, destination: int
-) -> Iterator[tuple[np.ndarray, Call]]:
-    """Bands of whole panels, each with the call that repacks it."""
-    blocks = const.shape[-1] // QUANTISED[const.dtype].values
-    rows = const.bytes.reshape(-1, blocks * QUANTISED[const.dtype].nbytes)
-    height = round_up(-(-BAND_BYTES // rows.shape[1]), target.lanes)
-    for first in range(0, len(rows), height):
-        band, place = rows[first : first + height], destination + first * rows.shape[1]
-        fields = {"source": band.ctypes.data, "destination": place}
-        fields |= {"rows": len(band), "blocks": blocks}
-        panels = -(-len(band) // target.lanes)
-        yield band, Call(native(target, _repack, const.dtype), fields, panels, band.nbytes)
+from ggpy_cpu.kernels.vector import bytewise
+from ggpy_cpu.kernels.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
+from ggpy_cpu.kernels.vector.values import Value
 
 
 def _fields(dtype: str) -> Iterator[tuple[str, int, int]]:
@@ -54,7 +23,7 @@ def _fields(dtype: str) -> Iterator[tuple[str, int, int]]:
         start += size
 
 
-def _repack(code: Code, dtype: str) -> None:
+def repack(code: Code, dtype: str) -> None:
     first, last = code.items()
     blocks, nbytes = code.field("blocks"), QUANTISED[dtype].nbytes
     for row in code.loop(first * code.lanes, (last * code.lanes).at_most(code.field("rows"))):
@@ -74,14 +43,14 @@ class Panel:
     """The `Reader` of a panel's blocks: of all its rows as vectors, or of one as scalars."""
 
     def __init__(
-        self, weights: Pointer, dtype: str, depth: Value, number: Value, lane: Value | None = None
+        self, weights: Pointer, dtype: str, k_size: Value, number: Value, lane: Value | None = None
     ) -> None:
-        self._code = depth.code
+        self._code = k_size.code
         self._dtype = dtype
         self._lane = lane
         self._fields = {name: (start, size) for name, start, size in _fields(dtype)}
         self.block_bytes = QUANTISED[dtype].nbytes * self._code.lanes
-        self._nbytes = depth // QUANTISED[dtype].values * self.block_bytes
+        self._nbytes = k_size // QUANTISED[dtype].values * self.block_bytes
         self._start = self.block = weights.cast("i8").at(number * self._nbytes)
 
     def seek(self, block: Value) -> None:
@@ -133,15 +102,15 @@ def weight(group: Group, dtype: str, word: int, quants: Value) -> Value:
 
 
 def expand(code: Code, dtype: str) -> None:
-    """`expand(table, depth, start, count, out)` decodes elements, counted in the const's order."""
+    """`expand(table, k_size, start, count, out)` decodes elements, counted in the const's order."""
     table = Pointer(code.parameter("ptr"), "i8")
-    depth, start, count = (code.parameter() for _ in range(3))
+    k_size, start, count = (code.parameter() for _ in range(3))
     out = Pointer(code.parameter("ptr"), "f32")
     values = Pointer(code.on_stack(f"[{GROUP} x float]"), "f32")
     done = Variable(code.index(0))
     with code.repeat(lambda: done.value < count):
-        row, column = divmod(start + done.value, depth)
-        group = Panel(table, dtype, depth, *divmod(row, code.lanes)).group(column // GROUP)
+        row, column = divmod(start + done.value, k_size)
+        group = Panel(table, dtype, k_size, *divmod(row, code.lanes)).group(column // GROUP)
         for at, word in enumerate(group.words):
             quants = word.view("i8").to("i32", signed=False)
             values.at(4 * at).store(weight(group, dtype, at, quants))

@@ -1,4 +1,4 @@
-"""The recurrence program's skeleton. An item is one head of one sequence, through all its tokens.
+"""The recurrence kernel template. A work item is one head of one sequence, for all its tokens.
 
 Each block of tokens goes through the inner matmuls, the row program before, the state's update and
 the row program after. What passes between them stays in the thread's scratch memory.
@@ -8,58 +8,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ggpy import Span
-from ggpy.codegen.ir.lower import lower
-from ggpy.codegen.ir.program import PERIOD, ROWS, Recur
-from ggpy.graph.dtypes import QUANTISED
-from ggpy.graph.op import Kind
+from ggpy.codegen.ir.program import PERIOD, Recur
 from ggpy.rounding import round_up
-from ggpy_cpu.kernels import floats, product
-from ggpy_cpu.kernels.evaluate import Row, Slot, program_fields
-from ggpy_cpu.launch import Call, Launch
-from ggpy_cpu.native import Generator, native, routine_address
-from ggpy_cpu.target import Target
-from ggpy_cpu.vector import shuffles
-from ggpy_cpu.vector.code import Code, Pointer, Variable
-from ggpy_cpu.vector.values import Value
+from ggpy_cpu.kernels import gemm
+from ggpy_cpu.kernels.row_program import Row, Slot
+from ggpy_cpu.kernels.vector import shuffles
+from ggpy_cpu.kernels.vector.code import Code, Pointer, Variable
+from ggpy_cpu.kernels.vector.values import Value
 
 BLOCK_TOKENS = 96
 BAND_FLOATS = 4096
-"""How much of a state stays in the first cache."""
+"""How much of a state stays in the L1 cache."""
 _TOGETHER = 4  # rows or vectors of the state that are updated side by side
 
 
-def plain_inner_matmuls(span: Span) -> str | None:
-    for node in span.nodes_of(Kind.MATMUL):
-        *_, heads, size = span.nodes_of(Kind.RECURRENCE)[0].shape
-        if node.inputs[0].dtype in QUANTISED:
-            return "a matmul before its recurrence has quantised weights"
-        if node.shape[-1] != heads * size:
-            return "a row of a matmul before its recurrence is not one token"
-    return None
+def recurrent(code: Code, slot: Slot) -> None:
+    kernel_template(code, slot, _advance)
 
 
-def launch(span: Span, target: Target) -> Launch:
-    return launch_of(_recurrence, span, target)
-
-
-def launch_of(generator: Generator, span: Span, target: Target) -> Launch:
-    lowered = lower(span)
-    (part,), sizes = lowered.program.parts, lowered.sizes
-    slot, fields = Slot.of(lowered.program, part), dict(program_fields(lowered, target))
-    for at, dot in slot.dots.items():
-        dtype = slot.dtypes[dot.weights.buffer]
-        fields[f"routine{at}"] = routine_address(target, floats.plain_product, dtype)
-    work = sizes[ROWS] * part.width * (5 * part.width + sum(x.k for x in slot.dots.values()))
-    call = Call(native(target, generator, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
-    return Launch([[call]])
-
-
-def _recurrence(code: Code, slot: Slot) -> None:
-    skeleton(code, slot, _advance)
-
-
-def skeleton(code: Code, slot: Slot, advance: Callable[..., None]) -> None:
+def kernel_template(code: Code, slot: Slot, advance: Callable[..., None]) -> None:
     """`advance` takes the state through a block of tokens, and is called as `_advance` is."""
     items, program = code.items(), slot.program
     (recur,) = program.find("recur")
@@ -76,15 +43,15 @@ def skeleton(code: Code, slot: Slot, advance: Callable[..., None]) -> None:
             block.lines = _inner_matmuls(code, slot, block.first_row, count, rule.heads)
             inputs = {at: Lines.fresh(code, size) for at in vectors}
             for token in code.loop(0, count):
-                # A head's rows are short and far apart, so the processor does not see them coming.
+                # A head's rows are short and far apart, so the CPU does not see them coming.
                 block.row((token + 2).at_most(count - 1)).prefetch()
                 places = {at: lines.at(token) for at, lines in inputs.items()}
                 block.row(token).write(places, stores=False)
             outputs = Lines.fresh(code, size)
-            steps = (live - first).at_least(0).at_most(count)
-            advance(code, rule, size, state, [inputs[at] for at in vectors], outputs, steps)
-            for token in code.loop(steps, count):
-                for column, lanes in code.pieces(size, code.lanes):
+            valid = (live - first).at_least(0).at_most(count)
+            advance(code, rule, size, state, [inputs[at] for at in vectors], outputs, valid)
+            for token in code.loop(valid, count):
+                for column, lanes in code.static_blocks(size, code.lanes):
                     outputs.at(token).at(column).store(code.zeros(lanes))
             block.lines |= {at: inputs[at] for at in vectors if program.values[at].wide}
             block.lines[recur] = outputs
@@ -130,15 +97,17 @@ def _advance(
     state: Pointer,
     vectors: list[Lines],
     out: Lines,
-    steps: Value,
+    valid: Value,
 ) -> None:
     """Values do not depend on each other, so a band of them goes through all the tokens in turn."""
     unit = _TOGETHER * (code.lanes if rule.key_major else 1)
-    for first, count in code.pieces(size, max(BAND_FLOATS // size // unit, 1) * unit):
-        for token in code.loop(0, steps):
-            step = _Step(code, rule, size, state, out.at(token), [x.at(token) for x in vectors])
-            for i, together in code.pieces(count, unit):
-                (step.by_keys if rule.key_major else step.by_values)(first + i, together)
+    for first, count in code.static_blocks(size, max(BAND_FLOATS // size // unit, 1) * unit):
+        for token in code.loop(0, valid):
+            update = _TokenUpdate(
+                code, rule, size, state, out.at(token), [x.at(token) for x in vectors]
+            )
+            for i, together in code.static_blocks(count, unit):
+                (update.by_keys if rule.key_major else update.by_values)(first + i, together)
 
 
 def _inner_matmuls(
@@ -146,7 +115,7 @@ def _inner_matmuls(
 ) -> dict[int, Lines]:
     """Where each one's results lie, for a block of one head's tokens."""
     size, blocks = slot.program.width, {}
-    panel = code.scratch(product.PANEL_FLOATS)
+    panel = code.scratch(gemm.PANEL_FLOATS)
     inputs = code.scratch(BLOCK_TOKENS * max((dot.k for dot in slot.dots.values()), default=0))
     for at, dot in slot.dots.items():
         assert dot.vector
@@ -154,10 +123,10 @@ def _inner_matmuls(
         for token in code.loop(0, count):  # a view may space its rows unevenly
             row = Row(code, slot, first_row + token * heads)
             source = slot.buffer(code, dot.vector.buffer).at(row.index(offset))
-            for k, lanes in code.pieces(dot.k, code.lanes):
+            for k, lanes in code.static_blocks(dot.k, code.lanes):
                 inputs.at(token * dot.k + k).store(source.at(k).load(lanes))
-        results = product.results(code, (BLOCK_TOKENS, size))
-        blocks[at] = Lines(results, product.pitch_for(size, code.target))
+        results = gemm.results(code, (BLOCK_TOKENS, size))
+        blocks[at] = Lines(results, gemm.pitch_for(size, code.target))
         code.call_address(
             code.field(f"routine{at}", "ptr"),
             *(slot.buffer(code, dot.weights.buffer), Row(code, slot, first_row).index(start)),
@@ -167,7 +136,7 @@ def _inner_matmuls(
     return blocks
 
 
-class _Step(NamedTuple):
+class _TokenUpdate(NamedTuple):
     """One token of `Recur`'s rule, in which i counts values and j keys."""
 
     code: Code
@@ -198,14 +167,14 @@ class _Step(NamedTuple):
         valued = [[self.vectors[3].at(i + at).load()] for at in range(count)]
         if self.rule.delta:
             totals = [Variable(code.zeros()) for _ in rows]
-            for j, lanes in code.pieces(size, code.lanes):
+            for j, lanes in code.static_blocks(size, code.lanes):
                 a = self.vectors[4].at(j).load(lanes)
                 for total, row in zip(totals, rows):
                     _accumulate(total, row.at(j).load(lanes), a)
             recalled = shuffles.sums([total.value for total in totals])
             valued = [[*own, recalled[at]] for at, own in enumerate(valued)]
         totals = [Variable(code.zeros()) for _ in rows]
-        for j, lanes in code.pieces(size, code.lanes):
+        for j, lanes in code.static_blocks(size, code.lanes):
             keyed = self._keyed(j, lanes)
             for row, own, total in zip(rows, valued, totals):
                 self._update(row.at(j), lanes, keyed, own, total)

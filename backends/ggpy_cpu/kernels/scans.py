@@ -1,25 +1,15 @@
-"""Plain kernels for the ops in which each result needs the one before."""
+"""Kernels for the ops in which each result depends on the one before."""
 
-from ggpy import Span
-from ggpy_cpu.kernels.evaluate import columns_between
-from ggpy_cpu.launch import Call, Fields, Launch
-from ggpy_cpu.native import native
-from ggpy_cpu.target import Target
-from ggpy_cpu.vector import functions, shuffles
-from ggpy_cpu.vector.code import Code, Variable
-from ggpy_cpu.vector.values import Value
+from ggpy_cpu.kernels.row_program import columns_between
+from ggpy_cpu.kernels.vector import functions, shuffles
+from ggpy_cpu.kernels.vector.code import Code, Variable
+from ggpy_cpu.kernels.vector.values import Value
 
 SOLVED_TOGETHER = 64
 """How many columns of one system make an item."""
 
 
-def launch_cumsum(span: Span, target: Target) -> Launch:
-    node, width = span.node, span.node.shape[-1]
-    fields: Fields = {"x": node.inputs[0].base, "out": node, "width": width}
-    return Launch([[Call(native(target, _cumsum), fields, node.size // width, 16 * node.size)]])
-
-
-def _cumsum(code: Code) -> None:
+def cumsum(code: Code) -> None:
     for row in code.loop(*code.items()):
         total, width = Variable(code.constant(0, "double")), code.field("width")
         for at in code.loop(row * width, (row + 1) * width):
@@ -27,14 +17,7 @@ def _cumsum(code: Code) -> None:
             code.buffer("out", "f32").at(at).store(total.value.to("float"))
 
 
-def launch_solve_tri(span: Span, target: Target) -> Launch:
-    node, (a, b), (size, width) = span.node, span.node.inputs, span.node.shape[-2:]
-    fields: Fields = {"a": a.base, "b": b.base, "x": node, "size": size}
-    items = node.size // (size * width) * -(-width // SOLVED_TOGETHER)
-    return Launch([[Call(native(target, _solve_tri, width), fields, items, node.size * size)]])
-
-
-def _solve_tri(code: Code, width: int) -> None:
+def solve_tri(code: Code, width: int) -> None:
     for item in code.loop(*code.items()):
         matrix, part = divmod(item, -(-width // SOLVED_TOGETHER))
         size, start = code.field("size"), part * SOLVED_TOGETHER
@@ -49,18 +32,6 @@ def _solve_tri(code: Code, width: int) -> None:
                 x.at(row * width + column).store(rest.value / a.at(row).load())
 
 
-def launch_ssm_scan(span: Span, target: Target) -> Launch:
-    (node, new_state), operands = span.nodes, span.node.operands
-    sequences, tokens, heads, size = node.shape
-    groups, width = operands["B"].shape[2:]
-    numbers = {"tokens": tokens, "heads": heads, "size": size, "groups": groups}
-    buffers = {name: x.base for name, x in operands.items()} | {"out": node, "state": new_state}
-    fields: Fields = {**numbers, **buffers, "pool": new_state.shape[0]}
-    indices = [name for name in ("slots", "lengths") if name in operands]
-    kernel = native(target, _ssm_scan, width, operands["A"].shape[1], indices)
-    return Launch([[Call(kernel, fields, sequences * heads, 4 * node.size * width)]])
-
-
 def _softplus(x: Value) -> Value:
     small = functions.exp(-abs(x))
     rounded = (small + 1.0) - 1.0  # the ratio to this undoes the rounding of the sum
@@ -68,7 +39,7 @@ def _softplus(x: Value) -> Value:
     return x.at_least(0.0) + logarithm
 
 
-def _ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
+def ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
     """An item is one head of one sequence. Each head has `rates` values of A: one, or `width`."""
     items, decays = code.items(), code.scratch(width)
     tokens, heads, size, groups = map(code.field, ("tokens", "heads", "size", "groups"))
@@ -79,18 +50,20 @@ def _ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
         state = code.buffer("state", "f32").at((slot * heads + head) * size * width)
         rate = code.buffer("A", "f32").at(head * rates)
         for token in code.loop(0, tokens):
-            step, live = sequence * tokens + token, token < found.get("lengths", tokens)
-            x, out = (code.buffer(n, "f32").at((step * heads + head) * size) for n in ("x", "out"))
-            group = step * groups + head // (heads // groups)
+            position, live = sequence * tokens + token, token < found.get("lengths", tokens)
+            x, out = (
+                code.buffer(n, "f32").at((position * heads + head) * size) for n in ("x", "out")
+            )
+            group = position * groups + head // (heads // groups)
             write, read = (code.buffer(name, "f32").at(group * width) for name in "BC")
-            duration = _softplus(code.buffer("dt", "f32").at(step * heads + head).load())
-            for at, lanes in code.pieces(width, code.lanes):
+            duration = _softplus(code.buffer("dt", "f32").at(position * heads + head).load())
+            for at, lanes in code.static_blocks(width, code.lanes):
                 own = rate.load() if rates == 1 else rate.at(at).load(lanes)
                 decays.at(at).store(functions.exp(own * duration).spread(lanes))
             for row in code.loop(0, size):
                 total, amount = Variable(code.zeros()), x.at(row).load() * duration
                 with code.when(live):
-                    for at, lanes in code.pieces(width, code.lanes):
+                    for at, lanes in code.static_blocks(width, code.lanes):
                         place, written = state.at(row * width + at), write.at(at).load(lanes)
                         new = place.load(lanes).fma(decays.at(at).load(lanes), written * amount)
                         place.store(new)

@@ -3,31 +3,10 @@
 A value and its index make one 64-bit key. No two keys are equal, so equal values keep their order.
 """
 
-from ggpy import Span, Tensor
-from ggpy_cpu.launch import Call, Fields, Launch, Workspace
-from ggpy_cpu.native import native
-from ggpy_cpu.target import Target
-from ggpy_cpu.vector.code import Code, Pointer, Variable
-from ggpy_cpu.vector.values import Value
+from ggpy_cpu.kernels.vector.code import Code, Pointer, Variable
+from ggpy_cpu.kernels.vector.values import Value
 
 _LAST = 2**31 - 1
-
-
-def launch(span: Span, target: Target) -> Launch:
-    node, (x,) = span.node, span.node.inputs
-    buffers: Fields = {"x": x.base, "out": node, "heaps": Workspace(0)}
-    descending = node.params.get("descending", True)
-    call = sort_call(target, x, x.shape[-1], node.shape[-1], descending, buffers)
-    return Launch([[call]], workspace_bytes=8 * node.size)
-
-
-def sort_call(
-    target: Target, x: Tensor, width: int, count: int, descending: bool, buffers: Fields
-) -> Call:
-    """`buffers` are "x", "out" for `count` i32 a row, and "heaps" with twice that room."""
-    kernel = native(target, _sort, x.dtype, descending)
-    fields = {**buffers, "width": width, "count": count}
-    return Call(kernel, fields, x.size // width, 32 * x.size * count.bit_length())
 
 
 def _key(value: Value, index: Value, descending: bool) -> Value:
@@ -37,7 +16,7 @@ def _key(value: Value, index: Value, descending: bool) -> Value:
     return value.equals(value).select(rank, _LAST).to("i64") << 32 | index
 
 
-def _sink(code: Code, heap: Pointer, count: Value, start: Value, key: Value) -> None:
+def _sift_down(code: Code, heap: Pointer, count: Value, start: Value, key: Value) -> None:
     """Fill the hole at `start`, moving it down until `key` may stand in it."""
     hole, child = Variable(start), Variable(start * 2 + 1)
     with code.repeat(lambda: child.value < count):
@@ -50,7 +29,7 @@ def _sink(code: Code, heap: Pointer, count: Value, start: Value, key: Value) -> 
     heap.at(hole.value).store(key)
 
 
-def _sort(code: Code, dtype: str, descending: bool) -> None:
+def heap_sort(code: Code, dtype: str, descending: bool) -> None:
     for row in code.loop(*code.items()):
         width, count, root = code.field("width"), code.field("count"), code.index(0)
         x, heap = (
@@ -59,12 +38,12 @@ def _sort(code: Code, dtype: str, descending: bool) -> None:
         )
         for done in code.loop(0, count):
             at = count - 1 - done
-            _sink(code, heap, count, at, _key(x.at(at).load(), at, descending))
+            _sift_down(code, heap, count, at, _key(x.at(at).load(), at, descending))
         for at in code.loop(count, width):
             key = _key(x.at(at).load(), at, descending)
             with code.when(key < heap.load()):
-                _sink(code, heap, count, root, key)
+                _sift_down(code, heap, count, root, key)
         for done in code.loop(0, count):
             at = count - 1 - done
             code.buffer("out", "i32").at(row * count + at).store(heap.load().to("i32"))
-            _sink(code, heap, at, root, heap.at(at).load())
+            _sift_down(code, heap, at, root, heap.at(at).load())

@@ -1,1 +1,1 @@
-"""What sequences remember: KV caches and recurrent states."""
+"""KV caches and recurrent states. This package imports nothing else of `ggpy.llm`."""

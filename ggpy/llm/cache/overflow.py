@@ -1,8 +1,8 @@
-"""Noticing that a key or a value did not fit in an F16 cache, at no cost to a step.
+"""Detects a key or a value that overflows an F16 cache, at no cost to a step.
 
 The kernel that stores a row writes NaN for what overflows. Every later token attends to that row,
-so its logits are all NaN, and the host need look at only one. Infinity would not do: a key could
-get a score of -inf, and drop out unseen.
+so all its logits are NaN, and the host checks only one. Infinity would not work, since a key
+could get a score of -inf and drop out unnoticed.
 """
 
 import math
@@ -37,7 +37,7 @@ def marked(rows: Tensor) -> Tensor:
 
 
 def probe(rows: Tensor) -> Tensor:
-    """Takes the place of the head where no logits are wanted."""
+    """Replaces the output head when no logits are wanted, so that a NaN still shows."""
     return gg.sum_rows(rows)
 
 

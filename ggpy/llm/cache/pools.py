@@ -1,4 +1,4 @@
-"""The memory of all a model's sequences: a slot for each, in states that its plans share."""
+"""Pools of KV caches and recurrent states. Each sequence has a slot, and all plans share them."""
 
 import itertools
 import math
@@ -15,14 +15,14 @@ LARGEST_STEP = 512
 
 
 def slots_for(sequences: int) -> int:
-    """With enough free to pad any batch of them, so that no step has to grow the pools."""
+    """Slots for this many sequences and for padding, so that no step has to grow the pools."""
     most = power_above(sequences)
     return most + max(min(most, LARGEST_STEP) // 2 - 1, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """Names a state of `[slots, *shape]`, or of `[slots, length, *shape]` if it is per token."""
+    """Includes slots for padding any batch, so that no step has to grow the pools."""
 
     name: str
     shape: tuple[int, ...]
@@ -39,6 +39,9 @@ class Pool:
         return np.broadcast_to(self.dtype(0), leading + self.shape)
 
 
+DeviceMap = dict[Pool, gg.Backend]
+
+
 class Pools:
     def __init__(self, pools: list[Pool], length: int, slots: int = 1) -> None:
         self.slots = slots
@@ -48,7 +51,7 @@ class Pools:
         self.caches = [pool for pool in pools if pool.per_token]
         self.recurrent_size = sum(pool.size for pool in self.recurrent)
         self.written = [0] * slots  # for each slot, the row from which its caches are all zero
-        # Finalizers discard from this at any moment, as the collector may call them.
+        # The garbage collector may free a slot at any moment, through `SlotHandle`.
         self.taken: set[int] = set()
 
     def free_slots(self, count: int) -> list[int]:
@@ -94,8 +97,8 @@ class Pools:
             self.states[pool].write(rows.astype(pool.dtype, copy=False), (slot, slice(len(rows))))
 
 
-class Lease:
-    """Holds a slot that was taken until it is collected, which needs no lock."""
+class SlotHandle:
+    """Frees a slot when it is garbage collected. That takes no lock."""
 
     def __init__(self, pools: Pools, slot: int) -> None:
         self.slot = slot

@@ -1,4 +1,4 @@
-"""Starts or joins a Ray cluster, on loopback unless told otherwise and reporting to no one."""
+"""Starts or joins a Ray cluster. One that starts here listens on loopback and reports no usage."""
 
 import contextlib
 import logging
@@ -93,8 +93,10 @@ def _import_ray() -> Any:
 
 
 def _keep_to_loopback() -> None:
-    """Ray's one switch for it, despite the name. Otherwise it swaps 127.0.0.1 for the address
-    that routes to a public name server, and listens on every interface."""
+    """Keep Ray from listening on every interface, and from advertising the machine's address.
+
+    Ray reads its environment variable for this on import, which the caller may have done already.
+    """
     from ray._private import ray_constants
 
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"  # for the processes it starts

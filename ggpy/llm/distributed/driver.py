@@ -1,4 +1,4 @@
-"""The runner of a model in stages. It keeps the slots, and the workers hold what is in them.
+"""The driver's side of pipeline parallelism. It assigns slots, and the workers hold their contents.
 
 Calls are queued under the runner's lock and awaited outside it, so the stages overlap.
 """
@@ -13,8 +13,8 @@ import numpy as np
 import ggpy as gg
 from ggpy.llm.cache.pools import Pool, Pools
 from ggpy.llm.distributed import cluster
-from ggpy.llm.distributed.parts import cut, survey
-from ggpy.llm.distributed.stage import Key, Recipe, StepSummary
+from ggpy.llm.distributed.partition import layer_contents, partition
+from ggpy.llm.distributed.stage import Key, LoadSpec, StepSummary
 from ggpy.llm.distributed.workers import Workers
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.step import Logits
@@ -25,28 +25,33 @@ _STEPS_IN_FLIGHT = 4  # for each stage; more would only pile activations up befo
 
 class StagedRunner(Runner):
     def __init__(
-        self, network: Network, pools: list[Pool], recipe: Recipe, stages: int, address: str
+        self, network: Network, pools: list[Pool], spec: LoadSpec, stages: int, address: str
     ) -> None:
-        self._set_up(network, pools, recipe.context)
+        self._set_up(network, pools, spec.context)
         self.lock = _Lock()  # type: ignore[assignment]
-        contents = survey(network, pools)
-        runs = cut(contents, stages)
-        workers = self._workers = Workers(address, stages, recipe.options["backend"])
-        loads = {at: (recipe, run, workers.cpus[at]) for at, run in enumerate(runs)}
+        contents = layer_contents(network, pools)
+        layer_ranges = partition(contents, stages)
+        workers = self._workers = Workers(address, stages, spec.options["backend"])
+        loads = {at: (spec, run, workers.cpus[at]) for at, run in enumerate(layer_ranges)}
         try:
             self.largest_step = min(workers.ask("load", loads))
         except BaseException:
             workers.close()
             raise
         owners = {
-            pool: at for at, run in enumerate(runs) for x in run for pool in contents[x].pools
+            pool: at
+            for at, run in enumerate(layer_ranges)
+            for x in run
+            for pool in contents[x].pools
         }
-        for each in (self.pools, self.shelf):
+        for each in (self.pools, self.checkpoint_pool):
             for pool in each.states:
-                state = _State(workers, owners[pool], each is self.shelf, pools.index(pool))
+                state = _RemoteState(
+                    workers, owners[pool], each is self.checkpoint_pool, pools.index(pool)
+                )
                 each.states[pool] = state  # type: ignore[assignment]
-        self.copier = _Copier(workers)  # type: ignore[assignment]
-        self._chain = _Chain(workers, runs)
+        self.slot_ops = _RemoteSlotOps(workers)  # type: ignore[assignment]
+        self._pipeline = _Pipeline(workers, layer_ranges)
 
     @property
     def on_one_accelerator(self) -> bool:
@@ -54,7 +59,9 @@ class StagedRunner(Runner):
 
     def grow(self, pools: Pools, slots: int, length: int) -> None:
         self._steps.clear()
-        self._workers.ask_all("grow", pools is self.shelf, slots, length, set(pools.taken))
+        self._workers.ask_all(
+            "grow", pools is self.checkpoint_pool, slots, length, set(pools.taken)
+        )
         pools.written += [0] * (slots - pools.slots)
         pools.slots, pools.length = slots, length
 
@@ -64,7 +71,7 @@ class StagedRunner(Runner):
 
     def _new_step(self, shape: tuple[int, int], logits: Logits) -> Any:
         self._workers.ask_all("prepare", (*shape, logits))
-        return _Step(self._chain, shape, logits)
+        return _RemoteStep(self._pipeline, shape, logits)
 
 
 class _Lock:
@@ -81,23 +88,23 @@ class _Lock:
         self._lock.release()
 
 
-class _Chain:
+class _Pipeline:
     """Sends a step through the stages."""
 
-    def __init__(self, workers: Workers, runs: list[range]) -> None:
-        self.workers, self.runs = workers, runs
+    def __init__(self, workers: Workers, layer_ranges: list[range]) -> None:
+        self.workers, self.layer_ranges = workers, layer_ranges
         self._count = 0
         self._in_flight: collections.deque[Any] = collections.deque()
 
     def send(self, key: Key, inputs: tuple[list[int], list[int], list[int]]) -> Any:
         if len(self._in_flight) == _STEPS_IN_FLIGHT * len(self.workers):
             self.workers.wait(self._in_flight.popleft())
-        handed: Any = ()
+        activations: Any = ()
         for stage in range(len(self.workers)):
-            handed = self.workers.send(stage, "run", self._count, key, inputs, handed)
+            activations = self.workers.send(stage, "run", self._count, key, inputs, activations)
         self._count += 1
-        self._in_flight.append(handed)
-        return handed
+        self._in_flight.append(activations)
+        return activations
 
 
 @dataclass(frozen=True)
@@ -116,63 +123,65 @@ class StagedPlan:
     to_dot = run = __call__ = profile
 
 
-class _Step(NamedTuple):
-    chain: _Chain
+class _RemoteStep(NamedTuple):
+    pipeline: _Pipeline
     shape: tuple[int, int]
     logits: Logits
     files: tuple[()] = ()  # each worker checks its own
 
     @property
     def plan(self) -> StagedPlan:
-        workers, steps, texts = self.chain.workers, [], []
+        workers, steps, texts = self.pipeline.workers, [], []
         described = workers.ask_all("describe", (*self.shape, self.logits))
-        for at, (run, (text, own)) in enumerate(zip(self.chain.runs, described)):
+        for at, (run, (text, own)) in enumerate(zip(self.pipeline.layer_ranges, described)):
             layers = f"layers {run[0]} to {run[-1]}"
             texts.append(f"stage {at + 1}, on {workers.hosts[at]}: {layers}\n{text}")
             steps += own
         return StagedPlan(steps, "\n\n".join(texts))
 
     def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> Any:
-        return self.chain.send((*self.shape, self.logits), (slots, starts, tokens))
+        return self.pipeline.send((*self.shape, self.logits), (slots, starts, tokens))
 
 
-class _State(NamedTuple):
-    """Stands for a pool's state in its worker."""
+class _RemoteState(NamedTuple):
+    """A proxy for a pool's state in its worker."""
 
     workers: Workers
     stage: int
-    shelf: bool
+    is_checkpoint: bool
     pool: int
 
     def read(self, index: Any) -> np.ndarray:
-        return np.array(self.workers.ask("read", {self.stage: (self.shelf, self.pool, index)})[0])
+        return np.array(
+            self.workers.ask("read", {self.stage: (self.is_checkpoint, self.pool, index)})[0]
+        )
 
     def write(self, values: np.ndarray, index: Any) -> None:
-        self.workers.ask("write", {self.stage: (self.shelf, self.pool, values, index)})
+        self.workers.ask("write", {self.stage: (self.is_checkpoint, self.pool, values, index)})
 
 
-class _Copier(NamedTuple):
-    """Has every stage's `Copier` do the same."""
+class _RemoteSlotOps(NamedTuple):
+    """Forwards each call to the `SlotOps` of every stage."""
 
     workers: Workers
 
     def prepare(self) -> None:
-        """Each stage does so as its pools grow."""
+        """Does nothing: each stage prepares when its pools grow."""
 
     def clear(self, slot: int) -> None:
-        self.workers.send_all("clear", slot)
+        self.workers.send_all("slot_op", "clear", slot)
 
     def fork(self, slot: int, to: int, length: int) -> None:
-        self.workers.send_all("fork", slot, to, length)
+        self.workers.send_all("slot_op", "fork", slot, to, length)
 
-    def prepare_shelve(self, shelf: Pools) -> None:
-        """Waiting for that would empty the pipeline."""
+    def prepare_snapshot(self) -> None:
+        """Does nothing, since waiting for the plans would drain the pipeline."""
 
-    def shelve(self, slot: int, shelf: Pools, to: int) -> None:
-        self.workers.send_all("shelve", slot, to)
+    def snapshot(self, slot: int, to: int) -> None:
+        self.workers.send_all("slot_op", "snapshot", slot, to)
 
-    def prepare_rewind(self, shelf: Pools, snapshot: int | None) -> None:
-        """As `prepare_shelve`."""
+    def prepare_rewind(self, snapshot: int | None) -> None:
+        """Does nothing, like `prepare_snapshot`."""
 
-    def rewind(self, slot: int, length: int, shelf: Pools, snapshot: int | None) -> None:
-        self.workers.send_all("rewind", slot, length, snapshot)
+    def rewind(self, slot: int, length: int, snapshot: int | None) -> None:
+        self.workers.send_all("slot_op", "rewind", slot, length, snapshot)

@@ -1,7 +1,7 @@
-"""Tells a worker that has stopped from one that is slow.
+"""Heartbeats, which tell a frozen worker from a slow one.
 
-A thread of each worker counts the seconds into the cluster's key-value store, whatever its stage
-is doing. A call to the actor could not do that, as it would queue behind the stage's work.
+A thread in each worker increments a counter in the cluster's key-value store every second. A call
+to the actor would not work, since it would queue behind the stage's steps.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import os
 import threading
 import time
 
-SECONDS_A_BEAT = 1.0
+INTERVAL_SECONDS = 1.0
 MOST_MISSED = 30
 MOST_MISSED_AT_FIRST = 300  # a worker's imports may come from a slow disk
 _NAMESPACE = b"ggpy"
@@ -29,7 +29,7 @@ def start(key: str) -> None:
         for count in itertools.count():
             with contextlib.suppress(RayError):  # the head may be back by the next one
                 _internal_kv_put(key, str(count), namespace=_NAMESPACE)
-            time.sleep(SECONDS_A_BEAT)
+            time.sleep(INTERVAL_SECONDS)
 
     threading.Thread(target=beat, name="ggpy-heartbeat", daemon=True).start()
 
@@ -42,14 +42,14 @@ def forget(keys: list[str]) -> None:
 
 
 class Listener:
-    """It counts its own calls and not the clock, so a driver that was suspended blames nobody."""
+    """Counts its own polls rather than time, so a suspended driver does not blame a worker."""
 
     def __init__(self, keys: list[str]) -> None:
         self._keys = keys
         self._heard: list[tuple[bytes | None, int]] = [(None, 0)] * len(keys)
 
     def silent(self) -> tuple[int, float] | None:
-        """Call it once a beat. Returns the first worker that is given up, and after how long."""
+        """Call it once a beat. Returns the first worker that timed out, and after how long."""
         from ray.experimental.internal_kv import _internal_kv_get
 
         for at, (key, (last, missed)) in enumerate(zip(self._keys, self._heard)):
@@ -57,5 +57,5 @@ class Listener:
             missed = missed + 1 if beat == last else 0
             self._heard[at] = beat, missed
             if missed >= (MOST_MISSED_AT_FIRST if beat is None else MOST_MISSED):
-                return at, missed * SECONDS_A_BEAT
+                return at, missed * INTERVAL_SECONDS
         return None

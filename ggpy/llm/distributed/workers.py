@@ -1,4 +1,4 @@
-"""The Ray actors of a model's stages: where they start, and how their failures are told."""
+"""The Ray actors of a model's stages: their placement, their calls and their failures."""
 
 import collections
 import math
@@ -16,7 +16,7 @@ _SECONDS_TO_PING = 5
 
 
 class Workers:
-    """They end when this is collected. None is restarted, as its states would be gone."""
+    """The actors end when this is collected. None is restarted, since its states would be lost."""
 
     def __init__(self, address: str, count: int, backends: Any) -> None:
         ray = self._ray = cluster.connect(address)
@@ -65,7 +65,7 @@ class Workers:
     def send(self, stage: int, method: str, *arguments: Any) -> Any:
         """Queue a call, and return its future. An argument may be another's future."""
         self._check()
-        return self._actors[stage].obey.remote(method, *arguments)
+        return self._actors[stage].call_async.remote(method, *arguments)
 
     def send_all(self, method: str, *arguments: Any) -> None:
         for stage in range(len(self)):
@@ -79,29 +79,29 @@ class Workers:
         except self._ray.exceptions.RayError as error:
             if isinstance(getattr(error, "cause", None), gg.FileError):  # the model has changed
                 self._kind = gg.FileError
-            self._fail(self._culprit() or f"a stage failed: {_cause(error)}")
+            self._fail(self._failed_stage() or f"a stage failed: {_cause(error)}")
 
     def ask(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> list[Any]:
         """Call these stages, and wait. A `gg.Error` of theirs is raised as it is."""
         self._check()
-        calls = [self._actors[at].answer.remote(method, *own) for at, own in arguments.items()]
+        calls = [self._actors[at].call.remote(method, *own) for at, own in arguments.items()]
         try:
             return self._get(calls)
         except self._ray.exceptions.RayError as error:
-            cause, culprit = getattr(error, "cause", None), self._culprit()
-            if isinstance(cause, gg.Error) and not culprit:
+            cause, failed = getattr(error, "cause", None), self._failed_stage()
+            if isinstance(cause, gg.Error) and not failed:
                 raise cause from None
-            self._fail(culprit or f"a stage failed: {_cause(error)}")
+            self._fail(failed or f"a stage failed: {_cause(error)}")
 
     def ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return self.ask(method, dict.fromkeys(range(len(self)), arguments))
 
     def _get(self, futures: Any) -> Any:
-        """It waits for as long as every worker's heart beats."""
+        """Wait for results, for as long as every worker sends heartbeats."""
         listener = heartbeat.Listener(self._keys)
         while True:
             try:
-                return self._ray.get(futures, timeout=heartbeat.SECONDS_A_BEAT)
+                return self._ray.get(futures, timeout=heartbeat.INTERVAL_SECONDS)
             except self._ray.exceptions.GetTimeoutError:
                 pass
             self._check()
@@ -123,13 +123,13 @@ class Workers:
         self.close()
         raise self._kind(f"{self._failure}. All sequences are lost; load the model again")
 
-    def _culprit(self) -> str | None:
+    def _failed_stage(self) -> str | None:
         """The first stage that is dead or has failed. Those after it only miss its results."""
         errors = self._ray.exceptions
         for at, actor in enumerate(self._actors):
             who = self._named(at)
             try:
-                self._ray.get(actor.answer.remote("ping"), timeout=_SECONDS_TO_PING)
+                self._ray.get(actor.call.remote("ping"), timeout=_SECONDS_TO_PING)
             except errors.GetTimeoutError:
                 continue  # it is busy
             except errors.RayTaskError as error:

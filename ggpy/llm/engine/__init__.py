@@ -1,1 +1,4 @@
-"""Running sequences: the model runner, sampling, rollback and saving."""
+"""Runs sequences: the model runner, sampling, rollback and saving.
+
+It may import `cache`, `layers` and `checkpoint`, and knows no architecture.
+"""

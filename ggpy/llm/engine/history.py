@@ -1,23 +1,23 @@
-"""What lets a sequence go back: snapshots of its recurrent states, and the tokens since.
+"""What a rollback needs: snapshots of the recurrent states, and the tokens after them.
 
-Caches need neither, as their rows are simply dropped.
+KV caches need neither, since their rows can be dropped.
 """
 
 import dataclasses
 from dataclasses import dataclass, field
 
-from ggpy.llm.cache.pools import Lease
+from ggpy.llm.cache.pools import SlotHandle
 from ggpy.llm.engine.runner import Runner
 
-_LONGEST_GAP = 64  # between the latest snapshots; a rollback feeds these tokens again
+_LONGEST_GAP = 64  # between the latest snapshots; a rollback recomputes these tokens
 _MOST_SNAPSHOTS = 4
 
 
-class Snapshot(Lease):
-    """Recurrent states on the shelf. It never changes, so forks share it."""
+class Snapshot(SlotHandle):
+    """Recurrent states in the checkpoint pool. A snapshot never changes, so forks share it."""
 
     def __init__(self, runner: Runner, position: int) -> None:
-        super().__init__(runner.shelf, runner.take_shelf_slot())
+        super().__init__(runner.checkpoint_pool, runner.take_checkpoint_slot())
         self.position = position
         self.was_shared = False
 
@@ -44,8 +44,8 @@ class History:
         """Make room for the snapshots of so many steps, so that none of them can fail."""
         most = 2 if self.limit <= _LONGEST_GAP else _MOST_SNAPSHOTS
         reusable = sum(not snapshot.was_shared for snapshot in self.snapshots)
-        runner.reserve_shelf(min(count, most - reusable))
-        runner.copier.prepare_shelve(runner.shelf)
+        runner.reserve_checkpoints(min(count, most - reusable))
+        runner.slot_ops.prepare_snapshot()
 
     def before_step(self, runner: Runner, slot: int, length: int) -> None:
         """Take a snapshot if one is due."""
@@ -58,7 +58,7 @@ class History:
         if len(snapshots) == _MOST_SNAPSHOTS:
             del snapshots[2]  # the second must stay, to take over from the first in time
         snapshot = Snapshot(runner, length)
-        runner.copier.shelve(slot, runner.shelf, snapshot.slot)
+        runner.slot_ops.snapshot(slot, snapshot.slot)
         snapshots.append(snapshot)
 
     def cut(self, length: int, target: int) -> "History":

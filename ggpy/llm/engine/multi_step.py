@@ -1,4 +1,4 @@
-"""Decoding in bursts: the device chooses each token and feeds it back, and the host reads many."""
+"""Multi-step decode: the device samples several tokens in a row before the host reads them."""
 
 import math
 import time
@@ -9,23 +9,23 @@ import ggpy as gg
 from ggpy import Tensor
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sampling import Sampler
-from ggpy.llm.engine.sequence import Sequence, feed_relayed
+from ggpy.llm.engine.sequence import Sequence
 from ggpy.rounding import ceil_div, power_above, power_below
 
-LONGEST_BURST = 16
-BURST_SECONDS = 0.02
-"""So that text still streams smoothly, and little is computed past an end token."""
+MOST_STEPS = 16
+RUN_SECONDS = 0.02
+"""A run is this short so that text streams smoothly, and little is computed past an end token."""
 MOST_CANDIDATES = 256
 _LONGEST_SORT = 1024  # a GPU sorts a row with one block of threads
 _MOST_IDS = 2**24  # they pass through F32
 
 
-class Bursts:
-    """One for a model. Nothing in it outlasts a burst, so generators may take turns."""
+class MultiStepDecoder:
+    """A model has one. It keeps no tokens between runs, so generators may take turns with it."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._chosen = gg.state(np.zeros((LONGEST_BURST, 2), np.float32), name="chosen")
+        self._chosen = gg.state(np.zeros((MOST_STEPS, 2), np.float32), name="chosen")
         self._plans: dict[int, gg.Plan] = {}
         self._length = 1
 
@@ -36,48 +36,48 @@ class Bursts:
         return few and vocabulary <= _MOST_IDS and self._runner.on_one_accelerator
 
     def _prepare(self, sampler: Sampler) -> gg.Plan:
-        """Build both plans of a token, and return the one that chooses it."""
+        """Build the decode plan and the sampling plan, and return the latter."""
         runner = self._runner
         count = sampler.most_candidates(runner.network.vocabulary)
         with runner.lock:
-            runner.step(1, 1, "relayed")
+            runner.step(1, 1, "on_device")
             if count not in self._plans:
-                choice = choose(runner.relay.logits[0], count)
+                choice = choose(runner.sampler_buffers.logits[0], count)
                 chosen = gg.set_rows(self._chosen, choice[None], gg.input("place", (1,), "i32"))
-                updates = {runner.relay.token: choice[None, :1], self._chosen: chosen}
+                updates = {runner.sampler_buffers.token: choice[None, :1], self._chosen: chosen}
                 self._plans[count] = gg.compile([], updates=updates, **runner.options)
             return self._plans[count]
 
     def run(
         self, sequence: Sequence, token: int, sampler: Sampler, most: int
     ) -> list[tuple[int, float]]:
-        """Feed a token and then those that follow. Returns each new one, and the best logit."""
+        """Decode up to `most` steps from `token`. Returns each new token with its best logit."""
         runner = self._runner
         with runner.lock:
             runner.reserve_length(len(sequence) + 1)
             count = min(most, self._length)
-            if runner.pools.caches:  # they grow at the same token, however the bursts fall
+            if runner.pools.caches:  # so they grow at the same token, whatever the runs' lengths
                 count = min(count, runner.pools.length - len(sequence))
             plan, start = self._prepare(sampler), time.perf_counter()
-            runner.relay.token.write(token)
+            runner.sampler_buffers.token.write(token)
             for place in range(count):
-                feed_relayed(sequence)
+                sequence._data.decode_on_device()
                 plan(**inputs(plan, sampler), place=np.array([place], np.int32))
             chosen = self._chosen.read(slice(count)).tolist()
-            fitting = BURST_SECONDS * count / max(time.perf_counter() - start, 1e-9)
-            self._length = max(min(int(fitting), LONGEST_BURST), 1)
+            fitting = RUN_SECONDS * count / max(time.perf_counter() - start, 1e-9)
+            self._length = max(min(int(fitting), MOST_STEPS), 1)
         return [(int(token), best) for token, best in chosen]
 
 
 def inputs(plan: gg.Plan, sampler: Sampler) -> dict[str, np.ndarray]:
-    """What a plan of `choose` takes for one token."""
+    """The inputs of a plan of `choose`, for one token."""
     if "settings" not in plan.inputs:  # it has one candidate
         return {}
     limits = np.finfo(np.float32)
-    sharpness = 1 / sampler.temperature if sampler.temperature else 1.0
-    sharpness = min(max(sharpness, float(limits.tiny)), float(limits.max))  # never 0 * inf
+    inverse_temp = 1 / sampler.temperature if sampler.temperature else 1.0
+    inverse_temp = min(max(inverse_temp, float(limits.tiny)), float(limits.max))  # never 0 * inf
     top_p = sampler.top_p if sampler.top_p < 1 else 2  # whatever the rounding of the sums
-    return {"settings": np.array([sharpness, top_p, sampler.min_p, sampler.draw()], np.float32)}
+    return {"settings": np.array([inverse_temp, top_p, sampler.min_p, sampler.draw()], np.float32)}
 
 
 def choose(logits: Tensor, count: int) -> Tensor:
@@ -86,12 +86,12 @@ def choose(logits: Tensor, count: int) -> Tensor:
     if count == 1:
         return gg.concat(ids, values)
     settings = gg.input("settings", (4,))
-    sharpness, top_p, min_p, draw = (settings[at] for at in range(4))
+    inverse_temp, top_p, min_p, draw = (settings[at] for at in range(4))
     gaps = values - values[:1]
     odds = gg.exp(gaps)
     masses = gg.cumsum(odds)
     likely = gg.less(gg.pad(masses[:-1], [(1, 0)]), top_p * masses[-1]) * (1 - gg.less(odds, min_p))
-    weights = gg.where(likely, gg.exp(gaps * sharpness), 0.0)
+    weights = gg.where(likely, gg.exp(gaps * inverse_temp), 0.0)
     totals = gg.cumsum(weights)
     # Where none is reached, as with a top-p of 0, the first place wins.
     reached = gg.less(draw * totals[-1], totals) * gg.less(0.0, weights)

@@ -1,10 +1,18 @@
-"""Where a reply ends, for every loop that decodes."""
+"""Collects the tokens of a reply and detects its end, for every decode loop."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from ggpy.llm.model import Model
+from ggpy.llm.tokenizer import Tokenizer
+
+
+class _Model(Protocol):
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def stop_texts(self) -> tuple[str, ...]: ...
+    @property
+    def stop_tokens(self) -> frozenset[int]: ...
 
 
 class Reply:
@@ -14,7 +22,7 @@ class Reply:
     """
 
     def __init__(
-        self, model: "Model", before: Iterable[int] = (), stop: str | Iterable[str] = ()
+        self, model: _Model, before: Iterable[int] = (), stop: str | Iterable[str] = ()
     ) -> None:
         self.tokens: list[int] = []
         self.stopped = False
@@ -38,5 +46,5 @@ class Reply:
         return True
 
     def text(self) -> str:
-        """With no part of a stop text."""
+        """The reply's text, without any part of a stop text."""
         return "".join(self._model.tokenizer.stream(self.tokens, self._before, self._stop))

@@ -1,4 +1,4 @@
-"""Fits feeds and batches of any size to a few sizes of step, and keeps the pools large enough."""
+"""The model runner: pads prefill and decode to a few sizes of step, and grows the pools."""
 
 import logging
 import threading
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.cache.copier import Copier
 from ggpy.llm.cache.pools import Pool, Pools, slots_for
-from ggpy.llm.engine.fitting import USUAL_LENGTH, Wish, fit
-from ggpy.llm.engine.sampler_buffers import Relay
+from ggpy.llm.cache.slot_ops import SlotOps
+from ggpy.llm.engine.placement import USUAL_LENGTH, place
+from ggpy.llm.engine.sampler_buffers import SamplerBuffers
 from ggpy.llm.engine.step import Logits, Step
 from ggpy.llm.layers.network import Network
 from ggpy.rounding import power_above
@@ -24,8 +24,8 @@ _MOST_PADDING = 64  # past this, two steps cost less than one padded step
 _FIRST_CACHE_LENGTH = 512
 
 
-class Piece(NamedTuple):
-    """The part of a feed that one step takes."""
+class PrefillChunk(NamedTuple):
+    """The tokens that one step of a prefill takes."""
 
     step: Step
     tokens: list[int]
@@ -44,14 +44,16 @@ class Runner:
         options: dict[str, Any],
     ) -> None:
         self._set_up(network, pools, context)
-        self.relay = Relay(network.vocabulary)
+        self.sampler_buffers = SamplerBuffers(network.vocabulary)
         self._budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
         self._budget.make_room = self._steps.clear
         self._budget.advice = "; load the model with the sequences= and context= that it will have"
         self.options: dict[str, Any] = options | {"budgets": self._budget}
-        wish = Wish(sequences, context or self._within_context(USUAL_LENGTH))
-        homes, self.largest_step = fit(self._budget, network, self.pools, weights, wish)
-        self.copier = Copier(self.pools, homes, self.options)
+        length = context or self._within_context(USUAL_LENGTH)
+        devices, self.largest_step = place(
+            self._budget, network, self.pools, weights, sequences, length
+        )
+        self.slot_ops = SlotOps(self.pools, self.checkpoint_pool, devices, self.options)
         pause_for_forks(self.lock)
 
     def _set_up(self, network: Network, pools: list[Pool], context: int | None) -> None:
@@ -60,15 +62,15 @@ class Runner:
         self.network = network
         self.context = context or network.context
         self.lock = threading.RLock()
-        self.files: list[MappedFile] = []  # that the weights lie in
+        self.files: list[MappedFile] = []  # the mapped files that hold the weights
         self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
         self.can_overflow = any(pool.dtype is np.float16 for pool in self.pools.caches)
-        self.shelf = Pools(self.pools.recurrent, 0)  # for snapshots; no step reads it
+        self.checkpoint_pool = Pools(self.pools.recurrent, 0)  # holds snapshots; no step reads it
         self._steps: dict[tuple[int, int, Logits], Step] = {}
 
     @property
     def on_one_accelerator(self) -> bool:
-        """Otherwise the host takes part in every step."""
+        """Whether one GPU runs the whole model. If not, the host takes part in every step."""
         budget = self._budget
         used = {budget.backends[0], *budget.pins.values(), *(budget.homes or {}).values()}
         return len(used) == 1 and not used.pop().host
@@ -76,20 +78,20 @@ class Runner:
     def take_slot(self) -> int:
         (slot,) = self.pools.free_slots(1)
         self._reserve_slots(slot + 1)
-        self.copier.prepare()
-        self.copier.clear(slot)
+        self.slot_ops.prepare()
+        self.slot_ops.clear(slot)
         self.pools.taken.add(slot)
         return slot
 
-    def take_shelf_slot(self) -> int:
-        self.reserve_shelf(1)
-        (slot,) = self.shelf.free_slots(1)
-        self.shelf.taken.add(slot)
+    def take_checkpoint_slot(self) -> int:
+        self.reserve_checkpoints(1)
+        (slot,) = self.checkpoint_pool.free_slots(1)
+        self.checkpoint_pool.taken.add(slot)
         return slot
 
-    def reserve_shelf(self, count: int) -> None:
-        if (needed := len(self.shelf.taken) + count) > self.shelf.slots:
-            self.grow(self.shelf, power_above(needed), 0)
+    def reserve_checkpoints(self, count: int) -> None:
+        if (needed := len(self.checkpoint_pool.taken) + count) > self.checkpoint_pool.slots:
+            self.grow(self.checkpoint_pool, power_above(needed), 0)
 
     def check_room(self, length: int, more: int) -> None:
         if self.context is not None and length + more > self.context:
@@ -102,8 +104,8 @@ class Runner:
         if length > self.pools.length and self.pools.caches:
             self.grow(self.pools, self.pools.slots, self._within_context(power_above(length)))
 
-    def split(self, start: int, count: int) -> list[int]:
-        """How many tokens each step of a feed takes. The caches grow once, for all of them."""
+    def chunk_sizes(self, start: int, count: int) -> list[int]:
+        """The size of each prefill chunk. The caches grow once, for all of them."""
         self.check_room(start, count)
         sizes, end = [], start
         while count:
@@ -117,10 +119,10 @@ class Runner:
         self.reserve_length(end)
         return sizes
 
-    def pieces(self, start: int, tokens: list[int], logits: Logits) -> list[Piece]:
-        """A feed with all its plans built, so that it cannot fail half way."""
-        pieces, done = [], 0
-        for size in self.split(start, len(tokens)):
+    def prefill_chunks(self, start: int, tokens: list[int], logits: Logits) -> list[PrefillChunk]:
+        """Cut tokens into chunks and build all their plans, so the prefill cannot fail half way."""
+        chunks, done = [], 0
+        for size in self.chunk_sizes(start, len(tokens)):
             done += size
             wanted = "none" if logits != "all" and done < len(tokens) else logits
             try:
@@ -129,19 +131,19 @@ class Runner:
                 if size == 1:
                     raise
                 break
-            pieces.append(Piece(step, tokens[done - size : done]))
+            chunks.append(PrefillChunk(step, tokens[done - size : done]))
         else:
-            return pieces
+            return chunks
         self.largest_step = power_above(size) // 2
         _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
-        pieces.clear()
-        return self.pieces(start, tokens, logits)
+        chunks.clear()
+        return self.prefill_chunks(start, tokens, logits)
 
     def step(self, sequences: int, tokens: int, logits: Logits) -> Step:
         key = (sequences, tokens, logits)
         if key not in self._steps:
             self._reserve_slots(sequences)
-            with unchanged(self.files):  # a device takes its weights now
+            with unchanged(self.files):  # this uploads the weights
                 step = self._new_step((sequences, tokens), logits)
             self._steps[key] = step
         step = self._steps[key]
@@ -171,10 +173,10 @@ class Runner:
     def grow(self, pools: Pools, slots: int, length: int) -> None:
         if pools is self.pools:
             self._steps.clear()  # they hold the old states
-        self.copier.forget(pools)
+        self.slot_ops.forget(pools)
         pools.grow(slots, length, self._budget)
         if self.pools.taken:
-            self.copier.prepare()
+            self.slot_ops.prepare()
 
     def _reserve_slots(self, sequences: int) -> None:
         slots = slots_for(sequences)
@@ -182,7 +184,7 @@ class Runner:
             self.grow(self.pools, slots, self.pools.length)
 
     def _new_step(self, shape: tuple[int, int], logits: Logits) -> Step:
-        step = Step(self.network, self.pools, self.relay, shape, logits, self.options)
+        step = Step(self.network, self.pools, self.sampler_buffers, shape, logits, self.options)
         backends = (*self._budget.backends, *self._budget.pins.values())
         with_copies = {backend.name for backend in backends if not backend.host}
         if any(each.backend not in with_copies for each in step.plan.steps):

@@ -1,11 +1,11 @@
-"""The states through which a step hands its logits to a sampler on the device, and gets a token."""
+"""The device buffers through which a step passes logits to the sampler and gets the next token."""
 
 import numpy as np
 
 import ggpy as gg
 
 
-class Relay:
+class SamplerBuffers:
     def __init__(self, vocabulary: int) -> None:
         self.logits = gg.state(np.broadcast_to(np.float32(0), (1, vocabulary)), name="logits")
         self.token = gg.state(np.zeros((1, 1), np.float32), name="token")

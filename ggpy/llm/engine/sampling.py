@@ -1,4 +1,4 @@
-"""From logits to the next token."""
+"""Sampling on the host: from logits to the next token."""
 
 import math
 import numbers

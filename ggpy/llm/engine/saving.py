@@ -1,4 +1,4 @@
-"""The file of a saved sequence: safetensors, with a JSON header. Later releases must open it."""
+"""Saves and restores a sequence, in a safetensors file that later releases must open."""
 
 import json
 import os
@@ -13,10 +13,10 @@ import ggpy as gg
 from ggpy.formats.files import map_file
 from ggpy.formats.settings import Settings
 from ggpy.llm.cache import overflow
-from ggpy.llm.checkpoint.identity import Identity as Identity
-from ggpy.llm.checkpoint.identity import difference
-from ggpy.llm.checkpoint.identity import identify as identify
+from ggpy.llm.checkpoint.identity import Identity, difference
+from ggpy.llm.engine.history import History, Snapshot
 from ggpy.llm.engine.runner import Runner
+from ggpy.llm.engine.sequence_data import InUse, SequenceData
 from ggpy.system.files import user_path, write_bytes
 
 VERSION = 2
@@ -36,6 +36,37 @@ class Saved:
     state: np.ndarray
     caches: list[np.ndarray]
     snapshots: dict[int, np.ndarray]  # by position, rising
+
+
+def capture(data: SequenceData) -> Saved:
+    runner = data.runner
+    with runner.lock, InUse(data) as (history,):
+        return Saved(
+            length=data.length,
+            history=history.limit,
+            earliest=history.earliest(data.length),
+            tokens=list(history.tokens),
+            state=runner.pools.read_recurrent(data.slot),
+            caches=runner.pools.read_caches(data.slot, data.length),
+            snapshots={
+                each.position: runner.checkpoint_pool.read_recurrent(each.slot)
+                for each in history.snapshots
+            },
+        )
+
+
+def restore_into(data: SequenceData, saved: Saved) -> None:
+    """Fill a new sequence."""
+    runner, snapshots = data.runner, []
+    with runner.lock:
+        runner.reserve_length(saved.length)
+        runner.pools.write_recurrent(data.slot, saved.state)
+        runner.pools.write_caches(data.slot, saved.caches)
+        for position, state in saved.snapshots.items():
+            snapshots.append(Snapshot(runner, position))
+            runner.checkpoint_pool.write_recurrent(snapshots[-1].slot, state)
+        data.length, data.began_at_zero = saved.length, not saved.state.any()
+        data.history = History(saved.history, saved.earliest, snapshots, saved.tokens)
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
@@ -66,13 +97,13 @@ def write(path: str | os.PathLike[str], identity: Identity, saved: Saved) -> Non
 
 
 def _is_saved(file: BinaryIO) -> bool:
-    """Even a damaged one, as long as its header has the mark. Weights are safetensors too."""
+    """Whether its header has the mark, which weights lack. The rest may be damaged."""
     size = int.from_bytes(file.read(8), "little")
     return size <= _LONGEST_HEADER and f'"{_MARK}":'.encode() in file.read(size)
 
 
 def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Saved:
-    """A file's sequence, which is sure to fit the runner's model."""
+    """Read a sequence, and check that it fits the runner's model."""
     path = _as_path("restore", path)
     header, arrays = _read_file(path)
     if how := difference(header.values, identity):

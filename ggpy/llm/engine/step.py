@@ -1,4 +1,4 @@
-"""A network compiled for one size of step, and the filling of its inputs."""
+"""One forward pass: a network compiled for one batch shape, and the arrays of its inputs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,18 +9,18 @@ import numpy as np
 import ggpy as gg
 from ggpy.llm.cache import overflow
 from ggpy.llm.cache.pools import Pools
-from ggpy.llm.engine.sampler_buffers import Relay
+from ggpy.llm.engine.sampler_buffers import SamplerBuffers
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.network import Network
 from ggpy.system.mapped import MappedFile
 
-Logits = Literal["last", "all", "none", "probe", "relayed"]
-"""A probe is one number in place of the last logits, which is NaN if they would be.
+Logits = Literal["last", "all", "none", "probe", "on_device"]
+"""What a step returns. "probe" is one number, which is NaN if the last logits would be.
 
-A relayed step takes its token from the relay, and leaves its logits there.
+An "on_device" step reads its token from the sampler buffers, and leaves its logits there.
 """
-HANDED = "handed."
-"""Starts the names of the inputs that come from an earlier stage."""
+ACTIVATIONS = "activations."
+"""The prefix of the inputs that hold the previous pipeline stage's outputs."""
 
 
 class Step:
@@ -28,35 +28,35 @@ class Step:
         self,
         network: Network,
         pools: Pools,
-        relay: Relay,
+        buffers: SamplerBuffers,
         shape: tuple[int, int],
         logits: Logits,
         options: dict[str, Any],
     ) -> None:
         batch = Batch(pools, *shape)
-        if logits == "relayed":
-            batch.tokens = relay.ids
+        if logits == "on_device":
+            batch.tokens = buffers.ids
         elif logits == "probe":
             network = dataclasses.replace(network, head=overflow.probe)
         outputs = network.outputs(batch, logits)
-        if logits == "relayed":
-            batch.updates[relay.logits] = outputs.pop()
+        if logits == "on_device":
+            batch.updates[buffers.logits] = outputs.pop()
         self.plan = gg.compile(outputs, updates=batch.updates, **options)
         self.shape = shape
-        self.files: Sequence[MappedFile] = ()  # that a run may read weights from
+        self.files: Sequence[MappedFile] = ()  # the mapped files that a run may read
         self._cache_length = pools.length
         self._offsets = np.arange(shape[1], dtype=np.int32)
         # Made once and only for the inputs in use, as this is on the path of every token.
         self._inputs = {
             name: np.zeros(x.shape, np.int32)
             for name, x in self.plan.inputs.items()
-            if not name.startswith(HANDED)
+            if not name.startswith(ACTIVATIONS)
         }
         self._flat = [(name, array.reshape(-1)) for name, array in self._inputs.items()]
 
-    def hand(self, arrays: Sequence[np.ndarray]) -> None:
-        """Give the next run the outputs of the stage before."""
-        named = ((f"{HANDED}{at}", array) for at, array in enumerate(arrays))
+    def set_activations(self, arrays: Sequence[np.ndarray]) -> None:
+        """Give the next run the outputs of the previous stage."""
+        named = ((f"{ACTIVATIONS}{at}", array) for at, array in enumerate(arrays))
         self._inputs.update((name, array) for name, array in named if name in self.plan.inputs)
 
     def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> tuple[np.ndarray, ...]:

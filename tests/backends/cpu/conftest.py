@@ -4,14 +4,14 @@ import pytest
 
 import ggpy as gg
 from ggpy_cpu import CpuBackend
-from ggpy_cpu.target import TARGETS, Bytes, choose_target, lacking
+from ggpy_cpu.target import TARGETS, DotInstruction, choose_target, lacking
 
 
 def _shapes_of(name):
     """Another CPU's lanes and tiles, in instructions that this one has."""
     host = choose_target(None)
     return TARGETS[name]._replace(
-        architecture=host.architecture, features=host.features, bytes=Bytes.PLAIN
+        architecture=host.architecture, features=host.features, dot=DotInstruction.PLAIN
     )
 
 

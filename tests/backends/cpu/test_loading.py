@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy_cpu import native
+from ggpy_cpu.runtime import compiler
 
 
 @pytest.fixture(autouse=True)
 def two_spare_kernels(monkeypatch):
-    monkeypatch.setattr(native, "SPARE_KERNELS", 2)
+    monkeypatch.setattr(compiler, "SPARE_KERNELS", 2)
 
 
 def load_others():
@@ -32,7 +32,7 @@ def test_a_plan_keeps_its_kernels_and_the_routines_that_they_call():
 def test_a_dropped_plans_kernel_is_unloaded_and_can_come_back():
     negated = -gg.input("x", (8,))
     plan = gg.compile(negated, "cpu")
-    engine = weakref.ref(list(native._recent.values())[-1].owner)
+    engine = weakref.ref(list(compiler._recent.values())[-1].owner)
     load_others()
     assert engine() is not None
     del plan

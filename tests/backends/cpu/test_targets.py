@@ -7,8 +7,8 @@ import pytest
 
 import ggpy as gg
 from ggpy_cpu import CpuBackend
-from ggpy_cpu.kernels import floats, integers
-from ggpy_cpu.native import assembly
+from ggpy_cpu.kernels import gemm_f32, gemm_q8
+from ggpy_cpu.runtime.compiler import assembly
 from ggpy_cpu.target import TARGETS, lacking
 from tests.measures import nmse
 
@@ -23,10 +23,10 @@ from tests.measures import nmse
     ],
 )
 def test_each_target_compiles_to_its_own_instructions(name, dot, look_up, multiply):
-    text = assembly(TARGETS[name], integers.integer_product, "iq4_nl")
+    text = assembly(TARGETS[name], gemm_q8.integer_gemm, "iq4_nl")
     assert dot in text
     assert look_up in text
-    assert multiply in assembly(TARGETS[name], floats.plain_product, "f16")
+    assert multiply in assembly(TARGETS[name], gemm_f32.plain_gemm, "f16")
 
 
 def test_a_target_that_cannot_run_here_is_refused():

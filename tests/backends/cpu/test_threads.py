@@ -11,12 +11,13 @@ import pytest
 
 import ggpy as gg
 from ggpy.system import forks
-from ggpy_cpu import CpuBackend, cores
+from ggpy_cpu import CpuBackend
+from ggpy_cpu.runtime import cores
 from tests.measures import nmse
 
 
 def chain(threads, backend="cpu", rows=9, dtype="f32"):
-    """A plan of many dependent steps, an input for it, and its result."""
+    """A plan of many dependent spans, an input for it, and its result."""
     rng = np.random.default_rng(0)
     w, x = rng.standard_normal((256, 256)) / 16, rng.standard_normal((rows, 256))
     weight, y, expected = gg.const(w, dtype), gg.input("x", x.shape), x
@@ -54,7 +55,7 @@ def test_any_number_of_threads_gives_the_same_bits(monkeypatch, threads, rows, d
         np.testing.assert_array_equal(shared(x=x), first)
 
 
-def test_threads_are_limited_by_the_processors_and_by_the_work():
+def test_threads_are_limited_by_the_cores_and_by_the_work():
     assert recording(chain(1024)[0]).threads <= cores.logical_cores()
     assert recording(gg.compile(gg.exp(gg.input("x", (8, 64))), "cpu", threads=8)).threads == 1
 
@@ -70,19 +71,19 @@ def test_python_threads_may_run_plans_at_once():
         assert max(pool.map(error, range(120))) < 1e-10
 
 
-def test_helpers_end_with_their_backend_while_the_graph_lives_on(monkeypatch):
+def test_workers_end_with_their_backend_while_the_graph_lives_on(monkeypatch):
     monkeypatch.setattr(cores, "logical_cores", lambda: 64)
     before = set(threading.enumerate())
     y = gg.mul_mat(gg.const(np.ones((1024, 1024))), gg.input("x", (16, 1024)))
     plan = gg.compile(y, CpuBackend(), threads=3)
     plan(x=np.ones((16, 1024)))
-    helpers = set(threading.enumerate()) - before
-    assert len(helpers) == 2
+    workers = set(threading.enumerate()) - before
+    assert len(workers) == 2
     del plan
     gc.collect()
-    for helper in helpers:
-        helper.join(60)
-        assert not helper.is_alive()
+    for worker in workers:
+        worker.join(60)
+        assert not worker.is_alive()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
@@ -107,12 +108,12 @@ def test_a_child_forked_amid_another_threads_calls_runs_plans_and_both_exit():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-@pytest.mark.parametrize("lock", ["lower._recipes_lock", "native._lock"])
+@pytest.mark.parametrize("lock", ["lower._recipes_lock", "compiler._lock"])
 def test_a_child_forked_while_another_thread_compiles_can_compile(lock):
     script = f"""
         import os, signal, threading
-        from ggpy.codegen import lower
-        from ggpy_cpu import native
+        from ggpy.codegen.ir import lower
+        from ggpy_cpu.runtime import compiler
         from tests.backends.cpu.test_threads import chain
 
         {lock}.acquire()
@@ -163,7 +164,7 @@ def test_a_spans_properties_wait_for_no_other_span():
     assert isinstance(gg.Span.inputs, forks.cached_property)
 
 
-def test_only_steps_whose_memory_meets_have_a_barrier_between_them():
+def test_only_spans_whose_memory_meets_have_a_barrier_between_them():
     x = gg.input("x", (4, 64))
     independent = gg.compile([gg.exp(x), gg.sin(x), gg.cos(x)], "cpu", fuse=False)
     assert [len(wave) for wave in recording(independent).waves] == [3]

@@ -18,7 +18,7 @@ import numpy as np
 import ggpy as gg
 from ggpy.llm.distributed import cluster
 from ggpy.wording import counted
-from ggpy_cpu.cores import physical_cores
+from ggpy_cpu.runtime.cores import physical_cores
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.job import Job, Setup
 from ggpy_tools.batch.replica import Finished, Replica

@@ -1,0 +1,139 @@
+"""GEMM and matvec routines that compute in f32, over weights of any format."""
+
+from collections.abc import Callable
+
+from ggpy.quant.decoders import GROUP
+from ggpy_cpu.kernels.gemm import PANEL_FLOATS, PREFETCH_BYTES, Gemm
+from ggpy_cpu.kernels.packed import Panel, weight
+from ggpy_cpu.kernels.vector import shuffles
+from ggpy_cpu.kernels.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
+from ggpy_cpu.kernels.vector.values import Value
+
+FEW_ROWS = 8
+"""Up to here, reading the weights again for each row costs less than transposing them."""
+
+Pack = Callable[[Value, Value, Value, Pointer], None]
+"""`pack(column, k, count, place)` writes a vector of columns for each of `count` values of k."""
+
+
+def _panel_width(code: Code) -> int:
+    return code.lanes * code.target.float_tile.vectors
+
+
+def _by_panels(code: Code, args: Gemm, pack: Pack, adds: bool = False) -> None:
+    """Weights become f32 a panel at a time, which stays in the L1 cache for all the rows."""
+    tile, lanes, width = code.target.float_tile, code.lanes, _panel_width(code)
+    for first, count in code.blocks(args.k_size, min(256, PANEL_FLOATS // width)):
+        fresh = code.constant(0, "i1") if adds else first.equals(0)
+        for column, columns in code.blocks(args.columns, width):
+            for offset in code.loop(0, columns, lanes):
+                pack(column + offset, first, count, args.panel.at(offset))
+            for inputs, totals in args.tiles(tile, column, fresh):
+                for k in code.unrolled(count, 4):
+                    place = args.panel.at(k * width)
+                    weights = [place.at(v * lanes).load(lanes) for v in range(tile.vectors)]
+                    for x, row in zip(inputs, totals):
+                        factor = x.at(first + k).load().spread(lanes)
+                        for vector, total in zip(weights, row):
+                            total.value = vector.fma(factor, total.value)
+
+
+def _columns(args: Gemm, first: Value, count: int, apart: Index = 1) -> list[Value]:
+    """The last column stands in for any past it."""
+    return [(first + at * apart).at_most(args.columns - 1) for at in range(count)]
+
+
+def plain_gemm(code: Code, dtype: str) -> None:
+    """Over f32, f16 or bf16 weights, read where they lie."""
+    args = Gemm.declare(code, dtype)
+    lanes, width = code.lanes, _panel_width(code)
+
+    def pack(column: Value, first: Value, count: Value, place: Pointer) -> None:
+        starts = [args.start + x * args.stride for x in _columns(args, column, lanes)]
+        whole = count - count % lanes
+        for k in code.loop(0, whole, lanes):
+            rows = [args.weights.at(first + k).at(start) for start in starts]
+            for row in rows:
+                row.at(args.stride * width).prefetch(near=False)
+            for at, vector in enumerate(shuffles.transposed([row.load(lanes) for row in rows])):
+                place.at((k + at) * width).store(vector)
+        for k in code.loop(whole, count):
+            place.at(k * width).store(args.weights.at(first + k).gather(starts))
+
+    with code.when(args.rows <= FEW_ROWS):
+        _matvec(code, args)
+    with code.when(args.rows > FEW_ROWS):
+        _by_panels(code, args, pack)
+
+
+def _matvec(code: Code, args: Gemm) -> None:
+    lanes, k_size, together = code.lanes, args.k_size, min(code.lanes, 8)
+    line = CACHE_LINE // args.weights.itemsize
+    lines, whole = k_size - k_size % line, k_size - k_size % lanes
+    apart = (args.columns + (together - 1)) // together
+    for lowest in code.loop(0, apart):
+        columns = _columns(args, lowest, together, apart)
+        starts = [args.start + column * args.stride for column in columns]
+        weights = [args.weights.at(start) for start in starts]
+        for row in code.loop(0, args.rows):
+            x = args.x.at(row * args.x_pitch)
+            totals = [Variable(code.zeros()) for _ in weights]
+            for k in code.loop(0, lines, line):
+                for stream in weights:
+                    stream.at(k).cast("i8").at(PREFETCH_BYTES).prefetch()
+                for at in range(0, line, lanes):
+                    _add_products(totals, weights, x, k + at)
+            for k in code.loop(lines, whole, lanes):
+                _add_products(totals, weights, x, k)
+            result = Variable(shuffles.sums([total.value for total in totals]))
+            for k in code.loop(whole, k_size):
+                result.value = args.weights.at(k).gather(starts).fma(x.at(k).load(), result.value)
+            args.out.at(row * args.out_pitch).scatter(columns, result.value)
+
+
+def _add_products(totals: list[Variable], weights: list[Pointer], x: Pointer, k: Value) -> None:
+    inputs = x.at(k).load(k.code.lanes)
+    for total, row in zip(totals, weights):
+        total.value = row.at(k).load(inputs.lanes).fma(inputs, total.value)
+
+
+def transposed_gemm(code: Code, dtype: str) -> None:
+    """Over `weights[start + k * stride + column]`, and adding to what is in `out`."""
+    args = Gemm.declare(code, dtype)
+    lanes, width = code.lanes, _panel_width(code)
+
+    def pack(column: Value, first: Value, count: Value, place: Pointer) -> None:
+        weights = args.weights.at(args.start + first * args.stride + column)
+        left = args.columns - column
+        with code.when(left >= lanes):
+            for k in code.loop(0, count):
+                place.at(k * width).store(weights.at(k * args.stride).load(lanes))
+        with code.when(left < lanes):
+            offsets = [(left - 1).at_most(lane) for lane in range(lanes)]
+            for k in code.loop(0, count):
+                place.at(k * width).store(weights.at(k * args.stride).gather(offsets))
+
+    _by_panels(code, args, pack, adds=True)
+
+
+def from_panel_start(args: Gemm) -> tuple[Gemm, Value]:
+    """A product over quantised weights, widened back to a panel's first row; and that panel."""
+    panel, lane = divmod(args.start // args.k_size, args.k_size.code.lanes)
+    return args._replace(columns=args.columns + lane, out=args.out.at(-lane)), panel
+
+
+def decoding_gemm(code: Code, dtype: str) -> None:
+    """Over quantised weights, with nothing rounded."""
+    args, first_panel = from_panel_start(Gemm.declare(code, "i8"))
+    width = _panel_width(code)
+
+    def pack(column: Value, first: Value, count: Value, place: Pointer) -> None:
+        panel = Panel(args.weights, dtype, args.k_size, first_panel + column // code.lanes)
+        for k in code.loop(0, count, GROUP):
+            group = panel.group((first + k) // GROUP)
+            for at in range(GROUP):
+                word, byte = divmod(at, 4)
+                quants = (group.words[word] >> 8 * byte) & 255
+                place.at((k + at) * width).store(weight(group, dtype, word, quants))
+
+    _by_panels(code, args, pack)

@@ -1,0 +1,127 @@
+"""Launches a matmul program: first its prologues, then a call for each of its parts."""
+
+from ggpy import Span, Tensor, mul_mat_id
+from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.program import PERIOD, ROWS, Dot, RowProgram
+from ggpy.graph.dtypes import QUANTISED
+from ggpy.graph.op import Kind
+from ggpy.rounding import round_up
+from ggpy_cpu.kernels import gemm, gemm_f32, gemm_q8
+from ggpy_cpu.kernels.matmul import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    MATVEC_COLUMNS,
+    MATVEC_RUN,
+    Operand,
+    run_part,
+    run_prologue,
+)
+from ggpy_cpu.kernels.row_program import Slot
+from ggpy_cpu.kernels.vector.code import CACHE_LINE
+from ggpy_cpu.ops import sorting
+from ggpy_cpu.ops.rows import program_fields, work_of
+from ggpy_cpu.runtime.compiler import native, routine_address
+from ggpy_cpu.runtime.launch import Call, Fields, Launch, Workspace
+from ggpy_cpu.target import Target
+
+SORTED_BLOCKS = 16
+"""Sorted rows are cut into at least so many blocks, for threads to share."""
+
+
+def whole_quantised_rows(span: Span) -> str | None:
+    for node in span.nodes_of(Kind.MATMUL):
+        w = node.inputs[0]
+        if w.dtype in QUANTISED and w.size:
+            k_size, (*batch, stride, _) = w.base.shape[-1], w.layout.strides
+            strides = [each for each, size in zip(batch, w.shape) if size > 1]
+            whole = w.shape[-1] == k_size and not any(
+                x % k_size for x in (w.layout.offset, *strides)
+            )
+            if not whole or (w.shape[-2] > 1 and stride != k_size):
+                return "its quantised weights are not whole, consecutive rows of their const"
+    return None
+
+
+def launch(span: Span, target: Target) -> Launch:
+    return _Calls(span, target).launch()
+
+
+def _choices(span: Span) -> Tensor | None:
+    """The ids by which all the span's matmuls choose their matrices, if they lie in memory."""
+    matmuls = span.nodes_of(Kind.MATMUL)
+    if any(node.op is not mul_mat_id or not node.inputs[2].whole for node in matmuls):
+        return None
+    ids, *others = {node.inputs[2].base for node in matmuls}
+    return ids if not others and ids in span.inputs else None
+
+
+class _Calls:
+    """The calls of one span, and the places in the workspace through which they meet."""
+
+    def __init__(self, span: Span, target: Target) -> None:
+        lowered = lower(span)
+        self._program = lowered.program
+        self._rows, self._period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
+        self._target = target
+        self._rounds = span.options.precision == "fast"
+        self._ids = _choices(span)
+        self._fields = dict(program_fields(lowered, target))
+        self._places: dict[Operand, Workspace] = {}
+        self._workspace_bytes = 0
+
+    def launch(self) -> Launch:
+        first = [] if self._ids is None else [self._sort(self._ids)]
+        parts = [self._part(part) for part in self._program.parts]  # these find the operands
+        first += [self._prologue(at) for at in range(len(self._program.prologues))]
+        return Launch([first, parts], self._workspace_bytes)
+
+    def _reserve(self, nbytes: int) -> Workspace:
+        place = Workspace(self._workspace_bytes)
+        self._workspace_bytes += round_up(nbytes, CACHE_LINE)
+        return place
+
+    def _sort(self, ids: Tensor) -> Call:
+        order, heap = self._reserve(4 * ids.size), self._reserve(8 * ids.size)
+        self._fields.update(ids=ids, order=order)
+        fields: Fields = {"x": ids, "out": order, "heaps": heap}
+        return sorting.sort_call(self._target, ids, ids.size, ids.size, False, fields)
+
+    def _dot_fields(self, at: int, dot: Dot) -> Fields:
+        dtype, q8 = self._program.parameters[dot.weights.buffer].dtype, None
+        routine = gemm_f32.decoding_gemm if dtype in QUANTISED else gemm_f32.plain_gemm
+        if dtype in QUANTISED and self._rounds:
+            routine, q8 = gemm_q8.integer_gemm, gemm_q8.Q8Layout.of(dtype, self._target)
+        assert dot.operand
+        operand = Operand(*dot.operand, dot.k, q8)
+        if operand not in self._places:
+            self._places[operand] = self._reserve(4 * self._rows * operand.pitch)
+        return {
+            f"routine{at}": routine_address(self._target, routine, dtype),
+            f"x{at}": self._places[operand],
+            f"pitch{at}": operand.pitch,
+        }
+
+    def _part(self, part: RowProgram) -> Call:
+        slot, fields = Slot.of(self._program, part), dict(self._fields)
+        for at, dot in slot.dots.items():
+            fields.update(self._dot_fields(at, dot))
+        period, height = self._period, min(self._period, BLOCK_ROWS)
+        if self._ids is not None:
+            period, height = self._rows, min(-(-self._rows // SORTED_BLOCKS), BLOCK_ROWS)
+        columns, run = BLOCK_COLUMNS, 1
+        if height <= gemm_f32.FEW_ROWS:
+            columns, run = MATVEC_COLUMNS, MATVEC_RUN
+        across, down = -(-part.width // columns), -(-period // height)
+        fields.update(period=period, height=height, down=down)
+        fields.update(columns=columns, run=run, across=across)
+        fields.update(pitch=gemm.pitch_for(columns * run, self._target))
+        work = self._rows * part.width * sum(dot.k for dot in slot.dots.values())
+        kernel = native(self._target, run_part, slot, self._ids is not None)
+        return Call(kernel, fields, self._rows // period * down * across, work)
+
+    def _prologue(self, number: int) -> Call:
+        prologue = self._program.prologues[number]
+        operands = [operand for operand in self._places if operand.prologue == number]
+        places = {f"x{at}": self._places[operand] for at, operand in enumerate(operands)}
+        kernel = native(self._target, run_prologue, Slot.of(self._program, prologue), operands)
+        return Call(kernel, {**self._fields, **places}, self._rows, work_of(prologue, self._rows))

@@ -1,0 +1,90 @@
+"""Partitions a network into stages whose layers have about the same bytes of weights."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ggpy as gg
+from ggpy import Tensor
+from ggpy.llm.cache.pools import Pool, Pools
+from ggpy.llm.engine.step import ACTIVATIONS
+from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.network import Network
+from ggpy.runtime.device_map import computed, stored_inputs
+
+
+class LayerContents(NamedTuple):
+    """What a layer holds. The first has the embedding too, and the last the head."""
+
+    weights: set[Tensor]
+    pools: list[Pool]
+
+
+def layer_contents(network: Network, pools: list[Pool]) -> list[LayerContents]:
+    blank = Pools(pools, 1)
+    batch, found = Batch(blank, 1, 1), list[LayerContents]()
+    x, seen, left = network.embed(batch.tokens), set[Tensor](), list(pools)
+    for at, layer in enumerate(network.layers, 1):
+        x, is_last = layer(x, batch), at == len(network.layers)
+        roots = [network.head(x) if is_last else x, *batch.carried.values()]
+        nodes = computed([*roots, *batch.updates.values()], stop=seen)
+        seen.update(nodes)
+        stored = {tensor for node in nodes for tensor in stored_inputs(node)}
+        own = [pool for pool in left if is_last or blank.states[pool] in stored]
+        left = [pool for pool in left if pool not in own]
+        found.append(LayerContents({x for x in stored if not isinstance(x, gg.State)}, own))
+    return found
+
+
+def partition(contents: list[LayerContents], stages: int) -> list[range]:
+    """The layers of each stage."""
+    count = len(contents)
+    if stages > count:
+        raise gg.Error(f"load: {stages} stages need as many layers, and the model has {count}")
+    totals = [0, *itertools.accumulate(sum(x.nbytes for x in each.weights) for each in contents)]
+    ends = [0]
+    for stage in range(1, stages):
+        share, places = totals[-1] * stage / stages, range(ends[-1] + 1, count - stages + stage + 1)
+        ends.append(min((abs(totals[at] - share), at) for at in places)[1])
+    return list(itertools.starmap(range, itertools.pairwise([*ends, count])))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageNetwork(Network):
+    """A stage's layers. Its inputs and outputs are the activations and `batch.carried`."""
+
+    own: range
+    pools: list[Pool]  # of the whole network
+
+    @property
+    def is_last(self) -> bool:
+        return self.own.stop == len(self.layers)
+
+    def outputs(self, batch: Batch, logits: str) -> list[Tensor]:
+        x, earlier = self._start(batch)
+        for at in self.own:
+            x = self.layers[at](x, batch)
+        outputs = self.ending(x, batch, logits) if self.is_last else [x, *batch.carried.values()]
+        nodes = computed([*outputs, *batch.updates.values()])
+        if not earlier.isdisjoint(nodes):
+            raise gg.Error("stages: layers must pass values on through `batch.carried` alone")
+        return outputs
+
+    def _start(self, batch: Batch) -> tuple[Tensor, set[Tensor]]:
+        """The first layer's input, and the nodes of a step that only other stages can compute."""
+        if not self.own.start:
+            return self.embed(batch.tokens), set()
+        # The earlier layers are traced only for the shapes of their results.
+        sequences, tokens = batch.tokens.shape
+        blank = Pools(self.pools, tokens, sequences)
+        before = Batch(blank, sequences, tokens)
+        x = self.embed(before.tokens)
+        for layer in self.layers[: self.own.start]:
+            x = layer(x, before)
+        values = [x, *before.carried.values()]
+        x, *carried = (
+            gg.input(f"{ACTIVATIONS}{at}", v.shape, v.dtype) for at, v in enumerate(values)
+        )
+        batch.carried.update(zip(before.carried, carried))
+        theirs = {before.tokens, *blank.states.values()}
+        return x, {node for node in computed(values) if any(x.base in theirs for x in node.inputs)}

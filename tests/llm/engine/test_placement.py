@@ -1,0 +1,155 @@
+"""One model on several backends, within their budgets."""
+
+import gc
+import re
+import weakref
+
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy import llm
+from ggpy.runtime import discovery
+from ggpy_numpy import NumpyBackend
+from tests.formats.pth_writer import write_pth
+from tests.llm import tiny, tiny_rwkv
+from tests.llm.engine.test_interleaving import SHARED
+from tests.llm.splits import check_fork_and_rollback, reference
+from tests.llm.tiny import TOKENS
+from tests.measures import nmse
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def device(request, need):
+    return need(request.param)
+
+
+def load(path, backends, **options):
+    return llm.load(path, backends, precision="exact", fallback=False, **options)
+
+
+def blocks_by_backend(plan):
+    found = {}
+    for step in plan.steps:
+        names = " ".join(x.name or "" for x in step.span.inputs)
+        found.setdefault(step.backend, set()).update(map(int, re.findall(r"blk\.(\d+)", names)))
+    return found
+
+
+@pytest.mark.parametrize("name", [*SHARED, "4", "5.2"])
+def test_a_split_model_gives_the_logits_of_one_backend(shared, tmp_path, device, name):
+    path = shared / "models" / "gguf" / f"{name}.gguf"
+    if name not in SHARED:
+        path = write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint(name))
+    # The smallest of these budgets that takes a block, on a card that would take them all.
+    for share in (1, 1.5, 2, 3):
+        budgets = {device: share * path.stat().st_size}
+        model = load(path, [device, "cpu"], budgets=budgets, context=8, sequences=2)
+        homes = model._runner._budget.homes
+        if any("blk." in str(x.name) and home.name == device for x, home in homes.items()):
+            break
+    check_fork_and_rollback(model, path)
+    plan = model.plan()
+    blocks = blocks_by_backend(plan)  # by their weights and their states
+    assert max(blocks[device]) < min(blocks["cpu"])
+    copies = [step for step in plan.steps if f"from {device}" in (step.note or "")]
+    assert len(copies) == (2 if name == "rwkv7" else 1)  # it carries its first layer's values
+    assert "from cpu" not in plan.explain()
+
+
+def test_pinned_experts_run_on_the_cpu_and_the_rest_on_the_device(shared, device):
+    path = shared / "models" / "gguf" / "qwen35moe.gguf"
+    model = load(path, device, pin={"*_exps.*": "cpu"})
+    assert nmse(model.sequence().feed(TOKENS[:1]), reference(path)(TOKENS[0])) < 1e-8
+    for step in model.plan().steps:
+        for name in filter(None, (x.name for x in step.span.inputs)):
+            assert (step.backend == "cpu") == ("_exps." in name)
+
+
+def test_a_pin_that_matches_nothing_is_an_error(tmp_path):
+    with pytest.raises(gg.Error, match=r"'\*_exps.\*' matches no weight .* 'blk.0."):
+        load(tiny.write(tmp_path, "llama")[0], "numpy", pin={"*_exps.*": "cpu"})
+
+
+class Metered(NumpyBackend):
+    """Counts the bytes of its live allocations, apart from any budget. Recordings need scratch."""
+
+    host = False
+
+    def __init__(self, free=1 << 30):
+        super().__init__("card")
+        self.free, self.live, self.peak = free, {}, 0
+
+    def free_memory(self):
+        return self.free - sum(self.live.values())
+
+    def allocate(self, nbytes):
+        buffer, key = super().allocate(nbytes), object()
+        self.live[key] = nbytes
+        weakref.finalize(buffer.memory, self.live.pop, key)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return buffer
+
+    store = gg.Backend.store
+
+    def record(self, tasks, buffers, options):
+        self.claim_scratch(24576)
+        replay = super().record(tasks, buffers, options)
+        return lambda scratch=self.allocate(24576): replay()  # noqa: B008
+
+
+@pytest.mark.parametrize(("architecture", "named"), [("rwkv7", True), ("llama", False)])
+def test_all_of_a_models_plans_and_states_stay_within_the_device(tmp_path, architecture, named):
+    path, true_logits = tiny.write(tmp_path, architecture)
+    limit = 520_000
+    card = Metered() if named else Metered(limit)
+    budgets = {card: limit} if named else None
+    model = load(path, [card, "numpy"], budgets=budgets, context=48, sequences=2)
+    assert blocks_by_backend(model.plan()) == {"card": {0}, "numpy": {1}}
+    first, second = model.sequence(history=4), model.sequence()
+    for count in (40, 1, 2, 3, 8):  # their plans would not all fit together
+        assert nmse(second.feed(TOKENS[:count], "all"), true_logits(TOKENS[:count])) < 1e-8
+        first.feed(TOKENS[len(first) :][: min(count, 5)])
+        second.close()
+        second = model.sequence()
+    logits = model.step({first: 7, second: 8})[first]
+    assert nmse(logits, true_logits([*TOKENS[:16], 7])[-1]) < 1e-8
+
+    with pytest.raises(gg.BackendError, match=r"bytes are needed, and .* sequences="):
+        list(map(model.sequence, [0] * 64))
+    assert nmse(first.feed([9]), true_logits([*TOKENS[:16], 7, 9])[-1]) < 1e-8
+    assert 0.8 * limit < card.peak <= limit
+
+
+def test_steps_shrink_when_sequences_have_taken_their_memory(tmp_path, caplog):
+    path, true_logits = tiny.write(tmp_path, "rwkv7")
+    card = Metered(1_000_000)
+    model = load(path, card)
+    model.logits(TOKENS[:1])
+    card.free -= card.free_memory() - 30_000
+    assert nmse(model.logits(TOKENS), true_logits(TOKENS)) < 1e-8
+    assert "memory is short" in caplog.text
+
+
+def test_the_budget_covers_what_vulkans_own_heap_counts(need, shared):
+    heap = discovery.backend(need("vulkan")).device.heap
+    gc.collect()
+    discovery.backend("vulkan").free_memory()  # which gives back what was collected
+    before = heap.used_bytes
+    path, budgets = shared / "models" / "gguf" / "llama.gguf", {"vulkan": 900_000}
+    model = load(path, ["vulkan", "cpu"], budgets=budgets, context=8, sequences=2)
+    with model.sequence() as sequence:
+        sequence.feed([1])
+    counted = model._runner._budget.used(discovery.backend("vulkan"))
+    discovery.backend("vulkan").free_memory()
+    assert heap.used_bytes - before == pytest.approx(counted, rel=0.01) and counted > 300_000
+
+
+@pytest.mark.parametrize("others", [[], ["numpy"]])
+def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(tmp_path, others):
+    weights = sum(map(np.size, tiny.llama()[1].values())) * 4
+    card, budgets = Metered(250_000), dict.fromkeys(others, 1000)
+    with pytest.raises(gg.BackendError, match=r"card would take .* 250,000 are free") as caught:
+        load(tiny.write(tmp_path, "llama")[0], [card, *others], budgets=budgets, context=8)
+    needed = int(re.search(r"it needs ([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
+    assert weights < needed < 1.1 * weights and not card.peak
