@@ -108,8 +108,6 @@ class VulkanBackend(gg.Backend):
         self.claim_scratch(dispatches.scratch_bytes)
         scratch = self._allocate(dispatches.scratch_bytes)
         replay = self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])
-        if self.gpu.limits_loops and (buffers_to_back_up := dispatches.buffers_to_back_up()):
-            return functools.partial(
-                self.device.run_or_undo, replay, [scratch, *buffers_to_back_up]
-            )
+        if self.gpu.limits_loops and (written := dispatches.buffers_to_back_up()):
+            return functools.partial(self.device.run_or_undo, replay, [scratch, *written])
         return replay

@@ -1,5 +1,7 @@
 """What the Vulkan backend runs, and what it fuses."""
 
+import functools
+
 import ggpy as gg
 from ggpy.codegen.gpu import conditions
 from ggpy.graph.op import Kind, ops_of
@@ -11,21 +13,17 @@ from ggpy_vulkan.ops.matmul.launches import matmul_launches
 from ggpy_vulkan.ops.recurrence import recurrence_launches
 from ggpy_vulkan.ops.rows import row_launches
 
-row_kernel = gg.Kernel(row_launches, conditions.ROW_PROGRAM, general=True)
-matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
-recurrence_kernel = gg.Kernel(
+general = functools.partial(gg.Kernel, general=True)
+row_kernel = general(row_launches, conditions.ROW_PROGRAM)
+matmul_kernel = general(matmul_launches, conditions.MATMUL_PROGRAM)
+recurrence_kernel = general(
     recurrence_launches,
     conditions.RECURRENCE_PROGRAM,
-    general=True,
     cost=chunks.recurrent_seconds,
     form="recurrent",
 )
-chunked_kernel = gg.Kernel(
-    chunks.chunked_launches,
-    conditions.CHUNKED_PROGRAM,
-    general=True,
-    cost=chunks.chunked_seconds,
-    form="chunked",
+chunked_kernel = general(
+    chunks.chunked_launches, conditions.CHUNKED_PROGRAM, cost=chunks.chunked_seconds, form="chunked"
 )
 
 registry = gg.Registry()

@@ -57,13 +57,11 @@ def program_kernel(
     body: str,
     *,
     headers: Sequence[str] = (),
-    threads: int = THREADS,
-    shared_bytes: int = 0,
-    blocks_per_sm: int = 1,
     own: Sequence[str] = (),
+    **options: Any,
 ) -> Code:
-    """A kernel that takes a program's buffers `p0...`, its sizes `s0...`, `scratch`, and
-    some numbers or addresses of its `own`."""
+    """A kernel that takes a program's buffers `p0...`, its sizes `s0...`, `scratch`, and some
+    numbers or addresses of its `own`. The options are those of `kernel`."""
     parameters = [
         f"Blocks<{x.dtype}> p{at}" if x.dtype in FORMATS else f"{x.dtype}* p{at}"
         for at, x in enumerate(program.parameters)
@@ -76,9 +74,7 @@ def program_kernel(
         f"const index rows = s{ROWS}, period = s{PERIOD};\n{body}",
         headers=[header("weights.cuh"), *map(_decoder, formats), *headers],
         large=program.large,
-        threads=threads,
-        shared_bytes=shared_bytes,
-        blocks_per_sm=blocks_per_sm,
+        **options,
     )
 
 
@@ -89,31 +85,19 @@ def program_launch(
     return Launch(code, (blocks, tall), (*common, Scratch(scratch), *own))
 
 
-def named_parameters(arguments: Mapping[str, Any]) -> list[str]:
+def named_launch(
+    name: str, body: str, arguments: Mapping[str, Any], blocks: int, tall: int = 1, **options: Any
+) -> Launch:
+    """The launch of a kernel that knows its tensors, numbers and `Scratch` by name."""
+
     def type_of(argument: Tensor | Scratch | int) -> str:
         if isinstance(argument, Tensor):
             return f"{argument.dtype}*"
         return "void*" if isinstance(argument, Scratch) else "int64"
 
-    return [f"{type_of(argument)} {key}" for key, argument in arguments.items()]
-
-
-def named_launch(
-    name: str,
-    body: str,
-    arguments: Mapping[str, Any],
-    blocks: int,
-    *,
-    headers: Sequence[str] = (),
-    threads: int = THREADS,
-    shared_bytes: int = 0,
-) -> Launch:
-    """The launch of a kernel that knows its tensors, numbers and `Scratch` by name."""
-    parameters = named_parameters(arguments)
-    code = kernel(
-        name, parameters, body, headers=headers, threads=threads, shared_bytes=shared_bytes
-    )
-    return Launch(code, (blocks, 1), tuple(arguments.values()))
+    parameters = [f"{type_of(argument)} {key}" for key, argument in arguments.items()]
+    code = kernel(name, parameters, body, **options)
+    return Launch(code, (blocks, tall), tuple(arguments.values()))
 
 
 @functools.cache
@@ -166,9 +150,8 @@ class CudaWriter(RowWriter):
         return f"assign(p{buffer}[{at}], {value});"
 
     def read_vector(self, buffer: int, at: str, array: str) -> str:
-        place = (
-            f"p{buffer}, {at}" if self.parameters[buffer].dtype in FORMATS else f"p{buffer} + {at}"
-        )
+        quantised = self.parameters[buffer].dtype in FORMATS
+        place = f"p{buffer}, {at}" if quantised else f"p{buffer} + {at}"
         return f"read_vector<{self.group.vec}>({array} + c * {self.group.vec}, {place});"
 
     def write_vector(self, buffer: int, at: str, array: str) -> str:

@@ -9,7 +9,7 @@ from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div, round_up
-from ggpy_cuda.kernels.source import header, kernel, named_launch, named_parameters, render
+from ggpy_cuda.kernels.source import header, named_launch, render
 from ggpy_cuda.runtime.launch import THREADS, Gpu, Launch, Scratch
 
 VEC = 8
@@ -44,12 +44,7 @@ def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
     idle = 2 * gpu.sm_count // (form.blocks * form.value_tiles)
     splits = max(min(idle, ceil_div(capacity, form.keys), MAX_SPLITS), 1)
     scratch = Scratch(4 * rows * splits * (2 + value_size) if splits > 1 else 0)
-    joined: dict[str, Tensor | Scratch | int] = {
-        "out": node,
-        "scratch": scratch,
-        "splits": splits,
-    }
-    arguments = {**attention_arguments(node), **joined}
+    joined = {"out": node, "scratch": scratch, "splits": splits}
     source = render(
         f"{form.name}.cu",
         size=node.operands["k"].shape[-1],
@@ -58,15 +53,16 @@ def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
         **form.slots,
         **attention_options(node, "widen({buffer}[{at}])"),
     )
-    code = kernel(
+    first = named_launch(
         form.name,
-        named_parameters(arguments),
         source,
+        attention_arguments(node) | joined,
+        form.blocks,
+        form.value_tiles * splits,
         headers=[common, *form.headers],
         threads=form.threads,
         shared_bytes=form.shared_bytes,
     )
-    first = Launch(code, (form.blocks, form.value_tiles * splits), tuple(arguments.values()))
     source = render("attention_join.cu", value_size=value_size)
     join = named_launch("attention_join", source, joined, rows, headers=[common])
     return [first, join] if splits > 1 else [first]

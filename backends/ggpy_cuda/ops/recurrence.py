@@ -56,9 +56,8 @@ def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
 
     matmuls = matvec_matmuls(program, part)
     offsets = [part.values[at].args[1] for at in matmuls]
-    early = [
-        head.early([state, length, *offsets, *(part.stored + vectors if single_token else ())])
-    ]
+    token_values = part.stored + vectors if single_token else []
+    early = [head.early([state, length, *offsets, *token_values])]
     ahead = state in head.done and program.parameters[rule.state].settled
     started, late = prefetch_weights(head, matmuls, "0")
     ready = [head.compute([state, length, *offsets]), late]

@@ -19,14 +19,14 @@ MAX_HELD = 16
 def row_body(
     program: Program,
     part: RowProgram,
-    padded_width: int,
+    width: int,
     results: Sequence[int] = (),
     use: Callable[[CudaWriter], str] = lambda writer: "",
     threads: int = THREADS,
 ) -> RowBody:
-    """Code that covers `padded_width` columns of each row, stores, and uses the results."""
-    group = ThreadGroup.of_row(part, padded_width, VEC, threads, MAX_HELD)
-    lanes, vec, tiles = group.lanes, group.vec, group.tiles(padded_width)
+    """Code that covers `width` columns of each row, stores, and uses the results."""
+    group = ThreadGroup.of_row(part, width, VEC, threads, MAX_HELD)
+    lanes, vec, tiles = group.lanes, group.vec, group.tiles(width)
     writer, targets = CudaWriter(part, program.parameters, group), [*part.stored, *results]
     source = render(
         "rows.cu",

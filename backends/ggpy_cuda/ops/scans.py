@@ -3,13 +3,7 @@
 import functools
 
 from ggpy import Span
-from ggpy.codegen.gpu.arguments import (
-    slot_and_length,
-    solve_tri_arguments,
-    sort_arguments,
-    ssm_scan_arguments,
-    wkv4_arguments,
-)
+from ggpy.codegen.gpu import arguments
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above
@@ -26,9 +20,9 @@ PART = 2048
 
 @per_gpu
 def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    out, (x,) = span.node, span.node.inputs
-    arguments = {"out": out, "x": x, "width": x.shape[-1]}
-    return [named_launch("cumsum", render("cumsum.cu"), arguments, x.size // x.shape[-1])]
+    out, width = span.node, span.node.shape[-1]
+    given = {"out": out, "x": out.inputs[0], "width": width}
+    return [named_launch("cumsum", render("cumsum.cu"), given, out.size // width)]
 
 
 @per_gpu
@@ -44,8 +38,8 @@ def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
             padded = min(padded, PART)
         parts, in_shared = ceil_div(width, padded), padded <= SHARED_KEYS
         winners = rows * parts * kept if parts > 1 else 0
-        arguments = {
-            **sort_arguments(span.node),
+        given = {
+            **arguments.sort(span.node),
             "width": width,
             "padded": padded,
             "parts": parts,
@@ -56,7 +50,7 @@ def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
         source = render("sort.cu", in_shared=in_shared, first_round=not rounds)
         threads, shared = THREADS if padded <= 2 * THREADS else 1024, 8 * SHARED_KEYS * in_shared
         sort = functools.partial(named_launch, "sort", source, headers=[header("sort.cuh")])
-        rounds.append(sort(arguments, rows * parts, threads=threads, shared_bytes=shared))
+        rounds.append(sort(given, rows * parts, threads=threads, shared_bytes=shared))
         if parts == 1:
             return rounds
         width, start, end = parts * kept, end, end + winners
@@ -65,9 +59,8 @@ def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
 @per_gpu
 def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
     blocks = ceil_div(span.node.size // span.node.shape[-2], THREADS)
-    return [
-        named_launch("solve_tri", render("solve_tri.cu"), solve_tri_arguments(span.node), blocks)
-    ]
+    source = render("solve_tri.cu")
+    return [named_launch("solve_tri", source, arguments.solve_tri(span.node), blocks)]
 
 
 @per_gpu
@@ -75,14 +68,16 @@ def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
     out, state = span.outputs
     width, groups = state.shape[-1], out.size // out.shape[1]
     lanes = min(power_above(ceil_div(width, 4)), 32)
-    source = render("ssm_scan.cu", width=width, lanes=lanes, **slot_and_length(span, READ_INDEX))
+    slots = arguments.slot_and_length(span, READ_INDEX)
+    source = render("ssm_scan.cu", width=width, lanes=lanes, **slots)
     blocks = ceil_div(groups * lanes, THREADS)
-    return [named_launch("ssm_scan", source, ssm_scan_arguments(span), blocks)]
+    return [named_launch("ssm_scan", source, arguments.ssm_scan(span), blocks)]
 
 
 @per_gpu
 def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
     sequences, _, width = span.node.shape
-    source = render("wkv4.cu", empty=f"{EMPTY_MAXIMUM}f", **slot_and_length(span, READ_INDEX))
+    slots = arguments.slot_and_length(span, READ_INDEX)
+    source = render("wkv4.cu", empty=f"{EMPTY_MAXIMUM}f", **slots)
     blocks = ceil_div(sequences * width, WKV4_THREADS)
-    return [named_launch("wkv4", source, wkv4_arguments(span), blocks, threads=WKV4_THREADS)]
+    return [named_launch("wkv4", source, arguments.wkv4(span), blocks, threads=WKV4_THREADS)]

@@ -1,7 +1,7 @@
 """Assembles a shader from headers, a template and generated statements."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ggpy import Tensor
 from ggpy.codegen.gpu.matmul import Matmul, has_aligned_fragments
@@ -212,7 +212,3 @@ class GlslWriter(RowWriter):
             f"{'vec4' if vec > 1 else 'float'} vec; "
             f"EACH(j, {vec}) {{ {values}{self.inside} ? {self.name(at)} : 0.0; }} {statement} }}"
         )
-
-
-Use = Callable[[GlslWriter], str]
-"""Gives the statements that use a row program's results."""

@@ -105,6 +105,5 @@ def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
         "scratch": Scratch(split_tiles * splits * own_quads * shader.threads * 16),
         "counters": Counters(split_tiles),
     }
-    return with_reduction(
-        shader.launch("attention", source, arguments, tiles * splits), splits, gpu
-    )
+    launch = shader.launch("attention", source, arguments, tiles * splits)
+    return with_reduction(launch, splits, gpu)

@@ -46,9 +46,8 @@ def _token_group(padded: int, single_token: bool, gpu: Gpu) -> ThreadGroup:
         return ThreadGroup(power_above(padded), 1, 1, "lane")
     vec = 1 if single_token else VEC
     lanes = min(power_above(padded // vec), max(gpu.subgroup, 32))
-    return ThreadGroup(
-        lanes, vec, ceil_div(padded, lanes * vec), "lane" if vec == 1 else f"lane * {vec}"
-    )
+    first = "lane" if vec == 1 else f"lane * {vec}"
+    return ThreadGroup(lanes, vec, ceil_div(padded, lanes * vec), first)
 
 
 @functools.lru_cache(1024)
@@ -98,9 +97,8 @@ def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
     out = f"shared_float(own + OUT * PADDED + int({token.safe_column}))"
     after = [token.supply(recur, f"done + thread_group < tokens_seen ? {out} : 0.0")]
     after.append(token.compute_stores())
-    shader.headers.append(
-        render("head.comp", size=part.width, padded=padded, lanes=lanes, **rule._asdict())
-    )
+    header = render("head.comp", size=part.width, padded=padded, lanes=lanes, **rule._asdict())
+    shader.headers.append(header)
     source = render(
         "recurrence.comp",
         heads=rule.heads,

@@ -1,14 +1,14 @@
 """The kernel of a row program."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ggpy import Span
 from ggpy.codegen.gpu.launch import RowBody, per_gpu
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import ROWS, Program, RowProgram
-from ggpy_vulkan.kernels.source import GlslWriter, Shader, Use, program_launch, render
+from ggpy_vulkan.kernels.source import GlslWriter, Shader, program_launch, render
 from ggpy_vulkan.runtime.launch import Code, Gpu, Launch
 
 
@@ -16,18 +16,14 @@ def row_body(
     shader: Shader,
     program: Program,
     part: RowProgram,
-    padded_width: int,
+    width: int,
     results: Sequence[int] = (),
-    use: Use | None = None,
+    use: Callable[[GlslWriter], str] = lambda writer: "",
 ) -> RowBody:
-    """Code that covers `padded_width` columns of each row, stores, and uses the results."""
-    group = ThreadGroup.of_row(
-        part, padded_width, shader.gpu.vec, shader.threads, shader.gpu.max_held
-    )
-    writer, tiles = GlslWriter(shader, program, part, group), group.tiles(padded_width)
-    body = writer.compute(
-        [*part.stored, *results], lambda: writer.stores() + (use(writer) if use else "")
-    )
+    """Code that covers `width` columns of each row, stores, and uses the results."""
+    group = ThreadGroup.of_row(part, width, shader.gpu.vec, shader.threads, shader.gpu.max_held)
+    writer, tiles = GlslWriter(shader, program, part, group), group.tiles(width)
+    body = writer.compute([*part.stored, *results], lambda: writer.stores() + use(writer))
     source = render("rows.comp", lanes=group.lanes, tiles=tiles, vec=group.vec, body=body)
     return RowBody(source, tiles * group.lanes, shader.threads)
 

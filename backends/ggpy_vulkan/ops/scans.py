@@ -1,14 +1,7 @@
 """The kernels of sorts, scans and triangular solves, which need no span program."""
 
 from ggpy import Span
-from ggpy.codegen.gpu.arguments import (
-    Arguments,
-    slot_and_length,
-    solve_tri_arguments,
-    sort_arguments,
-    ssm_scan_arguments,
-    wkv4_arguments,
-)
+from ggpy.codegen.gpu import arguments
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
@@ -25,11 +18,11 @@ WKV4_THREADS = 128
 
 @per_gpu
 def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    out, (x,) = span.node, span.node.inputs
-    arguments: Arguments = {"out": out, "x": x, "width": x.shape[-1]}
+    out, width = span.node, span.node.shape[-1]
+    given: arguments.Arguments = {"out": out, "x": out.inputs[0], "width": width}
     shader = Shader(gpu)
     shader.take(2 * shader.threads)
-    return [shader.launch("cumsum", render("cumsum.comp"), arguments, x.size // x.shape[-1])]
+    return [shader.launch("cumsum", render("cumsum.comp"), given, out.size // width)]
 
 
 @per_gpu
@@ -38,28 +31,27 @@ def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
     rows, padded = x.size // x.shape[-1], power_above(x.shape[-1])
     in_shared = padded <= SHARED_KEYS
     scratch = Scratch(0 if in_shared else KEY_BYTES * rows * padded)
-    arguments = {**sort_arguments(span.node), "scratch": scratch}
+    given = {**arguments.sort(span.node), "scratch": scratch}
     shader = Shader(gpu, None if in_shared else min(power_below(gpu.max_threads), 1024))
     shader.take(in_shared * SHARED_KEYS * KEY_BYTES // 4)
     source = render("sort.comp", in_shared=int(in_shared))
-    return [shader.launch("sort", source, arguments, rows)]
+    return [shader.launch("sort", source, given, rows)]
 
 
 @per_gpu
 def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    arguments, sides = solve_tri_arguments(span.node), span.node.size // span.node.shape[-2]
+    given, sides = arguments.solve_tri(span.node), span.node.size // span.node.shape[-2]
     source = render("solve_tri.comp")
-    return [Shader(gpu).launch("solve_tri", source, arguments, ceil_div(sides, gpu.threads))]
+    return [Shader(gpu).launch("solve_tri", source, given, ceil_div(sides, gpu.threads))]
 
 
 @per_gpu
 def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
     sequences, _, width = span.node.shape
-    source = render(
-        "wkv4.comp", empty=float_literal(EMPTY_MAXIMUM), **slot_and_length(span, READ_INDEX)
-    )
+    slots = arguments.slot_and_length(span, READ_INDEX)
+    source = render("wkv4.comp", empty=float_literal(EMPTY_MAXIMUM), **slots)
     blocks = ceil_div(sequences * width, WKV4_THREADS)
-    return [Shader(gpu, WKV4_THREADS).launch("wkv4", source, wkv4_arguments(span), blocks)]
+    return [Shader(gpu, WKV4_THREADS).launch("wkv4", source, arguments.wkv4(span), blocks)]
 
 
 @per_gpu
@@ -68,12 +60,7 @@ def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
     width, groups = state.shape[-1], out.size // out.shape[1]
     shader = Shader(gpu)
     lanes = min(power_above(ceil_div(width, 4)), shader.threads if gpu.software else 32)
-    source = render(
-        "ssm_scan.comp",
-        width=width,
-        lanes=lanes,
-        total=shader.reduce("sum", "sum", lanes),
-        **slot_and_length(span, READ_INDEX),
-    )
+    slots, total = arguments.slot_and_length(span, READ_INDEX), shader.reduce("sum", "sum", lanes)
+    source = render("ssm_scan.comp", width=width, lanes=lanes, total=total, **slots)
     blocks = ceil_div(groups * lanes, shader.threads)
-    return [shader.launch("ssm_scan", source, ssm_scan_arguments(span), blocks)]
+    return [shader.launch("ssm_scan", source, arguments.ssm_scan(span), blocks)]

@@ -52,28 +52,28 @@ def slot_and_length(span: Span, read: str) -> dict[str, str]:
     }
 
 
-def sort_arguments(node: Tensor) -> Arguments:
+def sort(node: Tensor) -> Arguments:
     """For ARGSORT, or for TOP_K as the start of a descending order."""
     (x,) = node.inputs
     numbers = {"width": x.shape[-1], "padded": power_above(x.shape[-1]), "kept": node.shape[-1]}
     return {"out": node, "x": x, **numbers, "descending": int(node.params.get("descending", True))}
 
 
-def solve_tri_arguments(node: Tensor) -> Arguments:
+def solve_tri(node: Tensor) -> Arguments:
     a, b = node.inputs
     size, columns = b.shape[-2:]
     matrices = b.size // (size * columns)
     return {"out": node, "a": a, "b": b, "size": size, "columns": columns, "matrices": matrices}
 
 
-def ssm_scan_arguments(span: Span) -> Arguments:
+def ssm_scan(span: Span) -> Arguments:
     (out, state), operands = span.outputs, span.node.operands
     numbers = dict(zip(("sequences", "tokens", "heads", "size"), out.shape), pool=state.shape[0])
     numbers |= {"groups": operands["B"].shape[2], "decays": operands["A"].shape[1]}
     return {**operands, "state": state, "out": out, **numbers}
 
 
-def wkv4_arguments(span: Span) -> Arguments:
+def wkv4(span: Span) -> Arguments:
     out, state = span.outputs
     numbers = dict(zip(("sequences", "tokens", "width"), out.shape), pool=state.shape[0])
     return {**span.node.operands, "state": state, "out": out, **numbers}

@@ -8,9 +8,9 @@ from ggpy.graph.op import Kind
 
 MAX_PARTS = 12
 MAX_MATMULS = 4
-LARGEST_RECURRENT_HEAD = 256
-LARGEST_CHUNKED_HEAD = 128
-LARGEST_ATTENTION_HEAD = 1024
+MAX_RECURRENT_HEAD = 256
+MAX_CHUNKED_HEAD = 128
+MAX_ATTENTION_HEAD = 1024
 FEW_SEQUENCES = 8
 WIDEST_STATE = 1024
 
@@ -26,7 +26,7 @@ def few_matmuls(span: Span) -> str | None:
 
 def recurrent_head_fits(span: Span) -> str | None:
     size = span.nodes_of(Kind.RECURRENCE)[0].shape[-1]
-    return f"heads larger than {LARGEST_RECURRENT_HEAD}" if size > LARGEST_RECURRENT_HEAD else None
+    return f"heads larger than {MAX_RECURRENT_HEAD}" if size > MAX_RECURRENT_HEAD else None
 
 
 def fused_matmuls_pay_off(span: Span) -> str | None:
@@ -40,12 +40,12 @@ def fits_in_chunks(span: Span) -> str | None:
     if span.nodes_of(Kind.MATMUL):
         return "a recurrence in chunks holds no matmuls"
     size = span.nodes_of(Kind.RECURRENCE)[0].shape[-1]
-    return f"heads larger than {LARGEST_CHUNKED_HEAD}" if size > LARGEST_CHUNKED_HEAD else None
+    return f"heads larger than {MAX_CHUNKED_HEAD}" if size > MAX_CHUNKED_HEAD else None
 
 
 def attention_head_fits(span: Span) -> str | None:
     size = max(x.shape[-1] for x in span.node.inputs[:3])
-    return f"heads larger than {LARGEST_ATTENTION_HEAD}" if size > LARGEST_ATTENTION_HEAD else None
+    return f"heads larger than {MAX_ATTENTION_HEAD}" if size > MAX_ATTENTION_HEAD else None
 
 
 def state_fits(span: Span) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from ggpy.codegen.gpu.arguments import vectorised
 from ggpy.fusion.span import Span
 from ggpy.graph import dtypes
 from ggpy.graph.const import Const
@@ -61,8 +62,6 @@ def weights_in_whole_groups(span: Span) -> str | None:
     """The condition that each row of quantised weights starts and ends with a group."""
     for node in span.nodes:
         w = node.inputs[0]
-        if node.kind is Kind.MATMUL and w.dtype in FORMATS:
-            strides = [stride for size, stride in zip(w.shape[:-1], w.layout.strides) if size > 1]
-            if any(number % GROUP for number in (w.layout.offset, w.shape[-1], *strides)):
-                return f"a view of {w.dtype} weights cuts through its blocks"
+        if node.kind is Kind.MATMUL and w.dtype in FORMATS and not vectorised(w, GROUP):
+            return f"a view of {w.dtype} weights cuts through its blocks"
     return None

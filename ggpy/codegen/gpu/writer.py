@@ -57,30 +57,26 @@ class ThreadGroup:
     iterations: int = 1  # more than one for a row that is too long for the registers
 
     @staticmethod
-    def covering(padded_width: int, lanes: int, vec: int, most: int, first: str) -> "ThreadGroup":
-        """A group that covers `padded_width` columns, with at most `most` values in each array."""
-        vectors = ceil_div(padded_width, lanes * vec)
+    def covering(width: int, lanes: int, vec: int, most: int, first: str) -> "ThreadGroup":
+        """A group that covers `width` columns, with at most `most` values in each array."""
+        vectors = ceil_div(width, lanes * vec)
         if vectors * vec <= most:
             return ThreadGroup(lanes, vec, vectors, first)
         vectors = max(most // 2 // vec, 1)
-        return ThreadGroup(
-            lanes, vec, vectors, first, ceil_div(padded_width, lanes * vec * vectors)
-        )
+        return ThreadGroup(lanes, vec, vectors, first, ceil_div(width, lanes * vec * vectors))
 
     @staticmethod
-    def of_row(
-        part: RowProgram, padded_width: int, vec: int, threads: int, most: int
-    ) -> "ThreadGroup":
+    def of_row(part: RowProgram, width: int, vec: int, threads: int, most: int) -> "ThreadGroup":
         """The group of a row program. Without reductions, several groups may share a row."""
-        vec = vec if padded_width % vec == 0 else 1
-        lanes = min(power_above(ceil_div(padded_width, vec)), threads)
+        vec = vec if width % vec == 0 else 1
+        lanes = min(power_above(ceil_div(width, vec)), threads)
         if part.find(*REDUCTIONS):
-            return ThreadGroup.covering(padded_width, lanes, vec, most, "first")
+            return ThreadGroup.covering(width, lanes, vec, most, "first")
         return ThreadGroup(lanes, vec, 1, "first")
 
-    def tiles(self, padded_width: int) -> int:
-        """How many groups it takes to cover `padded_width` columns."""
-        return ceil_div(padded_width, self.lanes * self.count * self.iterations)
+    def tiles(self, width: int) -> int:
+        """How many groups it takes to cover `width` columns."""
+        return ceil_div(width, self.lanes * self.count * self.iterations)
 
     @property
     def count(self) -> int:
@@ -107,11 +103,10 @@ class RowWriter(abc.ABC):
         self.prefix = prefix
         self.done: set[int] = set()
         self.first = group.first if group.iterations == 1 else f"{prefix}first"
-        self.start = f"({self.first} + c * {group.lanes * group.vec})"
+        stride = group.lanes * group.vec
+        self.start = f"({self.first} + c * {stride})"
         """The first column of vector `c`."""
-        self.column = (
-            f"({self.first} + i / {group.vec} * {group.lanes * group.vec} + i % {group.vec})"
-        )
+        self.column = f"({self.first} + i / {group.vec} * {stride} + i % {group.vec})"
         """The column of value `i`, which may lie past the width."""
         self.inside = f"{self.column} < {program.width}"
         self.safe_column = f"min(index({self.column}), index({program.width - 1}))"

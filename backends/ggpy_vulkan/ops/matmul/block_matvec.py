@@ -69,6 +69,5 @@ class BlockMatvec:
 
     def result(self, column: str) -> str:
         """After a barrier: the result of one of the block's columns."""
-        return (
-            f"shared_sum({self._partials} + int({column}) * {self._subgroups}, {self._subgroups})"
-        )
+        count = self._subgroups
+        return f"shared_sum({self._partials} + int({column}) * {count}, {count})"

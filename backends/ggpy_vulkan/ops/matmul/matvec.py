@@ -56,18 +56,13 @@ class _Matvec:
         self.prologues = Prologues(program, self.layout, gpu) if self.layout else None
 
     def prologue_writer(self, prologue: RowProgram, prefix: str) -> GlslWriter:
-        padded_width, most = round_up(prologue.width, GROUP), 2 * self.shader.gpu.max_held
-        group = ThreadGroup.covering(
-            padded_width, self.shader.threads, VEC, most, f"thread * {VEC}"
-        )
+        width, most = round_up(prologue.width, GROUP), 2 * self.shader.gpu.max_held
+        group = ThreadGroup.covering(width, self.shader.threads, VEC, most, f"thread * {VEC}")
         return GlslWriter(self.shader, self.program, prologue, group, prefix)
 
     def _part(self, part: RowProgram, columns: int) -> str:
-        shader, threads, matmuls = (
-            self.shader,
-            self.shader.threads,
-            matmuls_of(self.program, part),
-        )
+        shader, threads = self.shader, self.shader.threads
+        matmuls = matmuls_of(self.program, part)
         group = ThreadGroup(columns, 1, 1, f"(first_column + thread % {columns})")
         epilogue, operands = GlslWriter(shader, self.program, part, group), _Operands(self)
         starts = [epilogue.compute([part.values[at].args[0] for at in matmuls])]
