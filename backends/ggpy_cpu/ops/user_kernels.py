@@ -62,7 +62,7 @@ def _whole_rows(span: gg.Span) -> str | None:
 
 @functools.cache
 def _compiled(function: Callable[..., None], rows: int, keywords: int) -> Any:
-    """A C function with a kernel's parameters: the launch's fields, a range of rows, and scratch."""
+    """A C function that takes the launch's fields, a range of rows, and scratch."""
     import numba
     from numba import types
 
