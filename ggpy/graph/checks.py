@@ -122,3 +122,12 @@ def per_sequence(who: str, sequences: int, **given: Tensor | None) -> dict[str, 
         for name, value in given.items()
         if value is not None
     }
+
+
+def sequence_limits(who: str, node: Tensor, tokens: int) -> Iterator[Limit]:
+    """The limits on the `slots=` and `lengths=` of an op that has a state."""
+    operands = node.operands
+    if "slots" in operands:
+        yield Limit(f"{who}: slots", operands["slots"], operands["state"].shape[0], distinct=True)
+    if "lengths" in operands:
+        yield Limit(f"{who}: lengths", operands["lengths"], tokens + 1)

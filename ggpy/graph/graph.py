@@ -30,9 +30,6 @@ class Graph:
         checked = (limit.values.base for limit in self.limits)
         return [x for x in checked if x.inputs] if self.updates else []
 
-    def rewritten(self, change: Callable[[Tensor], Tensor]) -> "Graph":
-        return self.with_roots(rewrite(self.roots, change).__getitem__)
-
     def with_roots(self, new: Callable[[Tensor], Tensor]) -> "Graph":
         return Graph(
             tuple(map(new, self.outputs)),

@@ -52,6 +52,9 @@ def _last_axis(node: Node) -> tuple[int, int]:
 Decomposition = Callable[[Node], Node | tuple[Node, Node] | None]
 
 
+Declared = TypeVar("Declared", bound=Decomposition)
+
+
 class Work(NamedTuple):
     """The total cost of several spans."""
 
@@ -114,7 +117,7 @@ class Op(Generic[Arguments, Result]):
     def __repr__(self) -> str:
         return self.name
 
-    def decomposition(self, function: Decomposition) -> Decomposition:
+    def decomposition(self, function: Declared) -> Declared:
         """Declare the same result in simpler ops. A recurrence returns (out, new_state)."""
         self.decompose = function
         return function

@@ -118,10 +118,6 @@ def backend_classes() -> dict[str, type[Backend]]:
     return dict(sorted(classes.items(), key=lambda item: -item[1].priority))
 
 
-def declared_patterns() -> set[str]:
-    return {x.name for each in backend_classes().values() for x in each.registry.patterns}
-
-
 def host_backends() -> Iterator[Backend]:
     """The backends to fall back on, best first. Each is opened only when it is reached."""
     for family, each in backend_classes().items():

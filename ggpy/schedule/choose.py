@@ -44,24 +44,7 @@ class Estimate(NamedTuple):
     unfused: float
 
 
-def choose(
-    nodes: Sequence[Tensor],
-    placement: Placement,
-    offers: Mapping[Backend, Offers],
-    options: Options,
-) -> list[ScheduledSpan]:
-    chooser = _Chooser(nodes, placement, offers, options)
-    for backend, offered in offers.items():
-        here = [node for node in nodes if placement.places[node] is backend]
-        for pattern in offered:
-            chooser.seed(pattern, here, backend.max_span_nodes)
-    while chooser.queue:
-        _, candidate, estimate = heapq.heappop(chooser.queue)
-        chooser.decide(candidate, estimate)
-    return chooser.spans()
-
-
-class _Chooser:
+class Chooser:
     def __init__(
         self,
         nodes: Sequence[Tensor],
@@ -130,7 +113,17 @@ class _Chooser:
         added = cost.seconds(span, None, rates) - cost.seconds(alone, None, rates)
         return self.placement.choices[recurrence].variant.seconds + max(added, 0)
 
-    def seed(self, pattern: Pattern, seeds: Iterable[Tensor], limit: int) -> None:
+    def choose(self) -> list[ScheduledSpan]:
+        for backend, offered in self.offers.items():
+            here = [node for node in self.flow.nodes if self.placement.places[node] is backend]
+            for pattern in offered:
+                self._seed(pattern, here, backend.max_span_nodes)
+        while self.queue:
+            _, candidate, estimate = heapq.heappop(self.queue)
+            self._decide(candidate, estimate)
+        return self._spans()
+
+    def _seed(self, pattern: Pattern, seeds: Iterable[Tensor], limit: int) -> None:
         covered: set[Tensor] = set()
         for seed in reversed(self.flow.ordered(seeds)):
             if seed in covered or seed in self.flow.claimed:
@@ -185,7 +178,7 @@ class _Chooser:
                 again.add(node)
         return again
 
-    def decide(self, candidate: Candidate, offered: Estimate) -> None:
+    def _decide(self, candidate: Candidate, offered: Estimate) -> None:
         pattern, match = candidate.pattern, candidate.match
         if match.root in self.flow.claimed:
             winner = self.scheduled[match.root].pattern
@@ -194,7 +187,7 @@ class _Chooser:
             return
         if pattern.open_ended and not self.flow.claimed.isdisjoint(match.nodes):
             backend = self.placement.places[offered.span.node]
-            self.seed(pattern, match.nodes, backend.max_span_nodes)
+            self._seed(pattern, match.nodes, backend.max_span_nodes)
             return
         estimate = self._estimate(candidate)
         if (estimate.owned, estimate.span.outputs) != (offered.owned, offered.span.outputs):
@@ -202,7 +195,7 @@ class _Chooser:
         elif reason := self._refusal(candidate, estimate) or self.flow.claim(estimate.owned):
             self._refuse(candidate, estimate, reason)
             if pattern.open_ended and len(match.nodes) > 2:
-                self.seed(pattern, match.nodes, (len(match.nodes) + 1) // 2)
+                self._seed(pattern, match.nodes, (len(match.nodes) + 1) // 2)
         else:
             self._accept(candidate, estimate)
 
@@ -241,7 +234,7 @@ class _Chooser:
         if len(estimate.owned) < len(span.nodes):
             self.kept.update(span.inputs)  # a node that is computed twice is read from twice
 
-    def spans(self) -> list[ScheduledSpan]:
+    def _spans(self) -> list[ScheduledSpan]:
         """The spans in order, without those that recomputation has made dead."""
         spans, needed = [], set(self.results)
         for unit in reversed(self.flow.units()):

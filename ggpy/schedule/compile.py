@@ -18,11 +18,11 @@ from ggpy.runtime.backend import Backend
 from ggpy.runtime.budget import Budget
 from ggpy.runtime.plan import Plan
 from ggpy.runtime.scheduled import Schedule
-from ggpy.schedule.choose import Offers, choose
+from ggpy.schedule.choose import Chooser, Offers
 from ggpy.schedule.forms import FORMS
 from ggpy.schedule.memory import plan_memory, stores
 from ggpy.schedule.order import running_order
-from ggpy.schedule.place import Devices, place
+from ggpy.schedule.place import place
 from ggpy.schedule.simplify import simplify
 
 MAX_THREADS = 1024
@@ -62,13 +62,13 @@ def compile(
     graph = simplify(with_limits(graph))
     inputs |= {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
 
-    placement = place(graph, Devices(backends, fallback, budget), options)
+    placement = place(graph, backends, fallback, budget, options)
     nodes = running_order(placement.graph)
     for node in nodes:
         if node.kind is Kind.NEW_STATE:
             placement.places[node] = placement.places[node.inputs[1]]
     used = dict.fromkeys([*backends, *placement.places.values()])
-    spans = choose(nodes, placement, _offers(list(used), fuse, patterns), options)
+    spans = Chooser(nodes, placement, _offers(list(used), fuse, patterns), options).choose()
     graph, places = placement.graph, placement.places
     memory = plan_memory(spans, graph, places)
     spans += stores(graph, places, memory, options)
@@ -135,7 +135,7 @@ def _allowed(fuse: Any, offers: Mapping[Backend, Offers]) -> set[str]:
     listed = [fuse] if isinstance(fuse, str | Pattern) else list(fuse)
     allowed = {x.name if isinstance(x, Pattern) else x for x in listed}
     if not allowed <= known:  # a name that only another backend declares is no mistake
-        known |= discovery.declared_patterns()
+        known |= {x.name for b in discovery.backend_classes().values() for x in b.registry.patterns}
     if unknown := allowed - known:
         raise Error(
             f"compile: unknown pattern {unknown.pop()!r}; known: {', '.join(sorted(known))}"

@@ -6,7 +6,6 @@ Where a node reads a value from another backend, this pass inserts a copy.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ggpy.errors import BackendError
 from ggpy.fusion.span import Options, Span
@@ -28,14 +27,6 @@ from ggpy.schedule.forms import DECOMPOSED, Choice, Forms
 _ARENA_AND_SCRATCH = 2  # working memory, as a multiple of the peak bytes of live values
 
 
-class Devices(NamedTuple):
-    """Where the caller lets nodes run."""
-
-    backends: Sequence[Backend]
-    fallback: bool
-    budget: Budget
-
-
 @dataclass
 class Placement:
     graph: Graph
@@ -45,9 +36,11 @@ class Placement:
     choices: dict[Tensor, Choice] = field(default_factory=dict)  # how each node would run alone
 
 
-def place(graph: Graph, devices: Devices, options: Options) -> Placement:
-    placer, order = _Placer(devices, options), topological(graph.roots)
-    preferred, first = _preferences(order, devices), devices.backends[0]
+def place(
+    graph: Graph, backends: Sequence[Backend], fallback: bool, budget: Budget, options: Options
+) -> Placement:
+    placer, order = _Placer(backends, fallback, options), topological(graph.roots)
+    preferred, first = _preferences(order, backends, budget), backends[0]
     placed: dict[Tensor, Tensor] = {}
     for x in order:
         node = rebuilt(x, [placed[source] for source in x.inputs])
@@ -58,10 +51,11 @@ def place(graph: Graph, devices: Devices, options: Options) -> Placement:
     return placer.with_transfers(graph)
 
 
-def _preferences(order: Sequence[Tensor], devices: Devices) -> dict[Tensor, Backend]:
+def _preferences(
+    order: Sequence[Tensor], backends: Sequence[Backend], budget: Budget
+) -> dict[Tensor, Backend]:
     """A node runs beside its largest pinned tensor or state, or else where its layer lives."""
-    budget = devices.budget
-    if devices.backends != budget.backends or (len(budget.backends) == 1 and not budget.pins):
+    if backends != budget.backends or (len(budget.backends) == 1 and not budget.pins):
         return {}
     nodes = computed(order)
     device_map = budget.homes
@@ -91,8 +85,9 @@ def unit_of(node: Tensor) -> tuple[Tensor, ...]:
 
 
 class _Placer:
-    def __init__(self, devices: Devices, options: Options) -> None:
-        self.devices = devices
+    def __init__(self, backends: Sequence[Backend], fallback: bool, options: Options) -> None:
+        self.backends = backends
+        self.fallback = fallback
         self.options = options
         self.places: dict[Tensor, Backend] = {}
         self.notes: dict[Tensor, str] = {}
@@ -116,14 +111,14 @@ class _Placer:
                     self.notes.setdefault(result.base, "; ".join(reasons))
                 return result
             reasons.append(f"{backend.name}: {result}")
-        advice = "" if self.devices.fallback else "; fallback=True would let the CPU run it"
+        advice = "" if self.fallback else "; fallback=True would let the CPU run it"
         shapes = ", ".join(f"{x.shape} {x.dtype}" for x in node.inputs)
         raise BackendError(f"cannot run {node.op.name} of {shapes} ({'; '.join(reasons)}){advice}")
 
     def _backends(self, preferred: Backend) -> Iterator[Backend]:
-        listed = list(dict.fromkeys([preferred, *self.devices.backends]))
+        listed = list(dict.fromkeys([preferred, *self.backends]))
         yield from listed
-        if self.devices.fallback:
+        if self.fallback:
             yield from (backend for backend in host_backends() if backend not in listed)
 
     def _placed(self, node: Tensor, backend: Backend) -> Tensor | str:
@@ -227,7 +222,7 @@ class _Placer:
             else:
                 done[tensor] = rebuilt(tensor, inputs)
         graph = graph.with_roots(done.__getitem__)
-        first = self.devices.backends[0]
+        first = self.backends[0]
         updates = {}
         for state, value in graph.updates.items():
             backend = places.setdefault(state, places.get(value.base, first))

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from ggpy.errors import ShapeError
 from ggpy.graph import dtypes
-from ggpy.graph.graph import Graph
+from ggpy.graph.graph import Graph, rewrite
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.movement import cont, dense, zeros
 from ggpy.graph.tensor import INPUT, Tensor
@@ -19,9 +19,8 @@ def simplify(graph: Graph) -> Graph:
     updated = {
         state: value
         for state, value in graph.updates.items()
-        if value.base is not state or not value.whole
+        if state.size and (value.base is not state or not value.whole)
     }
-    updated = {state: value for state, value in updated.items() if state.size}
 
     def in_a_buffer(x: Tensor, dtype: str | None = None) -> Tensor:
         # An updated state's old values are read before the update lands, so they need a copy.
@@ -45,7 +44,7 @@ def _merged(graph: Graph) -> Graph:
             raise ShapeError(f"compile: two inputs have one name: {first!r} and {tensor!r}")
         return first
 
-    return graph.rewritten(merge)
+    return graph.with_roots(rewrite(graph.roots, merge).__getitem__)
 
 
 def _identity(tensor: Tensor) -> Hashable:

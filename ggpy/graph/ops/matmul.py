@@ -94,9 +94,7 @@ def out_prod(a: Operand, b: Operand) -> Tensor:
     return _product(out_prod, a.mT, b.mT)
 
 
-@out_prod.decomposition
-def _as_a_mul_mat(node: Tensor) -> Tensor:
-    return mul_mat(*node.inputs)
+out_prod.decomposition(lambda node: mul_mat(*node.inputs))
 
 
 def _experts_read(node: Tensor) -> Iterator[Limit]:
@@ -126,6 +124,7 @@ def mul_mat_id(experts: Operand, x: Operand, ids: Operand) -> Tensor:
     return _product(mul_mat_id, experts, x, ids)
 
 
+@mul_mat_id.decomposition
 def _without_ids(node: Tensor) -> Tensor:
     experts, x, ids = node.inputs
     count, outputs, inputs = experts.shape
@@ -135,9 +134,6 @@ def _without_ids(node: Tensor) -> Tensor:
     # A copy of an expert for each of many rows would not fit in memory.
     every = mul_mat(experts.reshape(-1, inputs), x).reshape(*ids.shape, count, outputs)
     return get_rows(every, ids[..., None]).reshape(node.shape)
-
-
-mul_mat_id.decomposition(_without_ids)
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:

@@ -18,6 +18,10 @@ def moved_dtype(*tensors: Tensor) -> str:
     return kinds.pop() if len(kinds) == 1 and kinds <= dtypes.PLAIN.keys() else "f32"
 
 
+def compute_dtype(x: Tensor) -> str:
+    return "i32" if x.dtype == "i32" else "f32"
+
+
 def _bound_of_the_source(node: Tensor) -> int | None:
     source = node.inputs[0].base
     while source.op is cont or (source.op is cast and source.dtype == "i32"):  # of any depth
@@ -147,8 +151,7 @@ def get_rows(table: Operand, ids: Operand) -> Tensor:
     """`table[ids]`. A table with more than two axes is a batch of tables, each with its ids."""
     table = checks.ranked("get_rows", "the table", table, 2)
     ids = _row_ids("get_rows", table, ids)
-    dtype = "i32" if table.dtype == "i32" else "f32"
-    return Tensor(get_rows, (*ids.shape, table.shape[-1]), dtype, table, ids)
+    return Tensor(get_rows, (*ids.shape, table.shape[-1]), compute_dtype(table), table, ids)
 
 
 def _rows_written(node: Tensor) -> Iterator[Limit]:

@@ -16,6 +16,7 @@ from ggpy.graph.ops.movement import (
     as_floats,
     broadcast,
     cast,
+    compute_dtype,
     cont,
     copied_operands,
     dense,
@@ -139,8 +140,7 @@ def diag(x: Operand) -> Tensor:
     x = checks.ranked("diag", "the input", x)
     x = x[None] if x.ndim == 1 else x
     checks.shaped("diag", "the input", x, (*x.shape[:-2], 1, x.shape[-1]))
-    dtype = "i32" if x.dtype == "i32" else "f32"
-    return Tensor(diag, (*x.shape[:-2], x.shape[-1], x.shape[-1]), dtype, x)
+    return Tensor(diag, (*x.shape[:-2], x.shape[-1], x.shape[-1]), compute_dtype(x), x)
 
 
 @diag.decomposition
@@ -157,7 +157,7 @@ def tri(x: Operand, part: str | int) -> Tensor:
     """
     x = checks.ranked("tri", "the input", x, 2)
     part = checks.choice("tri", "part", part, checks.numbered(_TRIANGLES))
-    return Tensor(tri, x.shape, "i32" if x.dtype == "i32" else "f32", x, part=part)
+    return Tensor(tri, x.shape, compute_dtype(x), x, part=part)
 
 
 @tri.decomposition
@@ -185,9 +185,8 @@ def set(a: Operand, b: Operand, index: Any) -> Tensor:
     items = [item for item in a.layout.spelled_out(index) if item is not None]
     picked = [range(size)[item] for size, item in zip(a.shape, items)]
     ranges = tuple(at if isinstance(at, range) else range(at, at + 1) for at in picked)
-    dtype = moved_dtype(a)
     b = broadcast(b, shape).reshape(tuple(map(len, ranges)))
-    return Tensor(set, a.shape, dtype, a, b, ranges=ranges)
+    return Tensor(set, a.shape, moved_dtype(a), a, b, ranges=ranges)
 
 
 @set.decomposition

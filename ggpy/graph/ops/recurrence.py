@@ -104,11 +104,7 @@ def new_state(out: Tensor) -> Tensor:
 
 
 def _limits(node: Tensor) -> Iterator[Limit]:
-    who, operands = node.op.name.lower(), node.operands
-    if "slots" in operands:
-        yield Limit(f"{who}: slots", operands["slots"], operands["state"].shape[0], distinct=True)
-    if "lengths" in operands:
-        yield Limit(f"{who}: lengths", operands["lengths"], node.shape[1] + 1)
+    return checks.sequence_limits(node.op.name.lower(), node, node.shape[1])
 
 
 def _recurrence(flops_per_cell: int) -> Callable[[Callable[..., Any]], AnyOp]:

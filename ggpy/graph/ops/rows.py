@@ -9,10 +9,11 @@ from ggpy.graph.const import as_tensor
 from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
 from ggpy.graph.ops.masks import additive, with_alibi
-from ggpy.graph.ops.movement import as_floats, cast, concat, zeros
+from ggpy.graph.ops.movement import as_floats, cast, compute_dtype, concat, zeros
 from ggpy.graph.ops.positional import arange
 from ggpy.graph.ranges import ANY_I32, integer_range
 from ggpy.graph.tensor import Operand, Tensor
+from ggpy.rounding import ceil_div
 
 MAX_EXACT = dtypes.WHOLE_UP_TO["f32"]
 
@@ -22,10 +23,6 @@ def _filled_rows(who: str, x: Operand) -> Tensor:
     if not x.shape[-1]:
         raise ShapeError(f"{who}: the rows of {x.shape} are empty")
     return x
-
-
-def reduced_dtype(x: Tensor) -> str:
-    return "i32" if x.dtype == "i32" else "f32"
 
 
 def sums_fit(node: Tensor) -> Iterator[Limit]:
@@ -41,7 +38,7 @@ def sums_fit(node: Tensor) -> Iterator[Limit]:
 def sum_rows(x: Operand) -> Tensor:
     """The sum over the last axis, which stays, with size 1."""
     x = checks.ranked("sum_rows", "the input", x)
-    shape, dtype = (*x.shape[:-1], 1), reduced_dtype(x)
+    shape, dtype = (*x.shape[:-1], 1), compute_dtype(x)
     return Tensor(sum_rows, shape, dtype, x) if x.shape[-1] else zeros(shape, dtype)
 
 
@@ -49,14 +46,14 @@ def sum_rows(x: Operand) -> Tensor:
 def max_rows(x: Operand) -> Tensor:
     """The largest value that is not NaN in each row, or -inf."""
     x = _filled_rows("max_rows", x)
-    return Tensor(max_rows, (*x.shape[:-1], 1), reduced_dtype(x), x)
+    return Tensor(max_rows, (*x.shape[:-1], 1), compute_dtype(x), x)
 
 
 @op(Kind.ROW, rows=lambda node: (1, node.inputs[0].size), limits=sums_fit)
 def sum(x: Operand) -> Tensor:
     """The sum of all values, with the shape `()`."""
     x = as_tensor("sum", x)
-    return Tensor(sum, (), reduced_dtype(x), x) if x.size else zeros((), reduced_dtype(x))
+    return Tensor(sum, (), compute_dtype(x), x) if x.size else zeros((), compute_dtype(x))
 
 
 @sum.decomposition
@@ -152,7 +149,7 @@ def group_norm(x: Operand, n_groups: int, eps: float) -> Tensor:
     A group has `ceil(channels / n_groups)` channels, and the last may have fewer.
     """
     x = checks.ranked("group_norm", "x [..., channels, height, width]", x, 3)
-    per_group = -(-x.shape[-3] // checks.integer("group_norm", "n_groups", n_groups, least=1))
+    per_group = ceil_div(x.shape[-3], checks.integer("group_norm", "n_groups", n_groups, least=1))
     eps = checks.number("group_norm", "eps", eps, least=0)
     return Tensor(group_norm, x.shape, "f32", x, per_group=per_group, eps=eps)
 

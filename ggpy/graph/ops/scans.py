@@ -5,9 +5,9 @@ from ggpy.graph import checks
 from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, where
-from ggpy.graph.ops.movement import broadcast, cont, dense, joined
+from ggpy.graph.ops.movement import broadcast, compute_dtype, cont, dense, joined
 from ggpy.graph.ops.positional import pad, places
-from ggpy.graph.ops.rows import reduced_dtype, sums_fit
+from ggpy.graph.ops.rows import sums_fit
 from ggpy.graph.tensor import Operand, Tensor
 
 
@@ -15,7 +15,7 @@ from ggpy.graph.tensor import Operand, Tensor
 def cumsum(x: Operand) -> Tensor:
     """The running sum along each row, each value included in its own."""
     x = checks.ranked("cumsum", "the input", x)
-    return Tensor(cumsum, x.shape, reduced_dtype(x), dense(x, reduced_dtype(x)))
+    return Tensor(cumsum, x.shape, compute_dtype(x), dense(x, compute_dtype(x)))
 
 
 def by_doubling(x: Tensor) -> Tensor:

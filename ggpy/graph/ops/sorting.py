@@ -9,9 +9,9 @@ import math
 from ggpy.graph import checks
 from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, less, where
-from ggpy.graph.ops.movement import cast, dense
+from ggpy.graph.ops.movement import cast, compute_dtype, dense
 from ggpy.graph.ops.positional import arange
-from ggpy.graph.ops.rows import reduced_dtype, sum_rows
+from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.tensor import Operand, Tensor
 
 MAX_COMPARISONS = 2**26
@@ -33,7 +33,7 @@ def argsort(x: Operand, order: str | int = "asc") -> Tensor:
     x = checks.ranked("argsort", "the input", x)
     checks.no_axis("argsort", "the order", order, x, '"asc" or "desc"')
     order = checks.choice("argsort", "order", order, checks.numbered(("asc", "desc")))
-    return Tensor(argsort, x.shape, "i32", dense(x, reduced_dtype(x)), descending=order == "desc")
+    return Tensor(argsort, x.shape, "i32", dense(x, compute_dtype(x)), descending=order == "desc")
 
 
 @argsort.decomposition
@@ -58,7 +58,7 @@ def top_k(x: Operand, k: int) -> Tensor:
     """The i32 indices of the `k` largest values of each row, the largest first."""
     x = checks.ranked("top_k", "the input", x)
     k = checks.integer("top_k", "k", k, 0, x.shape[-1])
-    return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, reduced_dtype(x)))
+    return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, compute_dtype(x)))
 
 
 @top_k.decomposition

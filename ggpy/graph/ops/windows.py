@@ -146,11 +146,7 @@ def _reduced_windows(node: Tensor) -> Tensor:
 
 
 def _conv_limits(node: Tensor) -> Iterator[Limit]:
-    operands = node.operands
-    if "slots" in operands:
-        yield Limit("ssm_conv: slots", operands["slots"], operands["state"].shape[0], distinct=True)
-    if "lengths" in operands:
-        yield Limit("ssm_conv: lengths", operands["lengths"], node.params["tokens"] + 1)
+    return checks.sequence_limits("ssm_conv", node, node.params["tokens"])
 
 
 def _conv_flops(node: Tensor) -> float:
