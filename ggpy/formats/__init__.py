@@ -1,1 +1,4 @@
-"""Containers of tensors: GGUF, safetensors, PyTorch archives and rwkv.cpp files."""
+"""Containers of tensors: GGUF, safetensors, PyTorch archives and rwkv.cpp files.
+
+This package knows no model, and imports neither `ggpy.llm` nor the graph.
+"""

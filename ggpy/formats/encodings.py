@@ -82,15 +82,10 @@ def float_view(tensor: StoredTensor) -> np.ndarray:
     return np.require(tensor.data.view(dtype).reshape(tensor.shape), requirements="A")
 
 
-def bits_view(tensor: StoredTensor) -> np.ndarray:
-    """A tensor of one of `FLOATS` as unsigned integers, which spares bf16 its slow import."""
-    kind = f"uint{tensor.dtype[-2:]}"
-    return np.require(tensor.data.view(kind).reshape(tensor.shape), requirements="A")
-
-
 def to_f32(tensor: StoredTensor) -> np.ndarray:
     if tensor.dtype == "bf16":
-        return np.left_shift(bits_view(tensor), 16, dtype=np.uint32).view(np.float32)
+        bits = tensor.data.view(np.uint16).reshape(tensor.shape)  # spares importing ml_dtypes
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
     if tensor.dtype == "f64":
         try:
             with np.errstate(over="raise"):

@@ -1,4 +1,4 @@
-"""Bytes, text and JSON from disk, with every failure a `FileError`."""
+"""Reads bytes, text and JSON from disk. Every failure is a `FileError`."""
 
 import codecs
 import contextlib
@@ -16,7 +16,7 @@ from ggpy.errors import FileError
 from ggpy.system.files import check_name
 from ggpy.system.mapped import MappedFile
 
-_HEAD = 512  # bytes that tell a failed download
+_HEAD = 512  # enough bytes to recognise a failed download
 _GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to
 codecs.register_error("ggpy.garbled", lambda error: (_GARBLED, error.end))
 
@@ -38,7 +38,7 @@ def map_file(path: Path) -> np.ndarray:
 
 
 def _check_downloaded(path: Path, head: str) -> None:
-    """Name what a failed download leaves in a file's place."""
+    """Refuse what a failed download leaves in a file's place."""
     if head.startswith("version https://git-lfs"):
         raise FileError(f"{path}: a Git LFS pointer, and not the file itself; run `git lfs pull`")
     if head.lstrip().lower().startswith(("<!doctype html", "<html", "<?xml")):
@@ -71,7 +71,7 @@ def open_text(
 
 
 def is_garbled(text: str) -> bool:
-    """Whether `open_text` met bytes here that are no text. They spoil only their own line."""
+    """Whether `open_text` met bytes here that it could not decode. Other lines are unharmed."""
     return _GARBLED in text or "\0" in text
 
 
@@ -87,10 +87,14 @@ def read_text(source: Path | BinaryIO, name: object = None) -> str:
     return text
 
 
+def read_json_text(path: Path) -> str:
+    map_file(path)  # refuses a pipe, an empty file and a failed download
+    return read_text(path)
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    map_file(path)  # for its checks
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_json_text(path))
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(value, dict):

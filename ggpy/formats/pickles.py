@@ -45,7 +45,7 @@ def load(data: bytes, find: Callable[[str], Any], persistent: Callable[[Any], An
                 list.extend(stack[-1], taken)
             case "SETITEM" | "SETITEMS", _:
                 if not all(isinstance(key, str) for key in taken[::2]):
-                    raise TypeError("a dictionary has keys that are no names")
+                    raise TypeError("a dictionary has keys that are not strings")
                 dict.update(stack[-1], zip(taken[::2], taken[1::2], strict=True))
             case "GLOBAL", _:
                 stack.append(find(str(argument).replace(" ", ".")))

@@ -1,4 +1,7 @@
-"""Language models on the public graph API: load one, then feed it tokens or generate text."""
+"""Language models: load one, then give it tokens or generate text.
+
+This package builds its graphs through the public API alone. Start reading at `loading.py`.
+"""
 
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.layers.batch import Batch

@@ -1,4 +1,4 @@
-"""A loaded model: logits, sequences and text."""
+"""`Model`, the public interface of a loaded model: logits, sequences and generation."""
 
 import functools
 import logging

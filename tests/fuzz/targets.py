@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 import ggpy as gg
-from ggpy import formats, llm
+from ggpy import llm
 from ggpy.formats import encodings, torch_archive
 from ggpy.llm import reading
 from ggpy.llm.engine import saving
@@ -65,16 +65,17 @@ def sound_ggufs(folder):
     return paths
 
 
-def settings_read_by(package):
-    """Most are optional, so that no sound file would lead to them."""
-    sources = (path.read_text() for path in sorted(Path(package.__file__).parent.glob("*.py")))
-    asked = re.compile(r'\.(?:size|positive|get|allow_only|of_layer)\(\s*"([\w.]+)"')
-    return sorted({key for source in sources for key in asked.findall(source)})
+def settings_read_by(*packages):
+    """The keys in their source. Most are optional, so that no sound file would lead to them."""
+    paths = [path for each in packages for path in Path(each.__file__).parent.rglob("*.py")]
+    asked = re.compile(r'\.(?:size|positive|get|allow_only|of_layer|section)\(\s*"([\w.]+)"')
+    return sorted({key for path in paths for key in asked.findall(path.read_text())})
 
 
 def gguf_settings(folder):
     """Sound files whose settings or tensors make no model."""
-    sound, keys = list(map(reading.read, sound_ggufs(folder))), settings_read_by(llm.models)
+    sound = list(map(reading.read, sound_ggufs(folder)))
+    keys = settings_read_by(llm.models, llm.layers)
     values = [x for x in NUMBERS if -(2**31) < x < 2**32] + REALS
     values += [True, False, "yarn", "linear", "neox", [0], [1, 0, 2], [0.5] * 4, ["a"]]
 
@@ -170,7 +171,7 @@ def pth(folder):
 def safetensors_folder(folder):
     sound = [tiny.write_llama_folder(folder / "llama", *tiny.llama(), rope_scaling=LLAMA3)]
     sound += [write_folder(folder / name, *hybrids.make(name), 2) for name in hybrids.CONFIGS]
-    keys = settings_read_by(formats)
+    keys = settings_read_by(llm.models, llm.checkpoint)
 
     def target(script):
         source, copy = script.one_of(sound), folder / "model"

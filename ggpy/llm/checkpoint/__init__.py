@@ -1,1 +1,4 @@
-"""From a path or a Hugging Face name to a model's settings and tensors."""
+"""A model's files as a `Checkpoint`: downloads, folders, GGUF, and helpers for translations.
+
+This package imports `ggpy.formats`, and knows no particular architecture.
+"""

@@ -1,4 +1,4 @@
-"""How a model's publisher says to sample: GGUF's `general.sampling.`, or generation_config.json."""
+"""Reads a model's sampling defaults from `general.sampling.` or generation_config.json."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ _GGUF_KEYS = {
 }
 _GGUF_LAST_N = 64  # llama.cpp's default; transformers penalises every earlier token
 # Methods that ggpy lacks, each with the value that turns it off.
-_LACKING = {
+_UNSUPPORTED = {
     **dict.fromkeys(["typical_p", "num_beams", "guidance_scale"], 1),
     **dict.fromkeys(["mirostat", "xtc_probability", "epsilon_cutoff", "eta_cutoff", "top_h"], 0),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "penalty_alpha"], 0),
@@ -47,22 +47,22 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
         found.pop("repeat_last_n", None)
     else:
         found.setdefault("repeat_last_n", _GGUF_LAST_N if is_gguf else -1)
-    lacking = [
+    unsupported = [
         settings.prefix + key
-        for key, off in _LACKING.items()
+        for key, off in _UNSUPPORTED.items()
         if settings.values.get(settings.prefix + key) not in (None, [], off)
     ]
-    if lacking:
+    if unsupported:
         _log.warning(
             "%s suggests %s, which ggpy cannot apply; its other sampling settings are used",
             settings.path,
-            ", ".join(lacking),
+            ", ".join(unsupported),
         )
     return found
 
 
 def metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The same, as the keys of a GGUF file."""
+    """The sampling defaults, as the keys of a GGUF file."""
     return {_PREFIX + _GGUF_KEYS[name]: x for name, x in sampling_defaults(checkpoint).items()}
 
 

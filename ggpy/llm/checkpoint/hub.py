@@ -1,4 +1,4 @@
-"""Models by their Hugging Face names. One that is whole in the cache never touches the network."""
+"""Downloads models from Hugging Face. A fully cached model needs no network request."""
 
 import contextlib
 import glob
@@ -89,7 +89,7 @@ def _fetch(name: str, what: str, patterns: Sequence[str]) -> Path:
         revision = hub.resolve_revision(name, local_files_only=True)  # completed, never updated
         hub.get_cached_repo_tree(name)  # without this list, part of a model would pass for all
         return Path(hub.snapshot_download(name, allow_patterns=wanted, local_files_only=True))
-    is_offline = revision is not None and not _answers(name)
+    is_offline = revision is not None and not _is_reachable(name)
     if not is_offline:
         _log.info("downloading %s of %s", what, name)
     try:
@@ -102,8 +102,8 @@ def _fetch(name: str, what: str, patterns: Sequence[str]) -> Path:
     return Path(folder)
 
 
-def _answers(name: str) -> bool:
-    """Asks once. A download at a known revision would go on retrying for minutes."""
+def _is_reachable(name: str) -> bool:
+    """Whether the hub answers. A download at a known revision would retry for minutes."""
     from huggingface_hub import HfApi, constants
 
     try:

@@ -1,4 +1,4 @@
-"""What a model is, wherever its files lie, so that stored work is never mixed with another's."""
+"""Fingerprints a model's settings and weights, so that saved work is used only with its model."""
 
 import json
 import os

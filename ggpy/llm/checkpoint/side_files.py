@@ -1,4 +1,4 @@
-"""The small files of a model's folder, which are read on first use, perhaps long after the load."""
+"""Detects changes to a folder's tokenizer and config files, which are read only on first use."""
 
 import contextlib
 import zlib
@@ -22,7 +22,7 @@ _MOST_BYTES = 64 << 20  # of each; the largest tokenizers take half of that
 
 
 class SideFiles:
-    """Keeps one model's weights from meeting the tokenizer of the next one saved in its folder."""
+    """Prevents loaded weights from being paired with the tokenizer of a model saved over them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         folder = checkpoint.tokenizer_folder
@@ -30,7 +30,7 @@ class SideFiles:
         self._checksums = {path: _checksum(path) for path in paths}
 
     def check(self) -> None:
-        """One that was added or removed is no change; whatever needs it says that it is missing."""
+        """An added or removed file passes. Whatever needs a missing file reports it."""
         for path, then in self._checksums.items():
             if then is not None and _checksum(path) not in (then, None):
                 raise gg.FileError(f"{path}: the file changed after the load; load the model again")

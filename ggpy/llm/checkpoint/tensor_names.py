@@ -1,4 +1,4 @@
-"""One name for each tensor of a folder, whichever program saved it."""
+"""Renames tensors by rules, and removes the prefixes that differ between programs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -45,10 +45,10 @@ def of_decoder(checkpoint: Checkpoint, is_tied: bool, rules: Rules = ()) -> Tens
             raise tensor_error(checkpoint.path, _HEAD, problem)
     elif embedding is None and is_tied:
         tensors[_EMBEDDING] = tensors.pop(_HEAD)
-    elif embedding is not None and _place(embedding) == _place(head):
+    elif embedding is not None and _storage(embedding) == _storage(head):
         del tensors[_HEAD]  # a PyTorch archive gives tied weights two names and one storage
     return tensors
 
 
-def _place(tensor: StoredTensor) -> tuple[object, ...]:
+def _storage(tensor: StoredTensor) -> tuple[object, ...]:
     return tensor.data.ctypes.data, tensor.dtype, tensor.shape

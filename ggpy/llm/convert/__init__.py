@@ -1,1 +1,1 @@
-"""Writing a model as GGUF."""
+"""Exporting a model as GGUF. It builds networks, and imports no engine to run them."""

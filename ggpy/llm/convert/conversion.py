@@ -21,8 +21,7 @@ from ggpy.llm.checkpoint.gguf_file import STOP_LIST
 from ggpy.llm.convert import tensor_types
 from ggpy.llm.layers.architecture import Weight, Weights
 from ggpy.llm.layers.loader import Loader
-from ggpy.llm.tokenizer import vocabulary
-from ggpy.llm.tokenizer.readers import search
+from ggpy.llm.tokenizer.readers import gguf_metadata, search
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy.system.files import check_replaceable, user_path
 
@@ -105,7 +104,7 @@ def convert(
     sources |= {user_path(tokenizer)} if tokenizer else set()
     check_replaceable(path, "a GGUF file", MAGIC, sources)
 
-    if tokenizer is not None or not vocabulary.is_in(checkpoint.settings):
+    if tokenizer is not None or not gguf_metadata.has_tokenizer(checkpoint.settings):
         metadata = {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
         metadata |= _tokenizer_metadata(checkpoint, tokenizer, size)
         # The roles have room for three end tokens, and a file with no tokenizer has no roles.

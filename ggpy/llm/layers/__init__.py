@@ -1,1 +1,4 @@
-"""What an architecture is built from."""
+"""What architectures are built from: `Architecture`, `Loader`, `Batch` and shared layers.
+
+This package imports the public graph API, `checkpoint` and `cache`, and no engine.
+"""

@@ -1,4 +1,4 @@
-"""One step as a layer sees it: which sequences are in it, and what they remember."""
+"""`Batch`: a step's inputs, and a layer's access to its KV caches and recurrent states."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from ggpy.llm.cache.pools import Pool, Pools
 class Batch:
     """The inputs of a step of `[sequences, tokens]`, and the updates that it makes.
 
-    Slots and positions are inputs, so one plan serves any sequences at any depth.
+    Slots and positions are inputs, so one plan serves any sequences at any position.
     Padding tokens follow a sequence's real ones, and padding sequences sit in free slots.
     """
 

@@ -64,7 +64,7 @@ class SwiGlu:
 
 
 def split(x: Tensor, *widths: int) -> list[Tensor]:
-    """The last axis, cut into pieces of these widths."""
+    """The last axis, split into parts of these widths."""
     return [x[..., end - width : end] for width, end in zip(widths, itertools.accumulate(widths))]
 
 

@@ -1,4 +1,4 @@
-"""The frame of a pre-norm decoder, and the parts of attention that several architectures share."""
+"""A pre-norm decoder, and the attention and RoPE that several architectures share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.llm.layers.batch import Batch
-from ggpy.llm.layers.blocks import Embedding, Linear, RmsNorm, split
+from ggpy.llm.layers.blocks import Embedding, Linear, RmsNorm, merge_heads, split, split_heads
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
 from ggpy.llm.layers.variants import refuse_variants
@@ -90,6 +90,26 @@ class Qkv:
         return split(parts[0], *self.widths) if len(parts) == 1 else parts
 
 
+class Attention:
+    """Grouped-query attention with RoPE and a KV cache."""
+
+    query_parts = 1  # how many vectors the query projection gives for each head
+
+    def __init__(self, file: Loader, name: str, sizes: Sizes, rope: Rope) -> None:
+        query_width, kv_width = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
+        self.head_size = sizes.head_size
+        self.rope = rope
+        self.qkv = Qkv(file, name, sizes.width, self.query_parts * query_width, kv_width)
+        self.output = Linear(file, f"{name}_output", query_width, sizes.width)
+        self.keys = file.cache(f"{name}_keys", kv_width)
+        self.values = file.cache(f"{name}_values", kv_width)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        q, k, v = (split_heads(each, self.head_size) for each in self.qkv(x))
+        q, k = self.rope(q, batch.positions), self.rope(k, batch.positions)
+        return self.output(merge_heads(batch.attend(self.keys, self.values, q, k, v)))
+
+
 @dataclass(frozen=True)
 class Layer:
     mixer_norm: RmsNorm
@@ -120,7 +140,7 @@ def decoder(file: Loader, layer: Callable[[int], Layer], width: int, eps: float)
 
 
 def _count_layers(file: Loader) -> int:
-    """The last blocks may only draft further tokens (MTP), and have no part in the logits."""
+    """Leaves out the multi-token prediction (MTP) blocks, which do not affect the logits."""
     settings = file.settings
     blocks, drafting = settings.size("block_count"), settings.get("nextn_predict_layers", int, 0)
     if not 0 <= drafting < blocks:

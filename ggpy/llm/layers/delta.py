@@ -1,4 +1,4 @@
-"""What the delta nets share: a short convolution, and a memory that follows the delta rule."""
+"""The layers that delta nets share: a short convolution, and the gated delta rule."""
 
 import functools
 
@@ -23,7 +23,7 @@ class ShortConvolution:
 
 
 class DeltaMemory:
-    """The gated delta rule on unit queries and keys, and the norm of each head's output."""
+    """The gated delta rule on normalised queries and keys, and the norm of each head's output."""
 
     def __init__(
         self, file: Loader, name: str, heads: int, size: int, eps: float, grouped: bool = False
@@ -41,5 +41,5 @@ class DeltaMemory:
 
 
 def inner_eps(file: Loader, eps: float) -> float:
-    """Of the norms of queries, keys and latents. llama.cpp has one eps; transformers has two."""
+    """The eps for queries, keys and latents. llama.cpp has one eps; transformers has two."""
     return file.settings.positive("attention.inner_norm_epsilon", eps)

@@ -38,7 +38,7 @@ class Router:
 
 
 class SigmoidRouter(Router):
-    """Scores each expert by itself. A bias sways the choice, and not the weights."""
+    """Scores each expert by itself. A bias affects which are chosen, and not their weights."""
 
     gating = (2,)
 
@@ -66,11 +66,11 @@ class Experts:
         ]
 
     def __call__(self, x: Tensor, *shared: Tensor) -> Tensor:
-        """The chosen experts' weighted answers, added one by one to those of any shared experts."""
+        """The chosen experts' weighted outputs, added one by one to those of any shared experts."""
         ids, weights = self.router(x)
         hidden = gg.swiglu(*(gg.mul_mat_id(w, x[..., None, :], ids) for w in self.gate_and_up))
-        answers = gg.mul_mat_id(self.down, hidden, ids) * weights[..., None]
-        choices = (answers[..., choice, :] for choice in range(self.router.chosen))
+        outputs = gg.mul_mat_id(self.down, hidden, ids) * weights[..., None]
+        choices = (outputs[..., choice, :] for choice in range(self.router.chosen))
         return functools.reduce(operator.add, [*shared, *choices])
 
 

@@ -1,4 +1,4 @@
-"""What an architecture's `build` is given: the file's settings and weights, and new pools."""
+"""`Loader`, the argument of `build`: the file's settings and weights, and new pools."""
 
 import dataclasses
 import logging
@@ -37,7 +37,7 @@ class Loader:
         return self.consts[-1]
 
     def _matrix(self, name: str, stored: StoredTensor) -> gg.Tensor:
-        """It is read only when a device takes it, as reading may mean joining or converting."""
+        """A lazy const: its data is joined or converted only when a device needs it."""
         if stored.dtype in gg.dtypes() and stored.dtype != "i32":
             return gg.const(lambda: stored.data, stored.dtype, stored.shape, name)
         target = "f32" if stored.dtype == "f64" else self._converted_type(stored)
@@ -45,7 +45,7 @@ class Loader:
         return gg.const(lambda: convert(stored), target, stored.shape, name)
 
     def vector(self, name: str, *shape: int) -> gg.Tensor:
-        """A weight for elementwise ops, as F32. Files differ in how they fold these."""
+        """A weight for elementwise ops, as F32. Files differ in these tensors' shapes."""
         self.consts.append(gg.const(self.array(name, *shape), name=name))
         return self.consts[-1]
 
@@ -80,7 +80,7 @@ class Loader:
         return self.pools[-1]
 
     def finish(self) -> None:
-        """A weight left over means a variant that would run, and give wrong numbers."""
+        """Refuse an unused weight: it shows a variant that would run and give wrong numbers."""
         for stored in self._unused.values():
             raise stored.error(
                 f"has no place in ggpy's {self._checkpoint.architecture} with these settings"

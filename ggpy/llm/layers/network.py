@@ -1,4 +1,4 @@
-"""What an architecture's `build` returns."""
+"""`Network`, the result of an architecture's `build`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

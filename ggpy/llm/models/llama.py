@@ -7,34 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ggpy import Tensor
 from ggpy.errors import FileError
 from ggpy.formats.settings import Settings
 from ggpy.formats.tensors import Selection, StoredTensor
 from ggpy.llm.checkpoint import tensor_names, translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.layers.architecture import Architecture, Weight, Weights
-from ggpy.llm.layers.batch import Batch
-from ggpy.llm.layers.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split_heads
-from ggpy.llm.layers.decoder import Layer, Qkv, Rope, Sizes, decoder, read_sizes
+from ggpy.llm.layers.blocks import RmsNorm, SwiGlu
+from ggpy.llm.layers.decoder import Attention, Layer, Rope, decoder, read_sizes
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-
-
-class Attention:
-    def __init__(self, file: Loader, name: str, sizes: Sizes, rope: Rope) -> None:
-        query_width, kv_width = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
-        self.head_size = sizes.head_size
-        self.rope = rope
-        self.qkv = Qkv(file, name, sizes.width, query_width, kv_width)
-        self.output = Linear(file, f"{name}_output", query_width, sizes.width)
-        self.keys = file.cache(f"{name}_keys", kv_width)
-        self.values = file.cache(f"{name}_values", kv_width)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (split_heads(each, self.head_size) for each in self.qkv(x))
-        q, k = self.rope(q, batch.positions), self.rope(k, batch.positions)
-        return self.output(merge_heads(batch.attend(self.keys, self.values, q, k, v)))
 
 
 def build(file: Loader) -> Network:

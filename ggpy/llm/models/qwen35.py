@@ -21,7 +21,7 @@ from ggpy.llm.checkpoint.translation import Translation
 from ggpy.llm.layers.architecture import Architecture, Weights
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split, split_heads
-from ggpy.llm.layers.decoder import Layer, Qkv, Rope, Sizes, decoder, read_sizes
+from ggpy.llm.layers.decoder import Attention, Layer, Rope, Sizes, decoder, read_sizes
 from ggpy.llm.layers.delta import DeltaMemory, ShortConvolution
 from ggpy.llm.layers.experts import Experts, Router
 from ggpy.llm.layers.loader import Loader
@@ -116,17 +116,13 @@ class GatedDeltaNet:
         return self.output(merge_heads(out) * gg.silu(gate))
 
 
-class GatedAttention:
+class GatedAttention(Attention):
+    query_parts = 2
+
     def __init__(self, file: Loader, name: str, sizes: Sizes, rope: Rope) -> None:
-        query_width, kv_width = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
-        self.head_size = sizes.head_size
-        self.rope = rope
-        self.qkv = Qkv(file, name, sizes.width, 2 * query_width, kv_width)
+        super().__init__(file, name, sizes, rope)
         self.query_norm = RmsNorm(file, f"{name}_q_norm", sizes.head_size, sizes.eps)
         self.key_norm = RmsNorm(file, f"{name}_k_norm", sizes.head_size, sizes.eps)
-        self.output = Linear(file, f"{name}_output", query_width, sizes.width)
-        self.keys = file.cache(f"{name}_keys", kv_width)
-        self.values = file.cache(f"{name}_values", kv_width)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         both, k, v = (split_heads(each, self.head_size) for each in self.qkv(x))

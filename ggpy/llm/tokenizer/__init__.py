@@ -1,4 +1,7 @@
-"""Text to token ids and back."""
+"""Text to token ids and back: `readers` parse tokenizer files, and `runtime` runs the result.
+
+This package may import `ggpy.llm.checkpoint`, and nothing that runs a model.
+"""
 
 from pathlib import Path
 

@@ -141,7 +141,7 @@ def test_a_character_that_a_tokenizer_json_lacks_is_refused_by_name(tmp_path, wr
     path.write_text(text.replace('"byte_fallback": true', '"byte_fallback": false'))
     tokenizer = JsonTokenizer(path)
     assert tokenizer.decode(tokenizer.encode(f"b a{NAMES[1]}")).lstrip() == f"b a{NAMES[1]}"
-    with pytest.raises(gg.Error, match=r"cannot spell 'é' \(U\+00E9\)"):
+    with pytest.raises(gg.Error, match=r"tokenizer\.json cannot spell 'é' \(U\+00E9\)"):
         tokenizer.encode("aéb")
 
 

@@ -1,1 +1,4 @@
-"""Chat templates, which run in a sandbox and keep callers' text as text."""
+"""Chat templates, which run in a sandbox. Callers' text never becomes a control token.
+
+This package may import `readers`, and not `runtime`.
+"""

@@ -4,7 +4,7 @@ Every string carries a mark for each character. The strings are otherwise ordina
 that looks into a message sees what it would see in transformers, and gives the same text. An
 operation that is not followed here makes its result the caller's, which is the safe side.
 
-`chat_worker` runs this file by its path, so it imports nothing of ggpy.
+`worker.py` runs this file by its path, so it imports nothing of ggpy.
 """
 
 import functools
@@ -23,7 +23,7 @@ from markupsafe import Markup, escape
 OWN, CALLERS = "1", "0"
 
 _STAND_IN = "~"
-# What an operation reads as more than text: `_traced` leaves it as it is.
+# Characters that are syntax to an operation, and that `_traced` therefore leaves unchanged.
 _NOTHING = re.compile("(?!)")
 _SPACES_AND_QUOTES = re.compile(r"""[\s"\\]+""")
 _PERCENT_FIELDS = re.compile(r"%(?:\([^)]*\))?[-#+ \d.*]*.")
@@ -151,7 +151,7 @@ def _concatenate(parts: Iterable[str]) -> Marked:
 
 
 def _traced(operation: Callable[..., str], syntax: re.Pattern[str]) -> Callable[..., str]:
-    """Runs it again with stand-ins for the template's characters, to see where they end up."""
+    """Reruns an operation with stand-ins for the template's characters, to find where they go."""
 
     def hidden(value: Any) -> Any:
         if isinstance(value, dict):
@@ -255,7 +255,7 @@ def _refuse(message: str) -> NoReturn:
 
 @functools.lru_cache(16)
 def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
-    """And the names of the variables that it reads."""
+    """The compiled template, and the names of the variables that it reads."""
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

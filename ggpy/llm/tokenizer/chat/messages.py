@@ -1,4 +1,4 @@
-"""What callers give a chat template: checked, and in the form that transformers gives it."""
+"""Checks a chat's messages, tools and variables, and puts them in transformers' form."""
 
 import dataclasses
 import json

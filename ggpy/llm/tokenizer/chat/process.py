@@ -1,4 +1,4 @@
-"""The caller's end of `chat_worker`."""
+"""Starts the process that runs chat templates (`worker.py`), and exchanges messages with it."""
 
 import atexit
 import contextlib
@@ -20,7 +20,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, arguments: list[Any], seconds: float) -> dict[str, Any]:
-        """What `chat_jinja.render` returns for these arguments, or an "error"."""
+        """What `render` in jinja.py returns for these arguments, or an "error"."""
         request = json.dumps([arguments, seconds]).encode() + b"\n"
         with self._lock:
             reply, start = b"", time.monotonic()

@@ -11,9 +11,9 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipytho
 REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 """Where they are not special tokens, a model streams them, and they come back in its messages."""
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 
-_OWN, _CALLERS = "1", "0"  # as in `chat_jinja`
+_OWN, _CALLERS = "1", "0"  # as in jinja.py
 _BLANK_LINES = re.compile(r"\n(?:[ \t\r]*\n)+")
 _ROLE_TAG = re.compile(rf"\W+(?:{'|'.join(ROLES)})\W+", re.IGNORECASE)
 
@@ -33,7 +33,7 @@ class MarkedText(NamedTuple):
         runs = re.finditer(f"{_CALLERS}+", self.marks)
         return "".join(self.text[run.start() : run.end()] for run in runs)
 
-    def own_spans(self, names: Iterable[str]) -> list[Span]:
+    def own_ranges(self, names: Iterable[str]) -> list[TextRange]:
         """Where the template wrote the whole of one of these names."""
         return _find(names, self.text, [run.span() for run in re.finditer(f"{_OWN}+", self.marks)])
 
@@ -65,7 +65,7 @@ def _is_tag(name: str) -> bool:
     return has_sign and (not name.isascii() or re.search("[a-zA-Z]", name) is not None)
 
 
-def _find(names: Iterable[str], text: str, within: list[Span]) -> list[Span]:
+def _find(names: Iterable[str], text: str, within: list[TextRange]) -> list[TextRange]:
     """The leftmost name goes first, and of those the longest."""
     present = sorted((name for name in names if name and name in text), key=len, reverse=True)
     if not present:

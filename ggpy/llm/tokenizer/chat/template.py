@@ -1,4 +1,4 @@
-"""Chat templates. They come with downloaded models, so they run in a sandbox: `chat_worker`."""
+"""Chat templates. They come with downloaded models, so they run in a sandbox: `worker.py`."""
 
 import re
 import secrets

@@ -9,8 +9,7 @@ from ggpy.formats.files import map_file
 from ggpy.llm.checkpoint import hub
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.gguf_file import read_gguf
-from ggpy.llm.tokenizer import vocabulary
-from ggpy.llm.tokenizer.readers import token_lists, tokenizer_json
+from ggpy.llm.tokenizer.readers import gguf_metadata, token_lists, tokenizer_json
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy.system.files import user_path
 
@@ -30,8 +29,8 @@ def find(checkpoint: Checkpoint, source: Source) -> Vocabulary | Path | None:
         if os.path.isdir(path):
             path = _search(path) or path / _FILES[0]
         return _open(path, checkpoint)
-    if vocabulary.is_in(checkpoint.settings):
-        return vocabulary.read(checkpoint.settings)
+    if gguf_metadata.has_tokenizer(checkpoint.settings):
+        return gguf_metadata.read(checkpoint.settings)
     if checkpoint.tokens_are_bytes:
         return token_lists.of_bytes(checkpoint.path)
     if checkpoint.tokenizer_folder and (found := _search(checkpoint.tokenizer_folder)):
@@ -61,9 +60,9 @@ def _is_world(checkpoint: Checkpoint) -> bool:
 def _open(path: Path, checkpoint: Checkpoint) -> Vocabulary | Path:
     if map_file(path)[:4].tobytes() == gguf.MAGIC:
         metadata = read_gguf(path).settings
-        if not vocabulary.is_in(metadata):
+        if not gguf_metadata.has_tokenizer(metadata):
             raise FileError(f"{path}: this file holds no tokenizer")
-        return vocabulary.read(metadata)
+        return gguf_metadata.read(metadata)
     if path.name == _TIKTOKEN_FILE:
         if checkpoint.pretokenizer is None:
             raise FileError(f"{path}: the pre-tokenizer of a {checkpoint.architecture} is unknown")

@@ -1,4 +1,4 @@
-"""Vocabularies that come as a token a line: RWKV World's text file, and Kimi's tiktoken ranks."""
+"""Reads vocabularies with one token on each line: RWKV World's text file, and tiktoken's."""
 
 import ast
 import base64

@@ -1,4 +1,4 @@
-"""The files beside a tokenizer that name its special tokens and hold its chat templates."""
+"""Reads tokenizer_config.json and the other files with special tokens and chat templates."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ class Config(NamedTuple):
     listed: list[AddedToken]  # those that have ids, in their order
     lists_flags: bool  # whether their flags are stated, and so override the tokenizer's
     named: list[AddedToken]  # special tokens, known only by their text
-    # For a name that no file gives or denies: the texts and ids that it may stand for.
+    # For a special token that no file mentions by name: its candidate texts and ids.
     guesses: dict[str, list[str | int]]
     template: str | None
     named_templates: dict[str, str]
@@ -38,7 +38,7 @@ class Config(NamedTuple):
 
     @property
     def values(self) -> dict[str, Any]:
-        """All that was read, wherever the folder lies."""
+        """The fields that do not depend on the folder's location."""
         return {key: value for key, value in self._asdict().items() if key != "template_path"}
 
     def names(self, added: Mapping[int, str]) -> dict[str, str]:
@@ -112,7 +112,7 @@ def _read(path: Path) -> dict[str, Any]:
 def added_token(value: Any, **defaults: Any) -> AddedToken:
     fields = {"content": value} if isinstance(value, str) else value
     if not isinstance(fields["content"], str):
-        raise TypeError(f"{fields['content']!r} is no text")
+        raise TypeError(f"{fields['content']!r} is not a string")
     token = defaults | {key: bool(fields[key]) for key in _FLAGS if key in fields}
     token.setdefault("normalized", not token.get("special"))
     return dict.fromkeys(_FLAGS, False) | token | {"content": fields["content"]}
@@ -121,7 +121,7 @@ def added_token(value: Any, **defaults: Any) -> AddedToken:
 def _special_tokens(
     sources: list[dict[str, Any]],
 ) -> tuple[dict[str, AddedToken | None], list[AddedToken | None]]:
-    """By name, with None for one that the model is said not to have; and those with no name."""
+    """The named special tokens, with None for one that is set to null, and the unnamed ones."""
 
     def special(value: Any) -> AddedToken | None:
         token = added_token(value or "", special=True) | {"special": True}
@@ -170,7 +170,7 @@ def _guesses(folder: Path, values: dict[str, Any]) -> dict[str, list[str | int]]
 
 
 def _templates(path: Path, values: dict[str, Any]) -> tuple[dict[str, str], Path]:
-    """By their names. Files of their own win over the config, and that over a processor's file."""
+    """The templates by name. A .jinja file overrides the config, and that chat_template.json."""
     folder, found = path.parent, values.get("chat_template")
     if (own_file := folder / "chat_template.jinja").exists():
         path, found = own_file, read_text(own_file)

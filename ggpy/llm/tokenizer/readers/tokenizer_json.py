@@ -1,13 +1,15 @@
-"""A tokenizer.json and the files beside it, translated to GGUF's vocabulary."""
+"""Reads a tokenizer.json: as text for the `tokenizers` library, or as a `Vocabulary`."""
 
+import contextlib
 import dataclasses
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ggpy.errors import FileError
-from ggpy.formats.files import map_file, read_text
+from ggpy.formats.files import read_json_text
 from ggpy.llm.tokenizer import pretokenizers
 from ggpy.llm.tokenizer.readers.tokenizer_config import AddedToken, Config, added_token, read_config
 from ggpy.llm.tokenizer.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary, looks_like_control
@@ -19,40 +21,36 @@ _SPACE_RULE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREFIX_RULE = {"type": "Prepend", "prepend": SPACE}
 
 
-def _text(path: Path) -> str:
-    map_file(path)  # for its checks
-    return read_text(path)
+@contextlib.contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    """Turns what JSON of the wrong structure raises into an error that names the file."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
 
 
 def checked_text(path: Path) -> str:
-    """For the `tokenizers` library, which allocates by the largest id, and aborts if it cannot."""
-    text = _text(path)
+    """The file's text. Huge ids are refused, as `tokenizers` aborts if it cannot allocate them."""
+    text = read_json_text(path)
     if _LARGE_NUMBER.search(text):  # parsing every file twice would delay the first token
-        try:
+        with _parsing(path):
             description = json.loads(text)
             vocabulary = description["model"]["vocab"]
             ids = [added["id"] for added in description.get("added_tokens") or []]
             largest = max([0, *ids, *(vocabulary.values() if isinstance(vocabulary, dict) else ())])
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
         if largest >= _MOST_TOKENS:
             raise FileError(f"{path}: it has the token id {largest}; ids end at {_MOST_TOKENS:,}")
     return text
 
 
-def added_tokens(path: Path, text: str) -> list[AddedToken]:
-    return _added_tokens(path, text)[0]
-
-
-def _added_tokens(path: Path, text: str) -> tuple[list[AddedToken], int, int]:
-    """And where their list lies in a tokenizer.json's text, of which nothing else is parsed."""
+def added_tokens(path: Path, text: str) -> tuple[list[AddedToken], int, int]:
+    """The added tokens, and the start and end of their list in `text`. Nothing else is parsed."""
     if (key := _ADDED_TOKENS.search(text)) is None:
         return [], 0, 0
-    try:
+    with _parsing(path):
         entries, end = json.JSONDecoder().raw_decode(text, key.end())
         return [added_token(each, id=each["id"]) for each in entries or []], key.end(), end
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
 
 
 def with_added_tokens(path: Path, text: str, config: Config) -> str:
@@ -60,7 +58,7 @@ def with_added_tokens(path: Path, text: str, config: Config) -> str:
 
     As in transformers, each has its id in the vocabulary, or else the next that is free.
     """
-    own, start, end = _added_tokens(path, text)
+    own, start, end = added_tokens(path, text)
     tokens = {each["content"]: each for each in own}
     for each in config.listed:
         known = tokens.get(each["content"])
@@ -70,14 +68,12 @@ def with_added_tokens(path: Path, text: str, config: Config) -> str:
         tokens.setdefault(each["content"], each | {"id": None})
     tokens.pop("", None)
     if new := [each for each in tokens.values() if each["id"] is None]:
-        try:
+        with _parsing(path):
             description = json.loads(text)
             vocabulary = description["model"]["vocab"]
             if isinstance(vocabulary, list):
                 vocabulary = {piece: token for token, (piece, _) in enumerate(vocabulary)}
             free = max([-1, *vocabulary.values(), *(each["id"] for each in own)]) + 1
-        except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
-            raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
         for each in new:
             each["id"] = vocabulary.get(each["content"], free)
             free = max(free, each["id"] + 1)
@@ -87,18 +83,16 @@ def with_added_tokens(path: Path, text: str, config: Config) -> str:
 
 def read(path: Path, rows: int | None = None) -> Vocabulary:
     """`rows` is the size of the model's embedding, if known. A config may name tokens beyond it."""
-    text, config = _text(path), read_config(path.parent)
-    try:
+    text, config = read_json_text(path), read_config(path.parent)
+    with _parsing(path):
         description = json.loads(with_added_tokens(path, text, config))
-        own = {each["content"] for each in added_tokens(path, text)}
+        own = {each["content"] for each in added_tokens(path, text)[0]}
         description["added_tokens"] = [
             each
             for each in description.get("added_tokens") or []
             if rows is None or each["id"] < rows or each["content"] in own
         ]
         return _translate(path, description, config)
-    except (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise FileError(f"{path}: not a usable tokenizer: {error!r}") from error
 
 
 def _translate(path: Path, description: dict[str, Any], config: Config) -> Vocabulary:
@@ -121,17 +115,17 @@ def _translate(path: Path, description: dict[str, Any], config: Config) -> Vocab
         **config.as_gguf(tokens, added, around),
     )
     merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
-    normalizers = _steps(description.get("normalizer"), "normalizers")
-    splitters = _steps(description.get("pre_tokenizer"), "pretokenizers")
-    others = [step for step in normalizers if step["type"] != "NFC"]
+    normalizers = _rules(description.get("normalizer"), "normalizers")
+    splitters = _rules(description.get("pre_tokenizer"), "pretokenizers")
+    others = [rule for rule in normalizers if rule["type"] != "NFC"]
     common = dataclasses.replace(common, nfc=others != normalizers)
-    if model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in splitters):
+    if model.get("byte_fallback") and not any(rule["type"] == "ByteLevel" for rule in splitters):
         return _sentencepiece(common, merges, others + splitters)
     if others:
         raise _refusal(path, "normalizer", others[0])
-    patterns = [pattern for step in splitters for pattern in _patterns(path, step)]
+    patterns = [pattern for rule in splitters for pattern in _patterns(path, rule)]
     pre = pretokenizers.identify(patterns, bool(model.get("ignore_merges")))
-    if pre is None or not any(step["type"] == "ByteLevel" for step in splitters):
+    if pre is None or not any(rule["type"] == "ByteLevel" for rule in splitters):
         raise _refusal(path, "pre-tokenizer", splitters)
     return dataclasses.replace(common, pre=pre, merges=[" ".join(pair) for pair in merges])
 
@@ -155,59 +149,58 @@ def number_tokens(path: Path, entries: dict[int, tuple[str, Kind]]) -> tuple[lis
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    if component is None:
+def _rules(rule: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if rule is None:
         return []
-    if component["type"] != "Sequence":
-        return [component]
-    return [step for part in component[key] for step in _steps(part, key)]
+    if rule["type"] != "Sequence":
+        return [rule]
+    return [each for part in rule[key] for each in _rules(part, key)]
 
 
 def _added_around(path: Path, description: dict[str, Any]) -> dict[str, int]:
     """The tokens that lead and follow every text, as "bos" and "eos"."""
     around: dict[str, int] = {}
-    for step in _steps(description.get("post_processor"), "processors"):
-        if step["type"] == "ByteLevel":  # only moves offsets
+    for rule in _rules(description.get("post_processor"), "processors"):
+        if rule["type"] == "ByteLevel":  # only moves offsets
             continue
-        if step["type"] != "TemplateProcessing":
-            raise _refusal(path, "post-processor", step)
+        if rule["type"] != "TemplateProcessing":
+            raise _refusal(path, "post-processor", rule)
         role = "bos"
-        for part in step["single"]:
+        for part in rule["single"]:
             if "Sequence" in part:
                 role = "eos"
                 continue
-            ids = step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+            ids = rule["special_tokens"][part["SpecialToken"]["id"]]["ids"]
             if role in around or len(ids) != 1:
-                raise _refusal(path, "post-processor", step["single"])
+                raise _refusal(path, "post-processor", rule["single"])
             around[role] = ids[0]
     return around
 
 
-def _patterns(path: Path, step: dict[str, Any]) -> list[str]:
-    match step:
+def _patterns(path: Path, rule: dict[str, Any]) -> list[str]:
+    match rule:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [pretokenizers.GPT2] if step.get("use_regex", True) else []
+            return [pretokenizers.GPT2] if rule.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [pretokenizers.DIGIT]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}:
-            if (behavior, step.get("invert", False)) in [("Isolated", False), ("Removed", True)]:
+            if (behavior, rule.get("invert", False)) in [("Isolated", False), ("Removed", True)]:
                 return [pattern]
-    raise _refusal(path, "pre-tokenizer", step)
+    raise _refusal(path, "pre-tokenizer", rule)
 
 
 def _sentencepiece(
-    common: Vocabulary, merges: list[list[str]], steps: list[dict[str, Any]]
+    common: Vocabulary, merges: list[list[str]], rules: list[dict[str, Any]]
 ) -> Vocabulary:
     has_prefix = False
-    for step in steps:
-        if step["type"] == "Metaspace" and step["replacement"] == SPACE:
-            has_prefix = step.get("prepend_scheme") != "never" and step.get(
-                "add_prefix_space", True
-            )
-        elif step == _PREFIX_RULE:
+    for rule in rules:
+        if rule["type"] == "Metaspace" and rule["replacement"] == SPACE:
+            prepends = rule.get("prepend_scheme") != "never"
+            has_prefix = prepends and rule.get("add_prefix_space", True)
+        elif rule == _PREFIX_RULE:
             has_prefix = True
-        elif step != _SPACE_RULE:
-            raise _refusal(common.path, "normalizer or pre-tokenizer", step)
+        elif rule != _SPACE_RULE:
+            raise _refusal(common.path, "normalizer or pre-tokenizer", rule)
     # The piece with the best score is merged first, so a piece's first merge gives its score.
     ranks: dict[str, int] = {}
     for pair in merges:

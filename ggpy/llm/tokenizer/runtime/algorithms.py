@@ -1,12 +1,13 @@
-"""The three ways in which a GGUF vocabulary cuts plain text into tokens.
+"""The three algorithms of GGUF vocabularies: byte-level BPE, SentencePiece and longest match.
 
-Each is given `ids`: the tokens that plain text may spell, among which are no control tokens.
+Each is given `ids`, the tokens that plain text may produce. Control tokens are not among them.
 """
 
 import heapq
 import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
 import ggpy as gg
@@ -19,25 +20,26 @@ _ESCAPE = re.compile(rb"\\(x[0-9a-f]{2}|.)", re.DOTALL)
 _ESCAPED = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
 
 
-class Codec(Protocol):
+class Algorithm(Protocol):
     def encode(self, text: str) -> list[int]: ...
 
     def decode(self, token: str) -> bytes:
         """The bytes that an entry of the vocabulary stands for."""
 
 
-class BytePairs:
-    """Words are cut by the model's patterns; then pairs merge, in the order of a list."""
+class ByteLevelBpe:
+    """Byte-level BPE: the pre-tokenizer splits words, and then pairs merge by their rank."""
 
     def __init__(self, source: Vocabulary, ids: dict[str, int]) -> None:
+        self._path = source.path
         pre = pretokenizers.BY_NAME[source.pre]
-        steps = [
+        rules = [
             {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
             for each in pre.patterns
         ]
         flags = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
-        steps.append({"type": "ByteLevel", **flags})
-        # Version 1 of the library wants a token for each byte. No text gets as far as these.
+        rules.append({"type": "ByteLevel", **flags})
+        # `tokenizers` 1 needs a token for each byte. `encode` refuses text that needs these.
         lacking = [letter for letter in _LETTER_BYTES if letter not in ids]
         self._lacking = b"".join(_LETTER_BYTES[letter] for letter in lacking)
         hidden = set(source.tokens) - ids.keys()
@@ -50,14 +52,14 @@ class BytePairs:
         description = {
             "version": "1.0",
             "added_tokens": [],
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules},
             "model": {"type": "BPE", "vocab": ids, "merges": merges},
         }
         description["model"]["ignore_merges"] = pre.whole_words  # type: ignore[index]
         self._compiled = Compiled(source.path, json.dumps(description))
 
     def encode(self, text: str) -> list[int]:
-        check_bytes(text, self._lacking)
+        check_bytes(self._path, text, self._lacking)
         return self._compiled.encode(text)
 
     def decode(self, token: str) -> bytes:
@@ -65,7 +67,7 @@ class BytePairs:
 
 
 class SentencePiece:
-    """Of the neighbours that spell a token together, those with the best score merge first.
+    """Merges the adjacent pair whose joined token has the best score, until none is left.
 
     The library's BPE ranks pairs and not their result, which breaks ties in another order.
     """
@@ -84,7 +86,7 @@ class SentencePiece:
             elif "unknown" in self._source.roles:
                 ids.append(self._source.roles["unknown"])
             else:
-                raise lacking_character(piece)
+                raise lacking_character(self._source.path, piece)
         return ids
 
     def _merge(self, text: str) -> list[str]:
@@ -120,6 +122,7 @@ class LongestMatch:
     """RWKV World: take the longest token that the rest of the text begins with."""
 
     def __init__(self, source: Vocabulary, ids: dict[str, int]) -> None:
+        self._path = source.path
         self._ids = {self.decode(text): token for text, token in ids.items()}
         # By a token's first two bytes, the length of the longest.
         self._longest = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
@@ -131,7 +134,7 @@ class LongestMatch:
             while len(piece) > 1 and piece not in self._ids:
                 piece = piece[:-1]
             if piece not in self._ids:
-                raise lacking_character(text[len(data[:start].decode(errors="ignore"))])
+                raise lacking_character(self._path, text[len(data[:start].decode(errors="ignore"))])
             ids.append(self._ids[piece])
             start += len(piece)
         return ids
@@ -149,22 +152,22 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def check_bytes(text: str, lacking: bytes) -> None:
-    """Byte-level BPE would leave out the bytes that its vocabulary lacks."""
+def check_bytes(path: Path, text: str, lacking: bytes) -> None:
+    """Refuse text with bytes that the vocabulary lacks, which BPE would silently drop."""
     data = text.encode()
     if len(data.translate(None, lacking)) < len(data):
-        raise lacking_character(next(x for x in text if set(x.encode()) & set(lacking)))
+        raise lacking_character(path, next(x for x in text if set(x.encode()) & set(lacking)))
 
 
-def lacking_character(character: str) -> gg.Error:
+def lacking_character(path: Path, character: str) -> gg.Error:
     return gg.Error(
-        f"encode: the model's vocabulary cannot spell {character!r} (U+{ord(character):04X}); "
-        "take it out of the text"
+        f"encode: the vocabulary of {path} cannot spell {character!r} "
+        f"(U+{ord(character):04X}); take it out of the text"
     )
 
 
-CODECS: dict[str, Callable[[Vocabulary, dict[str, int]], Codec]] = {
-    "gpt2": BytePairs,
+ALGORITHMS: dict[str, Callable[[Vocabulary, dict[str, int]], Algorithm]] = {
+    "gpt2": ByteLevelBpe,
     "llama": SentencePiece,
     "rwkv": LongestMatch,
 }

@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""`Tokenizer`, the public interface: encoding, decoding, chats and streaming."""
 
 import abc
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import ggpy as gg
 from ggpy.llm.arguments import check_tokens
-from ggpy.llm.tokenizer.chat.prompt import REPLY_TAGS, MarkedText, Span, delimiters
+from ggpy.llm.tokenizer.chat.prompt import REPLY_TAGS, MarkedText, TextRange, delimiters
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from ggpy.llm.tokenizer.readers.token_lists import BLANK_LINE
 from ggpy.llm.tokenizer.runtime.streaming import TextStream
@@ -20,14 +20,14 @@ class Tokenizer(abc.ABC):
     stop_tokens: frozenset[int] = frozenset()
     stop_texts: tuple[str, ...] = ()  # they end a reply, however they are tokenised
     chat_template: ChatTemplate | None = None
-    _added: Mapping[str, int]  # the tokens that are cut out of a text by their names
+    _added: Mapping[str, int]  # the added tokens, which are matched in a text by name
     _special: frozenset[str]  # those of them that the tokenizer marks as control tokens
 
     @abc.abstractmethod
     def _encode(
-        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[Span]
+        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[TextRange]
     ) -> list[int]:
-        """The `hidden` names are plain text, except at the spans `own`."""
+        """The `hidden` names are plain text, except in the ranges `own`, which a template wrote."""
 
     @abc.abstractmethod
     def _decode(self, ids: list[int], skip_special: bool) -> str: ...
@@ -62,7 +62,7 @@ class Tokenizer(abc.ABC):
         """
         _check_text("chat: reply", reply)
         chat = self._render(messages, reply, variables)
-        own = [x for x in chat.own_spans(self._added) if chat.text[slice(*x)] in self._controls]
+        own = [x for x in chat.own_ranges(self._added) if chat.text[slice(*x)] in self._controls]
         # The template writes the start token itself.
         return self._encode(chat.text, False, self._controls, own)
 
@@ -102,9 +102,9 @@ class Tokenizer(abc.ABC):
         return TextStream(lambda ids: self._decode(ids, True), before, stop)
 
 
-def between(text: str, spans: Sequence[Span]) -> list[str]:
-    """The text before, between and after the spans."""
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
+def between(text: str, ranges: Sequence[TextRange]) -> list[str]:
+    """The text before, between and after the ranges."""
+    edges = [0, *(edge for each in ranges for edge in each), len(text)]
     return [text[start:end] for start, end in zip(edges[::2], edges[1::2])]
 
 

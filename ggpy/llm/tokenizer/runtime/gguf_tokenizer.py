@@ -1,4 +1,4 @@
-"""A vocabulary in GGUF's form, applied as llama.cpp applies it."""
+"""The tokenizer that runs a `Vocabulary`, and gives the same tokens as llama.cpp."""
 
 import functools
 import string
@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from ggpy.llm.tokenizer.chat.prompt import Span
+from ggpy.llm.tokenizer.chat.prompt import TextRange
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from ggpy.llm.tokenizer.readers.token_lists import BLANK_LINE, ends_turns_with_blank_line
-from ggpy.llm.tokenizer.runtime.algorithms import CODECS, Codec
+from ggpy.llm.tokenizer.runtime.algorithms import ALGORITHMS, Algorithm
 from ggpy.llm.tokenizer.runtime.base import Tokenizer, between
 from ggpy.llm.tokenizer.vocabulary import TEMPLATE_VARIABLES, Kind, Vocabulary
 
@@ -37,10 +37,10 @@ class GgufTokenizer(Tokenizer):
         for token in ends:
             if self._kinds[token] != Kind.USER_DEFINED:
                 self._kinds[token] = Kind.CONTROL
-        cut_out = {*_CONTROLS, Kind.USER_DEFINED}
-        added = [token for token, kind in enumerate(self._kinds) if kind in cut_out]
+        named_kinds = {*_CONTROLS, Kind.USER_DEFINED}
+        added = [token for token, kind in enumerate(self._kinds) if kind in named_kinds]
         added.sort(key=lambda token: -len(tokens[token].encode(errors="surrogateescape")))
-        self._added: dict[str, int] = {}  # the longest are cut out of a text first
+        self._added: dict[str, int] = {}  # the longest names are matched first
         for token in added:
             if tokens[token]:
                 self._added.setdefault(tokens[token], token)
@@ -59,7 +59,7 @@ class GgufTokenizer(Tokenizer):
             )
 
     @functools.cached_property
-    def _codec(self) -> Codec:
+    def _algorithm(self) -> Algorithm:
         """Built on first use: generating from ids needs only the end tokens."""
         source = self._source
         spelled = {
@@ -67,7 +67,7 @@ class GgufTokenizer(Tokenizer):
             for token, text in enumerate(source.tokens)
             if self._kinds[token] != Kind.UNUSED and text not in self._controls
         }
-        return CODECS[source.model](source, spelled)
+        return ALGORITHMS[source.model](source, spelled)
 
     def encode_chat(self, messages: Any, reply: str = "", **variables: Any) -> list[int]:
         ids = super().encode_chat(messages, reply, **variables)
@@ -76,7 +76,7 @@ class GgufTokenizer(Tokenizer):
         return [self._source.roles["bos"], *ids] if is_missing else ids
 
     def _encode(
-        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[Span]
+        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[TextRange]
     ) -> list[int]:
         source = self._source
         ids = [source.roles["bos"]] if add_special and source.add_bos else []
@@ -85,10 +85,12 @@ class GgufTokenizer(Tokenizer):
                 ids.append(part)
             elif part:
                 part = unicodedata.normalize("NFC", part) if source.nfc else part
-                ids += self._codec.encode(" " + part if source.add_space_prefix else part)
+                ids += self._algorithm.encode(" " + part if source.add_space_prefix else part)
         return [*ids, source.roles["eos"]] if add_special and source.add_eos else ids
 
-    def _partition(self, text: str, hidden: frozenset[str], own: Sequence[Span]) -> list[str | int]:
+    def _partition(
+        self, text: str, hidden: frozenset[str], own: Sequence[TextRange]
+    ) -> list[str | int]:
         first, *others = between(text, own)
         parts: list[str | int] = [first]
         for (start, end), other in zip(own, others):
@@ -105,9 +107,9 @@ class GgufTokenizer(Tokenizer):
         return parts
 
     def _token_and_rest(self, name: str, rest: str) -> tuple[int, str]:
-        return self._added[name], rest.lstrip(string.whitespace * self._swallows_spaces(name))
+        return self._added[name], rest.lstrip(string.whitespace * self._strips_right(name))
 
-    def _swallows_spaces(self, special: str) -> bool:
+    def _strips_right(self, special: str) -> bool:
         """GGUF has no flag for this, so llama.cpp goes by the model's name."""
         is_phi3 = "phi3" in self._source.name.lower().replace("phi-3", "phi3")
         return is_phi3 and special not in ("<unk>", "<s>", "<|endoftext|>")
@@ -125,4 +127,4 @@ class GgufTokenizer(Tokenizer):
         text = self._source.tokens[token]
         if kind in _CONTROLS or kind == Kind.USER_DEFINED:
             return text.encode(errors="surrogateescape")
-        return self._codec.decode(text)
+        return self._algorithm.decode(text)

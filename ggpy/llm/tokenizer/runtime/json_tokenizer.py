@@ -1,4 +1,4 @@
-"""A tokenizer.json, with the files beside it that name its special tokens and templates."""
+"""The tokenizer that runs a tokenizer.json through the `tokenizers` library."""
 
 import json
 import secrets
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ggpy as gg
-from ggpy.llm.tokenizer.chat.prompt import Span
+from ggpy.llm.tokenizer.chat.prompt import TextRange
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from ggpy.llm.tokenizer.readers.tokenizer_config import read_config
 from ggpy.llm.tokenizer.readers.tokenizer_json import added_tokens, checked_text, with_added_tokens
@@ -27,14 +27,15 @@ class JsonTokenizer(Tokenizer):
         ids = self._compiled.tokenizer.get_vocab()
         self.vocabulary = max(ids.values(), default=-1) + 1
 
-        added = [each for each in added_tokens(path, self._description) if each["content"] in ids]
+        listed, _, _ = added_tokens(path, self._description)
+        added = [each for each in listed if each["content"] in ids]
         self._added = {each["content"]: ids[each["content"]] for each in added}
         self._special = frozenset(each["content"] for each in added if each["special"])
         self._normalised = frozenset(each["content"] for each in added if each["normalized"])
         names = config.names({token: name for name, token in self._added.items()})
         self.stop_tokens = frozenset([ids[names["eos_token"]]] if "eos_token" in names else [])
 
-        # BPE leaves out what it has no token for, and says nothing.
+        # BPE silently drops a character that it has no token for.
         is_byte_level = self._compiled.is_byte_level
         letters = BYTE_LETTERS.items() if is_byte_level else ()
         self._lacking_bytes = bytes(byte for byte, letter in letters if letter not in ids)
@@ -54,7 +55,7 @@ class JsonTokenizer(Tokenizer):
             )
 
     def _encode(
-        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[Span]
+        self, text: str, add_special: bool, hidden: frozenset[str], own: Sequence[TextRange]
     ) -> list[int]:
         self._check_characters(text)
         ids = self._compiled.encode(text, add_special)
@@ -101,13 +102,13 @@ class JsonTokenizer(Tokenizer):
         return self._renamed[hidden]
 
     def _check_characters(self, text: str) -> None:
-        check_bytes(text, self._lacking_bytes)
+        check_bytes(self._path, text, self._lacking_bytes)
         if not self._spells_bytes:
             for name in self._added:
                 text = text.replace(name, "")
             for character in sorted(set("".join(text.split()))):
                 if not self._decode(self._compiled.encode(character), False).strip():
-                    raise lacking_character(character)
+                    raise lacking_character(self._path, character)
 
     def _decode(self, ids: list[int], skip_special: bool) -> str:
         return self._compiled.tokenizer.decode(ids, skip_special_tokens=skip_special)

@@ -1,4 +1,4 @@
-"""The `tokenizers` library: its version 1, and the 0.23 that transformers still requires."""
+"""One interface to `tokenizers` 1 and to the 0.23 that transformers still requires."""
 
 from pathlib import Path
 from typing import Any

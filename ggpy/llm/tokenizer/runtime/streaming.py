@@ -1,4 +1,4 @@
-"""From tokens to text, as they come."""
+"""Incremental detokenization, with stop texts."""
 
 from collections.abc import Callable, Iterable
 
@@ -27,7 +27,7 @@ class TextStream:
         self._held = ""  # it may turn out to begin a stop text
 
     def add(self, token: int) -> str:
-        """The text that this token makes certain."""
+        """The new text that is complete and cannot be part of a stop text."""
         text = self._held + self._characters(token)
         if not self._stop:
             return text
@@ -63,7 +63,7 @@ class TextStream:
         return whole
 
     def _length_of_whole_characters(self, ids: list[int]) -> int:
-        # Some decoders spoil a whole run of bytes for one unfinished character, so step back too.
+        # Some decoders spoil a whole run of bytes for one unfinished character, so try fewer ids.
         ends = range(len(ids), max(len(ids) - 4, 0), -1)
         texts = (self._decode(ids[:end]).rstrip(_INCOMPLETE) for end in ends)
         return max(map(len, texts), default=0)
