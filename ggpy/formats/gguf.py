@@ -19,19 +19,7 @@ _MOST_ENTRIES = 1 << 16  # of settings, and of tensors
 _MOST_VALUES = 1 << 21  # in an array
 _STRING, _ARRAY = 8, 9
 # Value type -> `struct` code.
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 

@@ -14,12 +14,9 @@ from ggpy.llm import models, registry
 from ggpy.llm.convert.conversion import convert
 from tests.formats.writers import write_folder
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(gg.__file__).parents[1]
 BIGRAM = """
-import dataclasses
-
 import ggpy as gg
-from ggpy.formats.settings import Settings
 from ggpy.llm.layers.architecture import Architecture
 from ggpy.llm.layers.network import Network
 
@@ -32,9 +29,9 @@ def build(file):
 
 
 def from_transformers(checkpoint):
-    settings = Settings(checkpoint.path, {"embedding_length": checkpoint.settings.size("dim")})
+    settings = {"embedding_length": checkpoint.settings.size("dim")}
     tensors = {"token_embd.weight": checkpoint.tensors["wte"]}
-    return dataclasses.replace(checkpoint, settings=settings, tensors=tensors)
+    return checkpoint.translated(settings, tensors)
 
 
 def export(checkpoint, weights):
@@ -48,8 +45,8 @@ ARCHITECTURES = [Architecture("bigram", build, ("bigram_lm",), from_transformers
 OTHER_USES = re.compile(
     r"rwkv_(wkv\d|rk|vocab)|rwkv[._]cpp|rwkvab|rwkv vocabulary|ollama|llama[._-]|llamafile", re.I
 )
-# Ops and their kernels say whose rule they compute. `upgrade` reads what release 0.1 stored.
-EXEMPT = re.compile(r"llm/tokenizer/|graph/ops/|wkv4|(cases|ops)/recurrence|batch/upgrade")
+# Ops, kernels and `tune` say whose rule they compute. `upgrade` reads what release 0.1 stored.
+EXEMPT = re.compile(r"llm/tokenizer/|graph/ops/|wkv4|(cases|ops)/recurrence|/tune.py|/upgrade")
 
 
 @pytest.fixture
@@ -87,10 +84,8 @@ def test_a_name_that_two_files_declare_is_refused(add_module):
 
 
 def test_no_source_file_but_its_own_names_an_architecture():
-    own_files = {}
-    for name, architecture in registry.built_in().items():
-        family = re.match("[a-z]+", name)[0]
-        own_files[family] = architecture.build.__module__.replace(".", "/").rstrip("0123456789")
+    modules = Path(models.__file__).parent.glob("[a-z]*.py")
+    own_files = {re.match("[a-z]+", path.name)[0]: path for path in modules}
     sources = [
         path
         for folder in ("ggpy", "backends", "patterns", "tools")
@@ -102,5 +97,5 @@ def test_no_source_file_but_its_own_names_an_architecture():
     for path in sources:
         name = path.relative_to(ROOT).as_posix()
         text = "" if EXEMPT.search(name) else OTHER_USES.sub("", path.read_text("utf-8")).lower()
-        found += [(name, x) for x, own in own_files.items() if x in text and own not in name]
+        found += [(name, x) for x, own in own_files.items() if x in text and path != own]
     assert found == []

@@ -1,7 +1,8 @@
 """Helpers with which architectures translate transformers' tensors and settings to GGUF's."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,63 @@ import numpy as np
 
 from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
-from ggpy.formats.tensors import Stack, StoredTensor, replacement_bytes, tensor_error
+from ggpy.formats.tensors import Stack, StoredTensor, Tensors, replacement_bytes, tensor_error
+from ggpy.llm.checkpoint.base import Checkpoint
+
+Rules = Sequence[tuple[str, str]]
+"""Regular expressions and their replacements. They apply in turn."""
+
+# What a name may begin with: the modules of a multimodal model, and PyTorch's own wrappers.
+WRAPPERS = r"^(?:(?:model|language_model|module|_orig_mod)\.)*"
+
+_DECODER = [
+    (WRAPPERS + r"(?=(?:embed_tokens|layers|norm|rotary_emb)\.)", "model."),
+    (WRAPPERS + r"(?=(?:lm_head|mtp|visual|vision_tower)\.)", ""),
+]
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def renamed(stored: Tensors, rules: Rules) -> Tensors:
+    """The tensors under other keys. Each keeps its file's name for it, which errors give."""
+    compiled = [(re.compile(pattern), replacement) for pattern, replacement in rules]
+    tensors: Tensors = {}
+    for name, tensor in stored.items():
+        for pattern, replacement in compiled:
+            name = pattern.sub(replacement, name)
+        if tensors.setdefault(name, tensor) is not tensor:
+            raise tensor.error(f"has the same place as {tensors[name].name!r}")
+    return tensors
+
+
+def decoder_tensors(checkpoint: Checkpoint, is_tied: bool, rules: Rules = ()) -> Tensors:
+    """The tensors as transformers' causal models name them. A tied head is left out."""
+    tensors = {
+        name: tensor
+        for name, tensor in renamed(checkpoint.tensors, [*_DECODER, *rules]).items()
+        if not re.search(r"rotary_emb\.((original_)?inv_freq|(cos|sin)_cached)$", name)
+    }  # transformers computes these buffers afresh too
+    embedding, head = tensors.get(_EMBEDDING), tensors.get(_HEAD)
+    if head is None:
+        if not is_tied:
+            problem = "is missing, but tie_word_embeddings is False"
+            raise tensor_error(checkpoint.path, _HEAD, problem)
+    elif embedding is None and is_tied:
+        tensors[_EMBEDDING] = tensors.pop(_HEAD)
+    elif embedding is not None and _storage(embedding) == _storage(head):
+        del tensors[_HEAD]  # a PyTorch archive gives tied weights two names and one storage
+    return tensors
+
+
+def _storage(tensor: StoredTensor) -> tuple[object, ...]:
+    return tensor.data.ctypes.data, tensor.dtype, tensor.shape
 
 
 class Translation:
     """Moves tensors from the file's names to GGUF's. Errors name them as the file does."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, path: Path, tensors: Tensors) -> None:
         self.path = path
-        self.tensors: dict[str, StoredTensor] = {}
+        self.tensors: Tensors = {}
         self._left = dict(tensors)
 
     def __contains__(self, source: str) -> bool:
@@ -59,19 +108,19 @@ class Translation:
         for part in ("gate", "up", "down"):
             self.linear(f"{block}.ffn_{part}{suffix}", f"{source}.{part}_proj")
 
-    def experts(self, block: str, source: str, count: int, parts: Mapping[str, str]) -> None:
-        """Experts, stacked or stored one by one. `parts` names each one's gate, up and down."""
-        if f"{source}.gate_up_proj" in self:
+    def experts(self, block: str, mlp: str, count: int, names: Sequence[str]) -> None:
+        """A router and its experts. `names` are gate, up and down, where each is stored apart."""
+        self.vector(f"{block}.ffn_gate_inp.weight", f"{mlp}.gate.weight")
+        if f"{mlp}.experts.gate_up_proj" in self:
             for part in ("gate_up", "down"):
-                self.tensors[f"{block}.ffn_{part}_exps.weight"] = self.take(f"{source}.{part}_proj")
-            return
-        stacked = source.removesuffix("experts") + "switch_mlp"  # by mlx-lm
-        if f"{stacked}.up_proj.weight" in self:
-            self.swiglu(block, stacked, "_exps")
-            return
-        for part, own in parts.items():
-            each = [self.take(f"{source}.{index}.{own}.weight") for index in range(count)]
-            self.tensors[f"{block}.ffn_{part}_exps.weight"] = Stack(each)
+                stacked = self.take(f"{mlp}.experts.{part}_proj")
+                self.tensors[f"{block}.ffn_{part}_exps.weight"] = stacked
+        elif f"{mlp}.switch_mlp.up_proj.weight" in self:  # stacked by mlx-lm
+            self.swiglu(block, f"{mlp}.switch_mlp", "_exps")
+        else:
+            for part, own in zip(("gate", "up", "down"), names):
+                each = [self.take(f"{mlp}.experts.{index}.{own}.weight") for index in range(count)]
+                self.tensors[f"{block}.ffn_{part}_exps.weight"] = Stack(each)
 
     def embedding_and_head(self, norm_offset: float = 0.0) -> None:
         """The embedding, the last norm and the output matrix."""
@@ -80,7 +129,7 @@ class Translation:
         if "lm_head.weight" in self:
             self.linear("output", "lm_head")
 
-    def finish(self, *ignored: str) -> dict[str, StoredTensor]:
+    def finish(self, *ignored: str) -> Tensors:
         """The translated tensors. Any that was not taken must have an `ignored` prefix."""
         for name, tensor in self._left.items():
             if not name.startswith(ignored):
@@ -96,16 +145,14 @@ def layer_flags(config: Settings, key: str, true: str, false: str) -> list[bool]
     return [word == true for word in words]
 
 
-def count_layers(config: Settings, tensors: Mapping[str, StoredTensor]) -> int:
+def count_layers(config: Settings, tensors: Tensors) -> int:
     count = config.size("num_hidden_layers")
     if count > len(tensors):
         raise config.error("num_hidden_layers", f"there are only {len(tensors)} tensors")
     return count
 
 
-def check_biases(
-    config: Settings, flag: str, tensors: Mapping[str, StoredTensor], module: str
-) -> None:
+def check_biases(config: Settings, flag: str, tensors: Tensors, module: str) -> None:
     """GGUF tells a bias by its presence and transformers by a flag, so the two must agree."""
     if flag not in config:
         return

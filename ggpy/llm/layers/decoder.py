@@ -6,32 +6,54 @@ from typing import Any
 
 import ggpy as gg
 from ggpy import Tensor
+from ggpy.formats.settings import Settings
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Embedding, Linear, RmsNorm, merge_heads, split, split_heads
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.layers.variants import refuse_variants
+
+# GGUF settings that would change any built-in model, each with the values that have no effect.
+# For a scale, 0 means none.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "pooling_type": (0, -1, 2**32 - 1),  # any other makes an embedding model or a reranker
+    "hidden_activation": ("silu", "swish", "swiglu"),
+    "use_parallel_residual": (False,),
+    "swin_norm": (False,),
+    "attention.sliding_window": (0,),
+    "attention.scale": (0,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.temperature_scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.indexer.top_k": (0,),
+    "attn_logit_softcapping": (0,),
+    "router_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "kda.gate_lower_bound": (),
+    "attention.output_scale": (0, 1),
+    "attention.value_scale": (0, 1),
+    "embedding_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "rope.scaling.alpha": (0, 1),
+}
+_BY_LAYER = ("swiglu_clamp_exp", "swiglu_clamp_shexp")
 
 
-@dataclass(frozen=True)
 class Sizes:
-    width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    eps: float
+    """The sizes of a decoder's attention, read from its settings."""
 
-
-def read_sizes(file: Loader) -> Sizes:
-    settings = file.settings
-    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    kv_heads = settings.size("attention.head_count_kv", heads)
-    if heads % kv_heads:
-        raise settings.error("attention.head_count_kv", f"it must divide the {heads} heads")
-    head_size = settings.size("attention.key_length", width // heads)
-    settings.allow_only("attention.value_length", head_size)
-    eps = settings.positive("attention.layer_norm_rms_epsilon")
-    return Sizes(width, heads, kv_heads, head_size, eps)
+    def __init__(self, settings: Settings) -> None:
+        self.width = settings.size("embedding_length")
+        self.heads = settings.size("attention.head_count")
+        self.kv_heads = settings.size("attention.head_count_kv", self.heads)
+        if self.heads % self.kv_heads:
+            problem = f"it must divide the {self.heads} heads"
+            raise settings.error("attention.head_count_kv", problem)
+        self.head_size = settings.size("attention.key_length", self.width // self.heads)
+        settings.allow_only("attention.value_length", self.head_size)
+        self.eps = settings.positive("attention.layer_norm_rms_epsilon")
 
 
 class Rope:
@@ -137,6 +159,16 @@ def decoder(file: Loader, layer: Callable[[int], Layer], width: int, eps: float)
         head=lambda x: gg.mul_mat(output, norm(x)),
         context=file.settings.size("context_length"),
     )
+
+
+def refuse_variants(file: Loader) -> None:
+    settings = file.settings
+    for key, values in _NEUTRAL.items():
+        settings.allow_only(key, *values)
+    for key in _BY_LAYER:
+        settings.allow_only(key, 0, [0] * min(settings.size("block_count"), 4096))
+    # These weights were rotated, and need their inputs rotated to match.
+    Settings(settings.path, settings.values).allow_only("prism.hadamard.version")
 
 
 def _count_layers(file: Loader) -> int:

@@ -1,6 +1,5 @@
 """Kimi-Linear: delta nets that decay by channel (KDA), latent attention (MLA), and experts."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import ggpy as gg
 from ggpy import Tensor
 from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
-from ggpy.llm.checkpoint import tensor_names, translation
+from ggpy.llm.checkpoint import translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.translation import Translation
 from ggpy.llm.layers.architecture import Architecture, Weights
@@ -71,10 +70,8 @@ class LatentAttention:
     def __init__(self, file: Loader, name: str, width: int, eps: float) -> None:
         settings = file.settings
         heads, rank = settings.size("attention.head_count"), settings.size("attention.kv_lora_rank")
-        size, shared = (
-            settings.size("attention.key_length_mla"),
-            settings.size("rope.dimension_count"),
-        )
+        size = settings.size("attention.key_length_mla")
+        shared = settings.size("rope.dimension_count")
         if shared >= size:
             raise settings.error("rope.dimension_count", f"expected less than a key's {size}")
         value_size = settings.size("attention.value_length_mla")
@@ -144,7 +141,6 @@ def build(file: Loader) -> Network:
 # Reading transformers' folders.
 
 _SIGMOID = 2
-_EXPERT_PARTS = {"gate": "w1", "up": "w3", "down": "w2"}
 _DELTA_PROJECTIONS = {
     **{f"attn_{name}": f"{name}_proj" for name in "qkv"},
     **{f"ssm_{name}": f"{name}_proj" for name in ("f_a", "f_b", "g_a", "g_b")},
@@ -174,7 +170,7 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
     settings = _settings(config, layers) | _expert_settings(config)
 
     is_tied = config.get("tie_word_embeddings", bool, False)
-    mapping = Translation(checkpoint.path, tensor_names.of_decoder(checkpoint, is_tied, _NAMES))
+    mapping = Translation(checkpoint.path, translation.decoder_tensors(checkpoint, is_tied, _NAMES))
     mapping.embedding_and_head()
     for index, kv_heads in enumerate(settings["attention.head_count_kv"]):
         block, layer = f"blk.{index}", f"model.layers.{index}"
@@ -184,10 +180,8 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
         attention = _latent_attention if kv_heads else _delta_attention
         attention(mapping, block, f"{layer}.self_attn", settings)
         is_dense = index < settings["leading_dense_block_count"]
-        _feed_forward(mapping, block, layer, 0 if is_dense else settings["expert_count"])
-    return dataclasses.replace(
-        checkpoint, settings=Settings(config.path, settings), tensors=mapping.finish()
-    )
+        _feed_forward(mapping, block, f"{layer}.mlp", 0 if is_dense else settings["expert_count"])
+    return checkpoint.translated(settings, mapping.finish())
 
 
 def _either(config: Settings, key: str) -> str:
@@ -297,14 +291,12 @@ def _latent_attention(
     mapping.put(f"{block}.attn_v_b.weight", tensor, by_head[:, own:])
 
 
-def _feed_forward(mapping: Translation, block: str, layer: str, experts: int) -> None:
-    source = f"{layer}.mlp"
+def _feed_forward(mapping: Translation, block: str, source: str, experts: int) -> None:
     if not experts:
         mapping.swiglu(block, source)
         return
-    mapping.vector(f"{block}.ffn_gate_inp.weight", f"{source}.gate.weight")
     mapping.vector(f"{block}.exp_probs_b.bias", f"{source}.gate.e_score_correction_bias")
-    mapping.experts(block, f"{source}.experts", experts, _EXPERT_PARTS)
+    mapping.experts(block, source, experts, ("w1", "w3", "w2"))
     if f"{source}.shared_experts.up_proj.weight" in mapping:
         mapping.swiglu(block, f"{source}.shared_experts", "_shexp")
 

@@ -1,6 +1,5 @@
 """Llama: grouped-query attention with rotary positions, and a SwiGLU feed-forward."""
 
-import dataclasses
 import math
 import re
 from typing import Any
@@ -10,17 +9,17 @@ import numpy as np
 from ggpy.errors import FileError
 from ggpy.formats.settings import Settings
 from ggpy.formats.tensors import Selection, StoredTensor
-from ggpy.llm.checkpoint import tensor_names, translation
+from ggpy.llm.checkpoint import translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.layers.architecture import Architecture, Weight, Weights
 from ggpy.llm.layers.blocks import RmsNorm, SwiGlu
-from ggpy.llm.layers.decoder import Attention, Layer, Rope, decoder, read_sizes
+from ggpy.llm.layers.decoder import Attention, Layer, Rope, Sizes, decoder
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
 
 
 def build(file: Loader) -> Network:
-    settings, sizes = file.settings, read_sizes(file)
+    settings, sizes = file.settings, Sizes(file.settings)
     settings.allow_only("expert_count", 0)
     rope = Rope(file, sizes.head_size, settings.get("rope.mode", str, "normal"))
 
@@ -72,7 +71,9 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
     config.allow_only("attention_chunk_size")
     if any(kind != "full_attention" for kind in config.get("layer_types", list, [])):
         raise config.error("layer_types", "ggpy supports only 'full_attention'")
-    tensors = tensor_names.of_decoder(checkpoint, config.get("tie_word_embeddings", bool, False))
+    tensors = translation.decoder_tensors(
+        checkpoint, config.get("tie_word_embeddings", bool, False)
+    )
     translation.check_biases(config, "attention_bias", tensors, "self_attn.q_proj")
     translation.check_biases(config, "mlp_bias", tensors, "mlp.up_proj")
 
@@ -92,12 +93,7 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
         "attention.key_length": head_size,
         "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps", 1e-6),
     }
-    return dataclasses.replace(
-        checkpoint,
-        settings=Settings(config.path, settings),
-        tensors=tensors | rope_tensors,
-        stored_name=_stored_name,
-    )
+    return checkpoint.translated(settings, tensors | rope_tensors, stored_name=_stored_name)
 
 
 def _rope(config: Settings, size: int) -> tuple[dict[str, Any], dict[str, StoredTensor]]:

@@ -15,34 +15,32 @@ from ggpy import Tensor
 from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
 from ggpy.formats.tensors import Selection, StoredTensor, Tensors
-from ggpy.llm.checkpoint import tensor_names, translation
+from ggpy.llm.checkpoint import translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.translation import Translation
 from ggpy.llm.layers.architecture import Architecture, Weights
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Linear, RmsNorm, SwiGlu, merge_heads, split, split_heads
-from ggpy.llm.layers.decoder import Attention, Layer, Rope, Sizes, decoder, read_sizes
+from ggpy.llm.layers.decoder import Attention, Layer, Rope, Sizes, decoder
 from ggpy.llm.layers.delta import DeltaMemory, ShortConvolution
 from ggpy.llm.layers.experts import Experts, Router
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
 
 
-@dataclasses.dataclass(frozen=True)
 class DeltaSizes:
-    width: int
-    heads: int
-    key_heads: int
-    head_size: int
-    eps: float
+    """The sizes of a delta net. GGUF keeps them under Mamba's names."""
 
-    @property
-    def key_width(self) -> int:
-        return self.key_heads * self.head_size
-
-    @property
-    def value_width(self) -> int:
-        return self.heads * self.head_size
+    def __init__(self, settings: Settings) -> None:
+        self.width = settings.size("embedding_length")
+        self.heads = settings.size("ssm.time_step_rank")
+        self.key_heads = settings.size("ssm.group_count")
+        if self.heads % self.key_heads:
+            raise settings.error("ssm.group_count", f"it must divide the {self.heads} value heads")
+        self.head_size = settings.size("ssm.state_size")
+        self.value_width = self.heads * self.head_size
+        self.qkv_width = 2 * self.key_heads * self.head_size + self.value_width
+        settings.allow_only("ssm.inner_size", self.value_width)
 
 
 class DeltaInputs:
@@ -52,7 +50,7 @@ class DeltaInputs:
         # Value head h reads key head h % key_heads, unless Ollama says that it left them in groups.
         self.grouped = not file.settings.get("ssm.v_head_reordered", bool, True)
         outputs = {
-            "attn_qkv": 2 * sizes.key_width + sizes.value_width,
+            "attn_qkv": sizes.qkv_width,
             "attn_gate": sizes.value_width,
             "ssm_beta": sizes.heads,
             "ssm_alpha": sizes.heads,
@@ -72,11 +70,10 @@ class GroupedInputs(DeltaInputs):
         file.settings.allow_only("ssm.v_head_reordered", False)
         self.sizes = sizes
         self.beta_and_dt = Linear(file, f"{name}.ssm_ba", sizes.width, 2 * sizes.heads)
-        qkv = 2 * sizes.key_width + sizes.value_width
         # Early files have q, k, v and the gate in one matrix, also by key head.
         self.is_packed = f"{name}.ssm_in.weight" in file
-        apart = {"attn_qkv": qkv, "attn_gate": sizes.value_width}
-        outputs = {"ssm_in": qkv + sizes.value_width} if self.is_packed else apart
+        apart = {"attn_qkv": sizes.qkv_width, "attn_gate": sizes.value_width}
+        outputs = {"ssm_in": sum(apart.values())} if self.is_packed else apart
         self.parts = [Linear(file, f"{name}.{part}", sizes.width, n) for part, n in outputs.items()]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
@@ -93,17 +90,14 @@ class GroupedInputs(DeltaInputs):
 
 
 class GatedDeltaNet:
-    def __init__(
-        self, file: Loader, name: str, sizes: DeltaSizes, inputs: type[DeltaInputs]
-    ) -> None:
-        self.sizes = sizes
+    def __init__(self, file: Loader, name: str, eps: float, inputs: type[DeltaInputs]) -> None:
+        self.sizes = sizes = DeltaSizes(file.settings)
         self.inputs = inputs(file, name, sizes)
-        channels = 2 * sizes.key_width + sizes.value_width
-        self.convolution = ShortConvolution(file, f"{name}.ssm_conv1d", channels)
+        self.convolution = ShortConvolution(file, f"{name}.ssm_conv1d", sizes.qkv_width)
         self.dt_bias = file.vector(f"{name}.ssm_dt.bias", sizes.heads)
         self.rate = file.vector(f"{name}.ssm_a", sizes.heads)  # -exp(A_log)
         heads, size = sizes.heads, sizes.head_size
-        self.memory = DeltaMemory(file, name, heads, size, sizes.eps, self.inputs.grouped)
+        self.memory = DeltaMemory(file, name, heads, size, eps, self.inputs.grouped)
         self.output = Linear(file, f"{name}.ssm_out", sizes.value_width, sizes.width)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -145,16 +139,6 @@ class SparseFeedForward:
         return self.experts(x, self.shared(x) * gg.sigmoid(gg.mul_mat(self.shared_gate, x)))
 
 
-def read_delta_sizes(file: Loader, sizes: Sizes) -> DeltaSizes:
-    settings = file.settings  # GGUF keeps these under Mamba's names
-    heads, key_heads = settings.size("ssm.time_step_rank"), settings.size("ssm.group_count")
-    if heads % key_heads:
-        raise settings.error("ssm.group_count", f"it must divide the {heads} value heads")
-    head_size = settings.size("ssm.state_size")
-    settings.allow_only("ssm.inner_size", heads * head_size)
-    return DeltaSizes(sizes.width, heads, key_heads, head_size, sizes.eps)
-
-
 def is_recurrent(file: Loader, index: int) -> bool:
     settings, key = file.settings, "attention.recurrent_layers"
     if key in settings:
@@ -163,8 +147,7 @@ def is_recurrent(file: Loader, index: int) -> bool:
 
 
 def build(file: Loader, inputs: type[DeltaInputs] = DeltaInputs) -> Network:
-    settings, sizes = file.settings, read_sizes(file)
-    delta_sizes = read_delta_sizes(file, sizes)
+    settings, sizes = file.settings, Sizes(file.settings)
     # RoPE's sections tell an image's axes apart. In text, all have the token's position.
     rope = Rope(file, sizes.head_size, "neox")
 
@@ -172,7 +155,7 @@ def build(file: Loader, inputs: type[DeltaInputs] = DeltaInputs) -> Network:
         name = f"blk.{index}"
         return Layer(
             RmsNorm(file, f"{name}.attn_norm", sizes.width, sizes.eps),
-            GatedDeltaNet(file, name, delta_sizes, inputs)
+            GatedDeltaNet(file, name, sizes.eps, inputs)
             if is_recurrent(file, index)
             else GatedAttention(file, f"{name}.attn", sizes, rope),
             RmsNorm(file, f"{name}.post_attention_norm", sizes.width, sizes.eps),
@@ -184,15 +167,10 @@ def build(file: Loader, inputs: type[DeltaInputs] = DeltaInputs) -> Network:
     return decoder(file, layer, sizes.width, sizes.eps)
 
 
-def build_next(file: Loader) -> Network:
-    return build(file, GroupedInputs)
-
-
 # Reading transformers' folders.
 
 _MTP_AND_VISION = ("mtp.", "visual.", "vision_tower.")
 _ROPE_SECTIONS = [11, 11, 10]
-_EXPERT_PARTS = {part: f"{part}_proj" for part in ("gate", "up", "down")}
 
 
 def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
@@ -203,7 +181,7 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
     settings |= _layer_settings(config, layers) | _feed_forward_settings(config, architecture)
 
     is_tied = any(each.get("tie_word_embeddings", bool, False) for each in (outer, config))
-    tensors = tensor_names.of_decoder(checkpoint, is_tied)
+    tensors = translation.decoder_tensors(checkpoint, is_tied)
     translation.check_biases(config, "attention_bias", tensors, "self_attn.q_proj")
     mapping, offset = Translation(checkpoint.path, tensors), _norm_offset(tensors)
     mapping.embedding_and_head(offset)
@@ -217,11 +195,7 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
         else:
             _attention(mapping, block, f"{layer}.self_attn", offset)
         _feed_forward(mapping, block, f"{layer}.mlp", settings.get("expert_count", 0))
-    return dataclasses.replace(
-        checkpoint,
-        settings=Settings(config.path, settings),
-        tensors=mapping.finish(*_MTP_AND_VISION),
-    )
+    return checkpoint.translated(settings, mapping.finish(*_MTP_AND_VISION))
 
 
 def _norm_offset(tensors: Tensors) -> int:
@@ -320,8 +294,7 @@ def _feed_forward(mapping: Translation, block: str, source: str, experts: int) -
     if not experts:
         mapping.swiglu(block, source)
         return
-    mapping.vector(f"{block}.ffn_gate_inp.weight", f"{source}.gate.weight")
-    mapping.experts(block, f"{source}.experts", experts, _EXPERT_PARTS)
+    mapping.experts(block, source, experts, ("gate_proj", "up_proj", "down_proj"))
     mapping.vector(f"{block}.ffn_gate_inp_shexp.weight", f"{source}.shared_expert_gate.weight")
     mapping.swiglu(block, f"{source}.shared_expert", "_shexp")
 
@@ -394,7 +367,7 @@ def from_gguf(checkpoint: Checkpoint) -> Checkpoint:
     settings = checkpoint.settings
     own = {name: x for name, x in checkpoint.tensors.items() if not name.startswith(_BUNDLED)}
     tensors: Tensors = {}
-    for name, tensor in tensor_names.renamed(own, [(r"\.ssm_dt$", ".ssm_dt.bias")]).items():
+    for name, tensor in translation.renamed(own, [(r"\.ssm_dt$", ".ssm_dt.bias")]).items():
         for key, part in _split_joined(settings, name, tensor).items():
             if tensors.setdefault(key, part) is not part:
                 raise part.error(f"has the same place as {tensors[key].name!r}")
@@ -407,11 +380,10 @@ def _split_joined(settings: Settings, name: str, tensor: StoredTensor) -> Tensor
     joined = re.fullmatch(r"(blk\.\d+)\.(attn_qkv_gate|ssm_beta_alpha)\.weight", name)
     if joined is None:
         return {name: tensor}
-    heads, size = settings.size("ssm.time_step_rank"), settings.size("ssm.state_size")
-    channels = (2 * settings.size("ssm.group_count") + heads) * size
-    rows = {"ssm_beta": heads, "ssm_alpha": heads}
+    sizes = DeltaSizes(settings)
+    rows = {"ssm_beta": sizes.heads, "ssm_alpha": sizes.heads}
     if joined[2] == "attn_qkv_gate":
-        rows = {"attn_qkv": channels, "attn_gate": heads * size}
+        rows = {"attn_qkv": sizes.qkv_width, "attn_gate": sizes.value_width}
     total = sum(rows.values())
     if tensor.shape[:-1] != (total,):
         raise tensor.error(f"has shape {tensor.shape}, but the settings call for {total} rows")
@@ -448,9 +420,10 @@ def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
     return {key: _four(settings.get(key, list, _ROPE_SECTIONS))}
 
 
+_build_next = functools.partial(build, inputs=GroupedInputs)
 _variant = functools.partial(Architecture, from_transformers=from_transformers, from_gguf=from_gguf)
 ARCHITECTURES = [
     _variant("qwen35", build, model_types=("qwen3_5", "qwen3_5_text"), export=export),
     _variant("qwen35moe", build, model_types=("qwen3_5_moe", "qwen3_5_moe_text"), export=export),
-    _variant("qwen3next", build_next, model_types=("qwen3_next",), export=lambda *_: {}),
+    _variant("qwen3next", _build_next, model_types=("qwen3_next",), export=lambda *_: {}),
 ]

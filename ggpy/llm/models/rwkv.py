@@ -1,14 +1,14 @@
-"""What RWKV 4 to 7 share: their layers, and their tensor names in each format.
+"""RWKV 4 to 7: layers that mix over time and then over channels. The time mixes differ.
 
-Each version's file adds its time mix. Versions 6 and 7 are translated to the layout of llama.cpp's
-converter. Versions 4 and 5, which it lacks, follow version 6, but keep their decay and bonus in
-the form that their recurrences take.
+Versions 6 and 7 are translated to the layout of llama.cpp's converter. It lacks 4 and 5, which
+follow 6, but keep their decay and bonus in the form that their recurrences take.
 """
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,13 @@ from ggpy.formats.encodings import FLOATS, float_view, to_f32
 from ggpy.formats.settings import Settings
 from ggpy.formats.tensors import StoredTensor, Tensors, tensor_error
 from ggpy.llm.checkpoint.base import Checkpoint
-from ggpy.llm.checkpoint.tensor_names import WRAPPERS, renamed
-from ggpy.llm.layers.architecture import Architecture, Build
+from ggpy.llm.checkpoint.translation import WRAPPERS, renamed
+from ggpy.llm.layers.architecture import Architecture
 from ggpy.llm.layers.batch import Batch
-from ggpy.llm.layers.blocks import Embedding, LayerNorm, Linear
+from ggpy.llm.layers.blocks import Embedding, LayerNorm, Linear, merge_heads, split_heads
+from ggpy.llm.layers.decoder import refuse_variants
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.layers.variants import refuse_variants
-
-TimeMix = Callable[[Tensor, Tensor, Batch], Tensor]
-"""Takes `x`, and `x` one token earlier."""
 
 HEAD_EPS = 64e-5
 
@@ -53,6 +50,10 @@ def read_mixes(file: Loader, name: str, letters: str, width: int) -> list[Tensor
         return [file.vector(f"{name}_lerp_{letter}.weight", width) for letter in letters]
     packed = file.vector(f"{name}_lerp_fused.weight", len(letters), width)
     return [packed[index] for index in range(len(letters))]
+
+
+def read_projections(file: Loader, name: str, width: int) -> list[Linear]:
+    return [Linear(file, f"{name}_{x}", width, width) for x in ("receptance", "key", "value")]
 
 
 class LowRank:
@@ -88,23 +89,153 @@ class ChannelMix:
         return out * gg.sigmoid(self.receptance(lerp(x, previous, self.mixes[1])))
 
 
+class TimeMix4:
+    """RWKV-4 "Dove": each channel averages its past values, weighted by key and age."""
+
+    def __init__(self, file: Loader, name: str) -> None:
+        width = file.settings.size("embedding_length")
+        self.state = file.state(f"{name}_state", 3, width)
+        self.mixes = read_mixes(file, name, "kvr", width)
+        self.receptance, self.key, self.value = read_projections(file, name, width)
+        self.bonus = file.vector(f"{name}_first.weight", width)
+        self.log_decay = file.vector(f"{name}_decay.weight", width)
+        self.output = Linear(file, f"{name}_output", width, width)
+
+    def __call__(self, x: Tensor, previous: Tensor, batch: Batch) -> Tensor:
+        xk, xv, xr = (lerp(x, previous, mix) for mix in self.mixes)
+        k, v, r = self.key(xk), self.value(xv), gg.sigmoid(self.receptance(xr))
+        average = batch.recur(self.state, gg.rwkv_wkv4, k, v, self.bonus, self.log_decay)
+        return self.output(r * average)
+
+
+class Heads:
+    """What versions 5 and 6 share: the recurrence, from the mixed inputs to the output."""
+
+    def __init__(self, file: Loader, name: str, gated: bool) -> None:
+        heads, size = read_heads(file)
+        width, eps = heads * size, file.settings.positive("wkv.head_norm_epsilon", HEAD_EPS)
+        self.size = size
+        self.state = file.state(f"{name}_state", heads, size, size)
+        self.receptance, self.key, self.value = read_projections(file, name, width)
+        self.gate = Linear(file, f"{name}_gate", width, width) if gated else None
+        self.bonus = file.vector(f"{name}_first.weight", heads, size)
+        self.norm = LayerNorm(file, f"{name}_ln", heads, size, eps=eps)
+        self.output = Linear(file, f"{name}_output", width, width)
+
+    def __call__(self, w: Tensor, mixed: list[Tensor], batch: Batch) -> Tensor:
+        """`mixed` holds the inputs of the key, the value, the receptance and perhaps the gate."""
+        k, v, r = self.key(mixed[0]), self.value(mixed[1]), self.receptance(mixed[2])
+        k, v, r, w = (split_heads(each, self.size) for each in (k, v, r, w))
+        out = merge_heads(self.norm(batch.recur(self.state, gg.rwkv_wkv6, k, v, r, self.bonus, w)))
+        return self.output(out * gg.silu(self.gate(mixed[3])) if self.gate else out)
+
+
+class TimeMix5:
+    """RWKV-5 "Eagle": heads with a matrix of state, and a fixed decay. Version 5.2 adds a gate."""
+
+    def __init__(self, file: Loader, name: str) -> None:
+        width, gated = file.settings.size("embedding_length"), f"{name}_gate.weight" in file
+        self.mixes = read_mixes(file, name, "kvrg" if gated else "kvr", width)
+        self.decay = file.vector(f"{name}_decay.weight", width)
+        self.heads = Heads(file, name, gated)
+
+    def __call__(self, x: Tensor, previous: Tensor, batch: Batch) -> Tensor:
+        mixed = [lerp(x, previous, mix) for mix in self.mixes]
+        return self.heads(gg.repeat(self.decay, x.shape), mixed, batch)
+
+
+class TimeMix6:
+    """RWKV-6 "Finch": version 5, with a decay and mixes that depend on the token."""
+
+    def __init__(self, file: Loader, name: str) -> None:
+        width = file.settings.size("embedding_length")
+        self.rank = file.settings.size("time_mix_extra_dim")
+        self.first_mix = file.vector(f"{name}_lerp_x.weight", width)
+        self.mixes = read_mixes(file, name, "wkvrg", width)
+        self.mix_down = Linear(file, f"{name}_w1", width, 5 * self.rank)
+        self.mix_up = file.matrix(f"{name}_w2.weight", 5, width, self.rank)
+        self.decay = LowRank(file, f"{name}_decay_w", width, gg.tanh)
+        self.decay_bias = file.vector(f"{name}_decay.weight", width)
+        self.heads = Heads(file, name, gated=True)
+
+    def __call__(self, x: Tensor, previous: Tensor, batch: Batch) -> Tensor:
+        low = gg.tanh(self.mix_down(lerp(x, previous, self.first_mix)))
+        offsets = gg.mul_mat(self.mix_up, low.reshape(-1, 5, self.rank).transpose(1, 0, 2))
+        xw, *mixed = (
+            lerp(x, previous, offsets[index].reshape(x.shape) + mix)
+            for index, mix in enumerate(self.mixes)
+        )
+        w = gg.exp(-gg.exp(self.decay(xw) + self.decay_bias))
+        return self.heads(w, mixed, batch)
+
+
+class TimeMix7:
+    """RWKV-7 "Goose": a generalised delta rule over time."""
+
+    def __init__(self, file: Loader, name: str) -> None:
+        heads, size = read_heads(file)
+        width = heads * size
+        self.head_size = size
+        self.is_first = name.startswith("blk.0.")
+        self.state = file.state(f"{name}_state", heads, size, size)
+        self.mixes = read_mixes(file, name, "rwkvag", width)
+        self.receptance, self.key, self.value = read_projections(file, name, width)
+        self.decay = LowRank(file, f"{name}_w", width, gg.tanh)
+        self.decay_bias = file.vector(f"{name}_w0.weight", width)
+        self.rate = LowRank(file, f"{name}_a", width, None)
+        self.rate_bias = file.vector(f"{name}_a0.weight", width)
+        self.gate = LowRank(file, f"{name}_g", width, gg.sigmoid)
+        if self.is_first:  # its value is the one that the others mix in
+            for index in range(3):
+                file.skip(f"{name}_v{index}.weight")
+        else:
+            self.residual = LowRank(file, f"{name}_v", width, None)
+            self.residual_bias = file.vector(f"{name}_v0.weight", width)
+        self.k_k = file.vector(f"{name}_k_k.weight", width)
+        self.k_a = file.vector(f"{name}_k_a.weight", width)
+        self.r_k = file.vector(f"{name}_r_k.weight", heads, size)
+        self.norm = LayerNorm(file, f"{name}_ln", heads, size, eps=HEAD_EPS)
+        self.output = Linear(file, f"{name}_output", width, width)
+
+    def __call__(self, x: Tensor, previous: Tensor, batch: Batch) -> Tensor:
+        xr, xw, xk, xv, xa, xg = (lerp(x, previous, mix) for mix in self.mixes)
+
+        r = self.receptance(xr)
+        w = gg.exp(gg.sigmoid(self.decay(xw) + self.decay_bias) * -math.exp(-0.5))
+        k = self.key(xk)
+        v = self.value(xv)
+        a = gg.sigmoid(self.rate(xa) + self.rate_bias)  # the in-context learning rate
+        g = self.gate(xg)
+
+        if self.is_first:
+            batch.carried["first_value"] = v
+        else:
+            share = gg.sigmoid(self.residual(xv) + self.residual_bias)
+            v = lerp(v, batch.carried["first_value"], share)
+
+        removal_key = gg.l2_norm(split_heads(k * self.k_k, self.head_size), 1e-12)
+        adjustable = k * self.k_a
+        k = k + (a * adjustable - adjustable)
+
+        r, w, k, v, a = (split_heads(each, self.head_size) for each in (r, w, k, v, a))
+        out = batch.recur(self.state, gg.rwkv_wkv7, r, w, k, v, -removal_key, removal_key * a)
+        out = self.norm(out) + v * gg.sum_rows(k * r * self.r_k)
+        return self.output(merge_heads(out) * g)
+
+
+_TIME_MIXES: dict[int, type] = {4: TimeMix4, 5: TimeMix5, 6: TimeMix6, 7: TimeMix7}
+
+
 class Layer:
-    def __init__(
-        self,
-        file: Loader,
-        name: str,
-        time_mix: Callable[[Loader, str], TimeMix],
-        gated: bool,
-        halves: bool,
-    ) -> None:
+    def __init__(self, file: Loader, name: str, version: int, halves: bool) -> None:
         width = file.settings.size("embedding_length")
         # The states come in rwkv.cpp's order, so a flat state can pass between the two.
         self.channel_shift = file.state(f"{name}.channel_mix_shift", width)
         self.time_shift = file.state(f"{name}.time_mix_shift", width)
         self.time_norm = _norm(file, f"{name}.attn_norm")
-        self.time_mix = time_mix(file, f"{name}.time_mix")
+        self.time_mix = _TIME_MIXES[version](file, f"{name}.time_mix")
         self.channel_norm = _norm(file, f"{name}.attn_norm_2")
-        self.channel_mix = ChannelMix(file, f"{name}.channel_mix", width, gated)
+        self.channel_mix = ChannelMix(file, f"{name}.channel_mix", width, gated=version < 7)
         self.halves = halves
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -120,13 +251,9 @@ def _norm(file: Loader, name: str) -> LayerNorm:
     return LayerNorm(file, name, file.settings.size("embedding_length"), eps=eps)
 
 
-def network(
-    file: Loader,
-    time_mix: Callable[[Loader, str], TimeMix],
-    gated: bool = True,
-    halve_every: int = 0,
-) -> Network:
-    """`gated` is as in `ChannelMix`. The residual is halved after every `halve_every` layers."""
+def build(file: Loader, version: int) -> Network:
+    # Version 6's files may halve the residual every few layers.
+    halve_every = file.settings.get("rescale_every_n_layers", int, 0) if version == 6 else 0
     refuse_variants(file)
     file.settings.allow_only("token_shift_count", 2)
     file.settings.allow_only("rescale_every_n_layers", halve_every)
@@ -135,7 +262,7 @@ def network(
     layers = []
     for index in range(file.settings.size("block_count")):
         halves = halve_every > 0 and (index + 1) % halve_every == 0
-        layers.append(Layer(file, f"blk.{index}", time_mix, gated, halves))
+        layers.append(Layer(file, f"blk.{index}", version, halves))
     last_norm = _norm(file, "output_norm")
     output = Linear(file, "output", width, embedding.vocabulary)
     return Network(
@@ -184,7 +311,7 @@ _RANKS = {
 }
 
 
-def _version_of(tensors: Mapping[str, StoredTensor]) -> int | None:
+def _version_of(tensors: Tensors) -> int | None:
     return next((version for name, version in _VERSION_TENSORS.items() if name in tensors), None)
 
 
@@ -386,24 +513,24 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
             raise config.error(key, f"the tensors call for {settings[name]}")
     key = "norm_eps" if "norm_eps" in config else "layer_norm_epsilon"
     settings["attention.layer_norm_epsilon"] = config.positive(key, 1e-5)
-    return dataclasses.replace(
-        checkpoint,
-        architecture=found.architecture,
-        settings=Settings(config.path, settings),
-        tensors=found.tensors,
-        stop_tokens=checkpoint.stop_tokens | found.stop_tokens,
+    ends = checkpoint.stop_tokens | found.stop_tokens
+    return checkpoint.translated(
+        settings, found.tensors, architecture=found.architecture, stop_tokens=ends
     )
 
 
-def architecture(version: int, build: Build, model_type: str, exports: bool) -> Architecture:
+def _architecture(version: int, model_type: str) -> Architecture:
     return Architecture(
         f"rwkv{version}",
-        build,
+        functools.partial(build, version=version),
         model_types=(model_type,),
         from_transformers=from_transformers,
         recognises=lambda tensors: _version_of(tensors) == version,
         from_pth=from_pth,
         from_rwkv_cpp=from_rwkv_cpp,
-        export=(lambda *_: {}) if exports else None,
+        export=(lambda *_: {}) if version >= 6 else None,
         f32_matrices=tuple(f".time_mix_{x}.weight" for x in ("w1", "w2", "decay_w1", "decay_w2")),
     )
+
+
+ARCHITECTURES = list(map(_architecture, (4, 5, 6, 7), ("rwkv", "rwkv5", "rwkv6", "rwkv7")))
