@@ -3,7 +3,7 @@
 
     compile_scale.py -b cpu
 
-Times are of the processor, the best of three, with the kernels already compiled.
+Times are CPU time, the best of three, with the kernels already compiled.
 """
 
 import argparse

@@ -15,18 +15,19 @@ import random_gguf
 
 from ggpy import State, llm
 from ggpy.runtime import discovery
-from ggpy_tools.commands import bench, bench_compare
+from ggpy_tools.measure import comparison
+from ggpy_tools.measure.models import Case, tokens_per_second
 
 TESTS = {
-    "tg128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
-    "tg128x32": bench.Case(n_prompt=0, n_gen=128, sequences=32, n_depth=0),
-    "tg32x32": bench.Case(n_prompt=0, n_gen=32, sequences=32, n_depth=128),
-    "pp512": bench.Case(n_prompt=512, n_gen=0, sequences=1, n_depth=0),
-    "generate128": bench.Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
+    "tg128": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
+    "tg128x32": Case(n_prompt=0, n_gen=128, sequences=32, n_depth=0),
+    "tg32x32": Case(n_prompt=0, n_gen=32, sequences=32, n_depth=128),
+    "pp512": Case(n_prompt=512, n_gen=0, sequences=1, n_depth=0),
+    "generate128": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
 }
 CHECKED_STEPS = 4
 WARM_SECONDS = 0.5
-"""A card that has been idle takes a while to raise its clocks."""
+"""A GPU that has been idle takes a while to raise its clocks."""
 
 
 class Row(NamedTuple):
@@ -80,7 +81,7 @@ def limit(row: Row, state_bytes: int, bandwidth: float, flops: float) -> float:
     return tokens / max(moved / bandwidth, 2 * products / flops)
 
 
-def some_logits(model: llm.Model, case: bench.Case) -> np.ndarray:
+def some_logits(model: llm.Model, case: Case) -> np.ndarray:
     """From the plan that the case times."""
     random = np.random.default_rng(0)
     sequences = [model.sequence() for _ in range(case.sequences)]
@@ -93,7 +94,7 @@ def some_logits(model: llm.Model, case: bench.Case) -> np.ndarray:
 def speed(model: llm.Model, row: Row) -> float:
     case = TESTS[row.test]
     if row.test != "generate128":
-        return bench.tokens_a_second(model, case)
+        return tokens_per_second(model, case)
     tokens = model.generate_tokens([1], case.n_gen + 1, seed=0)
     next(tokens)
     start = time.perf_counter()
@@ -107,16 +108,16 @@ def timed(model: llm.Model, row: Row, repetitions: int, profile: bool) -> dict[s
     samples = [speed(model, row) for _ in range(repetitions)]
     case = TESTS[row.test]
     plan = model.plan(case.n_prompt or 1, case.sequences)
-    states = {x for step in plan.steps for x in step.span.inputs if isinstance(x, State)}
+    states = {x for each in plan.steps for x in each.span.inputs if isinstance(x, State)}
     result = {
         "median_ts": statistics.median(samples),
         "samples_ts": samples,
         "launched_steps": len(plan.steps),
-        "backends": sorted({step.backend for step in plan.steps}),
+        "backends": sorted({each.backend for each in plan.steps}),
         "pool_bytes": sum(x.nbytes for x in states),
         "state_bytes": model.sequence().state.nbytes,
     }
-    return result | ({"steps": bench_compare.step_times(plan, 5)} if profile else {})
+    return result | ({"steps": comparison.span_times(plan, 5)} if profile else {})
 
 
 def work(row: Row, path: str, backend: str, repetitions: int, check: bool, profile: bool) -> None:

@@ -13,7 +13,7 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy_tools import cli
-from ggpy_tools.commands import bench
+from ggpy_tools.measure import models
 from tests.llm import tiny
 
 COMMAND = [sys.executable, "-c", "from ggpy_tools.cli import main; main()"]
@@ -145,7 +145,7 @@ def test_an_endless_run_ends_quietly(tmp_path, ending):
 
 
 def test_bench_counts_every_token_of_every_sequence(ggpy, folder, monkeypatch):
-    monkeypatch.setattr(bench.time, "perf_counter", itertools.count().__next__)  # a second a run
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)  # a second a run
     flags = ["-p", "5,8", "-n", 4, "--sequences", "1,3", "-r", 2, "--no-fuse", "-o", "json"]
     results = json.loads(ggpy("bench", "-m", folder, *flags).out)
     assert [(r["test"], r["sequences"], r["samples_ts"]) for r in results] == [
@@ -161,11 +161,11 @@ def test_bench_starts_its_clock_with_every_sequence_at_the_depth(ggpy, folder, m
     sequences, lengths, make = [], [], llm.Sequence.__init__
 
     def clock():
-        lengths.append([len(x) for x in sequences if x._lease])
+        lengths.append([len(x) for x in sequences if x._data.handle])
         return len(lengths)
 
     monkeypatch.setattr(llm.Sequence, "__init__", lambda x, *a: make(x, *a) or sequences.append(x))
-    monkeypatch.setattr(bench, "time", types.SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(models, "time", types.SimpleNamespace(perf_counter=clock))
     flags = ["-p", 4, "-n", 2, "--sequences", 2, "--depth", "0,5", "-r", 1, "-o", "json"]
     results = json.loads(ggpy("bench", "-m", folder, *flags).out)
     assert [r["test"] for r in results] == ["pp4", "tg2", "pp4 @ d5", "tg2 @ d5"]

@@ -6,7 +6,7 @@ import pytest
 
 import ggpy as gg
 from ggpy_tools.cli import main
-from ggpy_tools.commands import measuring
+from ggpy_tools.measure import devices
 from tests.recurrences import Recurrence, forms_of
 
 SMALL = ["-b", "cpu", "--rules", "kda", "--heads", "2", "--size", "8"]
@@ -35,8 +35,8 @@ def given_times(monkeypatch):
     def times(trial, tokens):
         return {"recurrent": tokens * 1e-6, "chunked": 40e-6, "decomposed": 1.0}
 
-    monkeypatch.setattr(measuring.Trial, "times", times)
-    monkeypatch.setattr(measuring, "rates", lambda device, threads: device.rates)
+    monkeypatch.setattr(devices.Trial, "times", times)
+    monkeypatch.setattr(devices, "rates", lambda device, threads: device.rates)
 
 
 def stored(folder):
@@ -45,9 +45,9 @@ def stored(folder):
 
 
 def test_it_measures_every_form_and_plans_then_use_that(tune, folder, monkeypatch):
-    monkeypatch.setattr(measuring, "SAMPLE_SECONDS", 1e-4)
-    monkeypatch.setattr(measuring, "SECONDS", 0)
-    monkeypatch.setattr(measuring, "WIDTH", 64)
+    monkeypatch.setattr(devices, "SAMPLE_SECONDS", 1e-4)
+    monkeypatch.setattr(devices, "SECONDS", 0)
+    monkeypatch.setattr(devices, "WIDTH", 64)
     code, text = tune(*SMALL, "-p", "1,2")
     assert code == 0 and "kda, 2 heads of 8" in text and "crossover: " in text and "GB/s" in text
     (entry,) = stored(folder)["forms"]
@@ -89,7 +89,7 @@ def test_times_that_vary_get_a_notice(given_times, monkeypatch, capsys):
         trial.spreads.append(0.8)
         return {"recurrent": 1e-6}
 
-    monkeypatch.setattr(measuring.Trial, "times", noisy)
+    monkeypatch.setattr(devices.Trial, "times", noisy)
     with pytest.raises(SystemExit):
         main(["tune", *SMALL])
     assert "varied by 80%; measure again on an idle machine" in capsys.readouterr().err

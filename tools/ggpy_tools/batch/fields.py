@@ -1,4 +1,4 @@
-"""What the fields of a row mean. None that would change its result is passed over in silence."""
+"""Reads a row's fields. A field that would change the result is either used or refused."""
 
 import contextlib
 import difflib

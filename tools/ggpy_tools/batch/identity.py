@@ -1,4 +1,4 @@
-"""What a job's model and tokenizer are, wherever their files lie."""
+"""Identifies a job's model and tokenizer by their contents, so that their files may move."""
 
 import functools
 import hashlib

@@ -1,9 +1,9 @@
-"""What a batch job is asked to do."""
+"""The settings of a batch job: those that decide its results, and those that may change."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ggpy_tools.commands import options
+from ggpy_tools.settings import SAMPLING_FLAGS, Precision, load_model
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -13,7 +13,7 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
-    """All that decides a row's result, and so must be the same when a job goes on."""
+    """All that decides a row's result, and so must be the same when a job resumes."""
 
     score: bool
     raw: bool
@@ -23,7 +23,7 @@ class Job:
     seed: int
     variables: dict[str, Any]  # the chat template's
     tokenizer: str | None
-    precision: options.Precision
+    precision: Precision
     context: int
 
     def flags(self) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class Job:
         if self.score:
             return flags
         sampling = {"repetition_penalty": 1.0, "repeat_last_n": -1} | self.sampling
-        flags |= {flag: sampling[name] for name, flag in options.SAMPLING_FLAGS.items()}
+        flags |= {flag: sampling[name] for name, flag in SAMPLING_FLAGS.items()}
         return flags | {"--n-predict": self.predict, "--seed": self.seed}
 
 
@@ -54,7 +54,7 @@ class Setup:
     parallel: int
 
     def load(self, job: Job) -> "llm.Model":
-        return options.load_model(
+        return load_model(
             self.source,
             self.backend,
             self.no_fuse,

@@ -1,4 +1,4 @@
-"""The results so far, in an SQLite file from which a killed job goes on."""
+"""The results so far, in an SQLite file from which a killed job resumes."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The finished results, as JSON Lines, CSV or Parquet."""
+"""Writes the finished results as JSON Lines, CSV or Parquet."""
 
 import contextlib
 import csv

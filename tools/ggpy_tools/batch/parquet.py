@@ -53,21 +53,21 @@ def without_nulls(value: Any) -> Any:
 
 def as_json(scalar: Any) -> Any:
     """A value that JSON can hold, with nothing lost."""
-    import pyarrow as arrow
+    import pyarrow
 
     if not scalar.is_valid:
         return None
-    if isinstance(scalar, arrow.DictionaryScalar):
+    if isinstance(scalar, pyarrow.DictionaryScalar):
         return as_json(scalar.value)
-    if isinstance(scalar, arrow.StructScalar):
+    if isinstance(scalar, pyarrow.StructScalar):
         return {name: as_json(each) for name, each in scalar.items()}
-    if isinstance(scalar, arrow.MapScalar):
+    if isinstance(scalar, pyarrow.MapScalar):
         return [[as_json(pair[0]), as_json(pair[1])] for pair in scalar.values]
-    if isinstance(scalar, arrow.ListScalar):
+    if isinstance(scalar, pyarrow.ListScalar):
         return list(map(as_json, scalar.values))
     try:
         is_fine = getattr(scalar.type, "unit", None) == "ns" and scalar.value % 1000
-        value = scalar.cast(arrow.string()).as_py() if is_fine else scalar.as_py()
+        value = scalar.cast(pyarrow.string()).as_py() if is_fine else scalar.as_py()
     except UnicodeDecodeError:
         value = scalar.as_buffer().to_pybytes()
     except (ValueError, OverflowError):  # a date that Python cannot hold

@@ -1,4 +1,4 @@
-"""From a request to token ids."""
+"""Turns a row's request into token ids, through the chat template if one applies."""
 
 import reprlib
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import ggpy as gg
 from ggpy.llm.tokenizer import Tokenizer
 from ggpy_tools.batch.fields import VARIABLES, Request
 from ggpy_tools.batch.job import Job
-from ggpy_tools.commands import options
+from ggpy_tools.settings import check_variables
 
 
 class Conversation(NamedTuple):
@@ -55,7 +55,7 @@ class Prompts:
             if unused := [*variables, *["system_prompt"] * (system is not None)]:
                 raise gg.Error(f"{unused[0]!r} needs a chat template, and this row uses none")
             return None
-        options.check_variables(variables)
+        check_variables(variables)
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         template = self._tokenizer().chat_template

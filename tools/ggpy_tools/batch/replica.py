@@ -1,4 +1,4 @@
-"""One copy of the model, working through requests."""
+"""One replica of the model, which runs requests with continuous batching."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Going on with progress of version 1: which of its rows would not come out the same today."""
+"""Resumes progress of version 1, and finds the rows whose results would differ today."""
 
 import functools
 import hashlib
@@ -11,24 +11,25 @@ from typing import Any
 
 import ggpy as gg
 from ggpy.llm.tokenizer.readers import search, tokenizer_json
+from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
 from ggpy_tools.batch.job import Job, Result
 from ggpy_tools.batch.journal import Journal
 from ggpy_tools.batch.prompts import Conversation, Prompts, is_ids
 from ggpy_tools.batch.rows import Rows
-from ggpy_tools.commands import options
+from ggpy_tools.settings import SAMPLING_FLAGS
 
 # What version 1 stored for a flag that was not given, whatever the model's files said.
 _DEFAULTS = {"--temp": 0.8, "--top-k": 40, "--top-p": 0.95, "--min-p": 0.05}
-_BLANK_LINE = re.compile(r"(^|\n)\s*\n|\n$")  # in a message, it ended an RWKV model's turn
+_BLANK_LINE = re.compile(r"(^|\n)\s*\n|\n$")  # in a message, it could end the turn early
 
 
 class Upgrade:
     def __init__(self, rows: Rows, files: ModelFiles, job: Job, given: dict[str, Any]) -> None:
         """`given` holds the sampling flags of the command line."""
         self._rows, self._files, self._job = rows, files, job
-        self._given = {options.SAMPLING_FLAGS[name]: value for name, value in given.items()}
+        self._given = {SAMPLING_FLAGS[name]: value for name, value in given.items()}
         self._prompts = Prompts(job, lambda: files.tokenizer)
 
     def changed_lines(
@@ -60,10 +61,12 @@ class Upgrade:
         unused = (*_DEFAULTS, "--n-predict", "--seed") if self._job.score else ()
         check_same({x: stored[x] for x in stored if x not in (*unused, "tokenizer")}, then)
         # More of a tokenizer's files is read now, so only its tokens tell whether it is another.
-        # RWKV's files may even name more tokens.
+        # The files beside a vocabulary in a text file may even name more tokens.
         is_same = stored["tokenizer"].get("tokens") in (None, ours["tokenizer"].get("tokens"))
-        if not is_same and not self._files.checkpoint.architecture.startswith("rwkv"):
-            raise AnotherJobError("another tokenizer")
+        if not is_same:
+            found = search.find(self._files.checkpoint, self._job.tokenizer)
+            if not isinstance(found, Vocabulary) or found.path.suffix.lower() != ".txt":
+                raise AnotherJobError("another tokenizer")
 
     def _asked(self, row: dict[str, Any] | str) -> tuple[Any, Any]:
         """The prompt and the completion, as version 1 found them."""

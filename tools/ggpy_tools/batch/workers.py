@@ -22,8 +22,8 @@ from ggpy_cpu.runtime.cores import physical_cores
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.job import Job, Setup
 from ggpy_tools.batch.replica import Finished, Replica
-from ggpy_tools.commands import options
 from ggpy_tools.console.signals import restoring_handlers
+from ggpy_tools.settings import backends
 
 _log = logging.getLogger("ggpy.batch")
 
@@ -49,7 +49,7 @@ def share_out(
     """By default a worker for each GPU, or else for each node. `nodes` are Ray's resources."""
     if gpus is None:
         has_gpus = any(node.get("GPU") for node in nodes)
-        gpus = int(has_gpus and cluster.may_use_gpus(options.backends(setup.backend)))
+        gpus = int(has_gpus and cluster.may_use_gpus(backends(setup.backend)))
 
     def room(cpus: int) -> int:
         most = (node.get("CPU", 0) // cpus for node in nodes)

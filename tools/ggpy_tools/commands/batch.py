@@ -19,6 +19,7 @@ from ggpy_tools.commands import options
 from ggpy_tools.console import inputs
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.console.terminal import say
+from ggpy_tools.settings import Precision
 
 SOME_ROWS_BAD = 3  # the exit status
 
@@ -32,7 +33,7 @@ def batch(
     target: Annotated[
         Path | None,
         Option(
-            "-o", "--output", help="A .jsonl, .csv or .parquet file, with which a job can go on."
+            "-o", "--output", help="A .jsonl, .csv or .parquet file, with which a job can resume."
         ),
     ] = None,
     score: Annotated[bool, Option("--score", help="Give log-probabilities, not text.")] = False,
@@ -62,11 +63,11 @@ def batch(
     tokenizer: options.TokenizerOption = None,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = options.Precision.FAST,
+    precision: options.PrecisionOption = Precision.FAST,
     threads: options.ThreadsOption = None,
     context: options.ContextOption = 0,
 ) -> None:
-    """Generate or score every row of a file. Run it again to go on after it was killed."""
+    """Generate or score every row of a file. Run it again to resume after it was killed."""
     from ggpy_tools.batch import output
     from ggpy_tools.batch.identity import ModelFiles
     from ggpy_tools.batch.journal import open_journal

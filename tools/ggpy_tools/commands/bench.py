@@ -1,45 +1,28 @@
-"""`ggpy bench`: prompt processing and token generation, timed as llama-bench times them."""
+"""`ggpy bench`: prefill and decode speed, in the tests and formats of llama-bench."""
 
-import contextlib
 import csv
 import enum
 import json
-import random
 import re
 import statistics
 import sys
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 import ggpy as gg
-from ggpy_tools.commands import bench_compare, options
+from ggpy_tools.commands import options
 from ggpy_tools.console.progress import Progress
-
-if TYPE_CHECKING:
-    from ggpy import llm
+from ggpy_tools.measure import comparison
+from ggpy_tools.measure.models import Case, tokens_per_second
+from ggpy_tools.settings import Precision, load_model
 
 
 class Output(enum.StrEnum):
     MD = "md"
     JSON = "json"
     CSV = "csv"
-
-
-class Case(NamedTuple):
-    """Either a prompt in one feed, or tokens one at a time for each of some sequences."""
-
-    n_prompt: int
-    n_gen: int
-    sequences: int
-    n_depth: int  # tokens that each sequence holds beforehand
-
-    @property
-    def name(self) -> str:
-        test = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
-        return f"{test} @ d{self.n_depth}" if self.n_depth else test
 
 
 def bench(
@@ -55,13 +38,13 @@ def bench(
     ] = "0",
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
     output: Annotated[Output, Option("-o", "--output", help="The table's format.")] = Output.MD,
-    profile: Annotated[bool, Option("--profile", help="Add each step's time to the JSON.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Add each span's time to the JSON.")] = False,
     compare: Annotated[
         tuple[Path, Path] | None, Option(help="Time nothing, but compare two runs' JSON files.")
     ] = None,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = options.Precision.FAST,
+    precision: options.PrecisionOption = Precision.FAST,
     threads: options.ThreadsOption = None,
     budget: options.BudgetOption = None,
     pin: options.PinOption = None,
@@ -69,11 +52,11 @@ def bench(
     address: options.RayOption = None,
     context: options.ContextOption = 0,
 ) -> None:
-    """Measure tokens a second, for prompts (pp) and for generation (tg)."""
+    """Measure tokens a second, for prefill (pp) and for decode (tg)."""
     if compare and source is None:
         used = {"compare", "output"} if output is Output.MD else {"compare"}
         options.refuse_flags(command, "--compare", *(command.params.keys() - used))
-        return _print_table(bench_compare.compare(*compare))
+        return _print_table(comparison.compare(*compare))
     if compare or source is None:
         raise gg.Error("give either a model with -m, or two files with --compare")
     if profile and output is not Output.JSON:
@@ -94,7 +77,7 @@ def bench(
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = options.load_model(
+            model = load_model(
                 source,
                 backend,
                 no_fuse,
@@ -109,15 +92,15 @@ def bench(
             raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")
         for case in cases:
             with progress.doing(f"warming up {case.name}"):
-                tokens_a_second(model, case)
+                tokens_per_second(model, case)
                 plan = model.plan(case.n_prompt or 1, case.sequences)
             # No spinner here: its thread would take a core from the model.
-            samples = [tokens_a_second(model, case) for _ in range(repetitions)]
+            samples = [tokens_per_second(model, case) for _ in range(repetitions)]
             results.append(
                 {
-                    "format": bench_compare.FORMAT,
+                    "format": comparison.FORMAT,
                     "model_filename": source,
-                    "backend": ",".join(sorted({step.backend for step in plan.steps})),
+                    "backend": ",".join(sorted({each.backend for each in plan.steps})),
                     "n_threads": threads,
                     "fused": not no_fuse,
                     "precision": precision.value,
@@ -131,7 +114,7 @@ def bench(
             )
             if profile:
                 plan = model.plan(case.n_prompt or 1, case.sequences)
-                results[-1]["steps"] = bench_compare.step_times(plan, 2 * repetitions)
+                results[-1]["steps"] = comparison.span_times(plan, 2 * repetitions)
     {Output.MD: _print_markdown, Output.JSON: _print_json, Output.CSV: _print_csv}[output](results)
 
 
@@ -139,31 +122,6 @@ def _sizes(flag: str, text: str, least: int = 1) -> list[int]:
     if not re.fullmatch(r" *[0-9]{1,7} *(, *[0-9]{1,7} *)*", text):
         raise gg.Error(f"{flag}: expected sizes below ten million, as in 64,512; got {text!r}")
     return [size for size in map(int, text.split(",")) if size >= least]
-
-
-def tokens_a_second(model: "llm.Model", case: Case) -> float:
-    """From new sequences, with the logits on the host after every step."""
-    tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
-    with contextlib.ExitStack() as stack:
-        sequences = [stack.enter_context(model.sequence())]
-        earlier = random.Random(1).choices(range(model.vocabulary), k=case.n_depth)
-        if len(earlier) > 1:
-            sequences[0].feed(earlier[:-1], logits=False)
-        sequences += [stack.enter_context(sequences[0].fork()) for _ in range(case.sequences - 1)]
-        if earlier:  # fetching these logits waits for the device to finish all that
-            model.step(dict.fromkeys(sequences, earlier[-1]))
-        start = time.perf_counter()
-        if case.n_prompt:
-            sequences[0].feed(tokens)
-        elif case.sequences == 1:
-            for token in tokens:
-                sequences[0].feed([token])
-        else:
-            for index in range(case.n_gen):
-                # Different tokens for each, or they would all read the same rows.
-                batch = {each: tokens[(index + n) % case.n_gen] for n, each in enumerate(sequences)}
-                model.step(batch)
-        return len(tokens) * case.sequences / (time.perf_counter() - start)
 
 
 def _print_markdown(results: list[dict[str, Any]]) -> None:

@@ -11,6 +11,7 @@ from ggpy_tools.commands import options
 from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.pages.plan import plan_page
+from ggpy_tools.settings import Precision, load_model
 
 
 def explain(
@@ -21,7 +22,7 @@ def explain(
     sequences: Annotated[int, Option(min=1, help="Sequences in the step.")] = 1,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = options.Precision.FAST,
+    precision: options.PrecisionOption = Precision.FAST,
     threads: options.ThreadsOption = None,
     budget: options.BudgetOption = None,
     pin: options.PinOption = None,
@@ -44,7 +45,7 @@ def explain(
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = options.load_model(
+            model = load_model(
                 source, backend, no_fuse, precision, threads, context, sequences=sequences, **split
             )
         with progress.doing("planning"):

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import ggpy as gg
 from ggpy.runtime import discovery
-from ggpy_tools.commands import options, testops
+from ggpy_tools.commands import options
 from ggpy_tools.console.progress import Progress
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ggpy_tools.matrix.table import Column
 
 MODEL_STEPS = (1, 64)
-"""The tokens of the steps that `--model` plans: decoding, and a prompt."""
+"""The tokens of the steps that `--model` plans: decode and prefill."""
 
 
 class Output(enum.StrEnum):
@@ -46,16 +46,17 @@ def ops(
     only: Annotated[
         str | None, Option("--ops", help="Only these ops and patterns, by commas, or regexes.")
     ] = None,
-    jobs: testops.JobsOption = 1,
+    jobs: options.JobsOption = 1,
     no_fuse: Annotated[bool, Option("--no-fuse", help="Leave the patterns out.")] = False,
 ) -> None:
     """Show which ops and patterns each backend supports, and the reason for each gap."""
+    from ggpy_tools.conformance import selection
     from ggpy_tools.matrix import formats, merging
     from ggpy_tools.matrix.table import Matrix
 
     installed = gg.backends() if verify else list(discovery.backend_classes())
     names = list(dict.fromkeys(map(str.strip, backend.split(",")))) if backend else installed
-    classes = {name: testops.class_of(name) for name in names}
+    classes = {name: selection.class_of(name) for name in names}
     if model is not None:
         if files or verify or only or output is not Output.CONSOLE:
             raise typer.BadParameter("--model takes no files, --verify, --ops or --output")
@@ -64,7 +65,7 @@ def ops(
     if not verify:
         options.refuse_flags(command, "a matrix without --verify", "jobs")
     foreign = [(merging.read_columns(path), path) for path in files or []]
-    cases = testops.chosen_cases(names, testops.Mode.TEST, only, None, not no_fuse)
+    cases = selection.chosen_cases(names, "test", only, None, not no_fuse)
     columns, failed = _columns(names, cases, verify, not no_fuse, jobs)
     if only:
         asked = {case.subject.name for case in cases}
@@ -80,18 +81,19 @@ def _columns(
     names: list[str], cases: list["Case"], verify: bool, fuse: bool, jobs: int
 ) -> tuple[list["Column"], bool]:
     """A column for each backend, and whether any case failed."""
+    from ggpy_tools.conformance import selection
     from ggpy_tools.conformance.workers import Settings
     from ggpy_tools.matrix.table import column_of
 
-    mode = testops.Mode.TEST if verify else testops.Mode.SUPPORT
+    mode = "test" if verify else "support"
     for name in names if verify else ():
         discovery.backend(name)  # a missing device is an error before anything has run
     columns, failed = [], False
     with Progress() as progress:
         for name in names:
-            settings = testops.shared_among(Settings(name, mode.value, fuse=fuse), jobs)
+            settings = selection.shared_among(Settings(name, mode, fuse=fuse), jobs)
             with progress.doing(f"{'testing' if verify else 'asking'} {name}"):
-                results = list(testops.results(cases, settings, jobs))
+                results = list(selection.results(cases, settings, jobs))
             columns.append(column_of(name, results))
             failed |= any(result.failed for result in results)
     return columns, failed

@@ -1,29 +1,21 @@
-"""The options that the commands share, and the model that they describe."""
+"""The flags that the commands share, and their checks."""
 
-import enum
 import json
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import BadParameter, Context, Option
 
-import ggpy as gg
-
-if TYPE_CHECKING:
-    from ggpy import llm
-
-
-class Precision(enum.StrEnum):
-    FAST = "fast"
-    EXACT = "exact"
-
+from ggpy_tools.settings import SAMPLING_FLAGS, Precision, check_variables
 
 ModelOption = Annotated[
     str, Option("-m", "--model", help="A GGUF or rwkv.cpp file, a folder, or a Hugging Face name.")
 ]
 TokenizerOption = Annotated[
     str | None,
-    Option(help="A tokenizer.json, RWKV vocabulary or GGUF file, a folder or a Hugging Face name."),
+    Option(
+        help="A tokenizer.json, World vocabulary or GGUF file, a folder or a Hugging Face name."
+    ),
 ]
 BackendOption = Annotated[
     str | None,
@@ -33,7 +25,7 @@ BackendOption = Annotated[
         help="One of `ggpy devices`, or several, as in cuda,cpu. By default, the best.",
     ),
 ]
-NoFuseOption = Annotated[bool, Option("--no-fuse", help="Run one step for each op.")]
+NoFuseOption = Annotated[bool, Option("--no-fuse", help="Run each op as a span of its own.")]
 PrecisionOption = Annotated[Precision, Option(help="exact rounds nothing below F32.")]
 ThreadsOption = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
 ContextOption = Annotated[
@@ -49,6 +41,7 @@ StagesOption = Annotated[int | None, Option(min=1, help="Split the model among R
 RayOption = Annotated[
     str | None, Option("--ray", help="A Ray cluster's host:port, or 'local' to start one.")
 ]
+JobsOption = Annotated[int, Option("-j", "--jobs", min=1, max=256, help="Processes that test.")]
 SystemOption = Annotated[str | None, Option("--system-prompt", help="A system message.")]
 RawOption = Annotated[bool, Option("--raw", help="Skip the chat template.")]
 PredictOption = Annotated[
@@ -72,15 +65,6 @@ VariablesOption = Annotated[
 ]
 SeedOption = Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")]
 
-SAMPLING_FLAGS = {
-    "temperature": "--temp",
-    "top_k": "--top-k",
-    "top_p": "--top-p",
-    "min_p": "--min-p",
-    "repetition_penalty": "--repeat-penalty",
-    "repeat_last_n": "--repeat-last-n",
-}
-
 
 def sampling(command: Context) -> dict[str, Any]:
     """The sampling flags that were given, checked, as options of `Sampler`."""
@@ -102,11 +86,6 @@ def template_variables(flag: str | None) -> dict[str, Any]:
     return variables
 
 
-def check_variables(variables: dict[str, Any]) -> None:
-    if taken := sorted(variables.keys() & {"messages", "reply", "self"}):
-        raise gg.Error(f"chat_template_kwargs: {taken[0]!r} cannot be set")
-
-
 def given_flags(command: Context) -> dict[str, str]:
     """The longest name of each flag on the command line, by its parameter."""
     sources = {x: command.get_parameter_source(x.name or "") for x in command.command.params}
@@ -121,10 +100,6 @@ def refuse_flags(command: Context, mode: str, *unused: str) -> None:
     """Refuse these parameters' flags, which `mode` would otherwise ignore."""
     if flags := [flag for name, flag in given_flags(command).items() if name in unused]:
         raise BadParameter(f"{mode} has no use for {', '.join(flags)}")
-
-
-def backends(flag: str | None) -> list[str] | str | None:
-    return flag.split(",") if flag and "," in flag else flag
 
 
 def splitting(
@@ -147,27 +122,3 @@ def splitting(
         if pinned.setdefault(glob, backend) != backend:
             raise BadParameter(f"--pin: {glob!r} is given two backends")
     return {"budgets": sizes, "pin": pinned, "stages": stages, "cluster": address}
-
-
-def load_model(
-    source: str,
-    backend: str | None,
-    no_fuse: bool,
-    precision: Precision,
-    threads: int | None,
-    context: int,
-    tokenizer: str | None = None,
-    **more: Any,
-) -> "llm.Model":
-    from ggpy import llm
-
-    return llm.load(
-        source,
-        backends(backend),
-        context=context or None,
-        tokenizer=tokenizer,
-        fuse=not no_fuse,
-        precision=precision.value,
-        threads=threads,
-        **more,
-    )

@@ -19,6 +19,7 @@ from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.perplexity import scores
 from ggpy_tools.perplexity.scores import Divergence, Estimate
+from ggpy_tools.settings import Precision, load_model
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -51,16 +52,14 @@ def perplexity(
     ] = None,
     base_source: Annotated[str | None, Option("--base-model", help="The base's model.")] = None,
     base_backend: Annotated[str | None, Option(help="The base's backend.")] = None,
-    base_precision: Annotated[
-        options.Precision | None, Option(help="The base's precision.")
-    ] = None,
+    base_precision: Annotated[Precision | None, Option(help="The base's precision.")] = None,
     base_fuse: Annotated[
         bool | None, Option("--base-fuse/--base-no-fuse", help="Whether the base fuses.")
     ] = None,
     tokenizer: options.TokenizerOption = None,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = options.Precision.FAST,
+    precision: options.PrecisionOption = Precision.FAST,
     threads: options.ThreadsOption = None,
     budget: options.BudgetOption = None,
     pin: options.PinOption = None,
@@ -92,7 +91,7 @@ def perplexity(
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress, contextlib.ExitStack() as stack:
         with progress.doing(f"loading {source}"):
-            model = options.load_model(
+            model = load_model(
                 source, backend, no_fuse, precision, threads, context, tokenizer, **split
             )
             start_token = model.tokenizer.start_token
@@ -109,7 +108,7 @@ def perplexity(
             if differs or (compare and not saved):
                 if base_fuse is None:
                     base_fuse = not no_fuse if differs else no_fuse
-                other = options.load_model(
+                other = load_model(
                     base_source or source,
                     base_backend or backend,
                     not base_fuse,

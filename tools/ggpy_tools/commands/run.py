@@ -13,6 +13,7 @@ from ggpy.wording import counted
 from ggpy_tools.commands import options
 from ggpy_tools.console import inputs
 from ggpy_tools.console.progress import Progress
+from ggpy_tools.settings import Precision, load_model
 
 
 def run(
@@ -36,7 +37,7 @@ def run(
     tokenizer: options.TokenizerOption = None,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = options.Precision.FAST,
+    precision: options.PrecisionOption = Precision.FAST,
     threads: options.ThreadsOption = None,
     budget: options.BudgetOption = None,
     pin: options.PinOption = None,
@@ -50,7 +51,7 @@ def run(
     split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = options.load_model(
+            model = load_model(
                 source, backend, no_fuse, precision, threads, context, tokenizer, **split
             )
             if model.tokenizer.chat_template is not None and not raw:
@@ -94,7 +95,7 @@ def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
 
 
 def _speeds(prompt_size: int, times: list[float]) -> str:
-    """The first token comes out of the prompt's step, and the second waits for its plan."""
+    """The first token comes from the prefill, and the second waits for the decode plan."""
     written = len(times) - 1
     prompt = f"prompt: {counted(prompt_size, 'token')}"
     reply = f"generated: {counted(written, 'token')}"

@@ -1,4 +1,4 @@
-"""`ggpy tune`: measure a device, so that the scheduler chooses by what it really does."""
+"""`ggpy tune`: measure a device, so that the scheduler chooses by measured times."""
 
 import math
 import statistics
@@ -12,10 +12,11 @@ from typer import Option
 import ggpy as gg
 from ggpy.runtime import discovery, tuning
 from ggpy.runtime.tuning import Curves, Point
-from ggpy_tools.commands import measuring
-from ggpy_tools.commands.measuring import RULES, Shape, Trial
-from ggpy_tools.commands.options import Precision, PrecisionOption, ThreadsOption
+from ggpy_tools.commands.options import PrecisionOption, ThreadsOption
 from ggpy_tools.console.progress import Progress
+from ggpy_tools.measure import devices
+from ggpy_tools.measure.devices import RULES, Shape, Trial
+from ggpy_tools.settings import Precision
 
 TOKENS = "1,4,8,16,32,64,512,4096"
 CHECKED_TOKENS = "1,8,64,512,4096"
@@ -37,7 +38,7 @@ def tune(
     sequences: Annotated[int, Option(min=1, help="Sequences in a step.")] = 1,
     heads: Annotated[int, Option(min=1, help="Heads of state.")] = 32,
     size: Annotated[
-        int | None, Option(min=1, help="A head's size. By default 128, or 64 for RWKV.")
+        int | None, Option(min=1, help="A head's size. By default 128, or 64 for a wkv rule.")
     ] = None,
     precision: PrecisionOption = Precision.FAST,
     threads: ThreadsOption = None,
@@ -86,13 +87,13 @@ def _tune(
 ) -> None:
     known = dict(tuning.load(device).curves)
     with shown.doing("measuring the rates"):
-        rates = measuring.rates(device, threads)
+        rates = devices.rates(device, threads)
     print(
-        f"a step {rates.launch * 1e6:.2f} us, memory {rates.bandwidth / 1e9:,.0f} GB/s, "
+        f"a launch {rates.launch * 1e6:.2f} us, memory {rates.bandwidth / 1e9:,.0f} GB/s, "
         f"arithmetic {rates.flops / 1e9:,.0f} GFLOP/s, matmuls {rates.matmul_flops / 1e9:,.0f}"
     )
     with shown.doing("measuring the matmul tiles"):
-        tiles = measuring.tile_flops(device, threads)
+        tiles = devices.tile_flops(device, threads)
     if tiles:
         print(
             "tiles, in GFLOP/s:", ", ".join(f"{x} {rate / 1e9:,.0f}" for x, rate in tiles.items())
@@ -125,7 +126,7 @@ def _show(trial: Trial, curves: Curves) -> None:
 
 
 def _crossovers(trial: Trial, counts: Sequence[int]) -> str:
-    """The numbers of tokens at which the scheduler now changes its mind."""
+    """The numbers of tokens at which the scheduler now changes its choice."""
     found = []
     for low, high in pairwise(counts):
         before = trial.chosen(low)

@@ -38,9 +38,9 @@ class Guarded(Forwarder):
         replay = self.original.record(tasks, buffers, options)
         spans = [task.span for task in tasks if isinstance(task, Run)]
         touched = (x for span in spans for x in span.inputs + span.outputs)
-        homes = {x: buffers(x) for x in touched if x.size and x.literal is None}
-        given = [buffer for x, buffer in homes.items() if x.kind is Kind.LEAF]
-        consts = [buffer for x, buffer in homes.items() if isinstance(x, Const)]
+        placed = {x: buffers(x) for x in touched if x.size and x.literal is None}
+        given = [buffer for x, buffer in placed.items() if x.kind is Kind.LEAF]
+        consts = [buffer for x, buffer in placed.items() if isinstance(x, Const)]
         written = [buffers(x) for span in spans for x in span.outputs]
         written += [task.destination for task in tasks if isinstance(task, Copy)]
 
@@ -53,7 +53,7 @@ class Guarded(Forwarder):
                 for part in _parts(whole, written):
                     changed[part] = False
                 if changed.any():
-                    self.faults.append(_described(whole, int(changed.argmax()), homes))
+                    self.faults.append(_described(whole, int(changed.argmax()), placed))
 
         return watched
 
@@ -73,9 +73,9 @@ def _parts(whole: Buffer, buffers: Iterable[Buffer]) -> Iterator[slice]:
             yield slice(start, start + buffer.nbytes)
 
 
-def _described(whole: Buffer, byte: int, homes: dict[gg.Tensor, Buffer]) -> str:
+def _described(whole: Buffer, byte: int, placed: dict[gg.Tensor, Buffer]) -> str:
     """What a change to this byte is, told by the nearest tensor."""
-    near = [(x, part) for x, buffer in homes.items() for part in _parts(whole, [buffer])]
+    near = [(x, part) for x, buffer in placed.items() for part in _parts(whole, [buffer])]
     if not near:
         return "it wrote to memory that it was not given"
     tensor, part = min(near, key=lambda pair: max(pair[1].start - byte, byte - pair[1].stop))

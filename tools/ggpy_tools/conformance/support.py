@@ -39,7 +39,7 @@ def compiled(case: Case, graph: Graph, backend: Any, fuse: bool = True, **option
 
 
 def fired(plan: gg.Plan, pattern: Pattern) -> bool:
-    return any(step.pattern == pattern.name for step in plan.steps)
+    return any(each.pattern == pattern.name for each in plan.steps)
 
 
 class Claims:
@@ -69,7 +69,7 @@ class Claims:
     def fallbacks(self, plan: gg.Plan) -> list[tuple[str, str]]:
         """Each op that a plan over `planners` took away from the backend, with the reason."""
         prefix = f"{self.name}: "
-        notes = [(step.ops[0], step.detour or "") for step in plan.steps]
+        notes = [(each.ops[0], each.detour or "") for each in plan.steps]
         return [(op, note.removeprefix(prefix)) for op, note in notes if note.startswith(prefix)]
 
     def _asked(self, case: Case) -> Claim:
@@ -82,9 +82,9 @@ class Claims:
         if case.pattern is None:
             if not _computes(case, graph):
                 return self._for_any_real_case(case)
-            whole = any(case.subject.name in step.ops for step in plan.steps)
+            whole = any(case.subject.name in each.ops for each in plan.steps)
             return Claim(True, DECOMPOSED if not whole and not case.form else "")
-        refusals = [x.reason for step in plan.steps for x in step.refusals]
+        refusals = [x.reason for each in plan.steps for x in each.refusals]
         if refusals and not case.near_miss and not fired(plan, case.pattern):
             return Claim(False, "it costs more than its ops" if _priced(refusals) else refusals[0])
         return Claim(True)

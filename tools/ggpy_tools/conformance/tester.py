@@ -49,7 +49,7 @@ class Tester:
         return self._if_supported(case, self._compared)
 
     def perf(self, case: Case) -> Result:
-        """Time the case's steps on the device; a `Speed` comes back if it ran."""
+        """Time the case's spans on the device; a `Speed` comes back if it ran."""
         return self._if_supported(case, self._timed)
 
     def _if_supported(self, case: Case, run: Callable[[Case, Result], Result]) -> Result:

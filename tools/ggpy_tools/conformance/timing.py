@@ -1,4 +1,4 @@
-"""How long a case's steps take on the device, and the most that the device can do."""
+"""How long a case's spans take on the device, and the most that the device can do."""
 
 import contextlib
 import time
@@ -73,10 +73,10 @@ def measure(case: Case, backend: gg.Backend, fuse: bool, threads: int | None) ->
     seconds = min(sample(replay, calls) for _ in range(SAMPLES)) / (repeats * calls)
     return Measure(
         seconds,
-        sum(cost.traffic(step.span) for step in plan.steps),
-        sum(sum(cost.flops(step.span)) for step in plan.steps),
+        sum(cost.traffic(each.span) for each in plan.steps),
+        sum(sum(cost.flops(each.span)) for each in plan.steps),
         SAMPLES * repeats * calls,
-        any(step.pattern for step in plan.steps),
+        any(each.pattern for each in plan.steps),
     )
 
 

@@ -1,4 +1,4 @@
-"""The guard on a file that a command is about to write."""
+"""Checks an output path before a command starts its work."""
 
 import os
 from collections.abc import Iterable

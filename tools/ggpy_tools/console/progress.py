@@ -51,8 +51,8 @@ class Progress(logging.Handler):
 
     def advance(self, done: int, total: int) -> None:
         """Show how far the activity has come: each percent on a terminal, else each tenth."""
-        step = 10 if self._spinner is None else 1
-        percent = 100 * done // total // step * step
+        interval = 10 if self._spinner is None else 1
+        percent = 100 * done // total // interval * interval
         if percent == self._percent:
             return
         self._percent = percent

@@ -1,4 +1,4 @@
-"""Keeping names and messages mere text, in each format that the commands write."""
+"""Escapes names and messages, so that they stay text in each format that the commands write."""
 
 import re
 

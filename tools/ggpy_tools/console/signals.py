@@ -1,5 +1,7 @@
-"""Ending in good order when told to. By default these signals skip every `finally`, and would
-leave workers, half-written files and unwritten rows."""
+"""Turns SIGTERM and SIGHUP into a clean exit.
+
+By default they skip every `finally`, and would leave workers, partial files and unwritten rows.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""A plan as a page: its steps in running order, with arrows from each to those that read it."""
+"""A plan as a page: its spans in running order, with arrows from each to those that read it."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from ggpy_tools.pages import render
 class Arrow(NamedTuple):
     writer: int
     reader: int
-    lane: int  # how far out from the steps it runs
+    lane: int  # how far out from the spans it runs
 
 
 def plan_page(plan: gg.Plan, title: str) -> str:
     outline = Outline(plan.steps)
-    rows: dict[int, int] = {}  # each shown step's row of the grid; a section's heading has one too
+    rows: dict[int, int] = {}  # each shown span's row of the grid; a section's heading has one too
     for number, section in enumerate(outline.sections):
         for at in section.shown:
             rows[at] = len(rows) + number + 2
@@ -39,11 +39,11 @@ def _leaves(span: gg.Span) -> list[gg.Tensor]:
 
 
 def _in_lanes(edges: list[tuple[int, int]]) -> list[Arrow]:
-    """A step's arrows share a lane, and the shortest lie nearest."""
+    """A span's arrows share a lane, and the shortest lie nearest."""
     ends: dict[int, list[int]] = defaultdict(list)
     for writer, reader in edges:
         ends[writer] += [writer, reader]
-    taken: dict[int, set[int]] = defaultdict(set)  # by the gap after a step
+    taken: dict[int, set[int]] = defaultdict(set)  # by the gap after a span
     lanes = {}
     for writer, steps in sorted(ends.items(), key=lambda item: max(item[1]) - min(item[1])):
         gaps = range(min(steps), max(*steps, min(steps) + 1))

@@ -28,10 +28,10 @@ def _mul_mat() -> Iterator[Case]:
         for count, drawn in product([2, 17], [values.ROWS_APART, values.ZEROS, values.POSITIVE]):
             yield call(gg.mul_mat, w=w, x=Data((count, 512), values=drawn))
     for count in (1, 5, 33):
-        for dtype, depth in product(["q4_0", "q8_0"], [32, 96, 576]):
-            yield call(gg.mul_mat, w=weights((64, depth), dtype), x=Data((count, depth)))
-        for dtype, depth in product(["f32", "f16"], [1, 37, 100]):
-            yield call(gg.mul_mat, w=weights((40, depth), dtype), x=Data((count, depth)))
+        for dtype, k in product(["q4_0", "q8_0"], [32, 96, 576]):
+            yield call(gg.mul_mat, w=weights((64, k), dtype), x=Data((count, k)))
+        for dtype, k in product(["f32", "f16"], [1, 37, 100]):
+            yield call(gg.mul_mat, w=weights((40, k), dtype), x=Data((count, k)))
         # Activations past the largest f16, whose products are finite all the same.
         w = weights((67, 512), "f16", values.normal(1e-3))
         yield call(gg.mul_mat, w=w, x=Data((count, 512), values=values.normal(7e4)))
@@ -53,8 +53,8 @@ def _mul_mat_id() -> Iterator[Case]:
 
 
 def _out_prod() -> Iterator[Case]:
-    for depth, count, dtype in product([1, 37], [1, 5, 33], ["f32", "f16"]):
-        yield call(gg.out_prod, a=Data((depth, 40), dtype), b=Data((depth, count)))
+    for k, count, dtype in product([1, 37], [1, 5, 33], ["f32", "f16"]):
+        yield call(gg.out_prod, a=Data((k, 40), dtype), b=Data((k, count)))
     for own, view in product([(2, 1), (2, 2), (2, 4)], ["dense", "transposed"]):
         yield call(gg.out_prod, a=Data((*own, 37, 40)), b=Data((2, 4, 37, 5), view=view))
     yield call(gg.out_prod, a=weights((37, 64), "q8_0"), b=Data((37, 5)))

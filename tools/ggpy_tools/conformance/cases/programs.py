@@ -1,4 +1,4 @@
-"""The cases of the open-ended patterns: pieces of real models, which each must fuse."""
+"""The cases of the open-ended patterns: parts of real models, which each must fuse."""
 
 import random
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def matched_by(pattern: Pattern) -> Iterator[Case]:
     planner = Planner.of_everything(pattern)
     for case in cases():
         outputs, updates = case.build()
-        if any(step.pattern for step in gg.compile(outputs, planner, updates=updates).steps):
+        if any(each.pattern for each in gg.compile(outputs, planner, updates=updates).steps):
             yield replace(case, subject=pattern, near_miss=False)
 
 

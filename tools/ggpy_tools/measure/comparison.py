@@ -1,4 +1,4 @@
-"""`ggpy bench --compare`: what became slower between two runs, and whether that is just noise."""
+"""Compares two runs of `ggpy bench`: what became slower, and whether that is only noise."""
 
 import json
 import math
@@ -17,19 +17,19 @@ LEAST_NOISE = 0.02
 """Runs drift by this much even where the samples within each agree."""
 
 Times = dict[str, list[float]]
-"""Samples in microseconds, by kind of step."""
+"""Samples in microseconds, by kind of each."""
 WHOLE = "the whole test, for each token"
 
 
-def step_times(plan: gg.Plan, repeats: int) -> list[dict[str, Any]]:
-    """Each kind of step, such as that of every layer's first matmul, with its total time."""
+def span_times(plan: gg.Plan, repeats: int) -> list[dict[str, Any]]:
+    """Each kind of span, such as that of every layer's first matmul, with its total time."""
     measured = plan.profile(repeats=repeats)
     kinds = defaultdict(list)
-    for step, samples in zip(measured.steps, measured.samples):
-        shapes = sorted({x.shape for x in step.span.outputs})
-        largest = max(step.span.inputs, key=lambda x: (x.nbytes, x.shape, x.dtype), default=None)
+    for each, samples in zip(measured.steps, measured.samples):
+        shapes = sorted({x.shape for x in each.span.outputs})
+        largest = max(each.span.inputs, key=lambda x: (x.nbytes, x.shape, x.dtype), default=None)
         source = f" from {largest.dtype}{list(largest.shape)}" if largest is not None else ""
-        name = f"{' '.join(step.ops)}{source} to {' '.join(str(list(x)) for x in shapes)}"
+        name = f"{' '.join(each.ops)}{source} to {' '.join(str(list(x)) for x in shapes)}"
         kinds[name].append(samples)
     return [
         {"name": name, "count": len(alike), "samples_us": [1e6 * sum(x) for x in zip(*alike)]}
@@ -75,7 +75,7 @@ class Change(NamedTuple):
 
 
 def compare(first: Path, second: Path) -> list[list[str]]:
-    """A table with each test that both runs have, and under it the steps that changed."""
+    """A table with each test that both runs have, and under it the spans that changed."""
     before, after = _read(first), _read(second)
     if not before.keys() & after.keys():
         raise gg.FileError(f"{first} and {second} have no test in common")
@@ -84,8 +84,8 @@ def compare(first: Path, second: Path) -> list[list[str]]:
         old, new = before.get(test, {}), after.get(test, {})
         changes = [Change(WHOLE, old.get(WHOLE), new.get(WHOLE))]
         if len(old) > 1 and len(new) > 1:
-            steps = (Change(x, old.get(x), new.get(x)) for x in old | new if x != WHOLE)
-            changes += sorted((x for x in steps if x.verdict != "same"), key=lambda x: -x.growth)
+            spans = (Change(x, old.get(x), new.get(x)) for x in old | new if x != WHOLE)
+            changes += sorted((x for x in spans if x.verdict != "same"), key=lambda x: -x.growth)
         table += ([for_terminal(test), *change.cells()] for change in changes)
     return table
 

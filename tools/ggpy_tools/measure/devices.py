@@ -20,15 +20,15 @@ from ggpy_tools.conformance.standins import Forwarder, Planner
 
 SAMPLE_SECONDS = 0.002
 """Short, so that some samples fall between the turns of other processes."""
-MOST_STEPS = 512
-"""In one recording, which repeats a short plan so that handing it over costs little."""
+MOST_SPANS = 512
+"""The most in one recording. It repeats a short plan, so that submitting it costs little."""
 ROUNDS = 5
 SECONDS = 0.15
-"""Forms are timed for so many rounds, and for so long, at least."""
+"""Forms are timed for at least `ROUNDS` rounds, and for at least this long."""
 HOPELESS = 2.5
 """A form that takes this many times the best is timed only twice."""
 WIDTH = 2048
-"""Of the matrices that the rates are measured on. The longest has 256 MiB, more than a cache."""
+"""The width of the matrices for the rates. The largest has 256 MiB, more than a cache holds."""
 
 Results = tuple[Tensor, Tensor]
 
@@ -126,14 +126,14 @@ class Trial:
     def scheduled(self, tokens: int) -> str:
         """The form in a whole plan."""
         plan = self._compiled(self._graph(tokens), Planner(self._device.name, self._device), None)
-        return next(step.form for step in plan.steps if step.form)
+        return next(each.form for each in plan.steps if each.form)
 
     def times(self, tokens: int) -> dict[str, float]:
         results, timers = self._graph(tokens), {}
         for form in self.estimates(tokens):
             timer = _Timer(self._device)
             plan = self._compiled(results, timer, form)
-            if any(step.form == form for step in plan.steps):
+            if any(each.form == form for each in plan.steps):
                 timers[form] = timer.started(plan)
         # The forms take turns, so that a busy moment does not fall on one alone.
         samples = {form: [timer.sample(), timer.sample()] for form, timer in timers.items()}
@@ -161,7 +161,7 @@ class _Timer(Forwarder):
     def started(self, plan: gg.Plan) -> "_Timer":
         self._plan, self._probe = plan, self.allocate(4)
         plan.run({name: _values(name, x.shape) for name, x in plan.inputs.items()})
-        runs = min(int(SAMPLE_SECONDS / self.sample()), MOST_STEPS // len(plan.steps))
+        runs = min(int(SAMPLE_SECONDS / self.sample()), MOST_SPANS // len(plan.steps))
         if runs > 1:
             self._replay, self._runs = self._repeated(runs), runs
             self._calls = math.ceil(SAMPLE_SECONDS / runs / min(self.sample(), self.sample()))
@@ -188,7 +188,7 @@ def _values(name: str, shape: tuple[int, ...]) -> np.ndarray:
 def _timed(
     device: gg.Backend, out: Tensor, threads: int | None, fuse: bool = True, form: str | None = None
 ) -> tuple[float, Span]:
-    """The mean time of the plan's steps, and the first of them."""
+    """The mean time of the plan's spans, and the first of them."""
     timer = _Timer(device)
     plan = gg.compile(out, timer, fuse, fallback=False, threads=threads, form=form)
     timer.started(plan)
@@ -206,7 +206,7 @@ def tile_flops(device: gg.Backend, threads: int | None) -> dict[str, float]:
 
 
 def rates(device: gg.Backend, threads: int | None) -> Rates:
-    """Each rate is that of a graph which waits for nothing else."""
+    """Each rate is measured on a graph that is bound by that resource alone."""
     timed = functools.partial(_timed, device, threads=threads)
 
     def polynomial(x: Tensor, degree: int) -> Tensor:

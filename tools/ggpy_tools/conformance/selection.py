@@ -1,0 +1,86 @@
+"""Selects the cases that `ggpy test-ops` and `ggpy ops` ask for, and gets their results."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import ggpy as gg
+from ggpy.runtime import discovery
+from ggpy_tools.conformance.case import Case
+from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
+from ggpy_tools.conformance.random_graphs import random_case
+from ggpy_tools.conformance.result import Result
+from ggpy_tools.conformance.support import Claims
+from ggpy_tools.conformance.workers import Settings, Workers
+
+
+def chosen_cases(
+    backends: Iterable[str], mode: str, ops: str | None, params: str | None, fuse: bool
+) -> list[Case]:
+    listed = speed_cases_of if mode == "perf" else cases_of
+    cases = [case for subject in subjects(*map(class_of, backends)) for case in listed(subject)]
+    if ops is not None:
+        picked = {case for item in _split(ops) for case in _named(item, cases)}
+        cases = [case for case in cases if case in picked]
+    if params is not None:
+        wanted = _regex("--params", params)
+        cases = [case for case in cases if wanted.search(case.params)]
+    cases = [case for case in cases if fuse or not case.pattern]
+    if not cases:
+        raise gg.Error("the options leave no case; `ggpy test-ops support` lists all")
+    return cases
+
+
+def random_cases(count: int, ops: str | None, params: str | None) -> list[Case]:
+    """The first so many, or the one that `ops` names, as a failure's command does."""
+    if count and (ops or params):
+        raise gg.Error("--graphs takes neither --ops nor --params")
+    named = re.fullmatch(r"RANDOM\(number=([0-9]{1,9})\)", ops or "")
+    if named and params:
+        raise gg.Error("a random graph takes no --params")
+    return [random_case(number) for number in ([int(named[1])] if named else range(count))]
+
+
+def shared_among(settings: Settings, jobs: int) -> Settings:
+    """Give each process its share of the cores; at least two, so that work is still split."""
+    if jobs == 1 or settings.threads or settings.mode != "test":
+        return settings
+    return settings._replace(threads=max((os.cpu_count() or 1) // jobs, 2))
+
+
+def results(cases: Sequence[Case], settings: Settings, jobs: int = 1) -> Iterator[Result]:
+    name = settings.backend
+    if settings.mode == "support":
+        claims = Claims(name, class_of(name))
+        for case in cases:
+            supported, reason = claims(case)
+            yield Result(name, case.subject.name, case.params, supported, message=reason)
+    else:
+        with Workers(settings, jobs) as workers:
+            yield from workers.run(cases)
+
+
+def class_of(name: str) -> type[gg.Backend]:
+    return discovery.backend_class(name.partition(":")[0])
+
+
+def _split(items: str) -> list[str]:
+    """At the commas that no parentheses hold."""
+    return [item.strip() for item in re.split(r",(?![^()]*\))", items) if item.strip()]
+
+
+def _named(item: str, cases: list[Case]) -> list[Case]:
+    found = [case for case in cases if item == case.name]
+    if not found and "=" not in item:
+        wanted = _regex("--ops", item, re.IGNORECASE)
+        found = [case for case in cases if wanted.fullmatch(case.subject.name)]
+    if not found:
+        raise gg.Error(f"{item!r} is no op, pattern or case; see `ggpy test-ops --list-ops`")
+    return found
+
+
+def _regex(flag: str, text: str, flags: int = 0) -> re.Pattern[str]:
+    try:
+        return re.compile(text, flags)
+    except re.error as error:
+        raise gg.Error(f"{flag} {text!r} is not a regex: {error}") from None

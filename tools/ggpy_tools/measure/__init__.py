@@ -1,0 +1,1 @@
+"""The timing behind `ggpy bench` and `ggpy tune`. It may import `conformance` and `console`."""

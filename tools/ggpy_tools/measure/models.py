@@ -1,0 +1,48 @@
+"""Times a model's prefill and decode, as llama-bench does."""
+
+import contextlib
+import random
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ggpy import llm
+
+
+class Case(NamedTuple):
+    """A prefill of `n_prompt` tokens, or `n_gen` decode steps of a batch of sequences."""
+
+    n_prompt: int
+    n_gen: int
+    sequences: int
+    n_depth: int  # tokens that each sequence holds beforehand
+
+    @property
+    def name(self) -> str:
+        test = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return f"{test} @ d{self.n_depth}" if self.n_depth else test
+
+
+def tokens_per_second(model: "llm.Model", case: Case) -> float:
+    """Time one run on new sequences, with the logits on the host after every step."""
+    tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
+    with contextlib.ExitStack() as stack:
+        sequences = [stack.enter_context(model.sequence())]
+        earlier = random.Random(1).choices(range(model.vocabulary), k=case.n_depth)
+        if len(earlier) > 1:
+            sequences[0].feed(earlier[:-1], logits=False)
+        sequences += [stack.enter_context(sequences[0].fork()) for _ in range(case.sequences - 1)]
+        if earlier:  # fetching these logits waits for the device to finish the earlier steps
+            model.step(dict.fromkeys(sequences, earlier[-1]))
+        start = time.perf_counter()
+        if case.n_prompt:
+            sequences[0].feed(tokens)
+        elif case.sequences == 1:
+            for token in tokens:
+                sequences[0].feed([token])
+        else:
+            for index in range(case.n_gen):
+                # Different tokens for each, or they would all read the same rows.
+                batch = {each: tokens[(index + n) % case.n_gen] for n, each in enumerate(sequences)}
+                model.step(batch)
+        return len(tokens) * case.sequences / (time.perf_counter() - start)

@@ -1,0 +1,56 @@
+"""The settings of a model that commands and batch jobs share, and loading a model with them."""
+
+import enum
+from typing import TYPE_CHECKING, Any
+
+import ggpy as gg
+
+if TYPE_CHECKING:
+    from ggpy import llm
+
+SAMPLING_FLAGS = {
+    "temperature": "--temp",
+    "top_k": "--top-k",
+    "top_p": "--top-p",
+    "min_p": "--min-p",
+    "repetition_penalty": "--repeat-penalty",
+    "repeat_last_n": "--repeat-last-n",
+}
+
+
+class Precision(enum.StrEnum):
+    FAST = "fast"
+    EXACT = "exact"
+
+
+def check_variables(variables: dict[str, Any]) -> None:
+    if taken := sorted(variables.keys() & {"messages", "reply", "self"}):
+        raise gg.Error(f"chat_template_kwargs: {taken[0]!r} cannot be set")
+
+
+def backends(flag: str | None) -> list[str] | str | None:
+    return flag.split(",") if flag and "," in flag else flag
+
+
+def load_model(
+    source: str,
+    backend: str | None,
+    no_fuse: bool,
+    precision: Precision,
+    threads: int | None,
+    context: int,
+    tokenizer: str | None = None,
+    **more: Any,
+) -> "llm.Model":
+    from ggpy import llm
+
+    return llm.load(
+        source,
+        backends(backend),
+        context=context or None,
+        tokenizer=tokenizer,
+        fuse=not no_fuse,
+        precision=precision.value,
+        threads=threads,
+        **more,
+    )
