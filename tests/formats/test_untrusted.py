@@ -95,7 +95,7 @@ def test_an_absurd_name_in_a_large_rwkv_cpp_file_is_not_read(tmp_path):
 def test_a_pickle_cannot_have_a_tuple_hashed_without_end(tmp_path):
     doubling = plain(1) + b"q\x01h\x01\x86" * 200  # each tuple holds the one before, twice
     path = write_archive(tmp_path / "a.pth", {"w": b"}" + doubling + b"Ns"}, {})
-    assert_refused_cheaply(path, "keys that are no names")
+    assert_refused_cheaply(path, "keys that are not strings")
 
 
 def test_views_cannot_make_many_copies_of_one_storage(tmp_path):
