@@ -38,7 +38,7 @@ class Budget:
         self.pins = {glob: self._named(name) for glob, name in pin.items()}
         for backend in (*self.backends, *self.pins.values()):
             pause_for_forks(backend.lock)
-        self.homes: dict[Tensor, Backend] | None = None  # a device map for all plans to share
+        self.device_map: dict[Tensor, Backend] | None = None  # set if all plans must agree
         self.make_room: Callable[[], None] = lambda: None  # drops what can be built again
         self.advice = ""  # appended to an out-of-memory message
         self._charges: dict[Backend, weakref.WeakKeyDictionary[Any, int]]

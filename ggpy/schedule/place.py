@@ -58,7 +58,7 @@ def _preferences(
     if backends != budget.backends or (len(budget.backends) == 1 and not budget.pins):
         return {}
     nodes = computed(order)
-    device_map = budget.homes
+    device_map = budget.device_map
     if device_map is None:
         layers = Layers(nodes)
         working = _ARENA_AND_SCRATCH * layers.working_bytes

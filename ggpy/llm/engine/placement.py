@@ -69,7 +69,7 @@ def place(
             break
     else:
         _check(budget, needs)
-    budget.homes = {x: device for x, device in device_map.items() if x not in owners}
+    budget.device_map = {x: device for x, device in device_map.items() if x not in owners}
     return ({pool: device_map.get(state, first) for state, pool in owners.items()}, step)
 
 

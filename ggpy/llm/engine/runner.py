@@ -72,7 +72,7 @@ class Runner:
     def on_one_accelerator(self) -> bool:
         """Whether one GPU runs the whole model. If not, the host takes part in every step."""
         budget = self._budget
-        used = {budget.backends[0], *budget.pins.values(), *(budget.homes or {}).values()}
+        used = {budget.backends[0], *budget.pins.values(), *(budget.device_map or {}).values()}
         return len(used) == 1 and not used.pop().host
 
     def take_slot(self) -> int:

@@ -45,7 +45,7 @@ def test_a_split_model_gives_the_logits_of_one_backend(shared, tmp_path, device,
     for share in (1, 1.5, 2, 3):
         budgets = {device: share * path.stat().st_size}
         model = load(path, [device, "cpu"], budgets=budgets, context=8, sequences=2)
-        homes = model._runner._budget.homes
+        homes = model._runner._budget.device_map
         if any("blk." in str(x.name) and home.name == device for x, home in homes.items()):
             break
     check_fork_and_rollback(model, path)
