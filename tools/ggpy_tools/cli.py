@@ -39,6 +39,7 @@ def application() -> "typer.Typer":
     import ggpy as gg
     from ggpy_tools.commands import bench, convert, devices, explain, ops, run, testops, tune
     from ggpy_tools.commands.batch import batch
+    from ggpy_tools.commands.groups import expanded
     from ggpy_tools.commands.perplexity import perplexity
 
     app = typer.Typer(
@@ -75,7 +76,7 @@ def application() -> "typer.Typer":
         devices.devices,
     )
     for command in commands:
-        app.command()(terminal.guarded(command))
+        app.command()(terminal.guarded(expanded(command)))
     return app
 
 

@@ -49,18 +49,8 @@ def batch(
         int | None, Option(min=1, help="Replicas, on Ray. By default one a GPU, or one a node.")
     ] = None,
     address: options.RayOption = None,
-    system: options.SystemOption = None,
-    template_flag: options.VariablesOption = None,
-    raw: options.RawOption = False,
-    predict: options.PredictOption = 512,
-    temperature: options.TemperatureOption = None,
-    top_k: options.TopKOption = None,
-    top_p: options.TopPOption = None,
-    min_p: options.MinPOption = None,
-    repetition_penalty: options.PenaltyOption = None,
-    repeat_last_n: options.LastNOption = None,
-    seed: options.SeedOption = -1,
-    tokenizer: options.TokenizerOption = None,
+    *,
+    generation: options.GenerationFlags,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = Precision.FAST,
@@ -77,10 +67,11 @@ def batch(
     from ggpy_tools.batch.upgrade import Upgrade
     from ggpy_tools.batch.workers import run_on_ray
 
-    sampling, variables = options.sampling(command), options.template_variables(template_flag)
+    sampling, variables = generation.sampling(), generation.variables()
     if score:
         unused = [x for x, value in sampling.items() if value not in NEUTRAL_IN_SCORES.get(x, ())]
         options.refuse_flags(command, "--score", "predict", "seed", *unused)
+    predict, tokenizer = generation.predict, generation.tokenizer
     if predict == 0:
         raise gg.Error("-n: expected 1 or more, or -1 for no limit")
     if file is None and not inputs.is_piped():
@@ -89,6 +80,7 @@ def batch(
     target = user_path(target) if target and target != Path("-") else None
     if target:
         output.check(target, [file, source, tokenizer])
+    raw, system, seed = generation.raw, generation.system, generation.seed
     job = Job(score, raw, system, predict, sampling, seed, variables, tokenizer, precision, context)
     setup = Setup(source, backend, no_fuse, threads, parallel)
 

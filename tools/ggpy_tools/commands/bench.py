@@ -16,7 +16,6 @@ from ggpy_tools.commands import options
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.measure import comparison
 from ggpy_tools.measure.models import Case, tokens_per_second
-from ggpy_tools.settings import Precision, load_model
 
 
 class Output(enum.StrEnum):
@@ -42,14 +41,8 @@ def bench(
     compare: Annotated[
         tuple[Path, Path] | None, Option(help="Time nothing, but compare two runs' JSON files.")
     ] = None,
-    backend: options.BackendOption = None,
-    no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = Precision.FAST,
-    threads: options.ThreadsOption = None,
-    budget: options.BudgetOption = None,
-    pin: options.PinOption = None,
-    stages: options.StagesOption = None,
-    address: options.RayOption = None,
+    *,
+    flags: options.ModelFlags,
     context: options.ContextOption = 0,
 ) -> None:
     """Measure tokens a second, for prefill (pp) and for decode (tg)."""
@@ -72,21 +65,11 @@ def bench(
     if not batches and "lengths" in options.given_flags(command) and _sizes("-n", lengths):
         raise gg.Error("-n needs --sequences above 0")
     results = []
-    if profile and stages:
+    if profile and flags.stages:
         raise gg.Error("--profile times one plan, and --stages makes several")
-    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = load_model(
-                source,
-                backend,
-                no_fuse,
-                precision,
-                threads,
-                context,
-                sequences=max(batches, default=1),
-                **split,
-            )
+            model = flags.load(source, context, sequences=max(batches, default=1))
         longest = max(case.n_depth + case.n_prompt + case.n_gen for case in cases)
         if model.context is not None and longest > model.context:
             raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")
@@ -101,9 +84,9 @@ def bench(
                     "format": comparison.FORMAT,
                     "model_filename": source,
                     "backend": ",".join(sorted({each.backend for each in plan.steps})),
-                    "n_threads": threads,
-                    "fused": not no_fuse,
-                    "precision": precision.value,
+                    "n_threads": flags.threads,
+                    "fused": not flags.no_fuse,
+                    "precision": flags.precision.value,
                     "test": case.name,
                     **case._asdict(),
                     "median_ts": statistics.median(samples),

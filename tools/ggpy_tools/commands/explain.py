@@ -11,7 +11,6 @@ from ggpy_tools.commands import options
 from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.pages.plan import plan_page
-from ggpy_tools.settings import Precision, load_model
 
 
 def explain(
@@ -20,14 +19,8 @@ def explain(
         int, Option("-p", "--tokens", min=1, help="Tokens in the step; 1 is decoding.")
     ] = 1,
     sequences: Annotated[int, Option(min=1, help="Sequences in the step.")] = 1,
-    backend: options.BackendOption = None,
-    no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = Precision.FAST,
-    threads: options.ThreadsOption = None,
-    budget: options.BudgetOption = None,
-    pin: options.PinOption = None,
-    stages: options.StagesOption = None,
-    address: options.RayOption = None,
+    *,
+    flags: options.ModelFlags,
     context: options.ContextOption = 0,
     html: Annotated[
         bool, Option("--html", help="Draw it as a page, in FILE or on stdout.")
@@ -37,17 +30,14 @@ def explain(
     """Show what a step runs, what was fused, and why the rest was not."""
     if file and not html:
         raise BadParameter(f"only --html takes a file; got {str(file)!r}")
-    if html and stages:
+    if html and flags.stages:
         raise BadParameter("--html draws one plan, and --stages makes several")
     file = file and user_path(file)
     if file and not (file.is_fifo() or file.is_char_device()):  # those are written into
         check_output(file, "a page of a plan", _is_plan_page, [source])
-    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = load_model(
-                source, backend, no_fuse, precision, threads, context, sequences=sequences, **split
-            )
+            model = flags.load(source, context, sequences=sequences)
         with progress.doing("planning"):
             plan = model.plan(tokens, sequences)
     if not html:

@@ -1,6 +1,7 @@
 """The flags of `ggpy perplexity`, and its loop over the chunks."""
 
 import contextlib
+import dataclasses
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.perplexity import scores
 from ggpy_tools.perplexity.scores import Divergence, Estimate
-from ggpy_tools.settings import Precision, load_model
+from ggpy_tools.settings import Precision
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -57,14 +58,8 @@ def perplexity(
         bool | None, Option("--base-fuse/--base-no-fuse", help="Whether the base fuses.")
     ] = None,
     tokenizer: options.TokenizerOption = None,
-    backend: options.BackendOption = None,
-    no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = Precision.FAST,
-    threads: options.ThreadsOption = None,
-    budget: options.BudgetOption = None,
-    pin: options.PinOption = None,
-    stages: options.StagesOption = None,
-    address: options.RayOption = None,
+    *,
+    flags: options.ModelFlags,
 ) -> None:
     """Score a text as llama-perplexity does, and measure the KL divergence from a base."""
     from ggpy_tools.perplexity import logits_file
@@ -88,12 +83,9 @@ def perplexity(
             raise gg.Error(f"-c is {context}, and {logits_path} has chunks of {size} tokens")
         context = size
 
-    split = options.splitting(budget, pin, stages, address)
     with Progress() as progress, contextlib.ExitStack() as stack:
         with progress.doing(f"loading {source}"):
-            model = load_model(
-                source, backend, no_fuse, precision, threads, context, tokenizer, **split
-            )
+            model = flags.load(source, context, tokenizer=tokenizer)
             start_token = model.tokenizer.start_token
             tokens = _encode(model, file, text, context) if text else []
             if saved:
@@ -107,16 +99,15 @@ def perplexity(
             base = Base(saved.vocabulary, saved.predict, -logits_file.RANGE) if saved else None
             if differs or (compare and not saved):
                 if base_fuse is None:
-                    base_fuse = not no_fuse if differs else no_fuse
-                other = load_model(
-                    base_source or source,
-                    base_backend or backend,
-                    not base_fuse,
-                    base_precision or precision,
-                    threads,
-                    context,
-                    **({} if base_backend or stages else split),  # stages may hold every GPU
-                )
+                    base_fuse = not flags.no_fuse if differs else flags.no_fuse
+                own = options.ModelFlags() if base_backend or flags.stages else flags
+                other = dataclasses.replace(
+                    own,  # without the run's stages, which may hold every GPU
+                    backend=base_backend or flags.backend,
+                    no_fuse=not base_fuse,
+                    precision=base_precision or flags.precision,
+                    threads=flags.threads,
+                ).load(base_source or source, context)
                 base = Base(
                     other.vocabulary, lambda i: scores.predict(other, chunks[i], start_token)
                 )

@@ -13,7 +13,6 @@ from ggpy.wording import counted
 from ggpy_tools.commands import options
 from ggpy_tools.console import inputs
 from ggpy_tools.console.progress import Progress
-from ggpy_tools.settings import Precision, load_model
 
 
 def run(
@@ -23,38 +22,18 @@ def run(
     file: Annotated[
         Path | None, Option("-f", "--file", help="A file with the prompt; - is stdin.")
     ] = None,
-    system: options.SystemOption = None,
-    template_flag: options.VariablesOption = None,
-    raw: options.RawOption = False,
-    predict: options.PredictOption = 512,
-    temperature: options.TemperatureOption = None,
-    top_k: options.TopKOption = None,
-    top_p: options.TopPOption = None,
-    min_p: options.MinPOption = None,
-    repetition_penalty: options.PenaltyOption = None,
-    repeat_last_n: options.LastNOption = None,
-    seed: options.SeedOption = -1,
-    tokenizer: options.TokenizerOption = None,
-    backend: options.BackendOption = None,
-    no_fuse: options.NoFuseOption = False,
-    precision: options.PrecisionOption = Precision.FAST,
-    threads: options.ThreadsOption = None,
-    budget: options.BudgetOption = None,
-    pin: options.PinOption = None,
-    stages: options.StagesOption = None,
-    address: options.RayOption = None,
+    *,
+    generation: options.GenerationFlags,
+    flags: options.ModelFlags,
     context: options.ContextOption = 0,
 ) -> None:
     """Stream text, through the model's chat template if it has one."""
-    sampling, variables = options.sampling(command), options.template_variables(template_flag)
-    text = _read_prompt(prompt, file)
-    split = options.splitting(budget, pin, stages, address)
+    sampling, variables = generation.sampling(), generation.variables()
+    text, system = _read_prompt(prompt, file), generation.system
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = load_model(
-                source, backend, no_fuse, precision, threads, context, tokenizer, **split
-            )
-            if model.tokenizer.chat_template is not None and not raw:
+            model = flags.load(source, context, tokenizer=generation.tokenizer)
+            if model.tokenizer.chat_template is not None and not generation.raw:
                 messages = [] if system is None else [{"role": "system", "content": system}]
                 messages.append({"role": "user", "content": text})
                 ids, before = model.tokenizer.encode_chat(messages, **variables), []
@@ -63,7 +42,9 @@ def run(
             else:
                 flag = "--chat-template-kwargs" if variables else "--system-prompt"
                 raise gg.Error(f"{flag} needs a chat template, and none is in use")
-            tokens = model.generate_tokens(ids, predict, seed=seed, **sampling)
+            tokens = model.generate_tokens(
+                ids, generation.predict, seed=generation.seed, **sampling
+            )
         with progress.doing("preparing the model"):  # now, to keep it out of the speeds
             model.plan(tokens=len(ids))
 
