@@ -1,4 +1,4 @@
-"""Matching a template against a graph, by dataflow."""
+"""Matches a template, which is a pattern with a fixed subgraph, against a graph by dataflow."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +15,10 @@ from ggpy.graph.tensor import Tensor
 
 
 class Trace(NamedTuple):
-    """A template's graph, with the names of its operands, and of its keywords by marker."""
+    """A template's graph, traced from its function, with the names of its operands and keywords.
+
+    Each keyword was traced with a distinct float, and `keywords` maps that float to its name.
+    """
 
     function: Callable[..., Tensor]
     root: Tensor

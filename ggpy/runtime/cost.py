@@ -1,4 +1,5 @@
-"""The cost model, a roofline: a span takes one launch, plus its bytes' or its flops' time."""
+"""The cost model, a roofline: a span takes one launch, plus the longer of its memory time and its
+compute time."""
 
 import math
 from collections import defaultdict

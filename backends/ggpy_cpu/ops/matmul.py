@@ -1,4 +1,8 @@
-"""Launches a matmul program: first its prologues, then a call for each of its parts."""
+"""Turns a `matmul_program` span into kernel calls, in two phases.
+
+The first phase runs the prologues, which prepare the activations, and sorts the rows of a
+`mul_mat_id` by expert. The second runs each part: the matmuls that share an epilogue.
+"""
 
 from ggpy import Span, Tensor, mul_mat_id
 from ggpy.codegen.ir.lower import lower
@@ -25,7 +29,7 @@ from ggpy_cpu.runtime.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.target import Target
 
 SORTED_BLOCKS = 16
-"""Sorted rows are cut into at least so many blocks, for threads to share."""
+"""Rows that are sorted by expert are cut into at least this many blocks, for threads to share."""
 
 
 def whole_quantised_rows(span: Span) -> str | None:
@@ -56,7 +60,7 @@ def _choices(span: Span) -> Tensor | None:
 
 
 class _Calls:
-    """The calls of one span, and the places in the workspace through which they meet."""
+    """The kernel calls of one span, and the workspace buffers that pass values between them."""
 
     def __init__(self, span: Span, target: Target) -> None:
         lowered = lower(span)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Declares the matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and the `@` operator."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ def _check_k(who: str, w: Tensor, x: Tensor) -> None:
 
 
 def _batched(who: str, w: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Both with as many axes, unless `w` is one matrix, and `x` with the batch of the result."""
+    """Gives both the same rank and broadcasts `x` to the result's batch, unless `w` is 2-D."""
     if w.ndim == 2:
         return w, x
     shapes = f"(weight {w.shape}, input {x.shape})"

@@ -1,4 +1,5 @@
-"""Partitions a network into stages whose layers have about the same bytes of weights."""
+"""Splits a network into pipeline stages with about equal bytes of weights, and builds the graph
+of one stage."""
 
 import itertools
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from ggpy.runtime.device_map import computed, stored_inputs
 
 
 class LayerContents(NamedTuple):
-    """What a layer holds. The first has the embedding too, and the last the head."""
+    """A layer's weights and pools. The first layer includes the embedding, the last the head."""
 
     weights: set[Tensor]
     pools: list[Pool]
 
 
 def layer_contents(network: Network, pools: list[Pool]) -> list[LayerContents]:
+    """Traces one decode step to find which weights and pools each layer reads."""
     blank = Pools(pools, 1)
     batch, found = Batch(blank, 1, 1), list[LayerContents]()
     x, seen, left = network.embed(batch.tokens), set[Tensor](), list(pools)

@@ -11,7 +11,7 @@ from ggpy.errors import FileError
 
 KEY_PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
-# What a chat template calls the token of a role.
+# The variable by which a chat template reads each special token.
 TEMPLATE_VARIABLES = {
     "bos": "bos_token",
     "eos": "eos_token",

@@ -1,4 +1,4 @@
-"""Writes the finished results as JSON Lines, CSV or Parquet."""
+"""Checks the output file of `ggpy batch`, and writes the results as JSON Lines, CSV or Parquet."""
 
 import contextlib
 import csv

@@ -1,4 +1,4 @@
-"""What `ggpy tune` measures: a device's rates, and a recurrence in each of its forms."""
+"""The benchmarks of `ggpy tune`: a device's rates, its matmul tiles, and each recurrence form."""
 
 import functools
 import math
@@ -19,9 +19,9 @@ from ggpy.schedule.place import unit_of
 from ggpy_tools.conformance.standins import Forwarder, Planner
 
 SAMPLE_SECONDS = 0.002
-"""Short, so that some samples fall between the turns of other processes."""
+"""The length of a sample. It is short, so that other processes leave some samples undisturbed."""
 MOST_SPANS = 512
-"""The most in one recording. It repeats a short plan, so that submitting it costs little."""
+"""The most spans in one recording, which repeats a short plan to amortise its submission."""
 ROUNDS = 5
 SECONDS = 0.15
 """Forms are timed for at least `ROUNDS` rounds, and for at least this long."""
@@ -34,7 +34,11 @@ Results = tuple[Tensor, Tensor]
 
 
 class Rule(NamedTuple):
-    """A recurrence over vectors that are near 1, of unit length, or decays, as a model's are."""
+    """A recurrence to time: its default head size, and a function that builds it.
+
+    `build` asks for each operand by a kind of value, such as "decay" or "unit", so that `_values`
+    can fill it with numbers in the range that a real model has.
+    """
 
     size: int
     build: Callable[..., Results]
