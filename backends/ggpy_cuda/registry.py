@@ -4,6 +4,8 @@ import functools
 
 import ggpy as gg
 from ggpy.codegen.gpu import conditions
+from ggpy.codegen.gpu.conditions import attention_head_fits, state_fits
+from ggpy.codegen.gpu.launch import gpu_kernel
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_cuda.ops import chunks, scans
@@ -14,19 +16,22 @@ from ggpy_cuda.ops.routing import routing_fits, routing_launches
 from ggpy_cuda.ops.rows import row_launches
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program, top_k_routing
 
-general = functools.partial(gg.Kernel, general=True)
-row_kernel = general(row_launches, conditions.ROW_PROGRAM)
-matmul_kernel = general(matmul_launches, conditions.MATMUL_PROGRAM)
+general = functools.partial(gpu_kernel, general=True)
+row_kernel = general(row_launches, *conditions.ROW_PROGRAM)
+matmul_kernel = gg.Kernel(matmul_launches, conditions.MATMUL_PROGRAM, general=True)
 recurrence_kernel = general(
     recurrence_launches,
-    conditions.RECURRENCE_PROGRAM,
+    *conditions.RECURRENCE_PROGRAM,
     cost=chunks.recurrent_seconds,
     form="recurrent",
 )
 chunked_kernel = general(
-    chunks.chunked_launches, conditions.CHUNKED_PROGRAM, cost=chunks.chunked_seconds, form="chunked"
+    chunks.chunked_launches,
+    *conditions.CHUNKED_PROGRAM,
+    cost=chunks.chunked_seconds,
+    form="chunked",
 )
-routing_kernel = general(routing_launches, (routing_fits,))
+routing_kernel = general(routing_launches, routing_fits)
 
 registry = gg.Registry()
 
@@ -34,12 +39,12 @@ registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), ke
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*RULES, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
-registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.attention_head_fits)
-registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)
-registry.runs(gg.rwkv_wkv4, kernel=scans.wkv4_launches)
-registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
-registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)
-registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)
+registry.runs(gg.flash_attn_ext, kernel=gpu_kernel(attention_launches, attention_head_fits))
+registry.runs(gg.ssm_scan, kernel=gpu_kernel(scans.ssm_scan_launches, state_fits))
+registry.runs(gg.rwkv_wkv4, kernel=gpu_kernel(scans.wkv4_launches))
+registry.runs(gg.cumsum, kernel=gpu_kernel(scans.cumsum_launches))
+registry.runs(gg.argsort, gg.top_k, kernel=gpu_kernel(scans.sort_launches))
+registry.runs(gg.solve_tri, kernel=gpu_kernel(scans.solve_tri_launches))
 
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ggpy import Span, Tensor
 from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div, round_up
@@ -32,7 +31,6 @@ class _Form(NamedTuple):
     headers: Sequence[str] = ()
 
 
-@per_gpu
 def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
     node = span.node
     capacity, value_size = node.operands["k"].shape[2], node.shape[-1]

@@ -3,10 +3,9 @@
 import functools
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import per_gpu
-from ggpy.codegen.gpu.recurrence import LANES, VEC, RecurrenceParts, token_group
+from ggpy.codegen.gpu.recurrence import LANES, VEC, ChunkedKernels, RecurrenceParts, token_group
 from ggpy.codegen.ir.lower import lower
-from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.codegen.ir.program import Program
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, program_launch, render
 from ggpy_cuda.runtime.launch import Code, Gpu, Launch
@@ -30,22 +29,13 @@ def chunked_seconds(span: Span) -> float:
     return 9e-6 + ceil_div(tokens, CHUNK) * (max(1e-6, 2.4e-10 * rows) + 1.7e-10 * rows)
 
 
-@per_gpu
 def chunked_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    lowered = lower(span)
-    heads = lowered.sizes[ROWS] // lowered.sizes[PERIOD]
-    records = heads * ceil_div(lowered.sizes[PERIOD], CHUNK)
-    kernels = _kernels(lowered.program, span.options.precision == "fast", gpu)
-    scratch = 4 * records * kernels.record_floats
-    blocks_per_head = kernels.padded // (VALUE_WARPS * CHUNK)
-    return [
-        program_launch(kernels.before, lowered, records, scratch=scratch),
-        program_launch(kernels.state_pass, lowered, heads * blocks_per_head, scratch=scratch),
-        program_launch(kernels.after, lowered, records, scratch=scratch),
-    ]
+    lowered, fast = lower(span), span.options.precision == "fast"
+    return _Kernels(lowered.program, fast, gpu).launches(lowered, program_launch)
 
 
-class _Kernels:
+@functools.lru_cache(1024)
+class _Kernels(ChunkedKernels):
     def __init__(self, program: Program, fast: bool, gpu: Gpu) -> None:
         self._program = program
         chunked = self._chunked = RecurrenceParts.of(program)
@@ -56,9 +46,8 @@ class _Kernels:
         self._matrices = 3 + rule.delta + chunked.rewrites
         self.padded = round_up(size, VEC * LANES)
         self.record_floats = self.padded * (self._matrices * CHUNK + 1) + 2 * BLOCK
-        self.before = self._before()
-        self.state_pass = self._state_pass(gpu)
-        self.after = self._after()
+        self.chunk, self.blocks_per_head = CHUNK, self.padded // (VALUE_WARPS * CHUNK)
+        self.codes = self._before(), self._state_pass(gpu), self._after()
 
     def _writer(self) -> CudaWriter:
         return CudaWriter(self._chunked.part, self._program.parameters, token_group(self.padded))
@@ -72,17 +61,16 @@ class _Kernels:
 
     def _before(self) -> Code:
         writer, chunked = self._writer(), self._chunked
-        slots = self._slots(writer, list(chunked.vectors.values()))
+        early, ready = writer.early(chunked.vectors.values()), writer.compute([chunked.length])
         body = ["if (chunk * SIDE >= length) return;", "Chunk<R> own;"]
         body += [*chunked.operands(writer, "own."), "own.prepare(record);"]
         vectors = self._matrices - chunked.one_decay
         floats = CHUNK * (vectors * (self.padded + VEC) + 1) + 2 * BLOCK
-        slots["body"] = "\n".join(body)
-        return self._code("chunk_before", "chunk_rows.cu", CHUNK * LANES, floats, **slots)
+        return self._rows("chunk_before", floats, body, early=early, ready=ready)
 
     def _after(self) -> Code:
-        writer, stored = self._writer(), self._chunked.part.stored
-        slots = self._slots(writer, stored)
+        writer, chunked = self._writer(), self._chunked
+        early, ready = writer.early(chunked.part.stored), writer.compute([chunked.length])
         place = f"record + R::VALUES + R::place(Chunk<R>::token(), {writer.start})"
         body = [
             f"float out[{writer.group.count}] = {{}};",
@@ -90,13 +78,11 @@ class _Kernels:
             writer.supply(self._chunked.recur, "out[i]"),
             writer.compute_stores(),
         ]
-        slots["body"] = "\n".join(body)
-        return self._code("chunk_after", "chunk_rows.cu", CHUNK * LANES, 0, **slots)
+        return self._rows("chunk_after", 0, body, early=early, ready=ready)
 
-    def _slots(self, writer: CudaWriter, targets: list[int]) -> dict[str, str]:
-        length = self._chunked.length
-        early, ready = writer.early(targets), writer.compute([length])
-        return {"early": early, "ready": ready, "length": writer.name(length)}
+    def _rows(self, name: str, floats: int, body: list[str], **slots: str) -> Code:
+        slots |= {"length": self._writer().name(self._chunked.length), "body": "\n".join(body)}
+        return self._code(name, "chunk_rows.cu", CHUNK * LANES, floats, **slots)
 
     def _state_pass(self, gpu: Gpu) -> Code:
         writer, chunked = self._writer(), self._chunked
@@ -116,6 +102,3 @@ class _Kernels:
             length=writer.name(chunked.length),
         )
         return code._replace(pdl=False)
-
-
-_kernels = functools.lru_cache(1024)(_Kernels)

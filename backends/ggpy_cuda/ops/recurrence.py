@@ -3,7 +3,6 @@
 import functools
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import Matmul
 from ggpy.codegen.gpu.recurrence import RecurrenceParts
 from ggpy.codegen.gpu.writer import ThreadGroup
@@ -24,7 +23,6 @@ SPARE_BYTES = 160
 """A small block has spare registers, for the weights that do not fit its shared memory."""
 
 
-@per_gpu
 def recurrence_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered = lower(span)
     tokens = lowered.sizes[PERIOD]

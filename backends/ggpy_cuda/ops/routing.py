@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower, lowers_to
 from ggpy.codegen.ir.program import Form
@@ -35,7 +34,6 @@ def routing_fits(span: Span) -> str | None:
     return None if part.width == ids.shape[-1] else "its weights are not made row by row"
 
 
-@per_gpu
 def routing_launches(span: Span, gpu: Gpu) -> list[Launch]:
     (ids,), lowered = span.nodes_of(Kind.OTHER), lower(_after_the_sort(span))
     (x,), (part,) = ids.inputs, lowered.program.parts

@@ -4,7 +4,6 @@ import functools
 
 from ggpy import Span
 from ggpy.codegen.gpu import arguments
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.kernels.source import header, named_launch, render
@@ -18,14 +17,12 @@ PART = 2048
 """The keys that a block takes of a long row, when only the best few are wanted."""
 
 
-@per_gpu
 def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
     out, width = span.node, span.node.shape[-1]
     given = {"out": out, "x": out.inputs[0], "width": width}
     return [named_launch("cumsum", render("cumsum.cu"), given, out.size // width)]
 
 
-@per_gpu
 def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
     """ARGSORT, or TOP_K as the start of a descending order."""
     (x,) = span.node.inputs
@@ -56,14 +53,12 @@ def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
         width, start, end = parts * kept, end, end + winners
 
 
-@per_gpu
 def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
     blocks = ceil_div(span.node.size // span.node.shape[-2], THREADS)
     source = render("solve_tri.cu")
     return [named_launch("solve_tri", source, arguments.solve_tri(span.node), blocks)]
 
 
-@per_gpu
 def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
     out, state = span.outputs
     width, groups = state.shape[-1], out.size // out.shape[1]
@@ -74,7 +69,6 @@ def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
     return [named_launch("ssm_scan", source, arguments.ssm_scan(span), blocks)]
 
 
-@per_gpu
 def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
     sequences, _, width = span.node.shape
     slots = arguments.slot_and_length(span, READ_INDEX)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ggpy import Span, Tensor
 from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.kernels.source import VEC, Shader, render
@@ -60,7 +59,6 @@ def _readers(name: str, x: Tensor) -> dict[str, str]:
     }
 
 
-@per_gpu
 def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
     node = span.node
     q, k, v = node.inputs[:3]

@@ -6,10 +6,9 @@ They compute in f32: cooperative matrices take only f16, and a state can exceed 
 import functools
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import per_gpu
-from ggpy.codegen.gpu.recurrence import LANES, VEC, RecurrenceParts, token_group
+from ggpy.codegen.gpu.recurrence import LANES, VEC, ChunkedKernels, RecurrenceParts, token_group
 from ggpy.codegen.ir.lower import lower
-from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.codegen.ir.program import Program
 from ggpy.rounding import ceil_div, power_below, round_up
 from ggpy_vulkan.kernels.source import GlslWriter, Shader, program_launch, render
 from ggpy_vulkan.runtime.launch import Code, Field, Gpu, Launch
@@ -34,23 +33,13 @@ def chunked_seconds(span: Span) -> float:
     return 16e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 6e-12 * rows * size) + 7e-10 * rows)
 
 
-@per_gpu
 def chunked_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered = lower(span)
-    tokens = lowered.sizes[PERIOD]
-    heads = lowered.sizes[ROWS] // tokens
-    kernels = _kernels(lowered.program, gpu)
-    records = heads * ceil_div(tokens, kernels.chunk)
-    scratch = 4 * records * kernels.record_floats
-    blocks_per_head = ceil_div(lowered.program.parts[0].width, PASS_ROWS)
-    return [
-        program_launch(kernels.before, lowered, records, scratch),
-        program_launch(kernels.state_pass, lowered, heads * blocks_per_head, scratch),
-        program_launch(kernels.after, lowered, records, scratch),
-    ]
+    return _Kernels(lowered.program, gpu).launches(lowered, program_launch)
 
 
-class _Kernels:
+@functools.lru_cache(1024)
+class _Kernels(ChunkedKernels):
     def __init__(self, program: Program, gpu: Gpu) -> None:
         self._program, self._gpu = program, gpu
         chunked = self._chunked = RecurrenceParts.of(program)
@@ -61,9 +50,8 @@ class _Kernels:
         self.chunk = next((x for x in CHUNKS if x * self._token_floats <= space), CHUNKS[-1])
         matrices = 4 + chunked.rewrites
         self.record_floats = padded * (matrices * self.chunk + 1) + 2 * self.chunk**2
-        self.before = self._before()
-        self.state_pass = self._state_pass()
-        self.after = self._after()
+        self.blocks_per_head = ceil_div(chunked.part.width, PASS_ROWS)
+        self.codes = self._before(), self._state_pass(), self._after()
 
     def _writer(self, threads: int, shared_floats: int) -> GlslWriter:
         gpu, chunked = self._gpu, self._chunked
@@ -121,6 +109,3 @@ class _Kernels:
             length=writer.name(chunked.length),
         )
         return writer.shader.finish_program("chunk_pass", self._program, source)
-
-
-_kernels = functools.lru_cache(1024)(_Kernels)

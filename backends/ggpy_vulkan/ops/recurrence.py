@@ -3,7 +3,6 @@
 import functools
 
 from ggpy import BackendError, Span
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import matmuls_of
 from ggpy.codegen.gpu.recurrence import RecurrenceParts
 from ggpy.codegen.gpu.writer import ThreadGroup
@@ -21,7 +20,6 @@ HELD_BYTES = 512
 """The weights of its matmuls that a thread keeps in registers."""
 
 
-@per_gpu
 def recurrence_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered = lower(span)
     tokens = lowered.sizes[PERIOD]

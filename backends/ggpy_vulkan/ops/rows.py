@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import RowBody, per_gpu
+from ggpy.codegen.gpu.launch import RowBody
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import ROWS, Program, RowProgram
@@ -35,7 +35,6 @@ def _generated(program: Program, gpu: Gpu) -> tuple[Code, RowBody]:
     return shader.finish_program("row_program", program, body.source), body
 
 
-@per_gpu
 def row_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered = lower(span)
     code, body = _generated(lowered.program, gpu)

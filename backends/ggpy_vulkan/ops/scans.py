@@ -2,7 +2,6 @@
 
 from ggpy import Span
 from ggpy.codegen.gpu import arguments
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above, power_below
@@ -16,7 +15,6 @@ WKV4_THREADS = 128
 """A sequence has few channels, and small blocks spread them over more of the device."""
 
 
-@per_gpu
 def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
     out, width = span.node, span.node.shape[-1]
     given: arguments.Arguments = {"out": out, "x": out.inputs[0], "width": width}
@@ -25,7 +23,6 @@ def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
     return [shader.launch("cumsum", render("cumsum.comp"), given, out.size // width)]
 
 
-@per_gpu
 def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
     (x,) = span.node.inputs
     rows, padded = x.size // x.shape[-1], power_above(x.shape[-1])
@@ -38,14 +35,12 @@ def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
     return [shader.launch("sort", source, given, rows)]
 
 
-@per_gpu
 def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
     given, sides = arguments.solve_tri(span.node), span.node.size // span.node.shape[-2]
     source = render("solve_tri.comp")
     return [Shader(gpu).launch("solve_tri", source, given, ceil_div(sides, gpu.threads))]
 
 
-@per_gpu
 def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
     sequences, _, width = span.node.shape
     slots = arguments.slot_and_length(span, READ_INDEX)
@@ -54,7 +49,6 @@ def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
     return [Shader(gpu, WKV4_THREADS).launch("wkv4", source, arguments.wkv4(span), blocks)]
 
 
-@per_gpu
 def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
     out, state = span.outputs
     width, groups = state.shape[-1], out.size // out.shape[1]

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ggpy.fusion.registry import Condition, Kernel
 from ggpy.fusion.span import Span
 from ggpy.rounding import ceil_div
 
@@ -14,6 +15,10 @@ Result = TypeVar("Result")
 def per_gpu(launches: Callable[[Span, Gpu], Result]) -> Callable[[Span], Callable[[Gpu], Result]]:
     """The scheduler passes the span, and the backend's `record` passes the GPU later."""
     return lambda span: functools.partial(launches, span)
+
+
+def gpu_kernel(launches: Callable[[Span, Any], Any], *when: Condition, **traits: Any) -> Kernel:
+    return Kernel(per_gpu(launches), when, **traits)
 
 
 class RowBody(NamedTuple):

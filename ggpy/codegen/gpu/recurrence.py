@@ -7,10 +7,13 @@ memory. The second advances the state through the records, with a few small matm
 third runs the row program that follows. Nothing divides by a decay, so a decay may be 0.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ggpy.codegen.gpu.writer import RowWriter, ThreadGroup
-from ggpy.codegen.ir.program import Program, Recur, RowProgram
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program, Recur, RowProgram
+from ggpy.rounding import ceil_div
 
 LANES = 8
 """Threads for each token of a chunk."""
@@ -51,6 +54,22 @@ class RecurrenceParts(NamedTuple):
             value = f"real && {writer.inside} ? {writer.name(at)} : {float(name == 'w')}f"
             lines.append(writer.each(f"{prefix}{name}[i] = {value};"))
         return lines
+
+
+class ChunkedKernels:
+    """A backend's subclass generates the three kernels of one program."""
+
+    codes: tuple[Any, Any, Any]
+    chunk: int  # in tokens
+    record_floats: int
+    blocks_per_head: int  # of the second kernel
+
+    def launches(self, lowered: Lowered, program_launch: Callable[..., Any]) -> list[Any]:
+        heads = lowered.sizes[ROWS] // lowered.sizes[PERIOD]
+        records = heads * ceil_div(lowered.sizes[PERIOD], self.chunk)
+        grids = zip(self.codes, (records, heads * self.blocks_per_head, records))
+        scratch = 4 * records * self.record_floats
+        return [program_launch(code, lowered, blocks, scratch=scratch) for code, blocks in grids]
 
 
 def token_group(padded: int) -> ThreadGroup:

@@ -83,6 +83,7 @@ class ThreadGroup:
         return self.vec * self.vectors
 
 
+@dataclass(eq=False)
 class RowWriter(abc.ABC):
     """Writes each value of one program once, when it is first asked for.
 
@@ -90,26 +91,22 @@ class RowWriter(abc.ABC):
     group must reach a reduction. Columns past the width hold junk, and are never used.
     """
 
-    def __init__(
-        self,
-        program: RowProgram,
-        parameters: Sequence[Parameter],
-        group: ThreadGroup,
-        prefix: str = "v",
-    ) -> None:
-        self.program = program
-        self.parameters = parameters
-        self.group = group
-        self.prefix = prefix
+    program: RowProgram
+    parameters: Sequence[Parameter]
+    group: ThreadGroup
+    prefix: str = "v"
+
+    def __post_init__(self) -> None:
+        group = self.group
         self.done: set[int] = set()
-        self.first = group.first if group.iterations == 1 else f"{prefix}first"
+        self.first = group.first if group.iterations == 1 else f"{self.prefix}first"
         stride = group.lanes * group.vec
         self.start = f"({self.first} + c * {stride})"
         """The first column of vector `c`."""
         self.column = f"({self.first} + i / {group.vec} * {stride} + i % {group.vec})"
         """The column of value `i`, which may lie past the width."""
-        self.inside = f"{self.column} < {program.width}"
-        self.safe_column = f"min(index({self.column}), index({program.width - 1}))"
+        self.inside = f"{self.column} < {self.program.width}"
+        self.safe_column = f"min(index({self.column}), index({self.program.width - 1}))"
 
     @abc.abstractmethod
     def literal(self, value: Value) -> str: ...
@@ -123,11 +120,11 @@ class RowWriter(abc.ABC):
         """The statement that stores one element."""
 
     @abc.abstractmethod
-    def read_vector(self, buffer: int, at: str, array: str) -> str | None:
-        """The statement that loads vector `c` of an array from an aligned offset, if possible."""
+    def read_vector(self, buffer: int, at: str, array: str) -> str:
+        """The statement that loads vector `c` of an array from an aligned offset."""
 
     @abc.abstractmethod
-    def write_vector(self, buffer: int, at: str, array: str) -> str | None: ...
+    def write_vector(self, buffer: int, at: str, array: str) -> str: ...
 
     @abc.abstractmethod
     def reduce(self, at: int, partial: str) -> str:
@@ -145,11 +142,11 @@ class RowWriter(abc.ABC):
 
     def early(self, targets: Iterable[int]) -> str:
         """The statements for the targets that read nothing that an earlier kernel writes."""
-        return self._independent(targets, lambda value: value.op == "load" and self._varies(value))
+        return self._independent(targets, only_settled=True)
 
     def ready(self, targets: Iterable[int]) -> str:
         """The statements for the targets that need no other thread, so their loads start early."""
-        return self._independent(targets, lambda value: False)
+        return self._independent(targets, only_settled=False)
 
     def supply(self, at: int, expression: str) -> str:
         """Give a `dot` or `recur` its value at `column`."""
@@ -188,17 +185,15 @@ class RowWriter(abc.ABC):
     def stores(self) -> str:
         return "\n".join(map(self._store, self.program.stores))
 
-    def _varies(self, load: Value) -> bool:
-        return not self.parameters[load.data.buffer].settled
-
-    def _independent(self, targets: Iterable[int], also_waits: Callable[[Value], bool]) -> str:
+    def _independent(self, targets: Iterable[int], only_settled: bool) -> str:
         needed = self.program.needed(targets, self.done)
         # Loads go first: a compiler does not move them above a division, which branches.
         loads = self.program.needed([at for at in needed if self.program.values[at].op == "load"])
         lines = []
         for at in sorted(needed, key=lambda at: at not in loads):
             value = self.program.values[at]
-            waits = value.op in (*REDUCTIONS, "dot", "recur") or also_waits(value)
+            unsettled = value.op == "load" and not self.parameters[value.data.buffer].settled
+            waits = value.op in (*REDUCTIONS, "dot", "recur") or (only_settled and unsettled)
             in_a_loop = value.wide and self.group.iterations > 1
             if not waits and not in_a_loop and self.done.issuperset(value.args):
                 lines.append(self._define(at))
@@ -217,8 +212,8 @@ class RowWriter(abc.ABC):
         if value.op == "load" and self._vectorised(value.data):
             last = self.program.width - self.group.vec
             place = f"{operands[0]} + min(index({self.start}), index({last}))"
-            if statement := self.read_vector(value.data.buffer, place, f"{self.prefix}{at}"):
-                return f"{self._array(at)} EACH(c, {self.group.vectors}) {statement}"
+            statement = self.read_vector(value.data.buffer, place, f"{self.prefix}{at}")
+            return f"{self._array(at)} EACH(c, {self.group.vectors}) {statement}"
         expression = self._scalar(value, operands)
         if value.wide:
             return f"{self._array(at)} {self.each(f'{self.name(at)} = {expression};')}"
@@ -270,8 +265,8 @@ class RowWriter(abc.ABC):
             return f"if (live && {self.first} == 0) {self.write(buffer, offset, value)}"
         if self._vectorised(store.access) and self.program.values[store.value].wide:
             array = f"{self.prefix}{store.value}"
-            if statement := self.write_vector(buffer, f"{offset} + {self.start}", array):
-                inside = f"{self.start} < {self.program.width}"
-                return f"EACH(c, {self.group.vectors}) if (live && {inside}) {statement}"
+            statement = self.write_vector(buffer, f"{offset} + {self.start}", array)
+            inside = f"{self.start} < {self.program.width}"
+            return f"EACH(c, {self.group.vectors}) if (live && {inside}) {statement}"
         statement = self.write(buffer, self._place(store.access, offset), value)
         return self.each(f"if (live && {self.inside}) {statement}")

@@ -92,7 +92,7 @@ def gemm_launches(
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
     short = (rows // routing.experts if routing else period) <= SHORT
     matrices = fast and gpu.matrices and _scales_hold(lowered)
-    gemm = _generated(lowered.program, matrices, short, bool(routing), gpu)
+    gemm = _Gemm(lowered.program, matrices, short, bool(routing), gpu)
     tile = gemm.tile
     row_tiles = routing.tiles(tile.rows) if routing else ceil_div(period, tile.rows)
     tiles = row_tiles * gemm.column_tiles * (1 if routing else rows // period)
@@ -110,6 +110,7 @@ def gemm_launches(
     return [sort_by_expert(routing, gpu, tile.rows, parts.stop), *launches] if routing else launches
 
 
+@functools.lru_cache(1024)
 class _Gemm:
     def __init__(
         self, program: Program, matrices: bool, short: bool, grouped: bool, gpu: Gpu
@@ -199,9 +200,6 @@ class _Gemm:
         if matmul.dtype == "f16":
             return source, f"{{}} * read_f32({scales}, row)"
         return source, f"times_powers({{}}, read_f32({scales}, row), inverse_power({scale}))"
-
-
-_generated = functools.lru_cache(1024)(_Gemm)
 
 
 def _scales_hold(lowered: Lowered) -> bool:

@@ -1,7 +1,6 @@
 """Chooses between the matvec kernel and the GEMM for a matmul program."""
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import FEW_ROWS, ExpertRouting
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import PERIOD, ROWS
@@ -10,7 +9,6 @@ from ggpy_vulkan.ops.matmul.matvec import matvec_launches
 from ggpy_vulkan.runtime.launch import Gpu, Launch
 
 
-@per_gpu
 def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered, fast = lower(span), span.options.precision == "fast"
     routing = ExpertRouting.of(span) if lowered.sizes[ROWS] > FEW_ROWS else None

@@ -23,15 +23,16 @@ SOFTWARE_LANES = 4
 
 
 def matvec_launches(lowered: Lowered, fast: bool, gpu: Gpu) -> list[Launch]:
-    kernel = _generated(lowered.program, fast, gpu, gpu.software)
+    kernel = _Matvec(lowered.program, fast, gpu, gpu.software)
     if kernel.code.shared_bytes > gpu.shared_bytes:
-        kernel = _generated(lowered.program, fast, gpu, True)
+        kernel = _Matvec(lowered.program, fast, gpu, True)
     blocks = kernel.tiles * lowered.sizes[ROWS]
     if kernel.prologues:
         return kernel.prologues.before(kernel.code, lowered, blocks)
     return [program_launch(kernel.code, lowered, blocks)]
 
 
+@functools.lru_cache(1024)
 class _Matvec:
     def __init__(self, program: Program, fast: bool, gpu: Gpu, apart: bool) -> None:
         self.program, self.shader = program, Shader(gpu)
@@ -93,9 +94,6 @@ class _Matvec:
             multiply="\n".join(multiply),
             epilogue="\n".join([*results, epilogue.compute_stores()]),
         )
-
-
-_generated = functools.lru_cache(1024)(_Matvec)
 
 
 class _Operands:

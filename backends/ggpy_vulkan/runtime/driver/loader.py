@@ -45,7 +45,7 @@ def _load_with(library: Path) -> bool:
     declarations.ffi = _Opening(ffi, library)
     try:
         binding: Any = importlib.import_module("vulkan")
-    except OSError:  # it may be built for another SM
+    except OSError:  # it may be built for another CPU architecture
         return False
     finally:
         declarations.ffi = ffi

@@ -36,15 +36,12 @@ class Block:
         )
         needs = vk.vkGetBufferMemoryRequirements(device, self.buffer)
         allowed = [each for each in types if needs.memoryTypeBits >> each.index & 1]
-        if not allowed:
-            vk.vkDestroyBuffer(device, self.buffer, None)
-            raise vk.VkErrorOutOfDeviceMemory
-        self.type = allowed[0]
         flags = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        request = vk.VkMemoryAllocateInfo(
-            allocationSize=needs.size, memoryTypeIndex=self.type.index
-        )
         try:
+            if not allowed:
+                raise vk.VkErrorOutOfDeviceMemory
+            self.type, size = allowed[0], needs.size
+            request = vk.VkMemoryAllocateInfo(allocationSize=size, memoryTypeIndex=self.type.index)
             self.memory = vk.vkAllocateMemory(device, chained(request, flags), None)
         except vk.VkError:
             vk.vkDestroyBuffer(device, self.buffer, None)
