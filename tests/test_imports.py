@@ -16,6 +16,4 @@ def test_no_import_is_circular():
     graph = grimp.build_graph(*settings["tool"]["importlinter"]["root_packages"], cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     assert "ggpy.schedule.compile" in imports["ggpy"]
-    # The one exception, for an annotation: a vector `Value` names the `Code` that emits it.
-    imports["ggpy_cpu.kernels.vector.values"].discard("ggpy_cpu.kernels.vector.code")
     graphlib.TopologicalSorter(imports).prepare()  # its CycleError lists the circle

@@ -13,7 +13,7 @@ from ggpy.graph.ops.attention import EXTENDED
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_cpu.kernels.chunks import chunked
 from ggpy_cpu.kernels.recurrence import recurrent
-from ggpy_cpu.ops import attention, matmul, recurrence, rows, scans, sorting, wkv4
+from ggpy_cpu.ops import attention, matmul, recurrence, rows, scans
 from ggpy_cpu.runtime.compiler import Generator
 from ggpy_cpu.runtime.launch import Launcher
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
@@ -46,10 +46,10 @@ registry.runs(*RULES, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
 registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
 registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
-registry.runs(gg.rwkv_wkv4, kernel=_kernel(wkv4.launch))
+registry.runs(gg.rwkv_wkv4, kernel=_kernel(scans.launch_wkv4))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
 registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri))
-registry.runs(gg.argsort, gg.top_k, kernel=_kernel(sorting.launch))
+registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort))
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)
 registry.fuses(recurrence_program, kernel=recurrence_kernel)

@@ -29,15 +29,8 @@ def chunked(code: Code, slot: Slot) -> None:
     recurrence.kernel_template(code, slot, _advance)
 
 
-def _advance(
-    code: Code,
-    rule: Recur,
-    size: int,
-    state: Pointer,
-    vectors: list[Lines],
-    out: Lines,
-    valid: Value,
-) -> None:
+def _advance(code: Code, block: recurrence.Tokens) -> None:
+    rule, size, state, vectors, out, valid = block
     head = _Head(code, rule, size, dict(zip("rwkvab", vectors)))
     with code.when(valid > 0):
         head.exchange(state, store=False)

@@ -9,6 +9,7 @@ its weights together.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ggpy.quant.decoders import GROUP
@@ -71,7 +72,8 @@ def run_part(code: Code, slot: Slot, in_order: bool) -> None:
         first, rows = matrix * period + down * height, (period - down * height).at_most(height)
         column = place * code.field("columns")
         columns = (slot.program.width - column).at_most(run * code.field("columns"))
-        for group in _sorted(code, slot, first, rows) if in_order else [_dense(code, first, rows)]:
+        dense = _Group(rows, first.__add__, partial(_operands, code, row=first))
+        for group in _sorted(code, slot, first, rows) if in_order else [dense]:
             _block(code, slot, group, column, columns)
         item.value += run
 
@@ -86,10 +88,6 @@ class _Group(NamedTuple):
 
 def _operands(code: Code, dot: int, row: Value) -> Pointer:
     return code.buffer(f"x{dot}", "f32").at(row * code.field(f"pitch{dot}"))
-
-
-def _dense(code: Code, first: Value, rows: Value) -> _Group:
-    return _Group(rows, lambda offset: first + offset, lambda dot: _operands(code, dot, first))
 
 
 def _sorted(code: Code, slot: Slot, first: Value, rows: Value) -> Iterator[_Group]:

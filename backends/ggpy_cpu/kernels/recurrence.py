@@ -26,8 +26,8 @@ def recurrent(code: Code, slot: Slot) -> None:
     kernel_template(code, slot, _advance)
 
 
-def kernel_template(code: Code, slot: Slot, advance: Callable[..., None]) -> None:
-    """`advance` takes the state through a block of tokens, and is called as `_advance` is."""
+def kernel_template(code: Code, slot: Slot, advance: Callable[[Code, "Tokens"], None]) -> None:
+    """`advance` takes the state through a block of tokens."""
     items, program = code.items(), slot.program
     (recur,) = program.find("recur")
     rule, (start, length, *vectors) = program.values[recur].data, program.values[recur].args
@@ -49,7 +49,7 @@ def kernel_template(code: Code, slot: Slot, advance: Callable[..., None]) -> Non
                 block.row(token).write(places, stores=False)
             outputs = Lines.fresh(code, size)
             valid = (live - first).at_least(0).at_most(count)
-            advance(code, rule, size, state, [inputs[at] for at in vectors], outputs, valid)
+            advance(code, Tokens(rule, size, state, [inputs[at] for at in vectors], outputs, valid))
             for token in code.loop(valid, count):
                 for column, lanes in code.static_blocks(size, code.lanes):
                     outputs.at(token).at(column).store(code.zeros(lanes))
@@ -90,16 +90,20 @@ class _Block:
         return row
 
 
-def _advance(
-    code: Code,
-    rule: Recur,
-    size: int,
-    state: Pointer,
-    vectors: list[Lines],
-    out: Lines,
-    valid: Value,
-) -> None:
+class Tokens(NamedTuple):
+    """A block of one head's tokens, as its state sees them."""
+
+    rule: Recur
+    size: int
+    state: Pointer
+    vectors: list[Lines]
+    out: Lines
+    valid: Value  # how many lie within the sequence's length
+
+
+def _advance(code: Code, tokens: Tokens) -> None:
     """Values do not depend on each other, so a band of them goes through all the tokens in turn."""
+    rule, size, state, vectors, out, valid = tokens
     unit = _TOGETHER * (code.lanes if rule.key_major else 1)
     for first, count in code.static_blocks(size, max(BAND_FLOATS // size // unit, 1) * unit):
         for token in code.loop(0, valid):

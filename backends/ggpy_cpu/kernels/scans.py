@@ -1,12 +1,14 @@
 """Kernels for the ops in which each result depends on the one before."""
 
+from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy_cpu.kernels.row_program import columns_between
 from ggpy_cpu.kernels.vector import functions, shuffles
-from ggpy_cpu.kernels.vector.code import Code, Variable
+from ggpy_cpu.kernels.vector.code import Code, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
 SOLVED_TOGETHER = 64
 """How many columns of one system make an item."""
+WKV4_CHANNELS = 128
 
 
 def cumsum(code: Code) -> None:
@@ -39,18 +41,23 @@ def _softplus(x: Value) -> Value:
     return x.at_least(0.0) + logarithm
 
 
+def _slot_and_length(code: Code, sequence: Value, indices: list[str]) -> tuple[Value, Value]:
+    found = {name: code.buffer(name, "i32").at(sequence).load().to("i64") for name in indices}
+    slot = found.get("slots", sequence).at_least(0).at_most(code.field("pool") - 1)
+    return slot, found.get("lengths", code.field("tokens"))
+
+
 def ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
     """An item is one head of one sequence. Each head has `rates` values of A: one, or `width`."""
     items, decays = code.items(), code.scratch(width)
     tokens, heads, size, groups = map(code.field, ("tokens", "heads", "size", "groups"))
     for item in code.loop(*items):
         sequence, head = divmod(item, heads)
-        found = {name: code.buffer(name, "i32").at(sequence).load().to("i64") for name in indices}
-        slot = found.get("slots", sequence).at_least(0).at_most(code.field("pool") - 1)
+        slot, length = _slot_and_length(code, sequence, indices)
         state = code.buffer("state", "f32").at((slot * heads + head) * size * width)
         rate = code.buffer("A", "f32").at(head * rates)
         for token in code.loop(0, tokens):
-            position, live = sequence * tokens + token, token < found.get("lengths", tokens)
+            position, live = sequence * tokens + token, token < length
             x, out = (
                 code.buffer(n, "f32").at((position * heads + head) * size) for n in ("x", "out")
             )
@@ -69,3 +76,37 @@ def ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
                         place.store(new)
                         total.value += (new * read.at(at).load(lanes)).padded(code.lanes)
                 out.at(row).store(shuffles.reduced(total.value))
+
+
+def wkv4(code: Code, width: int, indices: list[str]) -> None:
+    """An item is some channels of one sequence, through all its tokens."""
+    for item in code.loop(*code.items()):
+        (sequence, part), tokens = divmod(item, -(-width // WKV4_CHANNELS)), code.field("tokens")
+        slot, length = _slot_and_length(code, sequence, indices)
+        state = code.buffer("state", "f32").at(slot * 3 * width)
+        columns = columns_between(code, width, part * WKV4_CHANNELS, (part + 1) * WKV4_CHANNELS)
+        for token in code.loop(0, tokens):
+            row, live = (sequence * tokens + token) * width, token < length
+            for column, lanes in columns():
+                out = code.buffer("out", "f32").at(row + column)
+                out.store(code.zeros(lanes))
+                with code.when(live):
+                    k, v = (code.buffer(n, "f32").at(row + column).load(lanes) for n in "kv")
+                    tf, td = (code.buffer(n, "f32").at(column).load(lanes) for n in ("tf", "td"))
+                    places = [state.at(column + n * width) for n in range(3)]
+                    out.store(_average(places, k, v, tf, td))
+
+
+def _average(state: list[Pointer], k: Value, v: Value, tf: Value, td: Value) -> Value:
+    total, weight, peak = (place.load(k.lanes) for place in state)
+    peak = (abs(weight) <= 0.0).select(EMPTY_MAXIMUM, peak)
+
+    def merged(old: Value, new: Value) -> list[Value]:
+        top = new.at_least(old)
+        kept, added = functions.exp(old - top), functions.exp(new - top)
+        return [kept.fma(total, added * v), kept.fma(weight, added), top]
+
+    for place, value in zip(state, merged(peak + td, k)):
+        place.store(value)
+    numerator, denominator, _ = merged(peak, tf + k)
+    return numerator / denominator

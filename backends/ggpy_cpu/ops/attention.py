@@ -1,7 +1,5 @@
 """Launches FLASH_ATTN_EXT, with a work item for each block of queries."""
 
-import struct
-
 from ggpy import Span
 from ggpy_cpu.kernels import gemm_f32
 from ggpy_cpu.kernels.attention import BLOCK_QUERIES, Variant, attention
@@ -23,8 +21,7 @@ def launch(span: Span, target: Target) -> Launch:
     blocks = -(-tokens * group // block)
     numbers = {"tokens": tokens, "kv_heads": kv_heads, "group": group, "pool": pool, "keys": keys}
     numbers |= {"block": block, "blocks": blocks}
-    for name in ("scale", "softcap"):
-        (numbers[name],) = struct.unpack("q", struct.pack("d", node.params.get(name, 0)))
+    numbers |= {name: node.params.get(name, 0.0) for name in ("scale", "softcap")}
     numbers["score"] = routine_address(target, gemm_f32.plain_gemm, operands["k"].dtype)
     numbers["weigh"] = routine_address(target, gemm_f32.transposed_gemm, operands["v"].dtype)
     for name, x in operands.items():

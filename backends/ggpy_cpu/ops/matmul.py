@@ -22,8 +22,8 @@ from ggpy_cpu.kernels.matmul import (
 )
 from ggpy_cpu.kernels.row_program import Slot
 from ggpy_cpu.kernels.vector.code import CACHE_LINE
-from ggpy_cpu.ops import sorting
 from ggpy_cpu.ops.rows import program_fields, work_of
+from ggpy_cpu.ops.scans import sort_call
 from ggpy_cpu.runtime.compiler import native, routine_address
 from ggpy_cpu.runtime.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.target import Target
@@ -88,7 +88,7 @@ class _Calls:
         order, heap = self._reserve(4 * ids.size), self._reserve(8 * ids.size)
         self._fields.update(ids=ids, order=order)
         fields: Fields = {"x": ids, "out": order, "heaps": heap}
-        return sorting.sort_call(self._target, ids, ids.size, ids.size, False, fields)
+        return sort_call(self._target, ids, ids.size, ids.size, False, fields)
 
     def _dot_fields(self, at: int, dot: Dot) -> Fields:
         dtype, q8 = self._program.parameters[dot.weights.buffer].dtype, None

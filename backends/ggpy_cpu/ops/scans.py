@@ -1,9 +1,10 @@
-"""Launches CUMSUM, SOLVE_TRI and SSM_SCAN."""
+"""Launches sorts, scans and triangular solves, which need no span program."""
 
-from ggpy import Span
-from ggpy_cpu.kernels.scans import SOLVED_TOGETHER, cumsum, solve_tri, ssm_scan
+from ggpy import Span, Tensor
+from ggpy_cpu.kernels.scans import SOLVED_TOGETHER, WKV4_CHANNELS, cumsum, solve_tri, ssm_scan, wkv4
+from ggpy_cpu.kernels.sorting import heap_sort
 from ggpy_cpu.runtime.compiler import native
-from ggpy_cpu.runtime.launch import Call, Fields, Launch
+from ggpy_cpu.runtime.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.target import Target
 
 
@@ -20,13 +21,40 @@ def launch_solve_tri(span: Span, target: Target) -> Launch:
     return Launch([[Call(native(target, solve_tri, width), fields, items, node.size * size)]])
 
 
-def launch_ssm_scan(span: Span, target: Target) -> Launch:
+def _with_a_state(span: Span) -> tuple[Fields, list[str]]:
+    """The fields of a scan, and which of its slots and lengths were given."""
     (node, new_state), operands = span.nodes, span.node.operands
-    sequences, tokens, heads, size = node.shape
-    groups, width = operands["B"].shape[2:]
-    numbers = {"tokens": tokens, "heads": heads, "size": size, "groups": groups}
     buffers = {name: x.base for name, x in operands.items()} | {"out": node, "state": new_state}
-    fields: Fields = {**numbers, **buffers, "pool": new_state.shape[0]}
-    indices = [name for name in ("slots", "lengths") if name in operands]
-    kernel = native(target, ssm_scan, width, operands["A"].shape[1], indices)
+    fields: Fields = {**buffers, "tokens": node.shape[1], "pool": new_state.shape[0]}
+    return fields, [name for name in ("slots", "lengths") if name in operands]
+
+
+def launch_ssm_scan(span: Span, target: Target) -> Launch:
+    node, (fields, indices) = span.node, _with_a_state(span)
+    (sequences, _, heads, size), (groups, width) = node.shape, node.operands["B"].shape[2:]
+    fields = {**fields, "heads": heads, "size": size, "groups": groups}
+    kernel = native(target, ssm_scan, width, node.operands["A"].shape[1], indices)
     return Launch([[Call(kernel, fields, sequences * heads, 4 * node.size * width)]])
+
+
+def launch_wkv4(span: Span, target: Target) -> Launch:
+    (sequences, _, width), (fields, indices) = span.node.shape, _with_a_state(span)
+    items, work = sequences * -(-width // WKV4_CHANNELS), 64 * span.node.size
+    return Launch([[Call(native(target, wkv4, width, indices), fields, items, work)]])
+
+
+def launch_sort(span: Span, target: Target) -> Launch:
+    node, (x,) = span.node, span.node.inputs
+    buffers: Fields = {"x": x.base, "out": node, "heaps": Workspace(0)}
+    descending = node.params.get("descending", True)
+    call = sort_call(target, x, x.shape[-1], node.shape[-1], descending, buffers)
+    return Launch([[call]], workspace_bytes=8 * node.size)
+
+
+def sort_call(
+    target: Target, x: Tensor, width: int, count: int, descending: bool, buffers: Fields
+) -> Call:
+    """`buffers` are "x", "out" for `count` i32 a row, and "heaps" with twice that room."""
+    kernel = native(target, heap_sort, x.dtype, descending)
+    fields = {**buffers, "width": width, "count": count}
+    return Call(kernel, fields, x.size // width, 32 * x.size * count.bit_length())

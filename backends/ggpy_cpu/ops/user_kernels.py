@@ -26,12 +26,12 @@ def numba_kernel(function: Callable[..., None]) -> gg.Kernel:
         assert span.binding
         (out,), keywords = span.outputs, span.binding.keywords
         tensors = (*span.arguments, out)
-        words: list[int | gg.Tensor] = []
+        words: list[float | gg.Tensor] = []
         for x in tensors:
             width = x.shape[-1]
             words += [x.base, x.layout.offset, 0 if x.size == width else width, width]
         names = inspect.signature(span.binding.function).parameters
-        words += [_bits(keywords[name]) for name in names if name in keywords]
+        words += [float(keywords[name]) for name in names if name in keywords]
         fields = {str(at): word for at, word in enumerate(words)}
         compiled = _compiled(function, len(tensors), len(keywords))
         kernel = Native(compiled.address, tuple(fields), 0, compiled)
@@ -40,10 +40,6 @@ def numba_kernel(function: Callable[..., None]) -> gg.Kernel:
         return Launch([[Call(kernel, fields, rows, work)]])
 
     return gg.Kernel(lambda span: launch, when=(_whole_rows,))
-
-
-def _bits(number: float) -> int:
-    return int(np.float64(number).view(np.int64))
 
 
 def _whole_rows(span: gg.Span) -> str | None:

@@ -14,8 +14,8 @@ class Workspace(NamedTuple):
     offset: int
 
 
-Fields = Mapping[str, int | Tensor | Workspace]
-"""A tensor stands for the address of its buffer."""
+Fields = Mapping[str, float | Tensor | Workspace]
+"""A tensor stands for the address of its buffer, and a float for its 64 bits."""
 
 
 class Call(NamedTuple):

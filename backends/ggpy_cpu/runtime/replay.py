@@ -9,6 +9,7 @@ import numpy as np
 from ggpy import Tensor
 from ggpy.rounding import round_up
 from ggpy.runtime.backend import Buffer, Buffers
+from ggpy.runtime.hazards import Hazards, Range
 from ggpy_cpu.runtime.launch import Call, Launch, Workspace
 from ggpy_cpu.runtime.thread_pool import ThreadPool
 
@@ -16,8 +17,6 @@ SMALLEST_SHARE = 20_000
 """Less work than this, about two microseconds, is not worth sharing between threads."""
 WORK_FOR_A_THREAD = 250_000
 """A job gets one thread for each such amount of work, which pays for waking it."""
-LONGEST_WAVE = 32
-"""A barrier follows this many launches in any case, so that placing barriers takes linear time."""
 _PAGE = 4096
 
 
@@ -25,12 +24,8 @@ def address(buffer: Buffer) -> int:
     return buffer.memory.ctypes.data + buffer.offset
 
 
-def _extents(buffers: Iterable[Buffer]) -> list[range]:
-    return [range(start := address(buffer), start + buffer.nbytes) for buffer in buffers]
-
-
-def _overlap(some: Iterable[range], others: Sequence[range]) -> bool:
-    return any(a.start < b.stop and b.start < a.stop for a in some for b in others)
+def _extents(buffers: Iterable[Buffer]) -> list[Range]:
+    return [(start := address(buffer), start + buffer.nbytes) for buffer in buffers]
 
 
 class BoundLaunch(NamedTuple):
@@ -41,23 +36,16 @@ class BoundLaunch(NamedTuple):
 
 def waves(launches: Iterable[BoundLaunch]) -> list[list[Call]]:
     """The calls, in groups that have a barrier between them and none within."""
-    found: list[list[Call]] = []
-    wave: list[BoundLaunch] = []
-    read: list[range] = []
-    written: list[range] = []
+    found: list[list[Call]] = [[]]
+    hazards = Hazards()
     for bound in launches:
         reads, writes = _extents(bound.reads), _extents(bound.writes)
         if bound.launch.workspace_bytes:
-            writes.append(range(-1, 0))  # stands for the one workspace
-        for number, calls in enumerate(bound.launch.stages):
-            depends = number or _overlap(reads + writes, written) or _overlap(writes, read)
-            if depends or len(wave) in (0, LONGEST_WAVE):
+            writes.append((-1, 0))  # stands for the one workspace
+        for calls in bound.launch.stages:  # all have the same writes, so each waits for the last
+            if hazards.must_wait(reads, writes):
                 found.append([])
-                wave, read, written = [], [], []
             found[-1] += calls
-            wave.append(bound)
-            read += reads
-            written += writes
     return found
 
 
@@ -75,7 +63,7 @@ class Recording:
         self.waves = waves(launches)
         calls = [call for wave in self.waves for call in wave]
         shared = sum(call.work for call in calls if call.items > 1)
-        widest = max((sum(call.items for call in wave) for wave in self.waves), default=1)
+        widest = max(sum(call.items for call in wave) for wave in self.waves)
         self.threads = max(min(threads, widest, int(shared // WORK_FOR_A_THREAD)), 1)
         self._thread_pool = thread_pool
         self._launches = launches
@@ -89,7 +77,9 @@ class Recording:
         self._job = np.array(head + self._entries(), np.int64)
         self._job_address = self._job.ctypes.data
 
-    def _word(self, field: int | Tensor | Workspace, buffers: Buffers) -> int:
+    def _word(self, field: float | Tensor | Workspace, buffers: Buffers) -> int:
+        if isinstance(field, float):
+            return int(np.float64(field).view(np.int64))
         if isinstance(field, Workspace):
             return address(self._workspace) + field.offset
         return address(buffers(field)) if isinstance(field, Tensor) else field

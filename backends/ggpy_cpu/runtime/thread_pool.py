@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -26,19 +27,15 @@ def _yield_address() -> int:
 
 
 class _Worker(threading.Thread):
-    def __init__(
-        self, run_worker: Callable[[int, int], None], shared: np.ndarray, number: int
-    ) -> None:
+    def __init__(self, work: Callable[[], None], number: int) -> None:
         super().__init__(name=f"ggpy-cpu-{number}", daemon=True)
-        self._run_worker = run_worker
-        self._shared = shared
-        self._number = number
+        self._work = work
         self._wakeup = threading.Lock()  # released to wake it, which is far quicker than an Event
         self.stopped = False
 
     def run(self) -> None:
         while self._wakeup.acquire() and not self.stopped:
-            self._run_worker(self._shared.ctypes.data, self._number)
+            self._work()
 
     def wake(self) -> None:
         if self._wakeup.locked():
@@ -80,7 +77,9 @@ class ThreadPool:
     def _spawn(self, count: int) -> None:
         while len(self._workers) < count:
             self._process = os.getpid()
-            worker = _Worker(self._run_worker, self._shared, len(self._workers) + 1)
+            number = len(self._workers) + 1
+            # `ctypes` keeps the shared words alive, for a worker that outlives the pool.
+            worker = _Worker(partial(self._run_worker, self._shared.ctypes, number), number)
             try:
                 worker.start()
             except RuntimeError:  # the system allows no more threads; the caller does the work

@@ -9,7 +9,7 @@ from ggpy.graph import dtypes
 from ggpy.rounding import round_up
 from ggpy.runtime import cost
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Run, Task
-from ggpy_vulkan.runtime.hazards import Hazards, Range
+from ggpy.runtime.hazards import Hazards, Range
 from ggpy_vulkan.runtime.launch import (
     MAX_LOOP_ITERATIONS,
     Argument,

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ggpy as gg
-from ggpy_vulkan.runtime.hazards import Hazards
+from ggpy.runtime.hazards import Hazards
 from tests.graphs import compile_on
 
 RANGES = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6)), max_size=3)

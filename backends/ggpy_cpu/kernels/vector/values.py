@@ -2,10 +2,10 @@
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from ggpy_cpu.kernels.vector.code import Code
+Code: TypeAlias = Any
+"""The `code.Code` that emits a value. It is built from values, so this module comes first."""
 
 Number: TypeAlias = "Value | float"
 
@@ -20,7 +20,7 @@ def type_of(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
-def constant(code: "Code", number: float, element: str, lanes: int = 0) -> "Value":
+def constant(code: Code, number: float, element: str, lanes: int = 0) -> "Value":
     if element in _FLOATS:
         if element == "float":
             (number,) = struct.unpack("f", struct.pack("f", number))
@@ -52,7 +52,7 @@ class Value:
 
     __slots__ = ("code", "element", "lanes", "name")
 
-    def __init__(self, code: "Code", name: str, element: str, lanes: int = 0) -> None:
+    def __init__(self, code: Code, name: str, element: str, lanes: int = 0) -> None:
         self.code = code
         self.name = name
         self.element = element  # LLVM's name for it

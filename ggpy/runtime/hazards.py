@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterable, Sequence
 
 Range = tuple[int, int]
-"""Device addresses, from the first to past the last."""
+"""Addresses, from the first to past the last."""
 
 
 class _Ranges:
