@@ -19,7 +19,19 @@ from ggpy.graph.ops.windows import LOWEST, Window
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-REFERENCES: dict[AnyOp, Callable[..., Any]] = {}
+REFERENCES: dict[AnyOp, Callable[..., Any]] = {
+    gg.concat: lambda node, a, b, axis: np.concatenate([wide(a), wide(b)], axis),
+    gg.get_rows: lambda node, table, ids: table[_rows(table, ids)],
+    gg.add_id: lambda node, x, table, ids: wide(x) + wide(table[_rows(table, ids)]),
+    gg.arange: lambda node, start, step: wide(start) + wide(step) * np.arange(node.size),
+    gg.diag: lambda node, x: np.where(np.eye(x.shape[-1]), wide(x), 0),
+    gg.sum_rows: lambda node, x: summands(x).sum(-1, keepdims=True),
+    gg.max_rows: lambda node, x: np.fmax.reduce(wide(x), -1, keepdims=True, initial=-np.inf),
+    gg.sum: lambda node, x: summands(x).sum(),
+    gg.mean: lambda node, x: wide(x).mean(-1, keepdims=True),
+    gg.cumsum: lambda node, x: summands(x).cumsum(-1),
+}
+"""Those that are one call of NumPy. `@reference` adds the longer ones."""
 
 
 def reference(op: AnyOp) -> Callable[[Function], Function]:
@@ -41,19 +53,9 @@ def repeat(node: Tensor, x: ndarray) -> ndarray:
     return np.tile(x, [new // old for new, old in zip(node.shape, shape)])
 
 
-@reference(gg.concat)
-def concat(node: Tensor, a: ndarray, b: ndarray, axis: int) -> ndarray:
-    return np.concatenate([wide(a), wide(b)], axis)
-
-
 def _rows(table: ndarray, ids: ndarray) -> tuple[ndarray, ...]:
     batch = np.indices(ids.shape)[:-1] if table.ndim > 2 else ()
     return (*batch, ids.clip(0, table.shape[-2] - 1))
-
-
-@reference(gg.get_rows)
-def get_rows(node: Tensor, table: ndarray, ids: ndarray) -> ndarray:
-    return table[_rows(table, ids)]
 
 
 @reference(gg.set_rows)
@@ -63,24 +65,9 @@ def set_rows(node: Tensor, table: ndarray, rows: ndarray, ids: ndarray) -> ndarr
     return result
 
 
-@reference(gg.add_id)
-def add_id(node: Tensor, x: ndarray, table: ndarray, ids: ndarray) -> ndarray:
-    return wide(x) + wide(table[_rows(table, ids)])
-
-
-@reference(gg.arange)
-def arange(node: Tensor, start: ndarray, step: ndarray) -> ndarray:
-    return wide(start) + wide(step) * np.arange(node.size)
-
-
 @reference(gg.pad)
 def pad(node: Tensor, x: ndarray, margins: Margins, value: float, circular: bool) -> ndarray:
     return np.pad(x, margins, "wrap") if circular else np.pad(x, margins, constant_values=value)
-
-
-@reference(gg.diag)
-def diag(node: Tensor, x: ndarray) -> ndarray:
-    return np.where(np.eye(x.shape[-1]), wide(x), 0)
 
 
 @reference(gg.tri)
@@ -119,16 +106,6 @@ def pool_2d(node: Tensor, x: ndarray, mode: str, windows: tuple[Window, ...]) ->
     return np.fmax.reduce(_windows(x, windows, LOWEST), (-2, -1), initial=-np.inf)
 
 
-@reference(gg.sum_rows)
-def sum_rows(node: Tensor, x: ndarray) -> ndarray:
-    return summands(x).sum(-1, keepdims=True)
-
-
-@reference(gg.max_rows)
-def max_rows(node: Tensor, x: ndarray) -> ndarray:
-    return np.fmax.reduce(wide(x), -1, keepdims=True, initial=-np.inf)
-
-
 @reference(gg.norm)
 def norm(node: Tensor, x: ndarray, eps: float) -> ndarray:
     x = wide(x)
@@ -145,21 +122,6 @@ def l2_norm(node: Tensor, x: ndarray, eps: float) -> ndarray:
     return wide(x) / np.maximum(np.linalg.norm(wide(x), axis=-1, keepdims=True), eps)
 
 
-@reference(gg.sum)
-def total(node: Tensor, x: ndarray) -> ndarray:
-    return summands(x).sum()
-
-
-@reference(gg.mean)
-def mean(node: Tensor, x: ndarray) -> ndarray:
-    return wide(x).mean(-1, keepdims=True)
-
-
-@reference(gg.cumsum)
-def cumsum(node: Tensor, x: ndarray) -> ndarray:
-    return summands(x).cumsum(-1)
-
-
 @reference(gg.argsort)
 def argsort(node: Tensor, x: ndarray, descending: bool) -> ndarray:
     return np.argsort(-wide(x) if descending else x, kind="stable")
@@ -172,7 +134,7 @@ def top_k(node: Tensor, x: ndarray) -> ndarray:
 
 @reference(gg.argmax)
 def argmax(node: Tensor, x: ndarray) -> ndarray:
-    return np.argmax(wide(x) == max_rows(node, x), -1)
+    return np.argmax(wide(x) == REFERENCES[gg.max_rows](node, x), -1)
 
 
 @reference(gg.group_norm)

@@ -1,7 +1,7 @@
 """The checks that ops make on their arguments, with their messages."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,3 +131,8 @@ def sequence_limits(who: str, node: Tensor, tokens: int) -> Iterator[Limit]:
         yield Limit(f"{who}: slots", operands["slots"], operands["state"].shape[0], distinct=True)
     if "lengths" in operands:
         yield Limit(f"{who}: lengths", operands["lengths"], tokens + 1)
+
+
+def ids_limit(table: int, axis: int) -> Callable[[Tensor], list[Limit]]:
+    """For an op whose last input holds places along an axis of its input number `table`."""
+    return lambda x: [Limit(f"{x.op.name.lower()}: ids", x.inputs[-1], x.inputs[table].shape[axis])]

@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from ggpy.errors import Error
@@ -71,38 +72,28 @@ class Alternative(NamedTuple):
     work: Callable[[Node], Work]
 
 
+@dataclass(eq=False, repr=False)
 class Op(Generic[Arguments, Result]):
     """Calling an op calls the decorated function, which checks shapes and builds the node."""
 
-    def __init__(
-        self,
-        build: Callable[Arguments, Result],
-        kind: Kind,
-        *,
-        name: str | None = None,
-        expression: Callable[..., Any] | None = None,
-        commutative: bool = False,
-        flops: float | Callable[[Node], float] = 1,
-        limits: Callable[[Node], Iterable[Limit]] = lambda node: (),
-        rows: Callable[[Node], tuple[int, int]] = _last_axis,
-        bound: Callable[[Node], int | None] = lambda node: None,
-    ) -> None:
-        """`expression(m, *values, **params)` is an elementwise op's formula, where `m` is NumPy or
-        a tracer. `flops` counts for one element, or is a function of the whole node. `rows` gives
-        the count and width of the rows that a ROW op works through. `bound` is for an op that
-        gives indices: they are all from 0 to below it."""
-        functools.update_wrapper(self, build)
-        self.build = build
-        self.kind = kind
-        self.overwrites = kind in (Kind.SCATTER, Kind.NEW_STATE)
+    build: Callable[Arguments, Result]
+    kind: Kind
+    _: KW_ONLY
+    name: str = ""  # by default the function's, in capitals
+    expression: Callable[..., Any] | None = None
+    """An elementwise op's formula, `(m, *values, **params)`, where `m` is NumPy or a tracer."""
+    commutative: bool = False
+    flops: float | Callable[[Node], float] = 1  # for one element, or a function of the whole node
+    limits: Callable[[Node], Iterable[Limit]] = lambda node: ()
+    rows: Callable[[Node], tuple[int, int]] = _last_axis  # the count and width of a ROW op's rows
+    bound: Callable[[Node], int | None] = lambda node: None
+    """For an op that gives indices: they are all from 0 to below it."""
+
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.build)
+        self.name = self.name or self.build.__name__.upper()
+        self.overwrites = self.kind in (Kind.SCATTER, Kind.NEW_STATE)
         """Whether kernels change their result in place, finding the first input's values in it."""
-        self.name = name or build.__name__.upper()
-        self.expression = expression
-        self.commutative = commutative
-        self.flops = flops
-        self.limits = limits
-        self.rows = rows
-        self.bound = bound
         self.decompose: Decomposition = lambda node: None
         self.alternative: Alternative | None = None
         _BY_NAME.setdefault(self.name, []).append(self)

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias, Union, cast
 
 import numpy as np
@@ -19,7 +19,13 @@ OPERATORS: ChainMap[str, Any] = ChainMap({}, cast(dict[str, Any], OPS))
 """What a tensor's operators call, by name. The modules that declare ops fill it."""
 
 Operand: TypeAlias = Union["Tensor", float, np.ndarray]
+_Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
 _VALUES = (int, float, np.generic, np.ndarray)
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator]:
+    """The methods of a binary operator, for a tensor on its left and on its right."""
+    return lambda a, b: OPERATORS[name](a, b), lambda b, a: OPERATORS[name](a, b)
 
 
 class Tensor:
@@ -147,38 +153,14 @@ class Tensor:
 
     __hash__ = object.__hash__
 
-    def __add__(self, other: Operand) -> "Tensor":
-        return OPERATORS["ADD"](self, other)
-
-    def __radd__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return OPERATORS["ADD"](other, self)
-
-    def __sub__(self, other: Operand) -> "Tensor":
-        return OPERATORS["SUB"](self, other)
-
-    def __rsub__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return OPERATORS["SUB"](other, self)
-
-    def __mul__(self, other: Operand) -> "Tensor":
-        return OPERATORS["MUL"](self, other)
-
-    def __rmul__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return OPERATORS["MUL"](other, self)
-
-    def __truediv__(self, other: Operand) -> "Tensor":
-        return OPERATORS["DIV"](self, other)
-
-    def __rtruediv__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
-        return OPERATORS["DIV"](other, self)
+    __add__, __radd__ = _operators("ADD")
+    __sub__, __rsub__ = _operators("SUB")
+    __mul__, __rmul__ = _operators("MUL")
+    __truediv__, __rtruediv__ = _operators("DIV")
+    __matmul__, __rmatmul__ = _operators("@")
 
     def __neg__(self) -> "Tensor":
         return OPERATORS["NEG"](self)
-
-    def __matmul__(self, other: Operand) -> "Tensor":
-        return OPERATORS["@"](self, other)
-
-    def __rmatmul__(self, other: Operand) -> "Tensor":
-        return OPERATORS["@"](other, self)
 
 
 def input(name: str, shape: Any, dtype: str = "f32") -> Tensor:

@@ -6,7 +6,7 @@ weight is a layer by itself. A node belongs to the latest layer that it depends 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
 from ggpy.graph.const import Const
 from ggpy.graph.op import Kind
@@ -119,13 +119,10 @@ def _peak_live_bytes(nodes: Sequence[Tensor]) -> int:
     """The most bytes of values that live at once, if nothing is fused. States change in place."""
     last_reader = {source.base: node for node in nodes for source in node.inputs}
     sizes = {x: x.nbytes for x in nodes if not x.op.overwrites}
-
-    def totals() -> Iterator[int]:
-        alive = 0
-        for node in nodes:
-            alive += sizes.get(node, 0)
-            yield alive
-            dying = (x.base for x in node.inputs if last_reader[x.base] is node)
-            alive -= sum(sizes.pop(x, 0) for x in dying)
-
-    return max(totals(), default=0)
+    alive = peak = 0
+    for node in nodes:
+        alive += sizes.get(node, 0)
+        peak = max(peak, alive)
+        dying = (x.base for x in node.inputs if last_reader[x.base] is node)
+        alive -= sum(sizes.pop(x, 0) for x in dying)
+    return peak

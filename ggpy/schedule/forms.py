@@ -3,6 +3,7 @@
 A form names one such algorithm, as "recurrent" and "chunked" do for a recurrence.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -37,16 +38,11 @@ class Forms:
     """The choices of one compile. Repeated layers are priced once."""
 
     def __init__(self) -> None:
-        self._tunings: dict[Backend, tuning.Tuning] = {}
+        self._tuning = functools.cache(tuning.load)
         self._choices: dict[Hashable, list[Choice] | str] = {}
 
     def rates(self, backend: Backend) -> Rates:
         return self._tuning(backend).rates
-
-    def _tuning(self, backend: Backend) -> tuning.Tuning:
-        if backend not in self._tunings:
-            self._tunings[backend] = tuning.load(backend)
-        return self._tunings[backend]
 
     def choices(self, span: Span, backend: Backend) -> list[Choice] | str:
         """The variants to run an unfused span, best first, or the reason why there is none."""

@@ -60,13 +60,9 @@ def _work_in_place(
                     memory.owners[output] = owner
                     taken.add(owner)
                     continue
-            if (
-                state_of_output is None
-                or state_of_output in taken
-                or last_read[state_of_output] >= at
-            ):
+            if state_of_output is None or state_of_output in taken:
                 continue
-            if graph.updates[state_of_output].base is output:
+            if last_read[state_of_output] < at and graph.updates[state_of_output].base is output:
                 memory.owners[output] = state_of_output
                 taken.add(state_of_output)
 

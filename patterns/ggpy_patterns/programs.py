@@ -5,6 +5,7 @@ and a smaller one is tried.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from ggpy.fusion.dataflow import Dataflow
 from ggpy.fusion.pattern import Match
@@ -26,13 +27,13 @@ MOST_MATMULS = 16
 MOST_BYTES_WAITING = 1 << 20
 
 
+@dataclass
 class Domain:
     """The elements that a row program works through, and the width of its rows once known."""
 
-    def __init__(self, region: Region, size: int, width: int | None = None) -> None:
-        self.region = region
-        self.size = size
-        self.width = width
+    region: Region
+    size: int
+    width: int | None = None
 
     def fits(self, node: Tensor) -> bool:
         """Whether the node has a value for each element, or for each row."""

@@ -56,10 +56,7 @@ class Frame:
         self.sizes.append(number)
         return len(self.sizes) - 1
 
-    def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(map(self._parameter, self.tensors))
-
-    def _parameter(self, tensor: Tensor) -> Parameter:
+    def parameter(self, tensor: Tensor) -> Parameter:
         written = tensor not in self.outside
         found = tensor.inputs[0].base if written and tensor.op.overwrites else tensor
         return Parameter(tensor.dtype, isinstance(tensor, Const), written, found.kind is Kind.LEAF)

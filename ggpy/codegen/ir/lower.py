@@ -30,6 +30,7 @@ from ggpy.system.forks import pause_for_forks
 MIN_WIDTH = 32
 """Rows without reductions are joined until they are this wide, to fill a vector or a warp."""
 MAX_REDUCTIONS = 16
+MAX_BUFFERS = 64
 REMEMBERED = 4096
 
 
@@ -61,14 +62,14 @@ def lower(span: Span) -> Lowered:
     return Lowered(recipe.program, tuple(tensors[at] for at in recipe.picks), recipe.sizes)
 
 
-def lowers_to(form: Form, max_buffers: int = 64) -> Callable[[Span], str | None]:
+def lowers_to(form: Form) -> Callable[[Span], str | None]:
     """The condition that a span is a program of this form."""
 
     def condition(span: Span) -> str | None:
         if form_of(span) is not form:
             return f"it is not a {form.value}"
-        if _buffers(span) > max_buffers:
-            return f"it has more than {max_buffers} buffers"
+        if _buffers(span) > MAX_BUFFERS:
+            return f"it has more than {MAX_BUFFERS} buffers"
         recipe = _recipe(span)
         return recipe if isinstance(recipe, str) else None
 
@@ -113,8 +114,8 @@ def _lowered(span: Span) -> _Recipe:
         raise Unsupported(f"it has more than {MAX_REDUCTIONS} reductions")
     touched = span.inputs + span.nodes
     large = max(max(extent(x), x.size, x.nbytes) for x in touched) >= 2**31 - 2**20
-    sizes = tuple(frame.sizes)
-    program = Program(form, frame.parameters(), tuple(parts), tuple(prologues), len(sizes), large)
+    parameters, sizes = tuple(map(frame.parameter, frame.tensors)), tuple(frame.sizes)
+    program = Program(form, parameters, tuple(parts), tuple(prologues), len(sizes), large)
     tensors = span.inputs + span.outputs
     return _Recipe(program, tuple(map(tensors.index, frame.tensors)), sizes)
 

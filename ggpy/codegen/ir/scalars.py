@@ -1,5 +1,6 @@
 """Tracing an elementwise op's formula into a program's values."""
 
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -58,32 +59,18 @@ class Scalar:
     def to(self, type: str) -> "Scalar":
         return self if self.value.type == type else self.apply(f"to_{type}", type=type)
 
-    def __add__(self, other: "Scalar | float") -> "Scalar":
-        return self.apply("add", other)
-
-    def __sub__(self, other: "Scalar | float") -> "Scalar":
-        return self.apply("sub", other)
-
-    def __mul__(self, other: "Scalar | float") -> "Scalar":
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: "Scalar | float") -> "Scalar":
-        return self.apply("div", other)
+    __add__ = __radd__ = partialmethod(apply, "add")
+    __sub__ = partialmethod(apply, "sub")
+    __mul__ = __rmul__ = partialmethod(apply, "mul")
+    __truediv__ = partialmethod(apply, "div")
+    __neg__ = partialmethod(apply, "neg")
+    __lt__ = partialmethod(apply, "less", type="bool")
 
     def __rsub__(self, other: float) -> "Scalar":
         return self.like(other) - self
 
     def __rtruediv__(self, other: float) -> "Scalar":
         return self.like(other) / self
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __neg__(self) -> "Scalar":
-        return self.apply("neg")
-
-    def __lt__(self, other: "Scalar | float") -> "Scalar":
-        return self.apply("less", other, type="bool")
 
     def __gt__(self, other: "Scalar | float") -> "Scalar":
         return self.like(other) < self

@@ -1,11 +1,9 @@
 """Declares the matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and the `@` operator."""
 
-from collections.abc import Iterator
-
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
 from ggpy.graph.layout import broadcast_shape
-from ggpy.graph.op import AnyOp, Kind, Limit, op
+from ggpy.graph.op import AnyOp, Kind, op
 from ggpy.graph.ops.movement import broadcast, cast, cont, get_rows, read_slots, repeat, zeros
 from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.tensor import OPERATORS, Operand, Tensor
@@ -97,12 +95,7 @@ def out_prod(a: Operand, b: Operand) -> Tensor:
 out_prod.decomposition(lambda node: mul_mat(*node.inputs))
 
 
-def _experts_read(node: Tensor) -> Iterator[Limit]:
-    experts, _, ids = node.inputs
-    yield Limit("mul_mat_id: ids", ids, experts.shape[0])
-
-
-@op(Kind.MATMUL, flops=_flops, limits=_experts_read)
+@op(Kind.MATMUL, flops=_flops, limits=checks.ids_limit(table=0, axis=0))
 def mul_mat_id(experts: Operand, x: Operand, ids: Operand) -> Tensor:
     """`out[..., j, :] = experts[ids[..., j]] @ x[..., j, :]`. Only the chosen experts are read.
 

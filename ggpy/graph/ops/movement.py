@@ -141,12 +141,7 @@ def _row_ids(who: str, table: Tensor, ids: Operand) -> Tensor:
     return broadcast(ids, shape)
 
 
-def _rows_read(node: Tensor) -> Iterator[Limit]:
-    table, ids = node.inputs
-    yield Limit("get_rows: ids", ids, table.shape[-2])
-
-
-@op(Kind.GATHER, flops=0, limits=_rows_read)
+@op(Kind.GATHER, flops=0, limits=checks.ids_limit(table=0, axis=-2))
 def get_rows(table: Operand, ids: Operand) -> Tensor:
     """`table[ids]`. A table with more than two axes is a batch of tables, each with its ids."""
     table = checks.ranked("get_rows", "the table", table, 2)

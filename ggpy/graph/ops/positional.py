@@ -1,7 +1,7 @@
 """Ops that depend on an element's position: `arange`, `fill`, `pad`, `diag`, `tri` and `set`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
 from ggpy.graph.const import Literal, as_tensor, const, scalar
 from ggpy.graph.layout import Layout, as_shape, broadcast_shape
-from ggpy.graph.op import Kind, Limit, op
+from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, less, needs_i32, where
 from ggpy.graph.ops.movement import (
     as_floats,
@@ -216,12 +216,7 @@ def _spread_along(x: Tensor, axis: int, picked: range, size: int) -> Tensor:
     return padded(x, ((picked[0], size - 1 - picked[-1]), *inner))
 
 
-def _rows_added(node: Tensor) -> Iterator[Limit]:
-    _, table, ids = node.inputs
-    yield Limit("add_id: ids", ids, table.shape[0])
-
-
-@op(Kind.GATHER, limits=_rows_added)
+@op(Kind.GATHER, limits=checks.ids_limit(table=1, axis=0))
 def add_id(x: Operand, table: Operand, ids: Operand) -> Tensor:
     """`x + table[ids]`: to each row, the bias of its expert."""
     x = checks.ranked("add_id", "the input", x)
