@@ -46,12 +46,10 @@ def _check_downloaded(path: Path, head: str) -> None:
 
 
 @contextlib.contextmanager
-def open_text(
-    source: Path | BinaryIO, name: object = None, newline: str | None = None
-) -> Iterator[TextIO]:
+def open_text(source: Path | BinaryIO, name: object = None) -> Iterator[TextIO]:
     """A file, or a stream such as stdin or a `gzip.open`, in UTF-8, -16 or -32. See `is_garbled`.
 
-    Errors call it `name`. By default any line ending is read as a newline. A stream is left open.
+    Errors call it `name`. Any line ending is read as a newline. A stream is left open.
     """
     try:
         with contextlib.ExitStack() as stack:
@@ -62,7 +60,7 @@ def open_text(
                 stream = io.BufferedReader(source)
                 stack.callback(stream.detach)
             encoding = json.detect_encoding(stream.peek(4)[:4])
-            text = io.TextIOWrapper(stream, encoding, "ggpy.garbled", newline)
+            text = io.TextIOWrapper(stream, encoding, "ggpy.garbled")
             stack.callback(text.detach)
             yield text
     except (OSError, EOFError, zlib.error) as error:  # the last two are a damaged gzip file's

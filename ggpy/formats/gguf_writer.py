@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from ggpy.errors import FileError
 from ggpy.formats import encodings
 from ggpy.formats.tensors import Stack, StoredTensor
-from ggpy.system.files import replacing
+from ggpy.system.files import replacing, writing
 
 TERNARY = ("tq1_0", "tq2_0")
 
@@ -48,7 +48,7 @@ def write(
 ) -> None:
     """Write the whole file or nothing. Calls `report(bytes_done, total_bytes)` as it goes."""
     done, total = 0, sum(entry.size for entry in entries)
-    try:
+    with writing(path):
         target = path.resolve()
         if (free := shutil.disk_usage(target.parent).free) < total:
             raise FileError(f"{path}: needs {total >> 20} MiB, and the disk has {free >> 20} free")
@@ -61,8 +61,6 @@ def write(
                         done += file.write(np.ascontiguousarray(chunk).data)
                         report(done, total)
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 def _write_header(path: Path, metadata: Mapping[str, Any], entries: Sequence[Entry]) -> None:

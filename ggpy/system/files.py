@@ -49,8 +49,17 @@ def check_replaceable(path: Path, kind: str, start: Start, sources: Iterable[Pat
     _check_kind(path, kind, start, sources)
 
 
-def _check_kind(path: Path, kind: str, start: Start, sources: Iterable[Path] = ()) -> None:
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    """The system's errors in this block become a `FileError` about this path."""
     try:
+        yield
+    except OSError as error:
+        raise FileError(f"{path}: cannot be written: {error.strerror or error}") from error
+
+
+def _check_kind(path: Path, kind: str, start: Start, sources: Iterable[Path] = ()) -> None:
+    with writing(path):
         if not path.exists():
             return
         if any(each.exists() and path.samefile(each) for each in sources):
@@ -62,8 +71,6 @@ def _check_kind(path: Path, kind: str, start: Start, sources: Iterable[Path] = (
                     return
                 if start(file) if callable(start) else head.startswith(start):
                     return
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror}") from error
     raise FileError(f"{path}: this exists and is not {kind}; name another output")
 
 
@@ -119,11 +126,9 @@ def write_bytes(path: str | os.PathLike[str], content: bytes, kind: str, start: 
     A link is followed, and a pipe is written into.
     """
     target = user_path(path)
-    try:
+    with writing(path):
         if target.is_fifo() or target.is_char_device():
             target.write_bytes(content)
         else:
             _check_kind(target, kind, start)
             write_atomically(Path(os.path.realpath(target)), content)
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror}") from error

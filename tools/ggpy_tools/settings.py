@@ -1,12 +1,9 @@
-"""The settings of a model that commands and batch jobs share, and loading a model with them."""
+"""The settings of a model that commands and batch jobs share."""
 
 import enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ggpy as gg
-
-if TYPE_CHECKING:
-    from ggpy import llm
 
 SAMPLING_FLAGS = {
     "temperature": "--temp",
@@ -30,27 +27,3 @@ def check_variables(variables: dict[str, Any]) -> None:
 
 def backends(flag: str | None) -> list[str] | str | None:
     return flag.split(",") if flag and "," in flag else flag
-
-
-def load_model(
-    source: str,
-    backend: str | None,
-    no_fuse: bool,
-    precision: Precision,
-    threads: int | None,
-    context: int,
-    tokenizer: str | None = None,
-    **more: Any,
-) -> "llm.Model":
-    from ggpy import llm
-
-    return llm.load(
-        source,
-        backends(backend),
-        context=context or None,
-        tokenizer=tokenizer,
-        fuse=not no_fuse,
-        precision=precision.value,
-        threads=threads,
-        **more,
-    )

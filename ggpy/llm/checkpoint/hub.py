@@ -34,6 +34,8 @@ _OLDER_TOKENIZER_FILES = [
     "merges.txt",
     "tokenizer.model",
 ]
+SIDE_FILES = [*_TOKENIZER_FILES, *_OLDER_TOKENIZER_FILES[:2]]
+"""Those that ggpy itself reads."""
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors", ".json", ".pth")
 
 

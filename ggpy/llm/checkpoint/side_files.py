@@ -6,18 +6,8 @@ from pathlib import Path
 
 import ggpy as gg
 from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.hub import SIDE_FILES
 
-_GLOBS = (
-    "tokenizer*.json",
-    "tiktoken.model",
-    "rwkv_vocab_*.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "config.json",
-    "generation_config.json",
-)
 _MOST_BYTES = 64 << 20  # of each; the largest tokenizers take half of that
 
 
@@ -26,7 +16,7 @@ class SideFiles:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         folder = checkpoint.tokenizer_folder
-        paths = [path for glob in _GLOBS for path in folder.glob(glob)] if folder else []
+        paths = [path for glob in SIDE_FILES for path in folder.glob(glob)] if folder else []
         self._checksums = {path: _checksum(path) for path in paths}
 
     def check(self) -> None:

@@ -5,7 +5,9 @@ Calls are queued under the runner's lock and awaited outside it, so the stages o
 
 import collections
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -165,23 +167,8 @@ class _RemoteSlotOps(NamedTuple):
 
     workers: Workers
 
-    def prepare(self) -> None:
-        """Does nothing: each stage prepares when its pools grow."""
-
-    def clear(self, slot: int) -> None:
-        self.workers.send_all("slot_op", "clear", slot)
-
-    def fork(self, slot: int, to: int, length: int) -> None:
-        self.workers.send_all("slot_op", "fork", slot, to, length)
-
-    def prepare_snapshot(self) -> None:
-        """Does nothing, since waiting for the plans would drain the pipeline."""
-
-    def snapshot(self, slot: int, to: int) -> None:
-        self.workers.send_all("slot_op", "snapshot", slot, to)
-
-    def prepare_rewind(self, snapshot: int | None) -> None:
-        """Does nothing, like `prepare_snapshot`."""
-
-    def rewind(self, slot: int, length: int, snapshot: int | None) -> None:
-        self.workers.send_all("slot_op", "rewind", slot, length, snapshot)
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        # Each stage prepares when its pools grow. Waiting for plans here would drain the pipeline.
+        if method.startswith("prepare"):
+            return lambda *arguments: None
+        return partial(self.workers.send_all, "slot_op", method)

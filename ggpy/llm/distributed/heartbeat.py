@@ -6,7 +6,6 @@ to the actor would not work, since it would queue behind the stage's steps.
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 
@@ -14,10 +13,6 @@ INTERVAL_SECONDS = 1.0
 MOST_MISSED = 30
 MOST_MISSED_AT_FIRST = 300  # a worker's imports may come from a slow disk
 _NAMESPACE = b"ggpy"
-
-
-def new_keys(count: int) -> list[str]:
-    return [f"heartbeat-{os.urandom(8).hex()}" for _ in range(count)]
 
 
 def start(key: str) -> None:

@@ -33,7 +33,7 @@ class Workers:
         share = 10**4 // math.ceil(count / gpus) / 10**4 if gpus else 0  # Ray's smallest unit
         bundle = {"CPU": 1.0, "GPU": share} if share else {"CPU": 1.0}
         group = ray.util.placement_group([bundle] * count, "SPREAD")
-        self._keys = heartbeat.new_keys(count)
+        self._keys = [f"heartbeat-{os.urandom(8).hex()}" for _ in range(count)]
         self._end = weakref.finalize(self, _end, ray, os.getpid(), self._job, group, self._keys)
         self._end.atexit = False  # they end with the job
         if not group.wait(SECONDS_TO_START):

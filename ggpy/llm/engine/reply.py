@@ -7,12 +7,9 @@ from ggpy.llm.tokenizer import Tokenizer
 
 
 class _Model(Protocol):
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-    @property
-    def stop_texts(self) -> tuple[str, ...]: ...
-    @property
-    def stop_tokens(self) -> frozenset[int]: ...
+    tokenizer: Tokenizer
+    stop_texts: tuple[str, ...]
+    stop_tokens: frozenset[int]
 
 
 class Reply:

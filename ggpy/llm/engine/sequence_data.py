@@ -1,5 +1,6 @@
 """The engine's record of one sequence, and the changes that keep it consistent with its slot."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,11 +107,11 @@ class SequenceData:
         return result
 
 
-class InUse:
+class InUse(contextlib.nullcontext[list[History]]):
     """Keeps the sequences' slots and histories alive, even if another thread closes them."""
 
     def __init__(self, *sequences: SequenceData) -> None:
-        self._histories = [sequence.history for sequence in sequences]
+        super().__init__([sequence.history for sequence in sequences])
         self._handles = [sequence.handle for sequence in sequences]
         if not all(self._handles):
             problem = "the sequence is closed"
@@ -125,12 +126,6 @@ class InUse:
             return
         self._handles.clear()  # a traceback would keep the slots
         raise gg.Error(problem)
-
-    def __enter__(self) -> list[History]:
-        return self._histories
-
-    def __exit__(self, *exception: object) -> None:
-        pass
 
 
 class Updating(Uninterrupted):

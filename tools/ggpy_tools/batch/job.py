@@ -1,12 +1,9 @@
 """The settings of a batch job: those that decide its results, and those that may change."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ggpy_tools.settings import SAMPLING_FLAGS, Precision, load_model
-
-if TYPE_CHECKING:
-    from ggpy import llm
+from ggpy_tools.settings import SAMPLING_FLAGS, Precision
 
 Result = dict[str, Any]
 
@@ -52,15 +49,3 @@ class Setup:
     no_fuse: bool
     threads: int | None
     parallel: int
-
-    def load(self, job: Job) -> "llm.Model":
-        return load_model(
-            self.source,
-            self.backend,
-            self.no_fuse,
-            job.precision,
-            self.threads,
-            job.context,
-            job.tokenizer,
-            sequences=self.parallel,
-        )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import ggpy as gg
-from ggpy.system.files import replacing
+from ggpy.system.files import replacing, writing
 from ggpy_tools.batch import parquet
 from ggpy_tools.batch.journal import Journal
 from ggpy_tools.batch.rows import Rows
@@ -63,31 +63,28 @@ def _holds_results(path: Path) -> bool:
 
 def write(path: Path, journal: Journal, rows: Rows, kept: Sequence[str]) -> None:
     suffix = format_suffix(path)
-    try:
-        with replacing(path.resolve()) as temporary, contextlib.ExitStack() as stack:
-            raw = stack.enter_context(temporary.open("wb", buffering=0))
-            raw.name = path.name  # gzip stores it, for unpacking
-            file: IO[bytes] = stack.enter_context(io.BufferedWriter(raw))
-            if suffix in _PARQUET:
-                return _write_parquet(file, journal, rows, kept)
-            if compression := COMPRESSIONS.get(path.suffix.lower()):
-                file = stack.enter_context(compression.module.open(file, "wb"))
-            # Without the mark, Excel reads CSV in the system's code page.
-            encoding = "utf-8-sig" if suffix in _DELIMITERS and not compression else "utf-8"
-            text = stack.enter_context(io.TextIOWrapper(file, encoding, "backslashreplace", ""))
-            results = (
-                {"line": line} | fields | result
-                for (line, result), fields in zip(journal, rows.kept(kept), strict=True)
-            )
-            if suffix in _DELIMITERS:
-                names = ["line", *kept, *_own_fields(journal)]
-                writer = csv.writer(text, delimiter=_DELIMITERS[suffix])
-                writer.writerow(map(for_csv, names))
-                writer.writerows([_as_cell(row.get(name)) for name in names] for row in results)
-            else:
-                text.writelines(as_json(result) + "\n" for result in results)
-    except OSError as error:
-        raise gg.FileError(f"{path}: cannot be written: {error.strerror or error}") from error
+    with writing(path), replacing(path.resolve()) as temporary, contextlib.ExitStack() as stack:
+        raw = stack.enter_context(temporary.open("wb", buffering=0))
+        raw.name = path.name  # gzip stores it, for unpacking
+        file: IO[bytes] = stack.enter_context(io.BufferedWriter(raw))
+        if suffix in _PARQUET:
+            return _write_parquet(file, journal, rows, kept)
+        if compression := COMPRESSIONS.get(path.suffix.lower()):
+            file = stack.enter_context(compression.module.open(file, "wb"))
+        # Without the mark, Excel reads CSV in the system's code page.
+        encoding = "utf-8-sig" if suffix in _DELIMITERS and not compression else "utf-8"
+        text = stack.enter_context(io.TextIOWrapper(file, encoding, "backslashreplace", ""))
+        results = (
+            {"line": line} | fields | result
+            for (line, result), fields in zip(journal, rows.kept(kept), strict=True)
+        )
+        if suffix in _DELIMITERS:
+            names = ["line", *kept, *_own_fields(journal)]
+            writer = csv.writer(text, delimiter=_DELIMITERS[suffix])
+            writer.writerow(map(for_csv, names))
+            writer.writerows([_as_cell(row.get(name)) for name in names] for row in results)
+        else:
+            text.writelines(as_json(result) + "\n" for result in results)
 
 
 def as_json(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Results on stdout, in the input's order, with none lost however the job ends."""
 
 from collections import OrderedDict
+from contextlib import AbstractContextManager
 from typing import Any, TextIO
 
 from ggpy_tools.batch.job import Result
@@ -8,7 +9,7 @@ from ggpy_tools.batch.journal import Journal
 from ggpy_tools.batch.output import as_json
 
 
-class Printer:
+class Printer(AbstractContextManager["Printer"]):
     """A row is printed as soon as all before it are. On leaving, so is every other finished one."""
 
     def __init__(self, journal: Journal, stdout: TextIO) -> None:
@@ -16,9 +17,6 @@ class Printer:
         self._kept: OrderedDict[int, dict[str, Any]] = OrderedDict()  # of the rows under way
         self._printed = 0  # the last line
         self._streams = not stdout.isatty()  # a terminal is showing the spinner
-
-    def __enter__(self) -> "Printer":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._print(before=None)

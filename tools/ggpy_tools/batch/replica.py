@@ -17,6 +17,7 @@ from ggpy_tools.batch.identity import ModelFiles
 from ggpy_tools.batch.job import Job, Result, Setup
 from ggpy_tools.batch.prompts import Prompts, is_ids
 from ggpy_tools.perplexity.scores import predict_after
+from ggpy_tools.settings import backends
 
 Finished = tuple[int, Result]  # with its row's line
 
@@ -35,7 +36,16 @@ class Replica:
         self, job: Job, setup: Setup, identity: dict[str, Any], is_remote: bool = False
     ) -> None:
         self._job = job
-        self._model = model = setup.load(job)
+        self._model = model = llm.load(
+            setup.source,
+            backends(setup.backend),
+            context=job.context or None,
+            sequences=setup.parallel,
+            tokenizer=job.tokenizer,
+            fuse=not setup.no_fuse,
+            precision=job.precision.value,
+            threads=setup.threads,
+        )
         self._parallel = setup.parallel
         self._prompts = Prompts(job, lambda: model.tokenizer)
         # A worker may start hours into a job, or on a node that has other files under the name.

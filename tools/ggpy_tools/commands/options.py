@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Context, Option
 
-from ggpy_tools.settings import SAMPLING_FLAGS, Precision, check_variables, load_model
+from ggpy_tools.settings import SAMPLING_FLAGS, Precision, backends, check_variables
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -59,13 +59,14 @@ class ModelFlags:
     address: RayOption = None
 
     def load(self, source: str, context: int, **more: Any) -> "llm.Model":
+        from ggpy import llm
+
         if self.address is not None and self.stages is None:
             raise BadParameter("--ray needs --stages")
         more |= {"budgets": _budgets(self.budget), "pin": _pins(self.pin)}
         more |= {"stages": self.stages, "cluster": self.address, "threads": self.threads}
-        return load_model(
-            source, self.backend, self.no_fuse, self.precision, context=context, **more
-        )
+        more |= {"fuse": not self.no_fuse, "precision": self.precision.value}
+        return llm.load(source, backends(self.backend), context=context or None, **more)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
 import ggpy as gg
 from ggpy.wording import counted
@@ -16,7 +16,6 @@ from ggpy_tools.console.progress import Progress
 
 
 def run(
-    command: Context,
     source: options.ModelOption,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None,
     file: Annotated[

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple, TextIO
 
 from ggpy.errors import FileError
+from ggpy.formats.files import open_text, read_text
 from ggpy.system.files import user_path
 
 STDIN = Path("-")
@@ -42,7 +43,7 @@ def is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-class Input:
+class Input(contextlib.AbstractContextManager["Input"]):
     """Can be read many times: a pipe is first copied to a temporary file that has no name."""
 
     def __init__(self, path: Path) -> None:
@@ -55,9 +56,6 @@ class Input:
                 with self.path.open("rb") as pipe:
                     self._keep(pipe)
         self._stamp = self._read_stamp()
-
-    def __enter__(self) -> "Input":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._copy:
@@ -82,14 +80,10 @@ class Input:
 
     @contextlib.contextmanager
     def open_text(self) -> Iterator[TextIO]:
-        from ggpy.formats.files import open_text
-
         with self.open() as file, open_text(file, self) as text:
             yield text
 
     def read_text(self) -> str:
-        from ggpy.formats.files import read_text
-
         with self.open() as file:
             return read_text(file, self)
 

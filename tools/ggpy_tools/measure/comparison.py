@@ -17,7 +17,7 @@ LEAST_NOISE = 0.02
 """Runs drift by this much even where the samples within each agree."""
 
 Times = dict[str, list[float]]
-"""Samples in microseconds, by kind of each."""
+"""Samples in microseconds, by kind of span."""
 WHOLE = "the whole test, for each token"
 
 
@@ -100,8 +100,6 @@ def _read(path: Path) -> dict[str, Times]:
             times[WHOLE] = _samples([1e6 / speed for speed in result["samples_ts"]])
             batch = f", {result['sequences']} sequences" if result["sequences"] != 1 else ""
             tests[f"{result['test']}{batch}"] = times
-    except gg.Error:
-        raise
     except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise gg.FileError(f"{path}: not the output of `ggpy bench -o json` ({error!r})") from None
     return tests

@@ -36,11 +36,6 @@ class Config(NamedTuple):
     named_templates: dict[str, str]
     template_path: Path
 
-    @property
-    def values(self) -> dict[str, Any]:
-        """The fields that do not depend on the folder's location."""
-        return {key: value for key, value in self._asdict().items() if key != "template_path"}
-
     def names(self, added: Mapping[int, str]) -> dict[str, str]:
         """The special tokens. A guess counts if it is an added token, as configs have stale ids."""
         names = {}

@@ -6,9 +6,7 @@ Each is given `ids`, the tokens that plain text may produce. Control tokens are 
 import heapq
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 import ggpy as gg
 from ggpy.llm.tokenizer import pretokenizers
@@ -18,13 +16,6 @@ from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocab
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 _ESCAPE = re.compile(rb"\\(x[0-9a-f]{2}|.)", re.DOTALL)
 _ESCAPED = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
-
-
-class Algorithm(Protocol):
-    def encode(self, text: str) -> list[int]: ...
-
-    def decode(self, token: str) -> bytes:
-        """The bytes that an entry of the vocabulary stands for."""
 
 
 class ByteLevelBpe:
@@ -166,7 +157,9 @@ def lacking_character(path: Path, character: str) -> gg.Error:
     )
 
 
-ALGORITHMS: dict[str, Callable[[Vocabulary, dict[str, int]], Algorithm]] = {
+Algorithm = ByteLevelBpe | SentencePiece | LongestMatch
+"""`encode` gives ids, and `decode` the bytes that an entry of the vocabulary stands for."""
+ALGORITHMS: dict[str, type[Algorithm]] = {
     "gpt2": ByteLevelBpe,
     "llama": SentencePiece,
     "rwkv": LongestMatch,
