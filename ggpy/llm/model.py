@@ -13,18 +13,15 @@ import numpy as np
 import ggpy as gg
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
 from ggpy.llm.cache.overflow import CacheOverflowError
-from ggpy.llm.checkpoint import generation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.identity import Identity, identify
-from ggpy.llm.checkpoint.side_files import SideFiles
 from ggpy.llm.engine import saving
 from ggpy.llm.engine.batching import decode_batch
 from ggpy.llm.engine.multi_step import MultiStepDecoder
-from ggpy.llm.engine.reply import Reply
+from ggpy.llm.engine.reply import Reply, ReplySettings
 from ggpy.llm.engine.runner import Runner
-from ggpy.llm.engine.sampling import DEFAULTS, Sampler, check_best
+from ggpy.llm.engine.sampling import Sampler, check_best
 from ggpy.llm.engine.sequence import Sequence
-from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 from ggpy.llm.tokenizer.chat.messages import check_variables
 from ggpy.rounding import power_above
 
@@ -33,26 +30,18 @@ _log = logging.getLogger("ggpy.generate")
 Prompt = str | list[int] | list[dict[str, Any]]
 
 
-class Model:
+class Model(ReplySettings):
     """Made by `llm.load`. Threads may share one; their steps take turns."""
 
     def __init__(
         self, checkpoint: Checkpoint, runner: Runner, tokenizer: str | os.PathLike[str] | None
     ) -> None:
+        super().__init__(checkpoint, tokenizer)
         self.architecture = checkpoint.architecture
         self.vocabulary = runner.network.vocabulary
         self.context = runner.context
-        self._checkpoint = checkpoint
         self._runner = runner
         self._multi_step = MultiStepDecoder(runner)
-        self._tokenizer_source = tokenizer
-        self._side_files = SideFiles(checkpoint)
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        """Read on first use, so a model without one still takes token ids."""
-        self._side_files.check()
-        return open_tokenizer(self._checkpoint, self._tokenizer_source)
 
     @functools.cached_property
     def _identity(self) -> Identity:
@@ -137,34 +126,6 @@ class Model:
         sampler = Sampler(**self.sampling_defaults | given)
         sampler.remember(prompt)
         return sampler
-
-    @functools.cached_property
-    def sampling_defaults(self) -> dict[str, Any]:
-        """`temperature`, `top_k`, `top_p` and `min_p`: the model's own, or else the library's.
-
-        A model that asks for a penalty also has `repetition_penalty` and `repeat_last_n`.
-        """
-        self._side_files.check()
-        return DEFAULTS | generation.sampling_defaults(self._checkpoint)
-
-    @functools.cached_property
-    def stop_texts(self) -> tuple[str, ...]:
-        """The texts that end a reply, such as a blank line. See `Reply`."""
-        self._side_files.check()
-        try:
-            own = self.tokenizer.stop_texts
-        except gg.FileError:  # ids need no tokenizer
-            return ()
-        return own + generation.stop_texts(self._checkpoint)
-
-    @functools.cached_property
-    def stop_tokens(self) -> frozenset[int]:
-        """The tokens that end a reply."""
-        self._side_files.check()
-        try:
-            return self._checkpoint.stop_tokens | self.tokenizer.stop_tokens
-        except gg.FileError:  # ids need no tokenizer
-            return self._checkpoint.stop_tokens
 
     def _continue(
         self, ids: list[int], max_tokens: int | None, sampler: Sampler, reply: Reply

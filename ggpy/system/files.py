@@ -49,6 +49,16 @@ def check_replaceable(path: Path, kind: str, start: Start, sources: Iterable[Pat
     _check_kind(path, kind, start, sources)
 
 
+def check_output(path: Path, kind: str, start: Start, sources: Iterable[str | Path | None]) -> None:
+    """Refuse now what would fail, or do harm, after hours of work."""
+    check_replaceable(path, kind, start, [user_path(each) for each in sources if each])
+    folder = Path(os.path.realpath(path)).parent
+    if not folder.is_dir():
+        raise FileError(f"{path}: cannot be written: its folder does not exist")
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"{path}: cannot be written: its folder is read-only")
+
+
 @contextlib.contextmanager
 def writing(path: object) -> Iterator[None]:
     """The system's errors in this block become a `FileError` about this path."""

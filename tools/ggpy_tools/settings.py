@@ -1,9 +1,6 @@
 """The settings of a model that commands and batch jobs share."""
 
 import enum
-from typing import Any
-
-import ggpy as gg
 
 SAMPLING_FLAGS = {
     "temperature": "--temp",
@@ -18,11 +15,6 @@ SAMPLING_FLAGS = {
 class Precision(enum.StrEnum):
     FAST = "fast"
     EXACT = "exact"
-
-
-def check_variables(variables: dict[str, Any]) -> None:
-    if taken := sorted(variables.keys() & {"messages", "reply", "self"}):
-        raise gg.Error(f"chat_template_kwargs: {taken[0]!r} cannot be set")
 
 
 def backends(flag: str | None) -> list[str] | str | None:

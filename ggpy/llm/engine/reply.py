@@ -1,15 +1,59 @@
 """Collects the tokens of a reply and detects its end, for every decode loop."""
 
+import functools
+import os
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any
 
-from ggpy.llm.tokenizer import Tokenizer
+import ggpy as gg
+from ggpy.llm.checkpoint import generation
+from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.side_files import SideFiles
+from ggpy.llm.engine.sampling import DEFAULTS
+from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 
 
-class _Model(Protocol):
-    tokenizer: Tokenizer
-    stop_texts: tuple[str, ...]
-    stop_tokens: frozenset[int]
+class ReplySettings:
+    """What a model's files say about its replies. It needs no weight on a device."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: str | os.PathLike[str] | None) -> None:
+        self._checkpoint = checkpoint
+        self._tokenizer_source = tokenizer
+        self._side_files = SideFiles(checkpoint)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Read on first use, so a model without one still takes token ids."""
+        self._side_files.check()
+        return open_tokenizer(self._checkpoint, self._tokenizer_source)
+
+    @functools.cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """`temperature`, `top_k`, `top_p` and `min_p`: the model's own, or else the library's.
+
+        A model that asks for a penalty also has `repetition_penalty` and `repeat_last_n`.
+        """
+        self._side_files.check()
+        return DEFAULTS | generation.sampling_defaults(self._checkpoint)
+
+    @functools.cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The texts that end a reply, such as a blank line. See `Reply`."""
+        self._side_files.check()
+        try:
+            own = self.tokenizer.stop_texts
+        except gg.FileError:  # ids need no tokenizer
+            return ()
+        return own + generation.stop_texts(self._checkpoint)
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """The tokens that end a reply."""
+        self._side_files.check()
+        try:
+            return self._checkpoint.stop_tokens | self.tokenizer.stop_tokens
+        except gg.FileError:  # ids need no tokenizer
+            return self._checkpoint.stop_tokens
 
 
 class Reply:
@@ -19,7 +63,7 @@ class Reply:
     """
 
     def __init__(
-        self, model: _Model, before: Iterable[int] = (), stop: str | Iterable[str] = ()
+        self, model: ReplySettings, before: Iterable[int] = (), stop: str | Iterable[str] = ()
     ) -> None:
         self.tokens: list[int] = []
         self.stopped = False

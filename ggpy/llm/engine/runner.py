@@ -10,8 +10,7 @@ import ggpy as gg
 from ggpy.llm.cache.pools import Pool, Pools, slots_for
 from ggpy.llm.cache.slot_ops import SlotOps
 from ggpy.llm.engine.placement import USUAL_LENGTH, place
-from ggpy.llm.engine.sampler_buffers import SamplerBuffers
-from ggpy.llm.engine.step import Logits, Step
+from ggpy.llm.engine.step import Logits, SamplerBuffers, Step
 from ggpy.llm.layers.network import Network
 from ggpy.rounding import power_above
 from ggpy.runtime.budget import Budget, NoRoomError

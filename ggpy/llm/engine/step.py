@@ -9,7 +9,6 @@ import numpy as np
 import ggpy as gg
 from ggpy.llm.cache import overflow
 from ggpy.llm.cache.pools import Pools
-from ggpy.llm.engine.sampler_buffers import SamplerBuffers
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.network import Network
 from ggpy.system.mapped import MappedFile
@@ -21,6 +20,16 @@ An "on_device" step reads its token from the sampler buffers, and leaves its log
 """
 ACTIVATIONS = "activations."
 """The prefix of the inputs that hold the previous pipeline stage's outputs."""
+
+
+class SamplerBuffers:
+    """On the device, a step passes its logits to the sampler here, and gets the next token."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.logits = gg.state(np.broadcast_to(np.float32(0), (1, vocabulary)), name="logits")
+        self.token = gg.state(np.zeros((1, 1), np.float32), name="token")
+        # A plan fetches an id to check it, unless the graph shows that it is in range.
+        self.ids = gg.cast(gg.clamp(self.token, 0, vocabulary - 1), "i32")
 
 
 class Step:

@@ -179,8 +179,14 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
         mapping.linear(f"{block}.attn_output", f"{layer}.self_attn.o_proj")
         attention = _latent_attention if kv_heads else _delta_attention
         attention(mapping, block, f"{layer}.self_attn", settings)
-        is_dense = index < settings["leading_dense_block_count"]
-        _feed_forward(mapping, block, f"{layer}.mlp", 0 if is_dense else settings["expert_count"])
+        mlp = f"{layer}.mlp"
+        if index < settings["leading_dense_block_count"]:
+            mapping.swiglu(block, mlp)
+        else:
+            mapping.vector(f"{block}.exp_probs_b.bias", f"{mlp}.gate.e_score_correction_bias")
+            mapping.experts(block, mlp, settings["expert_count"], ("w1", "w3", "w2"))
+            if f"{mlp}.shared_experts.up_proj.weight" in mapping:
+                mapping.swiglu(block, f"{mlp}.shared_experts", "_shexp")
     return checkpoint.translated(settings, mapping.finish())
 
 
@@ -289,16 +295,6 @@ def _latent_attention(
     # The keys' half is transposed, as it multiplies the queries.
     mapping.put(f"{block}.attn_k_b.weight", tensor, by_head[:, :own].swapaxes(1, 2))
     mapping.put(f"{block}.attn_v_b.weight", tensor, by_head[:, own:])
-
-
-def _feed_forward(mapping: Translation, block: str, source: str, experts: int) -> None:
-    if not experts:
-        mapping.swiglu(block, source)
-        return
-    mapping.vector(f"{block}.exp_probs_b.bias", f"{source}.gate.e_score_correction_bias")
-    mapping.experts(block, source, experts, ("w1", "w3", "w2"))
-    if f"{source}.shared_experts.up_proj.weight" in mapping:
-        mapping.swiglu(block, f"{source}.shared_experts", "_shexp")
 
 
 def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:

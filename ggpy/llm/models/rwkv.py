@@ -418,11 +418,10 @@ def from_pth(checkpoint: Checkpoint) -> Checkpoint:
     path, raw = checkpoint.path, checkpoint.tensors
     if (version := _version_of(raw)) is None:
         raise FileError(f"{path}: damaged, or not RWKV: it has no first layer of any RWKV version")
-    if "emb.weight" not in raw:
-        raise tensor_error(path, "emb.weight", "is missing")
+    embedding = _get(path, raw, "emb.weight")
     sizes = {
-        "vocab_size": raw["emb.weight"].shape[0],
-        "embedding_length": raw["emb.weight"].shape[-1],
+        "vocab_size": embedding.shape[0],
+        "embedding_length": embedding.shape[-1],
         "block_count": sum(name.endswith(".ln1.weight") for name in raw),
     }
     tensors = {name: for_inference(tensor, version, name) for name, tensor in raw.items()}

@@ -1,6 +1,5 @@
 """Identifies a job's model and tokenizer by their contents, so that their files may move."""
 
-import functools
 import hashlib
 import json
 from pathlib import Path
@@ -11,8 +10,7 @@ from ggpy.formats.files import read_text
 from ggpy.llm import reading
 from ggpy.llm.checkpoint import generation, identity
 from ggpy.llm.checkpoint.base import Checkpoint
-from ggpy.llm.engine.sampling import DEFAULTS
-from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
+from ggpy.llm.engine.reply import ReplySettings
 from ggpy.llm.tokenizer.readers import search, tokenizer_config
 from ggpy_tools.batch.job import Job
 
@@ -21,13 +19,13 @@ class AnotherJobError(Exception):
     """Its message says what the stored job had, such as "another model" or "--temp 0.0"."""
 
 
-class ModelFiles:
+class ModelFiles(ReplySettings):
     """What a job must know of its model, without putting any weight on a device."""
 
     def __init__(self, source: str, tokenizer: str | None, whole: bool) -> None:
         """Unless `whole`, the identity has only samples of the weights, and is quick to make."""
         self.checkpoint, _ = reading.open_checkpoint(source)
-        self._tokenizer_source = tokenizer
+        super().__init__(self.checkpoint, tokenizer)
         parts = _tokenizer_parts(self.checkpoint, tokenizer)
         ends = [sorted(self.checkpoint.stop_tokens), list(generation.stop_texts(self.checkpoint))]
         self.identity: dict[str, Any] = {
@@ -35,24 +33,6 @@ class ModelFiles:
             "tokenizer": {name: _digest(part) for name, part in parts.items()},
             "end of turn": ends,
         }
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return open_tokenizer(self.checkpoint, self._tokenizer_source)
-
-    @functools.cached_property
-    def stop_tokens(self) -> frozenset[int]:
-        own = self.tokenizer.stop_tokens if self.identity["tokenizer"] else frozenset()
-        return own | self.checkpoint.stop_tokens
-
-    @functools.cached_property
-    def stop_texts(self) -> tuple[str, ...]:
-        if not self.identity["tokenizer"]:
-            return ()
-        return self.tokenizer.stop_texts + generation.stop_texts(self.checkpoint)
-
-    def sampling_defaults(self) -> dict[str, Any]:
-        return DEFAULTS | generation.sampling_defaults(self.checkpoint)
 
     def check_is(self, expected: dict[str, Any]) -> None:
         try:

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import ggpy as gg
-from ggpy.system.files import replacing, writing
+from ggpy.system.files import check_output, replacing, writing
 from ggpy_tools.batch import parquet
 from ggpy_tools.batch.journal import Journal
 from ggpy_tools.batch.rows import Rows
 from ggpy_tools.console.inputs import COMPRESSIONS, Input, format_suffix
-from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.quoting import for_csv
 
 FIELDS = ("line", "output", "output_ids", "logprob", "tokens", "finish", "error")

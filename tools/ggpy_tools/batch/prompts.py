@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import ggpy as gg
 from ggpy.llm.tokenizer import Tokenizer
+from ggpy.llm.tokenizer.chat.messages import check_variables
 from ggpy_tools.batch.fields import VARIABLES, Request
 from ggpy_tools.batch.job import Job
-from ggpy_tools.settings import check_variables
 
 
 class Conversation(NamedTuple):

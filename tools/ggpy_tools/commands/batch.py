@@ -96,7 +96,7 @@ def batch(
             files = ModelFiles(source, tokenizer, whole=bool(target) or on_ray)
             files.check_template(job)
             if not score:
-                job = dataclasses.replace(job, sampling=files.sampling_defaults() | sampling)
+                job = dataclasses.replace(job, sampling=files.sampling_defaults | sampling)
             identity = {"input": digest} | files.identity | job.flags()
         path = target.with_name(f"{target.name}.progress") if target else None
         upgrade = Upgrade(rows, files, job, sampling)

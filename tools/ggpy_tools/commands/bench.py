@@ -98,7 +98,9 @@ def bench(
             if profile:
                 plan = model.plan(case.n_prompt or 1, case.sequences)
                 results[-1]["steps"] = comparison.span_times(plan, 2 * repetitions)
-    {Output.MD: _print_markdown, Output.JSON: _print_json, Output.CSV: _print_csv}[output](results)
+    if output is Output.JSON:
+        return print(json.dumps(results, indent=2))
+    (_print_csv if output is Output.CSV else _print_markdown)(results)
 
 
 def _sizes(flag: str, text: str, least: int = 1) -> list[int]:
@@ -129,10 +131,6 @@ def _print_table(table: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table)]
     for row in (header, ["-" * width for width in widths], *rows):
         print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths)), "|")
-
-
-def _print_json(results: list[dict[str, Any]]) -> None:
-    print(json.dumps(results, indent=2))
 
 
 def _print_csv(results: list[dict[str, Any]]) -> None:

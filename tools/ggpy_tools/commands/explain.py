@@ -6,9 +6,8 @@ from typing import Annotated, BinaryIO
 
 from typer import Argument, BadParameter, Option
 
-from ggpy.system.files import user_path, write_text
+from ggpy.system.files import check_output, user_path, write_text
 from ggpy_tools.commands import options
-from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.pages.plan import plan_page
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Context, Option
 
-from ggpy_tools.settings import SAMPLING_FLAGS, Precision, backends, check_variables
+from ggpy_tools.settings import SAMPLING_FLAGS, Precision, backends
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -106,6 +106,8 @@ class GenerationFlags:
         return given
 
     def variables(self) -> dict[str, Any]:
+        from ggpy.llm.tokenizer.chat.messages import check_variables
+
         flag = self.template_flag
         try:
             variables = json.loads("{}" if flag is None else flag)
@@ -113,8 +115,7 @@ class GenerationFlags:
             variables = None
         if not isinstance(variables, dict):
             raise BadParameter(f"--chat-template-kwargs: expected a JSON object; got {flag!r}")
-        check_variables(variables)
-        return variables
+        return check_variables(variables)
 
 
 def given_flags(command: Context) -> dict[str, str]:

@@ -12,11 +12,10 @@ import numpy as np
 from typer import Context, Option
 
 import ggpy as gg
-from ggpy.system.files import user_path
+from ggpy.system.files import check_output, user_path
 from ggpy.wording import counted
 from ggpy_tools.commands import options
 from ggpy_tools.console import inputs
-from ggpy_tools.console.outputs import check_output
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.perplexity import scores
 from ggpy_tools.perplexity.scores import Divergence, Estimate
