@@ -1,6 +1,6 @@
 """The ops that carry a state, a token at a time, in float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy import ndarray
@@ -15,19 +15,16 @@ Results = tuple[ndarray, ndarray]
 
 
 def _recur(
-    advance: Callable[..., Results],
-    node: Tensor,
-    vectors: list[ndarray],
-    state: ndarray,
-    slots: ndarray | None = None,
-    lengths: ndarray | None = None,
+    advance: Callable[..., Results], node: Tensor, names: Iterable[str], **operands: ndarray
 ) -> Results:
     """Apply `advance(state, *vectors) -> (out, state)` to each token of each sequence.
 
-    It gets each vector as `[heads, 1, size]`, a row for each head.
+    It gets each of the named vectors as `[heads, 1, size]`, a row for each head.
     """
     sequences, tokens, *each = node.shape
-    out, state = np.zeros(node.shape), state.astype(np.float64)
+    vectors = [operands[name] for name in names]
+    slots, lengths = operands.get("slots"), operands.get("lengths")
+    out, state = np.zeros(node.shape), operands["state"].astype(np.float64)
     for sequence in range(sequences):
         slot = sequence if slots is None else slots[sequence].clip(0, len(state) - 1)
         for token in range(tokens if lengths is None else min(lengths[sequence], tokens)):
@@ -49,7 +46,7 @@ def rwkv_wkv4(node: Tensor, tf: ndarray, td: ndarray, **operands: ndarray) -> Re
         past, now = np.exp(peak + td - top), np.exp(k - top)
         return out, np.stack([past * total + now * v, past * weight + now, top])
 
-    return _recur(advance, node, [operands.pop(name) for name in "kv"], **operands)
+    return _recur(advance, node, "kv", **operands)
 
 
 @reference(gg.rwkv_wkv7)
@@ -59,7 +56,7 @@ def rwkv_wkv7(node: Tensor, **operands: ndarray) -> Results:
         S = S * w + S @ a.mT @ b + v.mT @ k
         return S @ r.mT, S
 
-    return _recur(advance, node, [operands.pop(name) for name in "rwkvab"], **operands)
+    return _recur(advance, node, "rwkvab", **operands)
 
 
 @reference(gg.rwkv_wkv6)
@@ -68,7 +65,7 @@ def rwkv_wkv6(node: Tensor, tf: ndarray, **operands: ndarray) -> Results:
         written = k.mT @ v
         return r @ (S + wide(tf)[..., None] * written), td.mT * S + written
 
-    return _recur(advance, node, [operands.pop(name) for name in ("k", "v", "r", "td")], **operands)
+    return _recur(advance, node, ("k", "v", "r", "td"), **operands)
 
 
 @reference(gg.gated_linear_attn)
@@ -77,7 +74,7 @@ def gated_linear_attn(node: Tensor, scale: float, **operands: ndarray) -> Result
         S = g.mT * S + k.mT @ v
         return scale * q @ S, S
 
-    return _recur(advance, node, [operands.pop(name) for name in "kvqg"], **operands)
+    return _recur(advance, node, "kvqg", **operands)
 
 
 @reference(gg.gated_delta_net)
@@ -93,7 +90,7 @@ def gated_delta_net(node: Tensor, grouped: bool, **operands: ndarray) -> Results
         S = S + beta * (v.mT - S @ k.mT) @ k
         return S @ q.mT / np.sqrt(size), S
 
-    return _recur(advance, node, [operands.pop(name) for name in (*"qkvg", "beta")], **operands)
+    return _recur(advance, node, (*"qkvg", "beta"), **operands)
 
 
 @reference(gg.ssm_scan)
@@ -106,9 +103,7 @@ def ssm_scan(node: Tensor, A: ndarray, dt: ndarray, **operands: ndarray) -> Resu
         S = S * np.exp(duration * A[:, None]) + duration * x.mT @ B[group]
         return S @ C[group].mT, S
 
-    return _recur(
-        advance, node, [dt[..., None], *(operands.pop(name) for name in "xBC")], **operands
-    )
+    return _recur(advance, node, ("dt", *"xBC"), dt=dt[..., None], **operands)
 
 
 def _with_earlier(

@@ -130,6 +130,5 @@ def _block(code: Code, slot: Slot, group: _Group, column: Value, columns: Value)
         )
     segment = columns_between(code, slot.program.width, column, column + columns)
     for offset in code.loop(0, group.rows):
-        row = Row(code, slot, group.row(offset))
-        row.given = {at: block.at(offset * pitch - column) for at, block in blocks.items()}
-        row.write({}, stores=True, columns=segment)
+        given = {at: block.at(offset * pitch - column) for at, block in blocks.items()}
+        Row(code, slot, group.row(offset), given).write({}, stores=True, columns=segment)

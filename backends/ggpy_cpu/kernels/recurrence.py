@@ -5,7 +5,6 @@ the row program after. What passes between them stays in the thread's scratch me
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ggpy.codegen.ir.program import PERIOD, Recur
@@ -32,6 +31,11 @@ def kernel_template(code: Code, slot: Slot, advance: Callable[[Code, "Tokens"], 
     (recur,) = program.find("recur")
     rule, (start, length, *vectors) = program.values[recur].data, program.values[recur].args
     size, tokens = program.width, code.field(f"size{PERIOD}")
+
+    def row(first: Value, token: Value, known: dict[int, Lines]) -> Row:
+        given = {at: lines.at(token) for at, lines in known.items()}
+        return Row(code, slot, first + token * rule.heads, given)
+
     for item in code.loop(*items):
         sequence, head = divmod(item, rule.heads)
         first_row = sequence * tokens * rule.heads + head
@@ -39,24 +43,24 @@ def kernel_template(code: Code, slot: Slot, advance: Callable[[Code, "Tokens"], 
         state = code.buffer(f"buffer{rule.state}", "f32").at(leading.index(start))
         live = leading.index(length)
         for first, count in code.blocks(tokens, BLOCK_TOKENS):
-            block = _Block(code, slot, first_row + first * rule.heads, rule.heads)
-            block.lines = _inner_matmuls(code, slot, block.first_row, count, rule.heads)
+            block = first_row + first * rule.heads
+            known = _inner_matmuls(code, slot, block, count, rule.heads)
             inputs = {at: Lines.fresh(code, size) for at in vectors}
             for token in code.loop(0, count):
                 # A head's rows are short and far apart, so the CPU does not see them coming.
-                block.row((token + 2).at_most(count - 1)).prefetch()
+                row(block, (token + 2).at_most(count - 1), known).prefetch()
                 places = {at: lines.at(token) for at, lines in inputs.items()}
-                block.row(token).write(places, stores=False)
+                row(block, token, known).write(places, stores=False)
             outputs = Lines.fresh(code, size)
             valid = (live - first).at_least(0).at_most(count)
             advance(code, Tokens(rule, size, state, [inputs[at] for at in vectors], outputs, valid))
             for token in code.loop(valid, count):
                 for column, lanes in code.static_blocks(size, code.lanes):
                     outputs.at(token).at(column).store(code.zeros(lanes))
-            block.lines |= {at: inputs[at] for at in vectors if program.values[at].wide}
-            block.lines[recur] = outputs
+            known |= {at: inputs[at] for at in vectors if program.values[at].wide}
+            known[recur] = outputs
             for token in code.loop(0, count):
-                block.row(token).write({}, stores=True)
+                row(block, token, known).write({}, stores=True)
 
 
 class Lines(NamedTuple):
@@ -72,22 +76,6 @@ class Lines(NamedTuple):
 
     def at(self, token: Value) -> Pointer:
         return self.start.at(token * self.pitch)
-
-
-@dataclass
-class _Block:
-    """Some tokens of one head, and the values that are known for them."""
-
-    code: Code
-    slot: Slot
-    first_row: Value
-    heads: int
-    lines: dict[int, Lines] = field(default_factory=dict)
-
-    def row(self, token: Value) -> Row:
-        row = Row(self.code, self.slot, self.first_row + token * self.heads)
-        row.given = {at: lines.at(token) for at, lines in self.lines.items()}
-        return row
 
 
 class Tokens(NamedTuple):

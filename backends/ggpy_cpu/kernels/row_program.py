@@ -44,6 +44,7 @@ LONGEST_KEPT = 65536
 FETCHED_LINES = 16
 """Past so many cache lines, the CPU sees a stream and fetches the rest itself."""
 
+Places = dict[int, Pointer]
 Columns = Callable[[], Iterator[tuple[Value, int]]]
 """Emits a loop, and yields the first column and the lane count of the vectors in it."""
 
@@ -80,7 +81,7 @@ class Slot(NamedTuple):
 class Row:
     """One row of a program. What it has computed is remembered, so use it within one loop body."""
 
-    def __init__(self, code: Code, slot: Slot, row: Value) -> None:
+    def __init__(self, code: Code, slot: Slot, row: Value, given: Places | None = None) -> None:
         self._code = code
         self._slot = slot
         self._program = slot.program
@@ -88,7 +89,7 @@ class Row:
         self._elements = {"f32": "float", "i32": "i32", "bool": "i1", "index": index}
         self._row = row.to(index)
         self._uniform: dict[int, Value] = {}
-        self.given: dict[int, Pointer] = {}
+        self._given = given or {}
         """Where the kernel template has put the rows of some wide values."""
 
     def index(self, at: int) -> Value:
@@ -96,9 +97,7 @@ class Row:
         self._prepare([at])
         return self._uniform[at].to("i64")
 
-    def write(
-        self, places: dict[int, Pointer], stores: bool, columns: Columns | None = None
-    ) -> None:
+    def write(self, places: Places, stores: bool, columns: Columns | None = None) -> None:
         """Put values' rows in these places, and perhaps carry out the program's own stores."""
         wanted = self._program.stores if stores else ()
         stage = self._prepare([*places, *(self._program.stored if stores else ())])
@@ -134,7 +133,7 @@ class Row:
     def _prepare(self, targets: Collection[int]) -> Stage:
         """Compute all that the targets need, short of the last walk along the row."""
         while True:
-            stage = self._program.stages(targets, {*self._uniform, *self.given})[0]
+            stage = self._program.stages(targets, {*self._uniform, *self._given})[0]
             for at in stage.uniform:
                 self._uniform[at] = self._compute(at, self._uniform)
             if not stage.reductions:
@@ -143,7 +142,7 @@ class Row:
 
     def _worth_keeping(self, stage: Stage, targets: Collection[int]) -> list[int]:
         """The stage's values that a later one reads, and that are slow to compute again."""
-        program, known = self._program, {*self._uniform, *self.given}
+        program, known = self._program, {*self._uniform, *self._given}
         later = program.needed(targets, {*known, *stage.wide, *stage.reductions})
         read = {*targets, *(arg for at in later for arg in program.values[at].args)}
 
@@ -178,12 +177,12 @@ class Row:
                         totals[at].value = code.zeros()
         for at, total in aside.items():
             totals[at].value += total.value
-        self.given |= kept
+        self._given |= kept
         for at, (_, combine) in rules.items():
             self._uniform[at] = shuffles.reduced(totals[at].value, combine)
 
     def _wide(self, stage: Stage, column: Value, lanes: int) -> dict[int, Value]:
-        values = {at: place.at(column).load(lanes) for at, place in self.given.items()}
+        values = {at: place.at(column).load(lanes) for at, place in self._given.items()}
         values |= self._uniform
         for at in stage.wide:
             value = self._program.values[at]

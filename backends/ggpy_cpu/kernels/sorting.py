@@ -32,10 +32,8 @@ def _sift_down(code: Code, heap: Pointer, count: Value, start: Value, key: Value
 def heap_sort(code: Code, dtype: str, descending: bool) -> None:
     for row in code.loop(*code.items()):
         width, count, root = code.field("width"), code.field("count"), code.index(0)
-        x, heap = (
-            code.buffer("x", dtype).at(row * width),
-            code.buffer("heaps", "i64").at(row * count),
-        )
+        x = code.buffer("x", dtype).at(row * width)
+        heap = code.buffer("heaps", "i64").at(row * count)
         for done in code.loop(0, count):
             at = count - 1 - done
             _sift_down(code, heap, count, at, _key(x.at(at).load(), at, descending))

@@ -10,16 +10,8 @@ from ggpy.codegen.ir.program import PERIOD, ROWS, Dot, RowProgram
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
 from ggpy.rounding import round_up
-from ggpy_cpu.kernels import gemm, gemm_f32, gemm_q8
-from ggpy_cpu.kernels.matmul import (
-    BLOCK_COLUMNS,
-    BLOCK_ROWS,
-    MATVEC_COLUMNS,
-    MATVEC_RUN,
-    Operand,
-    run_part,
-    run_prologue,
-)
+from ggpy_cpu.kernels import gemm, gemm_f32, gemm_q8, matmul
+from ggpy_cpu.kernels.matmul import Operand
 from ggpy_cpu.kernels.row_program import Slot
 from ggpy_cpu.kernels.vector.code import CACHE_LINE
 from ggpy_cpu.ops.rows import program_fields, work_of
@@ -109,23 +101,24 @@ class _Calls:
         slot, fields = Slot.of(self._program, part), dict(self._fields)
         for at, dot in slot.dots.items():
             fields.update(self._dot_fields(at, dot))
-        period, height = self._period, min(self._period, BLOCK_ROWS)
+        period, height = self._period, min(self._period, matmul.BLOCK_ROWS)
         if self._ids is not None:
-            period, height = self._rows, min(-(-self._rows // SORTED_BLOCKS), BLOCK_ROWS)
-        columns, run = BLOCK_COLUMNS, 1
+            period, height = self._rows, min(-(-self._rows // SORTED_BLOCKS), matmul.BLOCK_ROWS)
+        columns, run = matmul.BLOCK_COLUMNS, 1
         if height <= gemm_f32.FEW_ROWS:
-            columns, run = MATVEC_COLUMNS, MATVEC_RUN
+            columns, run = matmul.MATVEC_COLUMNS, matmul.MATVEC_RUN
         across, down = -(-part.width // columns), -(-period // height)
         fields.update(period=period, height=height, down=down)
         fields.update(columns=columns, run=run, across=across)
         fields.update(pitch=gemm.pitch_for(columns * run, self._target))
         work = self._rows * part.width * sum(dot.k for dot in slot.dots.values())
-        kernel = native(self._target, run_part, slot, self._ids is not None)
+        kernel = native(self._target, matmul.run_part, slot, self._ids is not None)
         return Call(kernel, fields, self._rows // period * down * across, work)
 
     def _prologue(self, number: int) -> Call:
         prologue = self._program.prologues[number]
         operands = [operand for operand in self._places if operand.prologue == number]
         places = {f"x{at}": self._places[operand] for at, operand in enumerate(operands)}
-        kernel = native(self._target, run_prologue, Slot.of(self._program, prologue), operands)
+        slot = Slot.of(self._program, prologue)
+        kernel = native(self._target, matmul.run_prologue, slot, operands)
         return Call(kernel, {**self._fields, **places}, self._rows, work_of(prologue, self._rows))

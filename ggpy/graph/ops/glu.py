@@ -63,19 +63,17 @@ geglu_quick = glu("geglu_quick", gelu_quick)
 swiglu = glu("swiglu", silu)
 
 
-def _limited(m: Any, gate: Any, up: Any, limit: float, alpha: float = 1.0) -> tuple[Any, Any]:
+def _limited_gate(m: Any, gate: Any, limit: float, alpha: float = 1.0) -> Any:
     gate = m.minimum(gate, limit)
-    return gate / (1.0 + m.exp(gate * -alpha)), m.clip(up, -limit, limit)
+    return gate / (1.0 + m.exp(gate * -alpha))
 
 
 def _swiglu_oai(m: Any, gate: Any, up: Any, alpha: float, limit: float) -> Any:
-    gate, up = _limited(m, gate, up, limit, alpha)
-    return gate * (up + 1.0)
+    return _limited_gate(m, gate, limit, alpha) * (m.clip(up, -limit, limit) + 1.0)
 
 
 def _swiglu_clamp(m: Any, gate: Any, up: Any, limit: float) -> Any:
-    gate, up = _limited(m, gate, up, limit)
-    return gate * up
+    return _limited_gate(m, gate, limit) * m.clip(up, -limit, limit)
 
 
 @elementwise(_swiglu_oai, TRANSCENDENTAL + 6)
