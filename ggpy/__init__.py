@@ -1,212 +1,129 @@
 """ggpy: write plain ops, and a scheduler fuses them on the backend of your choice."""
 
-from ggpy.errors import BackendError, Error, FileError, ShapeError
-from ggpy.fusion.registry import Kernel, Registry
-from ggpy.fusion.span import Options, Span
-from ggpy.fusion.template import pattern
+from inspect import ismodule as _ismodule
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ggpy.errors import (
+    BackendError as BackendError,
+    Error as Error,
+    FileError as FileError,
+    ShapeError as ShapeError,
+)
+from ggpy.fusion.registry import Kernel as Kernel, Registry as Registry
+from ggpy.fusion.span import Options as Options, Span as Span
+from ggpy.fusion.template import pattern as pattern
 from ggpy.graph import pickling as _pickling  # noqa: F401  (it registers how tensors are pickled)
-from ggpy.graph.const import const
-from ggpy.graph.dtypes import dtypes
-from ggpy.graph.op import ops_of
-from ggpy.graph.ops.attention import flash_attn_ext
+from ggpy.graph.const import const as const
+from ggpy.graph.dtypes import dtypes as dtypes
+from ggpy.graph.op import ops_of as ops_of
+from ggpy.graph.ops.attention import flash_attn_ext as flash_attn_ext
 from ggpy.graph.ops.elementwise import (
-    abs,
-    add,
-    ceil,
-    clamp,
-    cos,
-    div,
-    elu,
-    equal,
-    exp,
-    expm1,
-    floor,
-    gelu,
-    gelu_erf,
-    gelu_quick,
-    hardsigmoid,
-    hardswish,
-    leaky_relu,
-    less,
-    log,
-    maximum,
-    mul,
-    neg,
-    relu,
-    round,
-    scale,
-    sgn,
-    sigmoid,
-    silu,
-    sin,
-    softplus,
-    sqr,
-    sqrt,
-    step,
-    sub,
-    tanh,
-    trunc,
-    where,
-    xielu,
+    abs as abs,
+    add as add,
+    ceil as ceil,
+    clamp as clamp,
+    cos as cos,
+    div as div,
+    elu as elu,
+    equal as equal,
+    exp as exp,
+    expm1 as expm1,
+    floor as floor,
+    gelu as gelu,
+    gelu_erf as gelu_erf,
+    gelu_quick as gelu_quick,
+    hardsigmoid as hardsigmoid,
+    hardswish as hardswish,
+    leaky_relu as leaky_relu,
+    less as less,
+    log as log,
+    maximum as maximum,
+    mul as mul,
+    neg as neg,
+    relu as relu,
+    round as round,
+    scale as scale,
+    sgn as sgn,
+    sigmoid as sigmoid,
+    silu as silu,
+    sin as sin,
+    softplus as softplus,
+    sqr as sqr,
+    sqrt as sqrt,
+    step as step,
+    sub as sub,
+    tanh as tanh,
+    trunc as trunc,
+    where as where,
+    xielu as xielu,
 )
 from ggpy.graph.ops.glu import (
-    geglu,
-    geglu_erf,
-    geglu_quick,
-    reglu,
-    swiglu,
-    swiglu_clamp,
-    swiglu_oai,
+    geglu as geglu,
+    geglu_erf as geglu_erf,
+    geglu_quick as geglu_quick,
+    reglu as reglu,
+    swiglu as swiglu,
+    swiglu_clamp as swiglu_clamp,
+    swiglu_oai as swiglu_oai,
 )
-from ggpy.graph.ops.matmul import mul_mat, mul_mat_id, out_prod
-from ggpy.graph.ops.movement import cast, concat, cont, cpy, get_rows, repeat, set_rows
-from ggpy.graph.ops.positional import add_id, arange, diag, fill, pad, set, tri
+from ggpy.graph.ops.matmul import mul_mat as mul_mat, mul_mat_id as mul_mat_id, out_prod as out_prod
+from ggpy.graph.ops.movement import (
+    cast as cast,
+    concat as concat,
+    cont as cont,
+    cpy as cpy,
+    get_rows as get_rows,
+    repeat as repeat,
+    set_rows as set_rows,
+)
+from ggpy.graph.ops.positional import (
+    add_id as add_id,
+    arange as arange,
+    diag as diag,
+    fill as fill,
+    pad as pad,
+    set as set,
+    tri as tri,
+)
 from ggpy.graph.ops.recurrence import (
-    gated_delta_net,
-    gated_linear_attn,
-    rwkv_wkv4,
-    rwkv_wkv6,
-    rwkv_wkv7,
-    ssm_scan,
+    gated_delta_net as gated_delta_net,
+    gated_linear_attn as gated_linear_attn,
+    rwkv_wkv4 as rwkv_wkv4,
+    rwkv_wkv6 as rwkv_wkv6,
+    rwkv_wkv7 as rwkv_wkv7,
+    ssm_scan as ssm_scan,
 )
-from ggpy.graph.ops.rope import rope
+from ggpy.graph.ops.rope import rope as rope
 from ggpy.graph.ops.rows import (
-    argmax,
-    group_norm,
-    l2_norm,
-    max_rows,
-    mean,
-    norm,
-    rms_norm,
-    soft_max,
-    sum,
-    sum_rows,
+    argmax as argmax,
+    group_norm as group_norm,
+    l2_norm as l2_norm,
+    max_rows as max_rows,
+    mean as mean,
+    norm as norm,
+    rms_norm as rms_norm,
+    soft_max as soft_max,
+    sum as sum,
+    sum_rows as sum_rows,
 )
-from ggpy.graph.ops.scans import cumsum, solve_tri
-from ggpy.graph.ops.sorting import argsort, top_k
-from ggpy.graph.ops.windows import im2col, pool_2d, ssm_conv
-from ggpy.graph.state import State, state
-from ggpy.graph.tensor import Tensor, input
-from ggpy.runtime.backend import Backend, Buffer, Copy, Rates, Run
-from ggpy.runtime.discovery import backends, devices
-from ggpy.runtime.host import HostBackend
-from ggpy.runtime.plan import Plan
-from ggpy.schedule.compile import compile
+from ggpy.graph.ops.scans import cumsum as cumsum, solve_tri as solve_tri
+from ggpy.graph.ops.sorting import argsort as argsort, top_k as top_k
+from ggpy.graph.ops.windows import im2col as im2col, pool_2d as pool_2d, ssm_conv as ssm_conv
+from ggpy.graph.state import State as State, state as state
+from ggpy.graph.tensor import Tensor as Tensor, input as input
+from ggpy.runtime.backend import (
+    Backend as Backend,
+    Buffer as Buffer,
+    Copy as Copy,
+    Rates as Rates,
+    Run as Run,
+)
+from ggpy.runtime.discovery import backends as backends, devices as devices
+from ggpy.runtime.host import HostBackend as HostBackend
+from ggpy.runtime.plan import Plan as Plan
+from ggpy.schedule.compile import compile as compile
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Backend",
-    "BackendError",
-    "Buffer",
-    "Copy",
-    "Error",
-    "FileError",
-    "HostBackend",
-    "Kernel",
-    "Options",
-    "Plan",
-    "Rates",
-    "Registry",
-    "Run",
-    "ShapeError",
-    "Span",
-    "State",
-    "Tensor",
-    "abs",
-    "add",
-    "add_id",
-    "arange",
-    "argmax",
-    "argsort",
-    "backends",
-    "cast",
-    "ceil",
-    "clamp",
-    "compile",
-    "concat",
-    "const",
-    "cont",
-    "cos",
-    "cpy",
-    "cumsum",
-    "devices",
-    "diag",
-    "div",
-    "dtypes",
-    "elu",
-    "equal",
-    "exp",
-    "expm1",
-    "fill",
-    "flash_attn_ext",
-    "floor",
-    "gated_delta_net",
-    "gated_linear_attn",
-    "geglu",
-    "geglu_erf",
-    "geglu_quick",
-    "gelu",
-    "gelu_erf",
-    "gelu_quick",
-    "get_rows",
-    "group_norm",
-    "hardsigmoid",
-    "hardswish",
-    "im2col",
-    "input",
-    "l2_norm",
-    "leaky_relu",
-    "less",
-    "log",
-    "max_rows",
-    "maximum",
-    "mean",
-    "mul",
-    "mul_mat",
-    "mul_mat_id",
-    "neg",
-    "norm",
-    "ops_of",
-    "out_prod",
-    "pad",
-    "pattern",
-    "pool_2d",
-    "reglu",
-    "relu",
-    "repeat",
-    "rms_norm",
-    "rope",
-    "round",
-    "rwkv_wkv4",
-    "rwkv_wkv6",
-    "rwkv_wkv7",
-    "scale",
-    "set",
-    "set_rows",
-    "sgn",
-    "sigmoid",
-    "silu",
-    "sin",
-    "soft_max",
-    "softplus",
-    "solve_tri",
-    "sqr",
-    "sqrt",
-    "ssm_conv",
-    "ssm_scan",
-    "state",
-    "step",
-    "sub",
-    "sum",
-    "sum_rows",
-    "swiglu",
-    "swiglu_clamp",
-    "swiglu_oai",
-    "tanh",
-    "top_k",
-    "tri",
-    "trunc",
-    "where",
-    "xielu",
-]
+if not _TYPE_CHECKING:  # a type checker takes each `name as name` above as public
+    __all__ = sorted(name for name, x in globals().items() if name[0] != "_" and not _ismodule(x))

@@ -14,8 +14,7 @@ from ggpy.graph.ops import elementwise
 from ggpy.graph.ops.elementwise import equal, floor, less, where
 from ggpy.graph.ops.movement import cast, dense, get_rows
 from ggpy.graph.ops.positional import padded
-from ggpy.graph.ops.rows import argmax, max_rows, sum_rows
-from ggpy.graph.ops.rows import sum as sum_all
+from ggpy.graph.ops.rows import argmax, max_rows, sum as sum_all, sum_rows
 from ggpy.graph.ops.scans import by_doubling, cumsum
 from ggpy.graph.ops.sorting import argsort, top_k
 from ggpy.graph.ranges import is_within

@@ -1,8 +1,7 @@
 """The validation layers cannot see what a shader touches through an address; these tests do."""
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ggpy as gg
 from ggpy.runtime.hazards import Hazards

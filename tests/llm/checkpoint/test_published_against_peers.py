@@ -9,8 +9,10 @@ from ggpy.llm.convert.conversion import convert
 from tests.formats.writers import write_folder
 from tests.llm import hybrids, libllama, published
 from tests.llm.checkpoint.test_published import logits
-from tests.llm.models.test_against_transformers import transformers as transformers
-from tests.llm.models.test_against_transformers import true_logits as peer_logits
+from tests.llm.models.test_against_transformers import (
+    transformers as transformers,
+    true_logits as peer_logits,
+)
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 

@@ -9,8 +9,10 @@ from tests.formats.writers import write_folder
 from tests.llm import hybrids, libllama
 from tests.llm.hybrid_logits import true_logits
 from tests.llm.hybrids import CONFIGS, LAYOUTS
-from tests.llm.models.test_against_transformers import transformers as transformers
-from tests.llm.models.test_against_transformers import true_logits as peer_logits
+from tests.llm.models.test_against_transformers import (
+    transformers as transformers,
+    true_logits as peer_logits,
+)
 from tests.llm.models.test_hybrids import YARN, load
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
