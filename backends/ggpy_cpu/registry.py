@@ -8,15 +8,13 @@ import ggpy as gg
 from ggpy.codegen.ir.lower import lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.fusion.registry import Condition
-from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.attention import EXTENDED
-from ggpy.graph.ops.recurrence import RULES
 from ggpy_cpu.kernels.chunks import chunked
 from ggpy_cpu.kernels.recurrence import recurrent
 from ggpy_cpu.ops import attention, matmul, recurrence, rows, scans
 from ggpy_cpu.runtime.compiler import Generator
 from ggpy_cpu.runtime.launch import Launcher
-from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
+from ggpy_patterns.compiled import registry_of
 
 
 def _kernel(launcher: Launcher, *when: Condition, general: bool = False) -> gg.Kernel:
@@ -39,18 +37,10 @@ matmul_kernel = _template(matmul.launch, Form.MATMUL, matmul.whole_quantised_row
 recurrence_kernel = _form("recurrent", recurrent, recurrence.recurrent_seconds)
 chunked_kernel = _form("chunked", chunked, recurrence.chunked_seconds)
 
-registry = gg.Registry()
-registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
-registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
-registry.runs(*RULES, kernel=recurrence_kernel)
-registry.runs(*RULES, kernel=chunked_kernel)
+registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
 registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
 registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
 registry.runs(gg.rwkv_wkv4, kernel=_kernel(scans.launch_wkv4))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
 registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri))
 registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort))
-registry.fuses(*NAMED, row_program, kernel=row_kernel)
-registry.fuses(matmul_program, kernel=matmul_kernel)
-registry.fuses(recurrence_program, kernel=recurrence_kernel)
-registry.fuses(recurrence_program, kernel=chunked_kernel)

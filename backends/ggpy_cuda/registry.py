@@ -6,15 +6,14 @@ import ggpy as gg
 from ggpy.codegen.gpu import conditions
 from ggpy.codegen.gpu.conditions import attention_head_fits, state_fits
 from ggpy.codegen.gpu.launch import gpu_kernel
-from ggpy.graph.op import Kind, ops_of
-from ggpy.graph.ops.recurrence import RULES
 from ggpy_cuda.ops import chunks, scans
 from ggpy_cuda.ops.attention import attention_launches
 from ggpy_cuda.ops.matmul.launches import matmul_launches
 from ggpy_cuda.ops.recurrence import recurrence_launches
 from ggpy_cuda.ops.routing import routing_fits, routing_launches
 from ggpy_cuda.ops.rows import row_launches
-from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program, top_k_routing
+from ggpy_patterns import top_k_routing
+from ggpy_patterns.compiled import registry_of
 
 general = functools.partial(gpu_kernel, general=True)
 row_kernel = general(row_launches, *conditions.ROW_PROGRAM)
@@ -33,21 +32,11 @@ chunked_kernel = general(
 )
 routing_kernel = general(routing_launches, routing_fits)
 
-registry = gg.Registry()
-
-registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
-registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
-registry.runs(*RULES, kernel=recurrence_kernel)
-registry.runs(*RULES, kernel=chunked_kernel)
+registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
 registry.runs(gg.flash_attn_ext, kernel=gpu_kernel(attention_launches, attention_head_fits))
 registry.runs(gg.ssm_scan, kernel=gpu_kernel(scans.ssm_scan_launches, state_fits))
 registry.runs(gg.rwkv_wkv4, kernel=gpu_kernel(scans.wkv4_launches))
 registry.runs(gg.cumsum, kernel=gpu_kernel(scans.cumsum_launches))
 registry.runs(gg.argsort, gg.top_k, kernel=gpu_kernel(scans.sort_launches))
 registry.runs(gg.solve_tri, kernel=gpu_kernel(scans.solve_tri_launches))
-
-registry.fuses(*NAMED, row_program, kernel=row_kernel)
-registry.fuses(matmul_program, kernel=matmul_kernel)
-registry.fuses(recurrence_program, kernel=recurrence_kernel)
-registry.fuses(recurrence_program, kernel=chunked_kernel)
 registry.fuses(top_k_routing, kernel=routing_kernel)

@@ -6,9 +6,7 @@ import ggpy as gg
 from ggpy.codegen.gpu import conditions
 from ggpy.codegen.gpu.conditions import attention_head_fits, state_fits
 from ggpy.codegen.gpu.launch import gpu_kernel
-from ggpy.graph.op import Kind, ops_of
-from ggpy.graph.ops.recurrence import RULES
-from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
+from ggpy_patterns.compiled import registry_of
 from ggpy_vulkan.ops import chunks, scans
 from ggpy_vulkan.ops.attention import attention_launches
 from ggpy_vulkan.ops.matmul.launches import matmul_launches
@@ -31,18 +29,8 @@ chunked_kernel = general(
     form="chunked",
 )
 
-registry = gg.Registry()
+registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
 
-registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), kernel=row_kernel)
-registry.fuses(*NAMED, row_program, kernel=row_kernel)
-
-registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
-registry.fuses(matmul_program, kernel=matmul_kernel)
-
-registry.runs(*RULES, kernel=recurrence_kernel)
-registry.fuses(recurrence_program, kernel=recurrence_kernel)
-registry.runs(*RULES, kernel=chunked_kernel)
-registry.fuses(recurrence_program, kernel=chunked_kernel)
 
 registry.runs(gg.flash_attn_ext, kernel=gpu_kernel(attention_launches, attention_head_fits))
 registry.runs(gg.ssm_scan, kernel=gpu_kernel(scans.ssm_scan_launches, state_fits))

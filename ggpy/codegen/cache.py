@@ -1,6 +1,7 @@
 """The disk cache of compiled kernels. When it is full, the least recently used are deleted."""
 
 import contextlib
+import glob
 import hashlib
 import logging
 import os
@@ -55,13 +56,10 @@ def _make_room(folder: Path, nbytes: int) -> None:
 
 def _trim(folder: Path, most: int) -> None:
     kernels = []
-    for backend in folder.glob("*/"):
-        with os.scandir(backend) as entries:
-            for entry in entries:
-                if not entry.name.startswith("."):  # or it is being written
-                    with contextlib.suppress(OSError):
-                        status = entry.stat()
-                        kernels.append((status.st_mtime_ns, status.st_size, entry.path))
+    for name in glob.iglob("*/*", root_dir=folder):  # not hidden ones, which are being written
+        with contextlib.suppress(OSError):
+            status = os.stat(path := os.path.join(folder, name))
+            kernels.append((status.st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(kernels, reverse=True):
         most -= round_up(size, _BLOCK_BYTES)
         if most < 0:

@@ -114,7 +114,7 @@ def _read_metadata(cursor: Cursor, count: int) -> Settings:
     values: dict[str, Any] = {}
     for _ in range(count):
         cursor.reading = "a setting's name"
-        key = _read_string(cursor)
+        key = cursor.text(cursor.number("Q"))
         cursor.reading = f"the setting {key[:200]!r}"
         if key in values:
             raise FileError(f"{cursor.path}: {cursor.reading} appears twice")
@@ -138,13 +138,9 @@ def _read_values(cursor: Cursor, kind: int, count: int) -> list[Any]:
     raise FileError(f"{cursor.path}: {cursor.reading} has the unsupported value type {kind}")
 
 
-def _read_string(cursor: Cursor) -> str:
-    return cursor.text(int.from_bytes(cursor.take(8), "little"))
-
-
 def _read_entry(cursor: Cursor) -> _Entry:
     cursor.reading = "a tensor's name"
-    name = _read_string(cursor)
+    name = cursor.text(cursor.number("Q"))
     cursor.reading = f"tensor {name[:200]!r}"
     rank = cursor.number("I")
     if rank > 4:

@@ -15,20 +15,18 @@ class _Cone:
 
     def __init__(self, later: bool) -> None:
         self._later = later
+        self._sign = 1 if later else -1  # turns a position into a distance
         self._found: set[Unit] = set()
         self._untraced: list[tuple[int, Unit]] = []  # nearest first; no two share a position
 
     def widen(self, unit: Unit) -> None:
         for other in (unit.after if self._later else unit.before) - self._found:
             self._found.add(other)
-            heapq.heappush(self._untraced, (self._distance(other), other))
-
-    def _distance(self, unit: Unit) -> int:
-        return unit.position if self._later else -unit.position
+            heapq.heappush(self._untraced, (self._sign * other.position, other))
 
     def meets(self, units: set[Unit]) -> bool:
         if units and self._untraced:
-            farthest = max(map(self._distance, units))
+            farthest = max(self._sign * unit.position for unit in units)
             while self._untraced and self._untraced[0][0] < farthest:
                 self.widen(heapq.heappop(self._untraced)[1])
         return not self._found.isdisjoint(units)

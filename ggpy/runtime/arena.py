@@ -17,9 +17,8 @@ class Arena:
         nbytes = round_up(nbytes, self.alignment)
         fitting = [hole for hole in self.holes if hole[1] - hole[0] >= nbytes]
         if not fitting:
-            start = (
-                self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.size else self.size
-            )
+            ends_free = self.holes and self.holes[-1][1] == self.size
+            start = self.holes.pop()[0] if ends_free else self.size
             self.size = start + nbytes
             return start
         start, stop = hole = min(fitting, key=lambda hole: hole[1] - hole[0])

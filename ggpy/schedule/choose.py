@@ -10,7 +10,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggpy.fusion.dataflow import Dataflow
@@ -44,17 +44,15 @@ class Estimate(NamedTuple):
     unfused: float
 
 
+@dataclass(eq=False)
 class Chooser:
-    def __init__(
-        self,
-        nodes: Sequence[Tensor],
-        placement: Placement,
-        offers: Mapping[Backend, Offers],
-        options: Options,
-    ) -> None:
-        self.placement = placement
-        self.offers = offers
-        self.options = options
+    nodes: Sequence[Tensor]
+    placement: Placement
+    offers: Mapping[Backend, Offers]
+    options: Options
+
+    def __post_init__(self) -> None:
+        nodes, placement = self.nodes, self.placement
         self.results = {root.base for root in placement.graph.roots}
         self.kept = set(self.results)
         # No span mixes nodes that run before the index checks with nodes that run after.

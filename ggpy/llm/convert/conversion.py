@@ -13,7 +13,6 @@ import numpy as np
 import ggpy as gg
 from ggpy.formats import gguf_writer
 from ggpy.formats.gguf import MAGIC
-from ggpy.formats.tensors import StoredTensor
 from ggpy.llm import reading, registry
 from ggpy.llm.checkpoint import generation, transformers
 from ggpy.llm.checkpoint.base import Checkpoint
@@ -72,10 +71,9 @@ def convert(
 
     name, weights = _name(source), inventory.weights
     taken = set(map(checkpoint.stored_name, weights))
-    # llama.cpp may want what ggpy skips.
-    weights |= {
-        key: _skipped(key, each) for key, each in checkpoint.tensors.items() if key not in taken
-    }
+    for key, stored in checkpoint.tensors.items():
+        if key not in taken:  # llama.cpp may want what ggpy skips
+            weights[key] = Weight(stored, len(stored.shape) > 1 and key.endswith(".weight"))
     settings = exports[architecture](checkpoint, weights)
     values = checkpoint.settings.values
     if checkpoint.is_gguf:
@@ -118,10 +116,6 @@ def _name(source: Location) -> str:
     if path.is_file() and transformers.is_weight_file(path):
         return path.parent.name
     return path.stem if path.is_file() else path.name
-
-
-def _skipped(name: str, stored: StoredTensor) -> Weight:
-    return Weight(stored, is_matrix=len(stored.shape) > 1 and name.endswith(".weight"))
 
 
 def _tokenizer_metadata(

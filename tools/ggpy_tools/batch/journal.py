@@ -40,15 +40,14 @@ class Journal:
             yield line, json.loads(result)
 
 
-Upgrader = Callable[[dict[str, Any], dict[str, Any], Journal], Iterable[int]]
+Identity = dict[str, Any]
+Upgrader = Callable[[Identity, Identity, Journal], Iterable[int]]
 """From a job's identity as version 1 stored it, that of now, and the results, to the lines that
 must be computed again. It raises `AnotherJobError` if the job is not the same."""
 
 
 @contextlib.contextmanager
-def open_journal(
-    path: Path | None, identity: dict[str, Any], upgrade: Upgrader | None = None
-) -> Iterator[Journal]:
+def open_journal(path: Path | None, identity: Identity, upgrade: Upgrader) -> Iterator[Journal]:
     """Held by one job at a time, and deleted if all goes well. Without a path it is temporary."""
     needless = False
     try:
@@ -74,10 +73,7 @@ def open_journal(
 
 
 def _prepare(
-    database: sqlite3.Connection,
-    path: Path | None,
-    identity: dict[str, Any],
-    upgrade: Upgrader | None,
+    database: sqlite3.Connection, path: Path | None, identity: Identity, upgrade: Upgrader
 ) -> None:
     def ask(query: str) -> Any:
         return database.execute(query).fetchone()[0]
@@ -104,7 +100,7 @@ def _prepare(
             stored = {name: json.loads(x) for name, x in database.execute("SELECT * FROM job")}
             # A bad row costs nothing to try again, and --ignore may have mended it.
             again = [line for line, result in journal if "error" in result]
-            if version == 1 and upgrade:
+            if version == 1:
                 again += upgrade(stored, identity, journal)
             else:
                 check_same(stored, identity)

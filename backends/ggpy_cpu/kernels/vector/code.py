@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels.vector import halves
-from ggpy_cpu.kernels.vector.values import Number, Value, bits_of, constant, type_of
+from ggpy_cpu.kernels.vector.values import FLOATS, Number, Value, bits_of, type_of
 from ggpy_cpu.target import Target
 
 Index: TypeAlias = Value | int
@@ -168,7 +169,14 @@ class Code:
         return place
 
     def constant(self, number: float, element: str = "float", lanes: int = 0) -> Value:
-        return constant(self, number, element, lanes)
+        if element in FLOATS:
+            if element == "float":
+                (number,) = struct.unpack("f", struct.pack("f", number))
+            text = "0x" + struct.pack(">d", number).hex()
+        else:
+            half = 1 << bits_of(element) - 1
+            text = str((int(number) + half) % (2 * half) - half)
+        return Value(self, f"splat ({element} {text})" if lanes else text, element, lanes)
 
     def zeros(self, lanes: int | None = None) -> Value:
         return self.constant(0, "float", self.lanes if lanes is None else lanes)

@@ -1,6 +1,5 @@
 """Scalars and vectors whose operators emit instructions."""
 
-import struct
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -9,26 +8,15 @@ Code: TypeAlias = Any
 
 Number: TypeAlias = "Value | float"
 
-_FLOATS = {"half": 16, "float": 32, "double": 64}
+FLOATS = {"half": 16, "float": 32, "double": 64}
 
 
 def bits_of(element: str) -> int:
-    return _FLOATS.get(element) or int(element[1:])
+    return FLOATS.get(element) or int(element[1:])
 
 
 def type_of(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
-
-
-def constant(code: Code, number: float, element: str, lanes: int = 0) -> "Value":
-    if element in _FLOATS:
-        if element == "float":
-            (number,) = struct.unpack("f", struct.pack("f", number))
-        text = "0x" + struct.pack(">d", number).hex()
-    else:
-        half = 1 << bits_of(element) - 1
-        text = str((int(number) + half) % (2 * half) - half)
-    return Value(code, f"splat ({element} {text})" if lanes else text, element, lanes)
 
 
 def _operator(
@@ -70,12 +58,12 @@ class Value:
 
     @property
     def real(self) -> bool:
-        return self.element in _FLOATS
+        return self.element in FLOATS
 
     def like(self, other: Number) -> "Value":
         if isinstance(other, Value):
             return other.spread(self.lanes)
-        return constant(self.code, other, self.element, self.lanes)
+        return self.code.constant(other, self.element, self.lanes)
 
     def paired(self, other: Number) -> tuple["Value", "Value"]:
         b = self.like(other)
@@ -158,8 +146,8 @@ class Value:
         widens = bits_of(element) > bits_of(self.element)
         signed = signed and self.element != "i1"
         if self.real:
-            how = ("fpext" if widens else "fptrunc") if element in _FLOATS else "fptosi"
-        elif element in _FLOATS:
+            how = ("fpext" if widens else "fptrunc") if element in FLOATS else "fptosi"
+        elif element in FLOATS:
             how = "sitofp" if signed else "uitofp"
         else:
             how = ("sext" if signed else "zext") if widens else "trunc"

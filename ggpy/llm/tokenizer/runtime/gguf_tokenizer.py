@@ -107,12 +107,10 @@ class GgufTokenizer(Tokenizer):
         return parts
 
     def _token_and_rest(self, name: str, rest: str) -> tuple[int, str]:
-        return self._added[name], rest.lstrip(string.whitespace * self._strips_right(name))
-
-    def _strips_right(self, special: str) -> bool:
-        """GGUF has no flag for this, so llama.cpp goes by the model's name."""
+        """GGUF has no flag for stripping the spaces after it, so llama.cpp goes by the model."""
         is_phi3 = "phi3" in self._source.name.lower().replace("phi-3", "phi3")
-        return is_phi3 and special not in ("<unk>", "<s>", "<|endoftext|>")
+        strips = is_phi3 and name not in ("<unk>", "<s>", "<|endoftext|>")
+        return self._added[name], rest.lstrip(string.whitespace) if strips else rest
 
     def _decode(self, ids: list[int], skip_special: bool) -> str:
         data = b"".join(self._piece(token, skip_special) for token in ids)
