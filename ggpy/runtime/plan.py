@@ -65,7 +65,7 @@ class Plan:
 
     def __repr__(self) -> str:
         inputs = ", ".join(self.inputs) or "nothing"
-        return f"<Plan of {counted(len(self.steps), 'step')}, taking {inputs}>"
+        return f"<Plan of {counted(len(self.steps), 'span')}, taking {inputs}>"
 
     def __reduce__(self) -> NoReturn:
         raise Error(

@@ -209,7 +209,7 @@ class Chooser:
         if any(
             x in self.flow.claimed and x not in self.scheduled[x].span.outputs for x in span.inputs
         ):
-            return "it needs a value that stays inside another step"
+            return "it needs a value that stays inside another span"
         if span.binding and (
             any(x.base in span.nodes for x in span.arguments) or not is_exact(candidate.match)
         ):

@@ -45,7 +45,7 @@ def test_each_span_gets_its_own_time_in_the_trace(tmp_path, monkeypatch):
     plan = gg.compile(gg.floor(-gg.input("x", (4,))), [First("first"), Second("second")])
     measured = plan.profile(tmp_path / "trace.json")
     assert measured.seconds == pytest.approx([3e-6, 0, 5e-6])
-    assert str(measured).endswith("8.0 us step by step, 8.0 us as a whole")
+    assert str(measured).endswith("8.0 us span by span, 8.0 us as a whole")
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tracks = {x["tid"]: x["args"]["name"] for x in events if x["ph"] == "M"}

@@ -30,7 +30,7 @@ Picky.registry.fuses(lerp, kernel=interpreter, when=lambda span: f"no {HOSTILE}"
 
 @pytest.fixture(scope="module")
 def plan():
-    """A first step, six layers of five steps with a store after the third, and a last step."""
+    """A first span, six layers of five spans with a store after the third, and a last span."""
     x, updates = gg.tanh(gg.input(HOSTILE, (2, 8))), {}
     for layer in range(6):
         gain, w = gg.const(np.ones(8), name=f"gain{layer}"), gg.const(np.eye(8))
@@ -44,7 +44,7 @@ def plan():
 def test_repeated_layers_are_folded(plan):
     outline = Outline(plan.steps)
     (fold,) = (section for section in outline.sections if section.times > 1)
-    layer = [outline.steps[at] for at in fold.shown]
+    layer = [outline.spans[at] for at in fold.shown]
     assert fold.times == 6
     assert [x.ops for x in layer if x.ops != ["CPY"]] == [
         ["RMS_NORM", "MUL"], ["MUL_MAT"], ["SUB"], ["MUL"], ["ADD"]
@@ -61,7 +61,7 @@ def test_the_page_colours_steps_and_shows_names_and_refusals_as_text(plan):
     assert "gain0" in page.texts
     assert "gain1" not in page.texts
     # Fused and unfused on one backend, and unfused on the other.
-    assert len({step["style"].partition(";")[2] for step in page.having("step")}) == 3
+    assert len({step["style"].partition(";")[2] for step in page.having("entry")}) == 3
     assert {"1 2", "0 1"} <= {arrow["data-ends"] for arrow in page.having("forward")}
     assert page.having("backward")
 
@@ -74,7 +74,7 @@ def test_the_dot_has_each_shown_op_once(plan):
         2,
         1,
     ]
-    assert "6 times, from step 1" in dot
+    assert "6 times, from span 1" in dot
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
@@ -90,7 +90,7 @@ def test_graphviz_draws_names_and_refusals_as_they_are(plan):
 def test_a_plan_without_steps_can_be_drawn():
     plan = gg.compile(gg.input("x", (2,)), "numpy")
     assert plan.to_dot().startswith("digraph")
-    assert not Page(plan_page(plan, "nothing")).having("step")
+    assert not Page(plan_page(plan, "nothing")).having("entry")
 
 
 def test_explain_writes_the_page_to_a_file_or_to_stdout(tmp_path, capsys):

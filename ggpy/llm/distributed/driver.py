@@ -16,7 +16,7 @@ import ggpy as gg
 from ggpy.llm.cache.pools import Pool, Pools
 from ggpy.llm.distributed import cluster
 from ggpy.llm.distributed.partition import layer_contents, partition
-from ggpy.llm.distributed.stage import Key, LoadSpec, StepSummary
+from ggpy.llm.distributed.stage import Key, LoadSpec, SpanSummary
 from ggpy.llm.distributed.workers import Workers
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.step import Logits
@@ -113,7 +113,7 @@ class _Pipeline:
 class StagedPlan:
     """What can be read of a step's plans, which stay in their workers."""
 
-    steps: list[StepSummary]
+    steps: list[SpanSummary]
     text: str
 
     def explain(self) -> str:

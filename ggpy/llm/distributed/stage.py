@@ -37,7 +37,7 @@ class LoadSpec(NamedTuple):
     options: dict[str, Any]
 
 
-class StepSummary(NamedTuple):
+class SpanSummary(NamedTuple):
     backend: str
     pattern: str | None
     ops: list[str]
@@ -102,9 +102,9 @@ class Stage:
     def prepare(self, key: Key) -> None:
         self._step(key)
 
-    def describe(self, key: Key) -> tuple[str, list[StepSummary]]:
+    def describe(self, key: Key) -> tuple[str, list[SpanSummary]]:
         plan = self._step(key).plan
-        return plan.explain(), [StepSummary(x.backend, x.pattern, x.ops) for x in plan.steps]
+        return plan.explain(), [SpanSummary(x.backend, x.pattern, x.ops) for x in plan.steps]
 
     def run(
         self,

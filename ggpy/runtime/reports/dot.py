@@ -28,11 +28,11 @@ def to_dot(spans: Sequence[ScheduledSpan]) -> str:
 
 
 def _box(outline: Outline, at: int) -> Iterator[str]:
-    item = outline.steps[at]
+    item = outline.spans[at]
     title = f"{outline.numbers[at]}  {item.backend}  {item.pattern or 'unfused'}"
     hover = _quoted(title, *filter(None, [item.note]), *outline.refusals(at), tooltip=True)
     colours = f'color="{outline.strokes[item.backend]}"; fillcolor="{outline.fill(item)}"'
-    yield f"subgraph cluster_step{at} {{ label={_quoted(title)}; tooltip={hover};"
+    yield f"subgraph cluster_span{at} {{ label={_quoted(title)}; tooltip={hover};"
     yield f'style="rounded,filled"; penwidth=2; {colours};'
     for place, node in enumerate(item.span.nodes):
         yield f"n{at}_{place} [label={_label(node)}, tooltip={hover}];"
@@ -41,7 +41,7 @@ def _box(outline: Outline, at: int) -> Iterator[str]:
 
 def _arrows(outline: Outline) -> Iterator[str]:
     leaves: dict[Tensor, str] = {}
-    for at, (item, shown) in enumerate(zip(outline.steps, outline.shown_as)):
+    for at, (item, shown) in enumerate(zip(outline.spans, outline.shown_as)):
         for place, node in enumerate(item.span.nodes):
             head = f"n{shown}_{place}"
             for x in (source.base for source in node.inputs):
@@ -50,7 +50,7 @@ def _arrows(outline: Outline) -> Iterator[str]:
                     drawn = outline.shown_as[writer]
                     later = writer != at and drawn >= shown
                     style = " [style=dashed, constraint=false]" if later else ""
-                    yield f"n{drawn}_{outline.steps[writer].span.nodes.index(x)} -> {head}{style};"
+                    yield f"n{drawn}_{outline.spans[writer].span.nodes.index(x)} -> {head}{style};"
                 elif at == shown and x.literal is None:
                     name = leaves.setdefault(x, f"leaf{len(leaves)}")
                     yield f"{name} [label={_label(x)}, shape={_LEAF_SHAPES[x.op.name]}];"

@@ -32,7 +32,7 @@ def explain(spans: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage]) -> s
     lines += (_placement(*each, spans) for each in usage.items())
     fused, unfused = (sum(x) for x in zip((0, 0), *((s.seconds, s.unfused_seconds) for s in spans)))
     lines.append(
-        f"{counted(sum(len(item.ops) for item in spans), 'op')} in {counted(len(spans), 'step')}, "
+        f"{counted(sum(len(item.ops) for item in spans), 'op')} in {counted(len(spans), 'span')}, "
         f"estimated at {fused * 1e6:.1f} us (unfused {unfused * 1e6:.1f})"
     )
     return "\n".join(lines)

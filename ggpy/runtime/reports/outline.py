@@ -33,7 +33,7 @@ class Section(NamedTuple):
 
 
 class Outline:
-    """`steps` are in the order of the drawing, and `numbers` has their places in the plan.
+    """`spans` are in the order of the drawing, and `numbers` has their places in the plan.
 
     `shown_as[at]` is the span that is drawn for span `at`: itself, or its first repeat.
     """
@@ -42,7 +42,7 @@ class Outline:
         # The stores of several layers share spans, which would hide that layers repeat.
         read = {x for item in spans for x in item.span.inputs}
         self.numbers = sorted(range(len(spans)), key=lambda at: _only_stores(spans[at], read))
-        self.steps = spans = [spans[at] for at in self.numbers]
+        self.spans = spans = [spans[at] for at in self.numbers]
         kinds: dict[Hashable, int] = {}
         keys = ((item.backend, item.pattern, item.span.signature) for item in spans)
         self.sections = _sections(np.array([kinds.setdefault(key, len(kinds)) for key in keys]))
@@ -57,7 +57,7 @@ class Outline:
 
     def caption(self, fold: Section) -> str:
         first, last = self.numbers[fold.start], self.numbers[fold.stop - 1]
-        return f"{fold.times} times, from step {first} to {last}"
+        return f"{fold.times} times, from span {first} to {last}"
 
     def fill(self, item: ScheduledSpan) -> str:
         return self.fills[item.pattern] if item.pattern else "#f1f1f1"
@@ -72,7 +72,7 @@ class Outline:
         to a later repeat."""
         pairs = (
             (self.shown_as[self.writer[x]], shown)
-            for item, shown in zip(self.steps, self.shown_as)
+            for item, shown in zip(self.spans, self.shown_as)
             for x in item.span.inputs
             if x in self.writer
         )

@@ -47,7 +47,7 @@ class Profile:
                 f"(estimated {item.seconds * 1e6:7.1f})  {item.backend}  "
                 f"{item.pattern or '-'}  {' '.join(item.ops)}"
             )
-        lines.append(f"{total * 1e6:.1f} us step by step, {self.whole * 1e6:.1f} us as a whole")
+        lines.append(f"{total * 1e6:.1f} us span by span, {self.whole * 1e6:.1f} us as a whole")
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:

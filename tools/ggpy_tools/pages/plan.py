@@ -45,8 +45,8 @@ def _in_lanes(edges: list[tuple[int, int]]) -> list[Arrow]:
         ends[writer] += [writer, reader]
     taken: dict[int, set[int]] = defaultdict(set)  # by the gap after a span
     lanes = {}
-    for writer, steps in sorted(ends.items(), key=lambda item: max(item[1]) - min(item[1])):
-        gaps = range(min(steps), max(*steps, min(steps) + 1))
+    for writer, spans in sorted(ends.items(), key=lambda item: max(item[1]) - min(item[1])):
+        gaps = range(min(spans), max(*spans, min(spans) + 1))
         busy = set().union(*(taken[gap] for gap in gaps))
         lanes[writer] = min(set(range(len(busy) + 1)) - busy)
         for gap in gaps:
