@@ -1,5 +1,7 @@
 """Building a graph and its float64 value side by side."""
 
+import threading
+
 import numpy as np
 
 import ggpy as gg
@@ -32,6 +34,13 @@ def compile_on(backend, outputs, **options):
     plan = gg.compile(outputs, backend, fallback=False, **{"precision": "exact"} | options)
     assert {step.backend for step in plan.steps} == {getattr(backend, "name", backend)}
     return plan
+
+
+def threads_of(run):
+    """How many threads the first call on a new cpu backend takes: its own, and those it starts."""
+    before = set(threading.enumerate())
+    run()
+    return 1 + len(set(threading.enumerate()) - before)
 
 
 def patterns_of(plan):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy_cpu import CpuBackend
 from ggpy_cpu.runtime import cores
 from tests import graphs
 from tests.graphs import Inputs, compile_on
@@ -64,7 +65,7 @@ def test_more_threads_than_heads(need, monkeypatch):
     (state, start), (w, ws) = inputs(1, 2, 64, 64), inputs(512, 128)
     out, _ = gg.rwkv_wkv7(*tensors, state)
     # The matmul has work for all eight, so they all meet the recurrence.
-    plan = compile_on(need("cpu"), gg.mul_mat(w, out.reshape(200, 128)), threads=8)
-    assert [call.threads for call in plan._bound.calls] == [8]
+    plan = compile_on(CpuBackend(need("cpu")), gg.mul_mat(w, out.reshape(200, 128)), threads=8)
+    assert graphs.threads_of(lambda: inputs.run(plan)) == 8
     expected, _ = graphs.wkv7(*(x[0] for x in values), start[0])
     assert nmse(inputs.run(plan), expected.reshape(200, 128) @ ws.T) < 1e-11

@@ -45,8 +45,8 @@ ARCHITECTURES = [Architecture("bigram", build, ("bigram_lm",), from_transformers
 OTHER_USES = re.compile(
     r"rwkv_(wkv\d|rk|vocab)|rwkv[._]cpp|rwkvab|rwkv vocabulary|ollama|llama[._-]|llamafile", re.I
 )
-# Ops, kernels and `tune` say whose rule they compute. `upgrade` reads what release 0.1 stored.
-EXEMPT = re.compile(r"llm/tokenizer/|graph/ops/|wkv4|(cases|ops)/recurrence|/tune.py|/upgrade")
+# Ops, and their kernels and test cases, say whose rule they compute.
+EXEMPT = re.compile(r"llm/tokenizer/|graph/ops/|kernels/wkv4|cases/recurrence")
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_no_source_file_but_its_own_names_an_architecture():
         path
         for folder in ("ggpy", "backends", "patterns", "tools")
         for path in (ROOT / folder).rglob("*")
-        if path.suffix in (".py", ".cu", ".cuh", ".comp", ".glsl")
+        if path.suffix in (".py", ".cu", ".cuh", ".comp", ".html")
     ]
     assert sources and {"kimi", "llama", "qwen", "rwkv"} <= own_files.keys()
     found = []

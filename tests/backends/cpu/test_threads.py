@@ -13,6 +13,7 @@ import ggpy as gg
 from ggpy.system import forks
 from ggpy_cpu import CpuBackend
 from ggpy_cpu.runtime import cores
+from tests.graphs import threads_of
 from tests.measures import nmse
 
 
@@ -24,11 +25,6 @@ def chain(threads, backend="cpu", rows=9, dtype="f32"):
     for _ in range(20):
         y, expected = y + gg.tanh(gg.mul_mat(weight, y)), expected + np.tanh(expected @ w.T)
     return gg.compile(y, backend, threads=threads), x, expected
-
-
-def recording(plan):
-    (only,) = plan._bound.calls
-    return only
 
 
 def python(script, **environment):
@@ -46,9 +42,9 @@ def python(script, **environment):
 )
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch, threads, rows, dtype, limit):
     monkeypatch.setattr(cores, "logical_cores", lambda: 64)
-    alone, x, expected = chain(1, rows=rows, dtype=dtype)
-    shared, _, _ = chain(threads, rows=rows, dtype=dtype)
-    assert (recording(alone).threads, recording(shared).threads) == (1, threads)
+    alone, x, expected = chain(1, CpuBackend(), rows=rows, dtype=dtype)
+    shared, _, _ = chain(threads, CpuBackend(), rows=rows, dtype=dtype)
+    assert (threads_of(lambda: alone(x=x)), threads_of(lambda: shared(x=x))) == (1, threads)
     first = alone(x=x)
     assert nmse(first, expected) < limit
     for _ in range(200):
@@ -56,8 +52,10 @@ def test_any_number_of_threads_gives_the_same_bits(monkeypatch, threads, rows, d
 
 
 def test_threads_are_limited_by_the_cores_and_by_the_work():
-    assert recording(chain(1024)[0]).threads <= cores.logical_cores()
-    assert recording(gg.compile(gg.exp(gg.input("x", (8, 64))), "cpu", threads=8)).threads == 1
+    large, x, _ = chain(1024, CpuBackend())
+    assert threads_of(lambda: large(x=x)) <= cores.logical_cores()
+    small = gg.compile(gg.exp(gg.input("x", x.shape)), CpuBackend(), threads=8)
+    assert threads_of(lambda: small(x=x)) == 1
 
 
 def test_python_threads_may_run_plans_at_once():
@@ -165,11 +163,19 @@ def test_a_spans_properties_wait_for_no_other_span():
 
 
 def test_only_spans_whose_memory_meets_have_a_barrier_between_them():
+    between_barriers = []
+
+    class Watched(CpuBackend):
+        def record(self, *arguments):
+            recording = super().record(*arguments)
+            between_barriers.append([len(wave) for wave in recording.waves])
+            return recording
+
     x = gg.input("x", (4, 64))
-    independent = gg.compile([gg.exp(x), gg.sin(x), gg.cos(x)], "cpu", fuse=False)
-    assert [len(wave) for wave in recording(independent).waves] == [3]
-    joined = gg.compile(gg.exp(x) + gg.sin(x), "cpu", fuse=False)
-    assert [len(wave) for wave in recording(joined).waves] == [2, 1]
+    gg.compile([gg.exp(x), gg.sin(x), gg.cos(x)], Watched(), fuse=False)
+    gg.compile(gg.exp(x) + gg.sin(x), Watched(), fuse=False)
+    gg.compile(gg.mul_mat(gg.input("w", (8, 64)), x), Watched())  # its prologue comes first
+    assert between_barriers == [[3], [2, 1], [1, 1]]
 
 
 def test_a_second_process_compiles_nothing_and_never_imports_numba(tmp_path):
