@@ -14,26 +14,21 @@ from ggpy_vulkan.ops.recurrence import recurrence_launches
 from ggpy_vulkan.ops.rows import row_launches
 
 general = functools.partial(gpu_kernel, general=True)
-row_kernel = general(row_launches, *conditions.ROW_PROGRAM)
-matmul_kernel = general(matmul_launches, *conditions.MATMUL_PROGRAM)
+row_kernel = general(row_launches, conditions.ROW_PROGRAM)
+matmul_kernel = general(matmul_launches, conditions.MATMUL_PROGRAM)
 recurrence_kernel = general(
     recurrence_launches,
-    *conditions.RECURRENCE_PROGRAM,
+    conditions.RECURRENCE_PROGRAM,
     cost=chunks.recurrent_seconds,
     form="recurrent",
 )
 chunked_kernel = general(
-    chunks.chunked_launches,
-    *conditions.CHUNKED_PROGRAM,
-    cost=chunks.chunked_seconds,
-    form="chunked",
+    chunks.chunked_launches, conditions.CHUNKED_PROGRAM, cost=chunks.chunked_seconds, form="chunked"
 )
 
 registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
-
-
-registry.runs(gg.flash_attn_ext, kernel=gpu_kernel(attention_launches, attention_head_fits))
-registry.runs(gg.ssm_scan, kernel=gpu_kernel(scans.ssm_scan_launches, state_fits))
+registry.runs(gg.flash_attn_ext, kernel=gpu_kernel(attention_launches), when=attention_head_fits)
+registry.runs(gg.ssm_scan, kernel=gpu_kernel(scans.ssm_scan_launches), when=state_fits)
 registry.runs(gg.rwkv_wkv4, kernel=gpu_kernel(scans.wkv4_launches))
 registry.runs(gg.cumsum, kernel=gpu_kernel(scans.cumsum_launches))
 registry.runs(gg.argsort, gg.top_k, kernel=gpu_kernel(scans.sort_launches))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ggpy.fusion.registry import Condition, Kernel
+from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Span
 from ggpy.rounding import ceil_div
 
@@ -17,7 +17,7 @@ def per_gpu(launches: Callable[[Span, Gpu], Result]) -> Callable[[Span], Callabl
     return lambda span: functools.partial(launches, span)
 
 
-def gpu_kernel(launches: Callable[[Span, Any], Any], *when: Condition, **traits: Any) -> Kernel:
+def gpu_kernel(launches: Callable[[Span, Any], Any], when: Any = (), **traits: Any) -> Kernel:
     return Kernel(per_gpu(launches), when, **traits)
 
 

@@ -173,10 +173,13 @@ def test_a_tokenizer_is_known_by_its_content(batch, folder, interrupted):
 
 
 def test_a_job_that_had_no_tokenizer_does_not_go_on_with_one():
-    with contextlib.suppress(KeyboardInterrupt), open_journal(PROGRESS, {"tokenizer": {}}) as job:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        open_journal(PROGRESS, {"tokenizer": {}}, None) as job,
+    ):
         job.add(1, {})
         raise KeyboardInterrupt
-    later = open_journal(PROGRESS, {"tokenizer": {"tokens": "a"}})
+    later = open_journal(PROGRESS, {"tokenizer": {"tokens": "a"}}, None)
     with pytest.raises(gg.FileError, match="another tokenizer"), later:
         pass
 
