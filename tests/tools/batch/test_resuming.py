@@ -227,7 +227,7 @@ def test_progress_that_cannot_be_read_is_refused_and_kept(batch, interrupted, ch
 
 
 def test_two_jobs_cannot_write_one_output(batch):
-    with open_journal(PROGRESS, {}):
+    with open_journal(PROGRESS, {}, None):
         assert "another job is writing the same output" in batch(FLAGS, ROWS).status
         assert PROGRESS.exists()
 
