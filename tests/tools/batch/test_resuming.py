@@ -14,7 +14,6 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
-from ggpy_tools.batch.job import Setup
 from ggpy_tools.batch.journal import Journal, open_journal
 from tests.llm import tiny
 from tests.tools.batch import expected
@@ -119,13 +118,13 @@ def test_a_job_does_not_go_on_with_other_settings_in_a_row_or_in_the_model(batch
 
 
 def test_a_replica_refuses_a_model_that_is_not_the_jobs(batch, folder, monkeypatch):
-    def load_another(*arguments):
+    def load_another(*arguments, **options):
         tiny.write_llama_folder(folder / "other", *tiny.llama(biases=True), attention_bias=True)
         Path("model").rename("old"), Path("other").rename("model")
-        return load(*arguments)
+        return load(*arguments, **options)
 
-    load = Setup.load
-    monkeypatch.setattr(Setup, "load", load_another)
+    load = llm.load
+    monkeypatch.setattr(llm, "load", load_another)
     status, results, _ = batch(FLAGS, ROWS)
     assert "not the model with which the job began" in status and not results
 
