@@ -28,7 +28,7 @@ def built_in() -> dict[str, Architecture]:
     """The `ARCHITECTURES` of every module in `ggpy.llm.models`, by name."""
     found: dict[str, Architecture] = {}
     for entry in pkgutil.iter_modules(models.__path__, f"{models.__name__}."):
-        for each in getattr(importlib.import_module(entry.name), "ARCHITECTURES", ()):
+        for each in importlib.import_module(entry.name).ARCHITECTURES:
             if found.setdefault(each.name, each) is not each:
                 raise gg.Error(f"{entry.name}: the architecture {each.name!r} is declared twice")
     return found

@@ -11,8 +11,6 @@ from ggpy.graph.tensor import Tensor
 from ggpy.quant.decoders import FORMATS, GROUP
 from ggpy.rounding import ceil_div, power_above, power_below, round_up
 
-FEW_ROWS = 4
-"""Up to this many rows for each matrix, a matvec for each row is faster than a GEMM."""
 FLOAT_FRAGMENT = 8
 """How many weights that are not quantised a thread reads at once."""
 BLOCK_BYTES = 32 << 10

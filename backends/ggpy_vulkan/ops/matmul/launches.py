@@ -1,12 +1,15 @@
 """Chooses between the matvec kernel and the GEMM for a matmul program."""
 
 from ggpy import Span
-from ggpy.codegen.gpu.matmul import FEW_ROWS, ExpertRouting
+from ggpy.codegen.gpu.matmul import ExpertRouting
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import PERIOD, ROWS
 from ggpy_vulkan.ops.matmul.gemm import gemm_launches
 from ggpy_vulkan.ops.matmul.matvec import matvec_launches
 from ggpy_vulkan.runtime.launch import Gpu, Launch
+
+FEW_ROWS = 4
+"""Up to this many rows for each matrix, a matvec for each row is faster than a GEMM."""
 
 
 def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
