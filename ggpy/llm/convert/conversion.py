@@ -62,7 +62,7 @@ def convert(
     exports = {name: each.export for name, each in built_in.items() if each.export}
     if architecture not in exports:
         raise gg.FileError(
-            f"{source}: the architecture {architecture} has no GGUF form, as it has no `export`; "
+            f"{source}: {architecture} has no GGUF form, as its architecture declares no export; "
             f"ggpy converts {', '.join(sorted(exports))}"
         )
     inventory = Inventory(checkpoint)

@@ -183,7 +183,7 @@ def test_a_world_vocabulary_can_be_added_if_it_fits(tmp_path):
 
 
 def test_an_architecture_that_llama_cpp_lacks_is_refused(shared, tmp_path):
-    with pytest.raises(gg.FileError, match=r"llama\.cpp has no rwkv5"):
+    with pytest.raises(gg.FileError, match="rwkv5 has no GGUF form"):
         convert(shared / "models" / "rwkv.cpp" / "tiny-rwkv-5v2-730K-FP32.bin", tmp_path)
     assert not list(tmp_path.iterdir())
 
