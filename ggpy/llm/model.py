@@ -75,7 +75,7 @@ class Model(ReplySettings):
         with self._runner.lock:
             size = self._runner.chunk_sizes(0, tokens)[-1]
             return self._runner.step(
-                power_above(min(sequences, self._runner.largest_step)), power_above(size), "last"
+                power_above(min(sequences, self._runner.most_sequences)), power_above(size), "last"
             ).plan
 
     def generate(

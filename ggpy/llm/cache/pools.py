@@ -11,13 +11,14 @@ import ggpy as gg
 from ggpy.rounding import power_above
 from ggpy.runtime.budget import Budget
 
-LARGEST_STEP = 512
+MOST_SEQUENCES = 512
+"""In one step."""
 
 
 def slots_for(sequences: int) -> int:
     """Slots for this many sequences and for padding, so that no step has to grow the pools."""
     most = power_above(sequences)
-    return most + max(min(most, LARGEST_STEP) // 2 - 1, 0)
+    return most + max(min(most, MOST_SEQUENCES) // 2 - 1, 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,7 +31,7 @@ def decode_batch(runner: Runner, tokens: Mapping[Sequence, int]) -> dict[Sequenc
         longest = max(starts, default=0)
         runner.check_room(longest, 1)
         runner.reserve_length(longest + 1)
-        most = runner.largest_step
+        most = runner.most_sequences
         groups = [slice(at, at + most) for at in range(0, len(ids), most)]
         steps = [runner.step(power_above(len(ids[group])), 1, "last") for group in groups]
         for data in batch:

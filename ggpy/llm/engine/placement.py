@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 import ggpy as gg
-from ggpy.llm.cache.pools import LARGEST_STEP, DeviceMap, Pool, Pools, slots_for
+from ggpy.llm.cache.pools import DeviceMap, Pool, Pools, slots_for
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.network import Network
 from ggpy.rounding import power_above
@@ -15,6 +15,8 @@ from ggpy.runtime.device_map import Layers, computed, margin
 
 USUAL_LENGTH = 4096
 """The tokens that caches get room for, unless the caller names a context."""
+_LARGEST_STEP, _LARGEST_FAST_STEP, _FAST_FLOPS = 512, 2048, 2e14
+"""A fast GPU needs more tokens to fill its SMs, and above all the tiles of each expert."""
 _TRACED_TOKENS = 16
 _ARENAS = 4  # a prefill holds up to two of the largest step's arenas, and each has scratch memory
 _WORKING_SHARE = 1 / 4  # of a device; rather than take more, steps get smaller
@@ -34,11 +36,13 @@ def place(
     It keeps room for `sequences` of `length` tokens, but gives that up before it refuses a model.
     """
     first = budget.backends[0]
+    slowest = min(x.rates.matmul_flops for x in [*budget.backends, *budget.pins.values()])
+    largest = _LARGEST_FAST_STEP if slowest >= _FAST_FLOPS else _LARGEST_STEP
     owners: dict[gg.Tensor, Pool] = {state: pool for pool, state in pools.states.items()}
     if len(budget.backends) == 1 and not budget.pins and not budget.limits:
         # One device and no limits leave nothing to decide, so skip the trace.
         _check(budget, {first: sum(first.footprint(x.nbytes) for x in [*weights, *owners])})
-        return dict.fromkeys(pools.states, first), LARGEST_STEP
+        return dict.fromkeys(pools.states, first), largest
 
     def grown(x: gg.Tensor) -> int:
         """Its bytes once the pools have grown. While one grows, the old one exists too."""
@@ -55,7 +59,7 @@ def place(
     # A device without room for a layer gets none, and must not shrink the others' steps.
     layer_bytes = max(sum(x.nbytes for x in layer) for layer in layers.tensors)
     smallest = min((room for room in rooms.values() if room > layer_bytes), default=math.inf)
-    step = min(power_above(length * sequences), LARGEST_STEP)
+    step = min(power_above(length * sequences), largest)
     while step > 1 and step * token_bytes > _WORKING_SHARE * smallest:
         step //= 2
     steps = [step >> halvings for halvings in range(step.bit_length())]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.cache.pools import Pool, Pools, slots_for
+from ggpy.llm.cache.pools import MOST_SEQUENCES, Pool, Pools, slots_for
 from ggpy.llm.cache.slot_ops import SlotOps
 from ggpy.llm.engine.placement import USUAL_LENGTH, place
 from ggpy.llm.engine.step import Logits, SamplerBuffers, Step
@@ -73,6 +73,11 @@ class Runner:
         budget = self._budget
         used = {budget.backends[0], *budget.pins.values(), *(budget.device_map or {}).values()}
         return len(used) == 1 and not used.pop().host
+
+    @property
+    def most_sequences(self) -> int:
+        """In one step."""
+        return min(self.largest_step, MOST_SEQUENCES)
 
     def take_slot(self) -> int:
         (slot,) = self.pools.free_slots(1)
