@@ -10,6 +10,15 @@ DEVICE Key key_of(float value, word at, bool descending) {
     return (Key)rank << 32 | at;
 }
 
+DEVICE word least_in_warp(word x) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_min_sync(~0u, x);
+#else
+    EACH(level, 5) x = min(x, __shfl_xor_sync(~0u, x, 1 << level));
+    return x;
+#endif
+}
+
 // `count` is a power of two.
 DEVICE void sort_keys(Key* keys, word count) {
     __syncthreads();

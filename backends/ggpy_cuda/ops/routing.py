@@ -1,4 +1,4 @@
-"""The kernel of `top_k_routing`: a sort, and then a row program, in one block for each row."""
+"""The kernel of `top_k_routing`: TOP_K and then a row program, in one warp for each row."""
 
 from dataclasses import replace
 
@@ -7,12 +7,11 @@ from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower, lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.graph.op import Kind
-from ggpy.rounding import ceil_div, power_above
+from ggpy.rounding import ceil_div
 from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, program_launch, render
-from ggpy_cuda.ops.scans import PART
 from ggpy_cuda.runtime.launch import Gpu, Launch
 
-MAX_KEPT = 128
+MAX_KEPT, MAX_WIDTH = 128, 2048
 
 
 def _after_the_sort(span: Span) -> Span:
@@ -24,8 +23,8 @@ def _after_the_sort(span: Span) -> Span:
 
 def routing_fits(span: Span) -> str | None:
     (ids,), rest = span.nodes_of(Kind.OTHER), _after_the_sort(span)
-    if ids.inputs[0].shape[-1] > PART or ids.shape[-1] > MAX_KEPT:
-        return f"it takes the best {MAX_KEPT} of {PART:,} at most"
+    if ids.inputs[0].shape[-1] > MAX_WIDTH or ids.shape[-1] > MAX_KEPT:
+        return f"it takes the best {MAX_KEPT} of {MAX_WIDTH:,} at most"
     if ids not in span.outputs or not rest.outputs:
         return "its ids and its weights are not both needed"
     if refusal := lowers_to(Form.ROWS)(rest):
@@ -38,14 +37,13 @@ def routing_launches(span: Span, gpu: Gpu) -> list[Launch]:
     (ids,), lowered = span.nodes_of(Kind.OTHER), lower(_after_the_sort(span))
     (x,), (part,) = ids.inputs, lowered.program.parts
     group = ThreadGroup(32, 1, ceil_div(part.width, 32), "(int)threadIdx.x")
-    writer, padded = CudaWriter(part, lowered.program.parameters, group), power_above(x.shape[-1])
-    body = writer.compute_stores()
+    body = CudaWriter(part, lowered.program.parameters, group).compute_stores()
     code = program_kernel(
         "routing",
         lowered.program,
-        render("routing.cu", width=x.shape[-1], padded=padded, kept=part.width, body=body),
+        render("routing.cu", width=x.shape[-1], kept=part.width, body=body),
         headers=[header("sort.cuh")],
-        shared_bytes=8 * padded,
+        threads=32,
         own=["x_address", "ids_address"],
     )
     return [program_launch(code, lowered, ids.size // part.width, x, ids)]
