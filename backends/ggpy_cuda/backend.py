@@ -1,7 +1,7 @@
 """The `Backend` of a CUDA device: allocation, transfers, DLPack and recording."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -35,7 +35,7 @@ class CudaBackend(gg.Backend):
     registry = registry
     rates = Rates(launch=1.5e-6, bandwidth=2.5e12, flops=2e13, matmul_flops=4e14)
     priority = 100
-    tile_shapes = tuple(map(str, TILE_FLOPS))
+    tile_shapes = tuple(TILE_FLOPS)
 
     @classmethod
     def count(cls) -> int:
@@ -105,7 +105,7 @@ class CudaBackend(gg.Backend):
         buffer = self._reserved.get(const) or self.allocate(stored_bytes(const))
         if buffer.nbytes:
             self.write(buffer, weights.stored_values(const))
-        return buffer
+        return weights.BeyondF16(*buffer) if weights.overflows_f16(const) else buffer
 
     def _hold(self, tensors: list[gg.Tensor], buffers: Buffers) -> dict[gg.Tensor, Buffer]:
         """The tensors' buffers. Consts that are new to this device are packed together."""
@@ -167,11 +167,24 @@ class CudaBackend(gg.Backend):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         gpu = dataclasses.replace(self.gpu, tile_flops=tuple(tuning.load(self).tiles.items()))
-        each = ([task] if isinstance(task, Copy) else task.launch(gpu) for task in tasks)
-        work = with_filler_blocks([x for own in each for x in own], gpu)
+        work = with_filler_blocks(list(self._launches(tasks, buffers, gpu)), gpu)
         arguments = [x for task in work if isinstance(task, Launch) for x in task.arguments]
         scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
         self.claim_scratch(scratch_bytes)
         scratch = self.allocate(scratch_bytes)
         held = self._hold([x for x in arguments if isinstance(x, gg.Tensor)], buffers)
         return self.recorder.record(work, held, scratch)
+
+    def _launches(
+        self, tasks: Sequence[Task], buffers: Buffers, gpu: Gpu
+    ) -> Iterator[Launch | Copy]:
+        """Quantised consts are stored first, as their range decides what may multiply them."""
+        inputs = (x for task in tasks if not isinstance(task, Copy) for x in task.span.inputs)
+        held = self._hold([x for x in inputs if x.dtype in dtypes.QUANTISED], buffers)
+        beyond = {x for x, buffer in held.items() if isinstance(buffer, weights.BeyondF16)}
+        in_f32 = dataclasses.replace(gpu, weights_fit_f16=False)
+        for task in tasks:
+            if isinstance(task, Copy):
+                yield task
+            else:
+                yield from task.launch(gpu if beyond.isdisjoint(task.span.inputs) else in_f32)

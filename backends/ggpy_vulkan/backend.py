@@ -92,7 +92,7 @@ class VulkanBackend(gg.Backend):
         buffer = self._allocate(stored.nbytes)
         self.write(buffer, stored)
         if self.gpu.matrices and const.dtype not in ("f16", "i32"):
-            buffer.memory.f16_scale = f16_scale(const, stored)
+            buffer.memory.f16_scale = f16_scale(const)
         return buffer
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:

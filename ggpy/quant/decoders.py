@@ -158,13 +158,13 @@ def q3_k(block: Reader, group: Word) -> Group:
 
 def _k_group(block: Reader, group: Word, words: Sequence[Word]) -> Group:
     """Six bits of scale and of minimum. The last four groups keep two of them in spare bits."""
-    first, second, third = (block.words("scales", at, 1)[0] >> (group & 3) * 8 for at in range(3))
-    late = group >> 2
+    first, second, third = (block.words("scales", at, 1)[0] for at in range(3))
+    byte, late = (group & 3) * 8, group >> 2
 
     def six_bits(own: Word, low: Word) -> Real:
-        return block.real((own & 63) * (late ^ 1) + ((low & 15) | ((own >> 2) & 48)) * late)
+        return block.real(((own >> byte + late * 2) & (late * 15 ^ 63)) | (low & late * 15))
 
-    scale, minimum = six_bits(first, third), six_bits(second, third >> 4)
+    scale, minimum = six_bits(first, third >> byte), six_bits(second, third >> byte + 4)
     return Group(words, [block.half("d") * scale], [-(block.half("m") * minimum)])
 
 

@@ -29,7 +29,7 @@ for (index first = range.first + warp * 32; first < seen; first += THREADS) {
         read_vector<VEC>(x, own_keys + key * k_stride2 + at);
         EACH(i, VEC) score = fmaf(x[i], query[at + i], score);
     }
-    score = first + lane < seen ? masked(score, mask) : -INFINITY_F32;
+    score = first + lane < seen ? masked($has_cap ? $cap * tanhf(score / $cap) : score, mask) : -INFINITY_F32;
     const word hidden = $has_mask ? __ballot_sync(~0u, mask == -INFINITY_F32) : 0;
     const float new_top = fmaxf(top, reduce<Largest, 32>(score));
     const float shift = shift_of(new_top);
@@ -62,11 +62,13 @@ for (int i = threadIdx.x; i < VALUE_SIZE; i += THREADS) {
         weights += of_warp[w * PITCH + 1] * decay;
         sum += of_warp[w * PITCH + 2 + i] * decay;
     }
+    float own_top = top;
+    if ($has_sinks && blockIdx.y == 0) sum *= add_sink(own_top, weights, $sink);
     if (splits == 1) {
         out[(index)blockIdx.x * VALUE_SIZE + i] = weights == 0 ? 0.0f : sum / weights;
     } else {
         auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, blockIdx.x, splits)[blockIdx.y];
         partial_softmax.sums[i] = sum;
-        if (i == 0) partial_softmax.top = top, partial_softmax.total = weights;
+        if (i == 0) partial_softmax.top = own_top, partial_softmax.total = weights;
     }
 }

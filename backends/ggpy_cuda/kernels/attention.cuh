@@ -2,11 +2,11 @@
 // softmax in scratch memory for attention_join.cu.
 
 // One split's range of the visible keys. It starts at a multiple of TILE.
-template <int TILE> struct KeyRange {
-    index first, end;
+template <int TILE, class Key = index> struct KeyRange {
+    Key first, end;
 
-    DEVICE KeyRange(index seen, int split, int splits) {
-        const index each = ((seen + TILE - 1) / TILE + splits - 1) / splits * TILE;
+    DEVICE KeyRange(Key seen, int split, int splits) {
+        const Key each = ((seen + TILE - 1) / TILE + splits - 1) / splits * TILE;
         first = min(split * each, seen), end = min(first + each, seen);
     }
 };
@@ -22,3 +22,10 @@ DEVICE float masked(float score, float mask) { return mask == -INFINITY_F32 ? ma
 
 // What to subtract from scores before `exp`, given the largest.
 DEVICE float shift_of(float top) { return top == -INFINITY_F32 ? 0.0f : top; }
+
+// A sink is one more score, without a value. Returns the factor that the sums then need.
+DEVICE float add_sink(float& top, float& total, float sink) {
+    const float new_top = fmaxf(top, sink), shift = shift_of(new_top), decay = expf(top - shift);
+    top = new_top, total = total * decay + expf(sink - shift);
+    return decay;
+}

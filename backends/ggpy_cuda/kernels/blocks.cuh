@@ -55,12 +55,6 @@ template <> struct Left<false> {
 
 #if __CUDA_ARCH__ >= 800
 
-DEVICE word bfloat_pair(float low, float high) {
-    word pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 template <> struct Left<true> {
     word lead[4], rest[4];
 

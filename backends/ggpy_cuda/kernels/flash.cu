@@ -1,145 +1,187 @@
-// Flash attention on tensor cores, over an f16 cache. A block takes 64 queries that share their keys, 16 for
-// each warp, and reads its split of the keys a tile at a time with an online softmax. Values too wide for
-// registers are divided among blocks. Queries are ordered by token, then by head of the GQA group.
-constexpr int SIZE = $size, VALUE_SIZE = $value_size, VALUES = $values, KEYS = $keys, ROWS = 64;
-constexpr int KEY_PITCH = SIZE + 8, VALUE_PITCH = VALUES + 8, STAGE = KEYS * (KEY_PITCH + VALUE_PITCH);
-const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, queries = tokens * group;
-const int row_tiles = ceil_div(queries, ROWS), kv_heads = (int)heads / (int)group;
-const int first_row = (row_tiles - 1 - blockIdx.x % row_tiles) * ROWS + warp * 16;  // the longest start first
-const int kv_head = blockIdx.x / row_tiles % kv_heads, sequence = blockIdx.x / row_tiles / kv_heads;
-const int split = blockIdx.y % (int)splits, first_value = blockIdx.y / (int)splits * VALUES;
-const auto token_of = [&](int r) { return min(first_row + r, queries - 1) / (int)group; };
-const auto head_of = [&](int r) { return kv_head * (int)group + min(first_row + r, queries - 1) % (int)group; };
-f16* const own_queries = (f16*)shared + warp * 16 * KEY_PITCH;
-f16* const stages = (f16*)shared + ROWS * KEY_PITCH;
-__shared__ int seen_by_warp[THREADS / 32];
-if (!$settled) pdl_wait();
+// Flash attention on tensor cores, over an f16 cache. A producer warpgroup copies tiles of keys and values to ring
+// buffers, and each consumer warpgroup takes 64 queries through them. An item of work is ROWS queries that share
+// their keys, one split of those keys, and some of the values' columns. Queries are ordered by token, then by head
+// of the GQA group.
+constexpr int ROWS = 64 * QUERY_TILES, VALUE_TILES = VALUE_SIZE / VALUES / SHARERS;
+constexpr bool PLAIN = !$has_mask && !$has_cap;
+const int warp = uniform_warp(), lane = threadIdx.x % 32;
+const word queries = tokens * group, kv_heads = (word)heads / (word)group, row_tiles = ceil_div(queries, ROWS);
 
-const index slot = min(max((index)$slot, (index)0), slots - 1);
-int seen[2];
-EACH(half, 2) {
-    const int token = token_of(lane / 4 + 8 * half);
-    seen[half] = max(min(min((index)$length, (index)$position + 1), keys), (index)0);
-}
-seen_by_warp[warp] = __reduce_max_sync(~0u, max(seen[0], seen[1]));
+struct Item {
+    int sequence, kv_head, first_row, split, first_value;
+    int first_key, end;
+};
+const auto token_of = [&](word row) -> int { return min(row, queries - 1) / (word)group; };
+const auto head_of = [&](const Item& item, word row) -> int { return item.kv_head * (word)group + min(row, queries - 1) % (word)group; };
+const auto seen_by = [&](int sequence, int token) -> int { return max(min(min((index)$length, (index)$position + 1), keys), (index)0); };
+const auto query_of = [&](const Item& item, word row) {
+    return q + item.sequence * q_stride0 + head_of(item, row) * q_stride1 + token_of(row) * q_stride2;
+};
+
+// The last queries see the most keys, so they go first. A block that takes several items goes to and fro, which
+// evens out the blocks' work.
+const auto each_item = [&](auto run) {
+    for (word round = 0;; ++round) {
+        word number = round * (word)working_blocks + (round % 2 ? (word)working_blocks - 1 - blockIdx.x : blockIdx.x);
+        if (number >= (word)items) return;
+        const auto digit = [&](word base) -> int { const word own = number % base; return number /= base, own; };
+        Item item;
+        item.first_value = digit(VALUE_TILES) * VALUES * SHARERS, item.kv_head = digit(kv_heads), item.split = digit(splits);
+        item.first_row = (row_tiles - 1 - digit(row_tiles)) * ROWS, item.sequence = number;
+        int most = 0;
+        for (int token = token_of(item.first_row) + lane; token <= token_of(item.first_row + ROWS - 1); token += 32) {
+            most = max(most, seen_by(item.sequence, token));
+        }
+        const KeyRange<KEYS, word> range(__reduce_max_sync(~0u, most), item.split, splits);
+        item.first_key = range.first, item.end = range.end;
+        run(item);
+    }
+};
+
+KeyBarriers::prepare(128, 4 * CONSUMERS);
+if constexpr (!VALUES_IN_KEYS) ValueBarriers::prepare(128, 4 * CONSUMERS);
 __syncthreads();
-int most = 0;
-EACH(w, THREADS / 32) most = max(most, seen_by_warp[w]);
-const KeyRange<KEYS> range(most, split, splits);
+if (!$settled) pdl_wait();
+word tile = 0;  // counts on through the block's items
 
-// Keys past the range become zeros: they may hold anything, and a weight of 0 would not hide a NaN.
-const auto start_tile = [&](int first, f16* to) {
-    const f16* const own_keys = k + slot * k_stride0 + kv_head * k_stride1;
-    const f16* const own_values = v + slot * v_stride0 + kv_head * v_stride1 + first_value;
-    for (int at = threadIdx.x * 8; at < KEYS * SIZE; at += THREADS * 8) {
-        const bool present = first + at / SIZE < range.end;
-        cp_async_16(to + at / SIZE * KEY_PITCH + at % SIZE, own_keys + (first + present * (at / SIZE)) * k_stride2 + at % SIZE, present);
-    }
-    to += KEYS * KEY_PITCH;
-    for (int at = threadIdx.x * 8; at < KEYS * VALUES; at += THREADS * 8) {
-        const bool present = first + at / VALUES < range.end;
-        cp_async_16(to + at / VALUES * VALUE_PITCH + at % VALUES, own_values + (first + present * (at / VALUES)) * v_stride2 + at % VALUES, present);
-    }
-    cp_async_commit();
-};
-pdl_wait();
-if (range.first < range.end) start_tile(range.first, stages);
-
-float scales[2] = {};
-for (int base = 0; base < min(16, queries - first_row) && range.first < range.end; base += 4) {
-    float x[4][ceil_div(SIZE, 32)];
-    EACH(r, 4) EACH(i, ceil_div(SIZE, 32)) {
-        x[r][i] = widen(q[sequence * q_stride0 + head_of(base + r) * q_stride1 + token_of(base + r) * q_stride2 + min(32 * i + lane, SIZE - 1)]);
-    }
-    EACH(r, 4) {
-        float largest = 0;
-        EACH(i, ceil_div(SIZE, 32)) largest = fmaxf(largest, fabsf(x[r][i]));
-        const float scale = f16_scale(reduce<Largest, 32>(largest));
-        EACH(i, ceil_div(SIZE, 32)) if (32 * i + lane < SIZE) assign(own_queries[(base + r) * KEY_PITCH + 32 * i + lane], x[r][i] * scale);
-        EACH(half, 2) if (base + r == lane / 4 + 8 * half) scales[half] = $scale / scale;
-    }
-}
-
-// A weight of 0 would not hide a value that is not finite. So such a value becomes 0, and its key
-// NaN, which reaches only the queries that see it.
-const auto move_nan_to_keys = [&](f16* tile) {
+// A value that is not finite shows in its column of every query's sums. Only then is the work done again, with care.
+if (warp >= 4 * CONSUMERS) {
+    Cores::take_registers<false>();
+    for (bool careful = false;; careful = true) {
+        each_item([&](const Item& item) {
+            const int sequence = item.sequence;
+            const index slot = min(max((index)$slot, (index)0), slots - 1);
+            const f16* const own_keys = k + slot * k_stride0 + item.kv_head * k_stride1;
+            const f16* const own_values = v + slot * v_stride0 + item.kv_head * v_stride1 + item.first_value;
+            pdl_wait();
+            if (tile > 0) {  // the consumers are still at the previous item
+                for (int row = threadIdx.x % 128; row < ROWS; row += 128) prefetch_to_l2<SIZE>(query_of(item, item.first_row + row));
+            }
 #pragma unroll 1
-    for (int at = threadIdx.x; at < KEYS * VALUES; at += THREADS) {
-        f16& value = tile[KEYS * KEY_PITCH + at / VALUES * VALUE_PITCH + at % VALUES];
-        if ((value.bits & 0x7c00) == 0x7c00) value.bits = 0, atomicOr((word*)(tile + at / VALUES * KEY_PITCH), 0x7fff);
-    }
-    __syncthreads();
-};
-
-float top[2], total[2], sums[2][VALUES / 4];
-const auto attend = [&](bool may_hold_nan) {
-    EACH(half, 2) {
-        top[half] = -INFINITY_F32, total[half] = 0;
-        EACH(i, VALUES / 4) sums[half][i] = 0;
-    }
-    for (int first = range.first, stage = 0; first < range.end; first += KEYS, stage ^= 1) {
-        cp_async_wait<0>();
-        __syncthreads();
-        if (first + KEYS < range.end) start_tile(first + KEYS, stages + (stage ^ 1) * STAGE);
-        if (may_hold_nan) move_nan_to_keys(stages + stage * STAGE);
-        if (first_row >= queries) continue;
-        const f16 *const tile_keys = stages + stage * STAGE, *const tile_values = tile_keys + KEYS * KEY_PITCH;
-        float scores[2][KEYS / 4] = {};
-        word left[4], right[4];
-        EACH(k_tile, SIZE / 16) {
-            ldmatrix(left, own_queries + lane % 16 * KEY_PITCH + 16 * k_tile + lane / 16 * 8);
-            EACH(n, KEYS / 16) {
-                ldmatrix(right, tile_keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_PITCH + 16 * k_tile + lane / 8 % 2 * 8);
-                EACH(j, 2) mma_sync<false>(scores[0] + 4 * n + 2 * j, scores[1] + 4 * n + 2 * j, left, right + 2 * j);
+            for (int first = item.first_key; first < item.end; first += KEYS, ++tile) {
+                if (tile >= STAGES) KeyBarriers::wait_empty(tile - STAGES);
+                key_tile(tile).load(own_keys + first * k_stride2, k_stride2, item.end - first);
+                if (!careful) cp_async_arrive(KeyBarriers::full(tile));
+                if constexpr (!VALUES_IN_KEYS) {
+                    if (tile >= STAGES) ValueBarriers::wait_empty(tile - STAGES);
+                    value_tile(tile, 0).load(own_values + first * v_stride2, v_stride2, item.end - first);
+                    if (!careful) cp_async_arrive(ValueBarriers::full(tile));
+                }
+                if (careful) {
+                    cp_async_commit(), cp_async_wait<0>();
+                    named_barrier(PRODUCERS, 128);
+                    move_nan_to_keys(key_tile(tile), value_tile(tile, item.first_value));
+                    Cores::publish();
+                    barrier_arrive(KeyBarriers::full(tile));
+                    if constexpr (!VALUES_IN_KEYS) barrier_arrive(ValueBarriers::full(tile));
+                }
             }
-        }
-        EACH(half, 2) {
-            const int token = token_of(lane / 4 + 8 * half), head = head_of(lane / 4 + 8 * half);
-            float* const own = scores[half];
-            float new_top = top[half];
-            EACH(i, KEYS / 4) {
-                const int key = first + i / 2 * 8 + lane % 4 * 2 + i % 2;
-                own[i] = key < seen[half] ? masked(own[i] * scales[half], $mask) : -INFINITY_F32;
-                new_top = fmaxf(new_top, own[i]);
-            }
-            new_top = reduce<Largest, 4>(new_top);
-            const float shift = shift_of(new_top), decay = __expf(top[half] - shift);
-            top[half] = new_top, total[half] *= decay;
-            EACH(i, KEYS / 4) total[half] += own[i] = __expf(own[i] - shift);
-            EACH(i, VALUES / 4) sums[half][i] *= decay;
-        }
-        EACH(k_tile, KEYS / 16) {
-            EACH(i, 4) left[i] = half_pair(scores[i % 2][4 * k_tile + i / 2 * 2], scores[i % 2][4 * k_tile + i / 2 * 2 + 1]);
-            EACH(n, VALUES / 16) {
-                ldmatrix_trans(right, tile_values + (16 * k_tile + lane % 16) * VALUE_PITCH + 16 * n + lane / 16 * 8);
-                EACH(j, 2) mma_sync<false>(sums[0] + 4 * n + 2 * j, sums[1] + 4 * n + 2 * j, left, right + 2 * j);
-            }
-        }
+        });
+        if (careful || !any_in_block(false)) return;
     }
-};
-// Any such value shows in its column of every query's sums. Only then is the work done again.
-attend(false);
-float marks = 0;
-EACH(i, VALUES / 4) marks = fmaf(sums[0][i], 0.0f, marks);
-if (__syncthreads_or(marks != 0 && first_row + lane / 4 < queries)) {
-    start_tile(range.first, stages);
-    attend(true);
 }
 
-EACH(half, 2) {
-    const int r = lane / 4 + 8 * half;
-    const float weights = reduce<Sum, 4>(total[half]);
-    if (first_row + r >= queries) continue;
-    const index row = (sequence * tokens + token_of(r)) * heads + head_of(r);
-    float* to = out + row * VALUE_SIZE;
-    if (splits == 1) {
-        const float share = 1.0f / weights;
-        EACH(i, VALUES / 4) sums[half][i] = weights == 0 ? 0.0f : sums[half][i] * share;
-    } else {
-        auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, row, splits)[split];
-        if (lane % 4 == 0 && first_value == 0) partial_softmax.top = top[half], partial_softmax.total = weights;
-        if (range.first == range.end) continue;
-        to = partial_softmax.sums;
-    }
-    EACH(i, VALUES / 8) write_vector<2>(to + first_value + 8 * i + lane % 4 * 2, sums[half] + 2 * i);
+Cores::take_registers<true>();
+const int consumer = warp / 4, own_queries = consumer / SHARERS;
+const QueryTile query_tile{shared + own_queries * QueryTile::BYTES};
+// With PINGPONG the warpgroups take turns to start their matmuls, so that one's softmax runs beside another's.
+const auto pass_turn = [&] { if constexpr (PINGPONG) named_barrier_arrive(TURN + (consumer + 1) % CONSUMERS, 256); };
+if (consumer == CONSUMERS - 1) pass_turn();
+bool met_nan = false;
+for (bool careful = false;; careful = true) {
+    each_item([&](const Item& item) {
+        const int sequence = item.sequence, first_value = item.first_value + consumer % SHARERS * VALUES;
+        const int first_row = item.first_row + 64 * own_queries + warp % 4 * 16, rows[] = {first_row + lane / 4, first_row + lane / 4 + 8};
+        const int seen[] = {seen_by(sequence, token_of(rows[0])), seen_by(sequence, token_of(rows[1]))};
+        const int seen_by_all = __reduce_min_sync(~0u, min(seen[0], seen[1]));
+        const bool has_queries = first_row < queries, works = has_queries || !Cores::SKIPS;
+        OnlineSoftmax<PLAIN> softmax;
+        pdl_wait();
+        if constexpr (SHARERS > 1) named_barrier(OWN + own_queries, 128 * SHARERS);
+        float factor[2] = {1, 1};
+        if (has_queries && item.first_key < item.end) {
+#pragma unroll (SIZE > 256 ? 1 : 2)
+            for (int half = 0; half < 2; ++half) {
+                const int row = lane / 4 + 8 * half;
+                const float own = store_query<$query_vec>(query_tile, warp % 4 * 16 + row, query_of(item, first_row + row), $scale * (PLAIN ? LOG2_E : 1));
+                if (half) factor[1] = own; else factor[0] = own;
+            }
+        }
+        Cores::publish();
+        named_barrier(OWN + own_queries, 128 * SHARERS);
+
+        Scores scores;
+        Weights weights;
+        Cores::Sums sums = {};
+        const auto start_scores = [&](word number) { if (works) Cores::score(scores, query_tile, key_tile(number)); };
+        const auto weigh = [&](int first, word number) {
+            if constexpr (!VALUES_IN_KEYS) KeyBarriers::leave(number);
+            if (!has_queries) return;
+            if constexpr (!PLAIN) {
+                EACH(i, KEYS / 2) {
+                    const int half = half_of(i), key = first + column_of(i), token = token_of(rows[half]), head = head_of(item, rows[half]);
+                    const float score = scores[i] * factor[half];
+                    scores[i] = key < seen[half] ? masked($has_cap ? $cap * tanh_fast(score * (1 / $cap)) : score, $mask) : -INFINITY_F32;
+                }
+                softmax.advance(scores, {1, 1});
+            } else {
+                if (first + KEYS > seen_by_all) { EACH(i, KEYS / 2) if (column_of(i) >= seen[half_of(i)] - first) scores[i] = -INFINITY_F32; }
+                softmax.advance(scores, factor);
+            }
+        };
+        const auto round_weights = [&] { EACH(i, KEYS / 4) weights[i / 4][i % 4] = half_pair(scores[2 * i], scores[2 * i + 1]); };
+        const auto start_sums = [&](word number) {
+            if constexpr (!VALUES_IN_KEYS) ValueBarriers::wait_full(number), Cores::publish();
+            if (works) Cores::add(sums, weights, value_tile(number, first_value));
+        };
+        const auto end_sums = [&](word number) { Cores::wait<0>(sums), ValueBarriers::leave(number); };
+
+        // A tile's softmax runs while the tensor cores add up the previous tile's values.
+        if (item.first_key < item.end) {
+            KeyBarriers::wait_full(tile), Cores::publish();
+            start_scores(tile);
+            Cores::wait<0>(scores);
+            weigh(item.first_key, tile);
+            round_weights();
+#pragma unroll 1
+            for (int first = item.first_key + KEYS; first < item.end; first += KEYS, ++tile) {
+                KeyBarriers::wait_full(tile + 1), Cores::publish();
+                if constexpr (PINGPONG) named_barrier(TURN + consumer, 256);
+                start_scores(tile + 1);
+                start_sums(tile);
+                pass_turn();
+                Cores::wait<1>(scores);
+                weigh(first, tile + 1);
+                end_sums(tile);
+                if (has_queries) softmax.rescale(sums);
+                round_weights();
+            }
+            start_sums(tile);
+            end_sums(tile++);
+        }
+
+        EACH(half, 2) {
+            float top = softmax.natural_top(half), total = reduce<Sum, 4>(softmax.total[half]), share = 1, marks = 0;
+            if (rows[half] >= queries) continue;
+            const int head = head_of(item, rows[half]);
+            const index row = (sequence * tokens + token_of(rows[half])) * heads + head;
+            if ($has_sinks && item.split == 0) share = add_sink(top, total, $sink);
+            float* to = out + row * VALUE_SIZE;
+            if (splits > 1) {
+                auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, row, splits)[item.split];
+                if (lane % 4 == 0 && first_value == 0) partial_softmax.top = top, partial_softmax.total = total;
+                if (total == 0 && item.first_key == item.end) continue;
+                to = partial_softmax.sums;
+            } else {
+                share = total == 0 ? 0.0f : share / total;
+            }
+            EACH(n, VALUES / 8) {
+                const float pair[] = {sums[4 * n + 2 * half] * share, sums[4 * n + 2 * half + 1] * share};
+                write_vector<2>(to + first_value + column_of(4 * n), pair);
+                if (half == 0) marks = fmaf(pair[0], 0.0f, fmaf(pair[1], 0.0f, marks));
+            }
+            met_nan |= marks != 0;
+        }
+    });
+    if (careful || !any_in_block(met_nan)) return;
 }

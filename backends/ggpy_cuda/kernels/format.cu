@@ -1,10 +1,10 @@
 // A quantised format: `move` reads a group's raw words, and `decode` unpacks them.
 struct $name {
-    static constexpr int ZERO = $zero, GROUPS = $groups, RAW_WORDS = $raw_words;
+    static constexpr int ZERO = $zero, GROUPS = $groups, RAW_WORDS = $raw_words, BLOCK_WORDS = $block_words;
     static constexpr bool ONE_SCALE = $one_scale, BIASED = $biased;
 
     template <Move MOVE>
-    static DEVICE void move(word* raw, word* slot, Blocks<$name> buffer, index block, word group) {
+    static DEVICE void move(word* raw, word* slot, Blocks<$name> buffer, index block, int64 further, word group) {
         $reads
     }
 

@@ -1,6 +1,6 @@
 // One part of a matmul program. Rows vary fastest, so that blocks which share weights run together.
 if (block < row_tiles * $splits * $column_tiles) {
-    typedef Tile<$rows, $columns, $warp_rows, $tall, $width> Own;
+    typedef Tile<$rows, $columns, $width, $lanes> Own;
     constexpr int BLOCK_FLOATS = $block_floats;
     const word rest = block / (word)row_tiles, row_tile = block % (word)row_tiles;
     const Own tile{$tile_rows, index(rest / (word)$splits * Own::COLUMNS), int(rest % (word)$splits), (int)$splits, (word)row_tiles};
@@ -12,9 +12,9 @@ if (block < row_tiles * $splits * $column_tiles) {
     }
     if (!tile.complete(scratch)) return;
     const bool live = true;
-    const index first = tile.first_column + threadIdx.x % 8 * 4;
+    const index first = tile.first_column + threadIdx.x % Own::LANES * 4;
 #pragma unroll 1
-    for (int r = threadIdx.x / 8; r < tile.rows.count; r += THREADS / 8) {
+    for (int r = threadIdx.x / Own::LANES; r < tile.rows.count; r += THREADS / Own::LANES) {
         const index row = tile.rows[r];
         $epilogue
     }

@@ -37,10 +37,48 @@ DEVICE int arrive(int* counter) {
     return before;
 }
 
+// The same pointer. The compiler computes it once, outside a loop, and does not fold later offsets into its terms.
+template <class T> DEVICE T* opaque(T* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
+
+DEVICE word opaque(word offset) {
+    asm("" : "+r"(offset));
+    return offset;
+}
+
 // Within one unit in the last place, and without the branch that a division has.
 DEVICE float reciprocal(float x) {
     asm("rcp.approx.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE float exp2_fast(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Its error is absolute, about 1e-7, except near 0, where a series keeps it relative.
+DEVICE float tanh_fast(float x) {
+    return fabsf(x) < 0.04f ? fmaf(x * x, x * (-1.0f / 3), x) : 1 - 2 * reciprocal(exp2_fast(x * (2 * LOG2_E)) + 1);
+}
+
+template <int COUNT, class T> DEVICE void prefetch_to_l2(const T* from) {
+    EACH(line, (COUNT * sizeof(T) + 127) / 128) asm volatile("prefetch.global.L2 [%0];" :: "l"(from + line * 128 / sizeof(T)));
+}
+
+// A barrier among some of a block's warps. Those that only arrive do not wait.
+DEVICE void named_barrier(word name, word threads) { asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(threads) : "memory"); }
+DEVICE void named_barrier_arrive(word name, word threads) { asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(threads) : "memory"); }
+
+// As __syncthreads_or, but warps may reach it in different branches.
+DEVICE bool any_in_block(bool own) {
+    word any;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.b32 %0, 1, 0, p; }" : "=r"(any) : "r"((word)own) : "memory");
+    return any;
 }
 
 DEVICE float half_bits(word bits) {
@@ -82,6 +120,12 @@ DEVICE void cp_async_16(void* to, const void* from, bool present) {
                  :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
+// The same for weights, whose next 256 bytes will soon be wanted too.
+DEVICE void cp_async_streamed(void* to, const void* from, bool present) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
 // The same for four or sixteen bytes, without zero fill. A cache hint here makes NVRTC 13 emit an illegal
 // instruction.
 template <int BYTES> DEVICE void cp_async(void* to, const void* from) {
@@ -114,6 +158,18 @@ DEVICE word half_pair(float low, float high) {
     return pair;
 }
 
+DEVICE word bfloat_pair(float low, float high) {
+    word pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <bool BFLOAT> DEVICE word fma_pairs(word a, word b, word c) {
+    if constexpr (BFLOAT) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+    else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+    return a;
+}
+
 #define MMA(type) \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -126,10 +182,30 @@ DEVICE void mma_sync(float* upper, float* lower, const word* a, const word* b) {
     if constexpr (BFLOAT) MMA("bf16"); else MMA("f16");
 }
 
-// An mbarrier, whose phase ends after one arrival and the bytes that the arrival announced.
-DEVICE void prepare_barrier(word barrier) {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(barrier) : "memory");
+// An mbarrier, whose phase ends after so many arrivals and the bytes that they announced.
+DEVICE void prepare_barrier(word barrier, word arrivals = 1) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
 }
+
+DEVICE void invalidate_barrier(word barrier) { asm volatile("mbarrier.inval.shared.b64 [%0];" :: "r"(barrier) : "memory"); }
+DEVICE void barrier_arrive(word barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(barrier) : "memory"); }
+
+// Arrives when this thread's copies so far have landed.
+DEVICE void cp_async_arrive(word barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory");
+}
+
+// TMA, which needs compute capability 9.0. An arrival announces the bytes of its copies.
+DEVICE void expect_bytes(word barrier, word nbytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(nbytes) : "memory");
+}
+
+DEVICE void bulk_copy(void* to, const void* from, word nbytes, word barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(shared_address(to)), "l"(from), "r"(nbytes), "r"(barrier) : "memory");
+}
+
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #define PHASE_ENDED(wait) \
     asm volatile("{ .reg .pred p; mbarrier." wait ".parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" \
@@ -155,7 +231,7 @@ struct Signal {
     }
 
     static DEVICE void give() {
-        if (threadIdx.x == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address()) : "memory");
+        if (threadIdx.x == 0) barrier_arrive(address());
     }
 
     static DEVICE bool given() { return phase_ended<false>(address(), 0); }

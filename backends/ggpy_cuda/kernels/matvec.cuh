@@ -59,49 +59,66 @@ struct Matvec {
     static DEVICE int k_of(int iteration) { return (iteration * LANES + threadIdx.x % LANES) * FRAGMENT; }
     static DEVICE bool within(int k) { return K % (LANES * FRAGMENT) == 0 || k < K; }
 
-    template <Move MOVE> DEVICE auto move(word unit, int c) const {
-        const int own = column(unit % BATCHES, c), k = k_of(unit / BATCHES);
-        word* const slot = ring + (unit % (STAGES ? STAGES : 1) * BATCH + c) * (Weights::RAW_WORDS * THREADS);
-        const index at = offset + (MOVE == FETCH ? min(own, columns - 1) : own) * stride + k;
-        return Weights::template move<MOVE>(buffer, at, K - k, slot);
+    DEVICE bool has(int batch, int c) const { return (WIDTH % COLUMNS == 0 && COLUMNS % (THREAD_GROUPS * BATCH) == 0) || column(batch, c) < columns; }
+
+    DEVICE auto fetch(int iteration, int batch, int c) const {
+        const int k = k_of(iteration);
+        return Weights::template move<FETCH>(buffer, offset + min(column(batch, c), columns - 1) * stride + k, K - k);
+    }
+
+    template <Move MOVE> DEVICE auto move(word stage, int iteration, int batch, int c) const {
+        const index rows_apart = THREAD_GROUPS * (stride / Weights::BLOCK);
+        const index further = batch * BATCH * rows_apart + iteration * (LANES * FRAGMENT / Weights::BLOCK);
+        word* const slot = ring + (stage * BATCH + c) * Weights::SLOT_WORDS;
+        return Weights::template move<MOVE>(buffer, offset + column(0, 0) * stride + k_of(0), FRAGMENT, slot, natural(further) + (int64)c * rows_apart);
     }
 
     // While the previous kernel runs, only THROTTLE fragments are in flight, unless that is 0. More would
     // arrive no sooner, and would delay that kernel's loads. The first warp goes on to the PDL wait, and then
     // gives the Signal that ends the throttling.
-    template <bool EARLY> DEVICE void stage(word unit) const {
-        const bool present = unit < UNITS && within(k_of(unit / BATCHES));
+    template <bool EARLY> DEVICE void fill(word stage, int iteration, int batch) const {
+        const bool present = iteration < K_ITERATIONS && within(k_of(iteration));
         EACH(c, BATCH) {
             if constexpr (EARLY && THROTTLE > 0) { if (threadIdx.x >= 32 && !Signal::given()) cp_async_wait<THROTTLE - 1>(); }
-            if (present && column(unit % BATCHES, c) < columns) move<STAGE>(unit, c);
+            if (present && has(batch, c)) move<STAGE>(stage, iteration, batch, c);
             if (EARLY || c == BATCH - 1) cp_async_commit();
         }
     }
 
     template <bool EARLY> DEVICE void start(typename Weights::Buffer weights, index first, index row_stride, index first_column) {
         buffer = weights, stride = row_stride, offset = first + first_column * stride;
-        columns = min((index)COLUMNS, WIDTH - first_column);
-        EACH(unit, STAGES) stage<EARLY>(unit);
-        EACH(i, HELD) if (within(k_of((STAGES + i) / BATCHES))) { EACH(c, BATCH) held[i][c] = move<FETCH>(STAGES + i, c); }
+        columns = WIDTH % COLUMNS ? min((index)COLUMNS, WIDTH - first_column) : COLUMNS;
+        EACH(unit, STAGES) fill<EARLY>(unit, unit / BATCHES, unit % BATCHES);
+        EACH(i, HELD) if (const int unit = STAGES + i; within(k_of(unit / BATCHES))) { EACH(c, BATCH) held[i][c] = fetch(unit / BATCHES, unit % BATCHES, c); }
     }
 
     DEVICE void multiply(const Activations* activations) const {
+        constexpr bool REFILLS = STAGES > 0 && !ALL_STAGED;
         if constexpr (ALL_STAGED) cp_async_wait<0>();
         float sums[BATCH] = {};
+        word stage = 0;
 #pragma unroll (ALL_STAGED ? K_ITERATIONS : 1)
         for (int iteration = 0; iteration < K_ITERATIONS; ++iteration) {
             const bool present = within(k_of(iteration));
             const auto x = fragment(activations, present ? k_of(iteration) : 0);
 #pragma unroll (ALL_STAGED ? BATCHES : 1)
             for (int batch = 0; batch < BATCHES; ++batch) {
-                const word unit = iteration * BATCHES + batch;
-                if constexpr (STAGES > 0 && !ALL_STAGED) cp_async_wait<STAGES - 1>();
+                if constexpr (REFILLS) cp_async_wait<STAGES - 1>();
+                if constexpr (STAGES > 0 && Weights::TOGETHER) __syncwarp();
                 if (present) {
                     typename Weights::Raw raw[BATCH];
-                    EACH(c, BATCH) raw[c] = HELD && unit >= STAGES ? held[unit - STAGES][c] : move<STAGES ? COLLECT : FETCH>(unit, c);
+                    EACH(c, BATCH) {
+                        if (HELD && stage >= STAGES) raw[c] = held[stage - STAGES][c];
+                        else raw[c] = STAGES ? move<COLLECT>(stage, iteration, batch, c) : fetch(iteration, batch, c);
+                    }
                     EACH(c, BATCH) sums[c] = dot(raw[c], x, sums[c]);
                 }
-                if constexpr (STAGES > 0 && !ALL_STAGED) stage<false>(unit + STAGES);
+                if constexpr (REFILLS) {
+                    if constexpr (Weights::TOGETHER) __syncwarp();
+                    const bool wraps = batch + STAGES % BATCHES >= BATCHES;
+                    fill<false>(stage, iteration + STAGES / BATCHES + wraps, batch + STAGES % BATCHES - wraps * BATCHES);
+                }
+                stage = REFILLS && stage == STAGES - 1 ? 0 : stage + 1;
                 if (BATCHES > 1 || iteration == K_ITERATIONS - 1) store_partials(sums, batch, BATCHES > 1 && iteration > 0);
             }
         }

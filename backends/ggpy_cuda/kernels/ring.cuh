@@ -44,22 +44,17 @@ template <int FLOATS, int STAGES> struct TmaRing : Stages<FLOATS, STAGES> {
         return shared_address(barriers + number % STAGES);
     }
 
-    static DEVICE void copy(float* to, const float* from, int count, word barrier) {
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                     :: "r"(shared_address(to)), "l"(from), "r"(4 * count), "r"(barrier) : "memory");
-    }
-
     static DEVICE void prepare() {
         if (threadIdx.x < STAGES) prepare_barrier(barrier(threadIdx.x));
-        asm volatile("fence.proxy.async;" ::: "memory");
+        fence_async_proxy();
         __syncthreads();
     }
 
     template <int FIRST> static DEVICE void fill(word number, bool present, const float* first, const float* rest) {
         if (!present || threadIdx.x != THREADS - 1) return;
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier(number)), "r"(4 * FLOATS) : "memory");
-        copy(TmaRing::stage(number), first, FIRST, barrier(number));
-        copy(TmaRing::stage(number) + FIRST, rest, FLOATS - FIRST, barrier(number));
+        expect_bytes(barrier(number), 4 * FLOATS);
+        bulk_copy(TmaRing::stage(number), first, 4 * FIRST, barrier(number));
+        bulk_copy(TmaRing::stage(number) + FIRST, rest, 4 * (FLOATS - FIRST), barrier(number));
     }
 
     static DEVICE void await(word number) {

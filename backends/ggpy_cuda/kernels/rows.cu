@@ -3,7 +3,7 @@ constexpr int LANES = $lanes, TILES = $tiles;
 const index thread_group = (index)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
 const bool live = thread_group / TILES < rows;
 const index row = min(thread_group / TILES, rows - 1);
-const index first = thread_group % TILES * $tile_width + threadIdx.x % LANES * $vec;
+const index first = thread_group % TILES * $tile_width + $lane * $vec;
 $early
 pdl_wait();
 $body

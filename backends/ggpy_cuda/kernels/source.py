@@ -8,13 +8,15 @@ from ggpy import Tensor
 from ggpy.codegen.gpu.matmul import Matmul, has_aligned_fragments
 from ggpy.codegen.gpu.quant_source import decoder_source, format_slots
 from ggpy.codegen.gpu.templates import float_literal, kernel_file, render_file
-from ggpy.codegen.gpu.weight_layout import field_starts
+from ggpy.codegen.gpu.weight_layout import array_bytes, array_starts, offsets
 from ggpy.codegen.gpu.writer import RowWriter
 from ggpy.codegen.ir.lower import Lowered
 from ggpy.codegen.ir.program import PERIOD, ROWS, Program, Value
 from ggpy.graph import dtypes
 from ggpy.quant.decoders import FORMATS
+from ggpy.rounding import ceil_div
 from ggpy_cuda.runtime.launch import THREADS, Code, Launch, Scratch
+from ggpy_cuda.runtime.weights import halved_arrays
 
 ONE = Value("const", "f32", data=1.0)
 
@@ -100,15 +102,28 @@ def named_launch(
     return Launch(code, (blocks, tall), tuple(arguments.values()))
 
 
+def _block_words(dtype: str) -> dict[str, int]:
+    """The words that each of a block's arrays takes in shared memory."""
+    return {name: ceil_div(size, 4) for name, size in array_bytes(dtype).items()}
+
+
 @functools.cache
 def _decoder(dtype: str) -> str:
-    form, decoder, starts = FORMATS[dtype], decoder_source(dtype), field_starts(dtype)
-    reads = [
-        f"buffer.move<MOVE, {starts[read.field]}, {form.fields[read.field]}, {read.words}>"
-        f"(raw + {read.to}, slot + {read.to} * THREADS, block, {read.start});"
-        for read in decoder.reads
+    sizes, starts, words = array_bytes(dtype), array_starts(dtype), _block_words(dtype)
+    slots = {name: f"slot + {at} * THREADS / GROUPS" for name, at in offsets(words).items()}
+    arrays = {name: f"{starts[name]}, {sizes[name]}" for name in sizes}
+    lines = [
+        f"buffer.move<MOVE, {arrays[x.array]}, {x.words}, {x.array in halved_arrays(dtype):d}>"
+        f"(raw + {x.to}, {slots[x.array]}, block, further, {x.start});"
+        for x in decoder_source(dtype).reads
     ]
-    return render("format.cu", reads="\n".join(reads), **format_slots(dtype))
+    lines += [
+        f"if (MOVE == STAGE) buffer.stage_together<{arrays[x]}>({slots[x]}, block, further);"
+        for x in sizes
+        if FORMATS[dtype].groups > 1
+    ]
+    reads, block_words = "\n".join(lines), sum(words.values())
+    return render("format.cu", reads=reads, block_words=block_words, **format_slots(dtype))
 
 
 def weights_type(matmul: Matmul) -> str:
@@ -125,9 +140,20 @@ def fragment_bytes(matmul: Matmul) -> int:
     return dtypes.nbytes((matmul.fragment,), matmul.dtype)
 
 
-def supports_cp_async(matmul: Matmul) -> bool:
-    """Whether the weights are aligned as `cp.async` needs."""
-    return matmul.dtype in FORMATS or has_aligned_fragments(matmul.dot)
+def slot_bytes(matmul: Matmul, threads: int) -> int:
+    """The shared memory that stages one fragment for each thread."""
+    if matmul.dtype in FORMATS:
+        return (
+            4 * sum(_block_words(matmul.dtype).values()) * threads // FORMATS[matmul.dtype].groups
+        )
+    return threads * fragment_bytes(matmul)
+
+
+def supports_cp_async(matmul: Matmul, lanes: int) -> bool:
+    """Whether the weights are aligned as `cp.async` needs, and a thread group has whole blocks."""
+    if matmul.dtype in FORMATS:
+        return lanes >= FORMATS[matmul.dtype].groups
+    return has_aligned_fragments(matmul.dot)
 
 
 class CudaWriter(RowWriter):

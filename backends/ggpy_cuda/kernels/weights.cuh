@@ -2,30 +2,34 @@
 // fetches a fragment's raw words, and `unpack` or `dot` uses them.
 
 // A fragment reaches registers either straight from global memory (FETCH), or by a cp.async to shared memory
-// (STAGE) and a later read (COLLECT). Each thread has its own words in a slot, so it waits for its own copies
-// and for no other thread.
+// (STAGE) and a later read (COLLECT). A slot has SLOT_WORDS, for one fragment of each thread. Unless lanes stage
+// TOGETHER, a thread has its own words there, and waits for no other thread.
 enum Move { FETCH, STAGE, COLLECT };
 
 // In memory, each four words lie `apart` from the last four.
 template <Move MOVE, int COUNT> DEVICE void move_words(word* raw, word* slot, const word* memory, int64 apart = 4) {
     constexpr int VEC = COUNT % 4 ? 1 : 4;
     EACH(vec, COUNT / VEC) {
-        const int at = vec * VEC, own = at * THREADS + threadIdx.x * VEC;
+        word* const own = slot + vec * VEC * THREADS + threadIdx.x * VEC;
         const word* const from = memory + vec * (VEC == 4 ? apart : 1);
-        if constexpr (MOVE == STAGE) cp_async<4 * VEC>(slot + own, from);
-        else read_vector<VEC>(raw + at, (const i32*)(MOVE == FETCH ? from : slot + own));
+        if constexpr (MOVE == STAGE) cp_async<4 * VEC>(own, from);
+        else read_vector<VEC>(raw + vec * VEC, (const i32*)(MOVE == FETCH ? from : own));
     }
 }
 
+// A fragment lies `further` than `at`, counted in blocks of BLOCK values. In a loop only `further` changes, so that
+// most of an address is computed once.
+//
 // With ALIGNED, every fragment is whole and starts at a multiple of 16 bytes. No other is staged.
 template <class T, int FRAGMENT_, bool ALIGNED> struct Floats {
-    static constexpr int FRAGMENT = FRAGMENT_, RAW_WORDS = FRAGMENT * sizeof(T) / 4;
+    static constexpr int FRAGMENT = FRAGMENT_, BLOCK = 1, RAW_WORDS = FRAGMENT * sizeof(T) / 4, SLOT_WORDS = RAW_WORDS * THREADS;
+    static constexpr bool TOGETHER = false;
     typedef const T* Buffer;
     union Raw { word words[RAW_WORDS]; T values[FRAGMENT]; };
 
-    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int left, word* slot = nullptr) {
+    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int left, word* slot = nullptr, int64 further = 0) {
         Raw raw;
-        if constexpr (ALIGNED) move_words<MOVE, RAW_WORDS>(raw.words, slot, (const word*)(buffer + at));
+        if constexpr (ALIGNED) move_words<MOVE, RAW_WORDS>(raw.words, slot, (const word*)(buffer + at + further));
         else { EACH(i, FRAGMENT) raw.values[i] = i < left ? buffer[at + i] : T{}; }
         return raw;
     }
@@ -35,19 +39,41 @@ template <class T, int FRAGMENT_, bool ALIGNED> struct Floats {
     }
 };
 
-// A buffer of quantised blocks, as a struct of arrays.
+// A buffer of quantised blocks, as a struct of arrays. A block has BYTES in the array from START.
 template <class Format> struct Blocks {
     const unsigned char* arrays;
     int64 capacity;  // blocks in each array
 
-    // A field smaller than a word is loaded with its neighbours. One that is read eight words at a time is
-    // stored in two halves, or each load would use only half of a sector.
-    template <Move MOVE, int START, int BYTES, int COUNT>
-    DEVICE void move(word* raw, word* slot, index block, word first) const {
-        const auto place = natural(block) * BYTES;
-        const word* const memory = (const word*)(arrays + START * capacity) + (place / 4 + first) / (COUNT == 8 ? 2 : 1);
-        move_words<MOVE, COUNT>(raw, slot, memory, capacity * BYTES / 8);
-        if constexpr (BYTES < 4 && MOVE != STAGE) *raw = *raw >> place % 4 * 8 & (1 << 8 * BYTES) - 1;
+    // Less than a word comes with its neighbours.
+    template <Move MOVE, int START, int BYTES> DEVICE const word* words(index block, int64 further, word first) const {
+        const unsigned char* const own = arrays + START * capacity + (int64)natural(block) * BYTES + 4 * first;
+        const unsigned char* const from = (MOVE == STAGE ? opaque(own) : own) + further * BYTES;
+        return (const word*)(BYTES < 4 ? from - (word)(block + further) * BYTES % 4 : from);
+    }
+
+    // COUNT of them, from word `first`. A HALVED array has each block's first half, and then all the second halves.
+    template <Move MOVE, int START, int BYTES, int COUNT, bool HALVED>
+    DEVICE void move(word* raw, word* slot, index block, int64 further, word first) const {
+        if constexpr (Format::GROUPS == 1 || MOVE == FETCH) {
+            move_words<MOVE, COUNT>(raw, slot, words<MOVE, START, BYTES / (1 + HALVED)>(block, further, first), HALVED ? capacity * BYTES / 8 : 4);
+        } else if constexpr (MOVE == COLLECT) {
+            move_words<FETCH, COUNT>(raw, nullptr, staged<BYTES>(slot, first));
+        }
+        if constexpr (BYTES < 4 && MOVE != STAGE) *raw = *raw >> (word)(block + further) * BYTES % 4 * 8 & (1 << 8 * BYTES) - 1;
+    }
+
+    // The groups of a block share words. So the lanes that take them copy the block once, a part each.
+    template <int START, int BYTES> DEVICE void stage_together(word* slot, index block, int64 further) const {
+        constexpr int UNIT = BYTES % 16 ? 1 : 4;
+        static_assert(BYTES <= 4 * UNIT * Format::GROUPS);
+        const word first = threadIdx.x % Format::GROUPS * UNIT;
+        word* const to = staged<BYTES>(slot, first);
+        const word* const from = words<STAGE, START, BYTES>(block, further, first);
+        if (4 * first < BYTES) cp_async<4 * UNIT>(to, from);
+    }
+
+    template <int BYTES> static DEVICE word* staged(word* slot, word first) {
+        return (word*)((unsigned char*)slot + opaque(4 * (threadIdx.x / Format::GROUPS * ceil_div(BYTES, 4) + first)));
     }
 };
 
@@ -86,16 +112,18 @@ struct alignas(16) Q8Activations {
     }
 };
 
-// A Format has ZERO, GROUPS, RAW_WORDS, ONE_SCALE, BIASED, and the generated `move` and `decode`.
+// format.cu defines each Format.
 template <class Format> struct Quants {
-    static constexpr int FRAGMENT = 32, RAW_WORDS = Format::RAW_WORDS;
+    static constexpr int FRAGMENT = 32, BLOCK = FRAGMENT * Format::GROUPS;
+    static constexpr int RAW_WORDS = Format::RAW_WORDS, SLOT_WORDS = Format::BLOCK_WORDS * THREADS / Format::GROUPS;
+    static constexpr bool TOGETHER = Format::GROUPS > 1;
     typedef Blocks<Format> Buffer;
     struct Raw { word words[RAW_WORDS]; word group; };
 
-    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int = FRAGMENT, word* slot = nullptr) {
+    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int = FRAGMENT, word* slot = nullptr, int64 further = 0) {
         Raw raw;
-        raw.group = natural(at) / FRAGMENT % Format::GROUPS;
-        Format::template move<MOVE>(raw.words, slot, buffer, natural(at) / FRAGMENT / Format::GROUPS, raw.group);
+        raw.group = (MOVE == FETCH ? natural(at) / FRAGMENT : threadIdx.x) % Format::GROUPS;
+        Format::template move<MOVE>(raw.words, slot, buffer, natural(at) / BLOCK, further, raw.group);
         return raw;
     }
 

@@ -1,5 +1,5 @@
-// The wgmma instruction for one tile width and type, as pipeline.cuh declares it.
-template <> DEVICE void wgmma_async<$columns, $bfloat>(float (&sums)[2][$columns / 4], int64 a, int64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k16.f32.$type.$type {$sums}, $a, $b, 1, 1, 1, 0, 0;"
-                 : $operands : "l"(a), "l"(b) : "memory");
+// One shape of the wgmma instruction, as pipeline.cuh declares it.
+template <> DEVICE void wgmma_async<$n, $bfloat, $transposed>(float (&d)[$n / 2], $a_parameter, int64 b, bool adds) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, $adds, 0; wgmma.mma_async.sync.aligned.m64n${n}k16.f32.$type.$type {$d}, $a, $b, p, 1, 1, $transposes; }"
+                 : $d_operands : "r"((word)adds), "l"(b), $a_operands : "memory");
 }

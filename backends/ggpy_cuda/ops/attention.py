@@ -1,7 +1,6 @@
-"""The kernels of FLASH_ATTN_EXT."""
+"""The launches of FLASH_ATTN_EXT: on tensor cores or in f32, and the join of a split cache."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from ggpy import Span, Tensor
 from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
@@ -9,86 +8,101 @@ from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.kernels.source import header, named_launch, render
+from ggpy_cuda.ops.flash import FlashShape, flash_shape
 from ggpy_cuda.runtime.launch import THREADS, Gpu, Launch, Scratch
 
-VEC = 8
-FLASH_ROWS, FLASH_THREADS = 64, 128
-MAX_VALUES = 256
-"""The most columns of V whose accumulators a warp can hold."""
 MAX_SPLITS = 64
 KEYS_PER_QUERY = 8
 """With fewer keys than this for each query of a block, a split costs more than it gains."""
-
-
-class _Form(NamedTuple):
-    name: str
-    slots: dict[str, object]
-    blocks: int
-    value_tiles: int  # blocks that take different columns of V
-    keys: int  # the fewest keys in a split
-    threads: int
-    shared_bytes: int
-    headers: Sequence[str] = ()
+LONG_SPLIT = 1024
+"""With this many keys for each, two blocks on an SM read the cache faster than one."""
 
 
 def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
     node = span.node
-    capacity, value_size = node.operands["k"].shape[2], node.shape[-1]
-    rows, common = node.size // value_size, header("attention.cuh")
     may_round = span.options.precision == "fast" and gpu.architecture >= 80
-    form = _on_tensor_cores(node) if may_round else None
-    if form is None or form.shared_bytes > gpu.shared_bytes:
-        form = _in_f32(node)
-    idle = 2 * gpu.sm_count // (form.blocks * form.value_tiles)
-    splits = max(min(idle, ceil_div(capacity, form.keys), MAX_SPLITS), 1)
-    scratch = Scratch(4 * rows * splits * (2 + value_size) if splits > 1 else 0)
-    joined = {"out": node, "scratch": scratch, "splits": splits}
-    source = render(
-        f"{form.name}.cu",
-        size=node.operands["k"].shape[-1],
-        value_size=value_size,
+    shape = flash_shape(node, gpu) if may_round else None
+    first, splits = _on_tensor_cores(node, gpu, shape) if shape else _in_f32(node, gpu)
+    if splits == 1:
+        return [first]
+    join = named_launch(
+        "attention_join",
+        render("attention_join.cu", value_size=node.shape[-1]),
+        _results(node, splits),
+        node.size // node.shape[-1],
+        headers=[header("attention.cuh")],
+    )
+    return [first, join]
+
+
+def _results(node: Tensor, splits: int) -> dict[str, Any]:
+    value_size = node.shape[-1]
+    partial_bytes = 4 * node.size // value_size * splits * (2 + value_size)
+    return {"out": node, "scratch": Scratch(partial_bytes if splits > 1 else 0), "splits": splits}
+
+
+def _splits(node: Tensor, wanted: int, fewest_keys: int) -> int:
+    return max(min(wanted, ceil_div(node.operands["k"].shape[2], fewest_keys), MAX_SPLITS), 1)
+
+
+def _source(template: str, node: Tensor, **slots: object) -> str:
+    cap = node.params.get("softcap")
+    return render(
+        template,
         scale=float_literal(node.params["scale"]),
-        **form.slots,
+        cap=float_literal(cap or 1),
+        has_cap=bool(cap),
+        has_mask="mask" in node.operands,
+        has_sinks="sinks" in node.operands,
         **attention_options(node, "widen({buffer}[{at}])"),
+        **slots,
     )
-    first = named_launch(
-        form.name,
-        source,
-        attention_arguments(node) | joined,
-        form.blocks,
-        form.value_tiles * splits,
-        headers=[common, *form.headers],
-        threads=form.threads,
-        shared_bytes=form.shared_bytes,
-    )
-    source = render("attention_join.cu", value_size=value_size)
-    join = named_launch("attention_join", source, joined, rows, headers=[common])
-    return [first, join] if splits > 1 else [first]
 
 
-def _in_f32(node: Tensor) -> _Form:
+def _in_f32(node: Tensor, gpu: Gpu) -> tuple[Launch, int]:
     k, value_size = node.operands["k"], node.shape[-1]
-    shared = 4 * (k.shape[-1] + THREADS // 32 * (2 + round_up(value_size, 32)))
-    slots: dict[str, object] = {"vec": VEC if vectorised(k, VEC) else 1}
-    slots["has_mask"] = "mask" in node.operands
-    return _Form("attention", slots, node.size // value_size, 1, THREADS, THREADS, shared)
+    rows, size = node.size // value_size, k.shape[-1]
+    splits = _splits(node, 2 * gpu.sm_count // rows, THREADS)
+    vec = 8 if vectorised(k, 8) else 1
+    launch = named_launch(
+        "attention",
+        _source("attention.cu", node, size=size, value_size=value_size, vec=vec),
+        attention_arguments(node) | _results(node, splits),
+        rows,
+        splits,
+        headers=[header("attention.cuh")],
+        shared_bytes=4 * (size + THREADS // 32 * (2 + round_up(value_size, 32))),
+    )
+    return launch, splits
 
 
-def _on_tensor_cores(node: Tensor) -> _Form | None:
+def _on_tensor_cores(node: Tensor, gpu: Gpu, shape: FlashShape) -> tuple[Launch, int]:
     operands, (sequences, tokens, heads, value_size) = node.operands, node.shape
-    k, v, value_tiles = operands["k"], operands["v"], ceil_div(value_size, MAX_VALUES)
-    _, kv_heads, capacity, size = k.shape
-    if any(x.dtype != "f16" or not vectorised(x, VEC) for x in (k, v)):
-        return None
-    if size % 16 or value_size % (16 * value_tiles) or max(capacity, tokens * heads) >= 2**30:
-        return None
-    values = value_size // value_tiles
-    keys = 64 if size + values <= 256 else 32
-    shared = 2 * (FLASH_ROWS * (size + 8) + 2 * keys * (size + values + 16))
+    _, kv_heads, capacity, _ = operands["k"].shape
+    queries, value_tiles = tokens * heads // kv_heads, value_size // (shape.values * shape.sharers)
+    whole = sequences * kv_heads * ceil_div(queries, shape.rows) * value_tiles
+    alone = 2 * shape.shared_bytes > gpu.shared_bytes or shape.blocks_per_sm == 1
+    doubled = not alone and capacity * whole >= 2 * gpu.sm_count * LONG_SPLIT
+    fewest_keys = max(shape.keys, KEYS_PER_QUERY * min(queries, shape.rows))
+    splits = _splits(node, gpu.sm_count * (1 + doubled) // whole, fewest_keys)
+    items = whole * splits
+    # The work of one sequence is even enough to deal out in advance, to blocks that stay.
+    persistent = sequences == 1 and alone
     indices = [operands[name] for name in ("slots", "lengths", "positions") if name in operands]
-    settled = all(x.base.kind is Kind.LEAF for x in indices)
-    slots = {"values": values, "keys": keys, "settled": settled}
-    blocks = sequences * kv_heads * ceil_div(tokens * heads // kv_heads, FLASH_ROWS)
-    headers = [header("encodings.cuh")]
-    least = max(keys, KEYS_PER_QUERY * min(tokens * heads // kv_heads, FLASH_ROWS))
-    return _Form("flash", dict(slots), blocks, value_tiles, least, FLASH_THREADS, shared, headers)
+    source = _source(
+        "flash.cu",
+        node,
+        query_vec=4 if vectorised(operands["q"], 4) else 1,
+        settled=all(x.base.kind is Kind.LEAF for x in indices),
+    )
+    launch = named_launch(
+        "flash",
+        source,
+        attention_arguments(node) | _results(node, splits) | {"items": items},
+        min(items, gpu.sm_count) if persistent else items,
+        headers=[header("attention.cuh"), *shape.headers()],
+        threads=shape.threads,
+        shared_bytes=shape.shared_bytes,
+        blocks_per_sm=shape.blocks_per_sm,
+    )
+    return launch, splits

@@ -23,14 +23,17 @@ def row_body(
     results: Sequence[int] = (),
     use: Callable[[CudaWriter], str] = lambda writer: "",
     threads: int = THREADS,
+    lane: str = "threadIdx.x % LANES",
 ) -> RowBody:
-    """Code that covers `width` columns of each row, stores, and uses the results."""
+    """Code that covers `width` columns of each row, stores, and uses the results. `lane` says
+    which of the row's vectors a thread takes first."""
     group = ThreadGroup.of_row(part, width, VEC, threads, MAX_HELD)
     lanes, vec, tiles = group.lanes, group.vec, group.tiles(width)
     writer, targets = CudaWriter(part, program.parameters, group), [*part.stored, *results]
     source = render(
         "rows.cu",
         lanes=lanes,
+        lane=lane,
         tiles=tiles,
         tile_width=lanes * vec,
         vec=vec,

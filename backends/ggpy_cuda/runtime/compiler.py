@@ -44,7 +44,7 @@ def compile_all(codes: Collection[Code], architecture: int) -> list[bytes]:
     """The cubin of each kernel. NVRTC releases the GIL, so they compile in parallel."""
     library = nvrtc()
     suffix = "a" if architecture == 90 else ""  # sm_90a has wgmma, which later GPUs lack
-    options = [b"-std=c++17", f"-arch=sm_{architecture}{suffix}".encode()]
+    options = [b"-std=c++17", b"-default-device", f"-arch=sm_{architecture}{suffix}".encode()]
 
     def fetch(program: Any, size_of: Any, get: Any) -> bytes:
         buffer = bytearray(_checked(*size_of(program)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ggpy import Tensor
 
 THREADS = 256
+SM_REGISTERS = 65536
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Gpu:
     shared_bytes: int  # the most that a block may have
     wgmma: bool = False  # whether it has Hopper's wgmma and TMA
     tile_flops: tuple[tuple[str, float], ...] = ()  # what `ggpy tune` measured, by shape
+    weights_fit_f16: bool = True  # false for a span with a `BeyondF16` const
 
     @property
     def has_pdl(self) -> bool:

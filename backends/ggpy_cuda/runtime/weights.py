@@ -7,9 +7,15 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from ggpy.codegen.gpu.quant_source import decoder_source
-from ggpy.codegen.gpu.weight_layout import stored_bytes, to_struct_of_arrays
+from ggpy.codegen.gpu.weight_layout import (
+    field_values,
+    stored_bytes,
+    to_struct_of_arrays,
+    weight_bound,
+)
 from ggpy.graph import dtypes
 from ggpy.graph.const import Const
+from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import round_up
 from ggpy.runtime.backend import Buffer
 
@@ -20,11 +26,37 @@ SMALLEST_SHARING = 256 << 10
 SHARED_BYTES = 128 << 20
 
 
+class BeyondF16(Buffer):
+    """The buffer of a const that `overflows_f16`."""
+
+
 def stored_values(const: Const) -> np.ndarray:
     if const.dtype in dtypes.PLAIN:
         return const.bytes
-    reads = decoder_source(const.dtype).reads
-    return to_struct_of_arrays(const, halved={read.field for read in reads if read.words == 8})
+    return to_struct_of_arrays(const, halved_arrays(const.dtype))
+
+
+def halved_arrays(dtype: str) -> set[str]:
+    """Those of which each lane copies eight words of its own. Unless they are stored in two halves,
+    each copy uses only half of a sector."""
+    reads = decoder_source(dtype).reads if FORMATS[dtype].groups == 1 else []
+    return {read.array for read in reads if read.words == 8}
+
+
+def has_f16_scales(dtype: str) -> bool:
+    return "d" in FORMATS[dtype].fields
+
+
+def overflows_f16(const: Const) -> bool:
+    """Whether a weight may be too large for the f16 that a GEMM decodes it to. None is too small:
+    with f16 scales, each is a multiple of the least f16."""
+    if const.dtype not in FORMATS or not has_f16_scales(const.dtype):
+        return False
+    fields = {"d", "m"} & FORMATS[const.dtype].fields.keys()
+    # Without their signs, floats sort as integers do, and NumPy compares those far more quickly.
+    tops = [(field_values(const, x).view(np.uint16) & 0x7FFF).max(initial=0) for x in fields]
+    largest = np.array(tops, np.uint16).view(np.float16).sum(dtype=float)
+    return not largest * weight_bound(const.dtype) <= np.finfo(np.float16).max
 
 
 def pack_together(

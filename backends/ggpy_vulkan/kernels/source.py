@@ -7,7 +7,7 @@ from ggpy import Tensor
 from ggpy.codegen.gpu.matmul import Matmul, has_aligned_fragments
 from ggpy.codegen.gpu.quant_source import decoder_source, format_slots
 from ggpy.codegen.gpu.templates import float_literal, kernel_file, render_file
-from ggpy.codegen.gpu.weight_layout import field_starts, padded_blocks
+from ggpy.codegen.gpu.weight_layout import array_bytes, array_starts, padded_blocks
 from ggpy.codegen.gpu.writer import RowWriter, ThreadGroup
 from ggpy.codegen.ir.lower import Lowered
 from ggpy.codegen.ir.program import PERIOD, ROWS, Parameter, Program, RowProgram, Value
@@ -123,11 +123,11 @@ def program_launch(
 
 @functools.cache
 def _decoder(dtype: str) -> str:
-    form, decoder, starts = FORMATS[dtype], decoder_source(dtype), field_starts(dtype)
+    sizes, decoder, starts = array_bytes(dtype), decoder_source(dtype), array_starts(dtype)
     reads = []
     for read in decoder.reads:
-        size = form.fields[read.field]
-        place = f"arrays + address(capacity) * {starts[read.field]} + address(block) * {size}"
+        size = sizes[read.array]
+        place = f"arrays + address(capacity) * {starts[read.array]} + address(block) * {size}"
         if size < 4:
             reads.append(f"raw[{read.to}] = read_bits({place}, {8 * size});")
         else:

@@ -24,7 +24,7 @@ void unpack(Raw_f32 raw, out vec4 w[2]) { w = vec4[](raw.low, raw.high); }
 struct Group { uint words[8]; vec2 scales, biases; };
 
 #define READ_WORDS(raw, to, count, place) \
-    if (count == 1) raw[to] = Word(place).bits; \
+    EACH(i, count % 4) raw[to + i] = Word(place + 4 * i).bits; \
     EACH(quad, count / 4) { \
         const uvec4 bits = Quad(place + 16 * quad).bits; \
         EACH(i, 4) raw[to + 4 * quad + i] = bits[i]; \

@@ -4,25 +4,22 @@ import math
 
 import numpy as np
 
-from ggpy.codegen.gpu.weight_layout import field_starts, padded_blocks
+from ggpy.codegen.gpu.weight_layout import field_values, weight_bound
 from ggpy.graph.const import Const
-from ggpy.graph.dtypes import BLOCKS
 from ggpy.quant.decoders import FORMATS
 
-LARGEST_GROUP_SCALE = 128
-"""The most by which a group's own integer multiplies its block's `d` or `m`."""
 MIN_NORMAL_F16 = 2.0**-14
 
 
-def f16_scale(const: Const, stored: np.ndarray) -> float:
-    """The scale, or 0 if no one scale suits all rows. `stored` is the const as the GPU holds it."""
+def f16_scale(const: Const) -> float:
+    """The scale, or 0 if no one scale suits all rows."""
     if not const.size:
         return 1.0
     rows = math.prod(const.shape[:-1])
     if const.dtype in FORMATS:
-        bounds = _quantised_bounds(const, stored, rows)
+        bounds = _quantised_bounds(const, rows)
     else:
-        bounds = _largest_finite(stored.reshape(rows, -1))
+        bounds = _largest_finite(const.data.reshape(rows, -1))
     scale = 2.0 ** min(max(14 - math.frexp(bounds.max())[1], -126), 126)
     return 0.0 if ((bounds > 0) & (bounds * scale < MIN_NORMAL_F16)).any() else scale
 
@@ -39,13 +36,12 @@ def _largest_finite(rows: np.ndarray) -> np.ndarray:
     return sizes
 
 
-def _quantised_bounds(const: Const, arrays: np.ndarray, rows: int) -> np.ndarray:
-    form, capacity, bounds = FORMATS[const.dtype], padded_blocks(const), np.zeros(rows)
-    blocks = const.size // BLOCKS[const.dtype].values
-    for field, start in field_starts(const.dtype).items():
-        array = arrays[start * capacity :][: blocks * form.fields[field]].reshape(rows, -1)
-        if field in ("d", "m"):
-            bounds += _largest_finite(array.view(np.float16))
-        elif field == "exponent":  # a block of zeros has 0
-            bounds += np.where((top := array.max(1)) > 0, 2.0 ** (top - 128.0), 0)
-    return bounds * form.levels * (LARGEST_GROUP_SCALE if form.groups > 1 else 1)
+def _quantised_bounds(const: Const, rows: int) -> np.ndarray:
+    bounds = np.zeros(rows)
+    for field in {"d", "m", "exponent"} & FORMATS[const.dtype].fields.keys():
+        values = field_values(const, field).reshape(rows, -1)
+        if field == "exponent":  # a block of zeros has 0
+            bounds += np.where((top := values.max(1)) > 0, 2.0 ** (top - 128.0), 0)
+        else:
+            bounds += _largest_finite(values)
+    return bounds * weight_bound(const.dtype)

@@ -34,6 +34,7 @@ def attention_options(node: Tensor, read: str) -> dict[str, str]:
         "length": given("lengths", "keys", "sequence"),
         "position": given("positions", "keys", "sequence", "token"),
         "mask": given("mask", "0", "sequence", "head", "token", "key"),
+        "sink": given("sinks", "0", "head"),
     }
 
 

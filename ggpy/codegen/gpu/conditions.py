@@ -1,6 +1,6 @@
 """The conditions under which the GPU kernel templates accept a span. Each refusal has a reason."""
 
-from ggpy.codegen.gpu.weight_layout import weights_in_whole_groups
+from ggpy.codegen.gpu.weight_layout import weights_in_whole_blocks
 from ggpy.codegen.ir.lower import lower, lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.fusion.span import Span
@@ -54,11 +54,11 @@ def state_fits(span: Span) -> str | None:
 
 
 ROW_PROGRAM = (lowers_to(Form.ROWS),)
-MATMUL_PROGRAM = (weights_in_whole_groups, lowers_to(Form.MATMUL), few_matmuls)
+MATMUL_PROGRAM = (weights_in_whole_blocks, lowers_to(Form.MATMUL), few_matmuls)
 RECURRENCE_PROGRAM = (
     lowers_to(Form.RECURRENCE),
     recurrent_head_fits,
     fused_matmuls_pay_off,
-    weights_in_whole_groups,
+    weights_in_whole_blocks,
 )
 CHUNKED_PROGRAM = (lowers_to(Form.RECURRENCE), fits_in_chunks)

@@ -2,23 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Span
 from ggpy.rounding import ceil_div
 
-Gpu = TypeVar("Gpu")
-Result = TypeVar("Result")
-
-
-def per_gpu(launches: Callable[[Span, Gpu], Result]) -> Callable[[Span], Callable[[Gpu], Result]]:
-    """The scheduler passes the span, and the backend's `record` passes the GPU later."""
-    return lambda span: functools.partial(launches, span)
-
 
 def gpu_kernel(launches: Callable[[Span, Any], Any], when: Any = (), **traits: Any) -> Kernel:
-    return Kernel(per_gpu(launches), when, **traits)
+    """The scheduler passes the span, and the backend's `record` passes the GPU later."""
+    return Kernel(lambda span: functools.partial(launches, span), when, **traits)
 
 
 class RowBody(NamedTuple):

@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ggpy.codegen.gpu.weight_layout import HEADER, array_bytes, header_fields
 from ggpy.quant.decoders import FORMATS
 
 
 class Read(NamedTuple):
-    """Load `words` words of a field from word `start`, or all of a shorter field, into the array
-    `raw` from `raw[to]`."""
+    """Load `words` words of a block's part of an array from word `start`, or all of a shorter
+    part, into `raw` from `raw[to]`."""
 
-    field: str
+    array: str
     start: str
     words: int
     to: int
@@ -56,11 +57,16 @@ class _Text:
 
 
 class _Tracer:
-    def __init__(self) -> None:
+    def __init__(self, dtype: str) -> None:
+        self._dtype, self._header = dtype, header_fields(dtype)
         self.reads: dict[tuple[str, str], Read] = {}
         self.raw_words = 0
 
     def words(self, field: str, start: _Text | int, count: int) -> list[_Text]:
+        if field in self._header:
+            assert isinstance(start, int)
+            header = self.words(HEADER, 0, array_bytes(self._dtype)[HEADER] // 4)
+            return header[self._header[field] // 4 + start :][:count]
         key = (field, _spelled(start))
         if key not in self.reads:
             self.reads[key] = Read(*key, count, self.raw_words)
@@ -68,7 +74,11 @@ class _Tracer:
         return [_Text(f"raw[{self.reads[key].to + at}]") for at in range(count)]
 
     def integer(self, field: str) -> _Text:
-        return self.words(field, 0, 1)[0]
+        (word,) = self.words(field, 0, 1)
+        if field not in self._header:
+            return word
+        mask = (1 << 8 * FORMATS[self._dtype].fields[field]) - 1
+        return word >> self._header[field] % 4 * 8 & mask
 
     def half(self, field: str) -> _Text:
         return _Text(f"half_bits({self.integer(field).text})")
@@ -86,7 +96,7 @@ class _Tracer:
 
 @functools.cache
 def decoder_source(dtype: str) -> DecoderSource:
-    tracer = _Tracer()
+    tracer = _Tracer(dtype)
     group = FORMATS[dtype].decode(tracer, _Text("group"))
     words, scales, biases = ([each.text for each in part] for part in group)
     return DecoderSource(list(tracer.reads.values()), tracer.raw_words, words, scales, biases)

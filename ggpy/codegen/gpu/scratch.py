@@ -19,12 +19,12 @@ class ScratchLayout:
         self.starts: dict[tuple[int, int, str], int] = {}  # by prologue, result and encoding
         self.row_bytes = 0
 
-    def start(self, dot: Dot, encoding: str, value_bytes: int) -> int:
+    def start(self, dot: Dot, encoding: str, value_bytes: int, k_tile: int = K_TILE) -> int:
         assert dot.operand
         key = (*dot.operand, encoding)
         if key not in self.starts:
             self.starts[key] = self.row_bytes
-            self.row_bytes += 16 if encoding == SCALES else value_bytes * round_up(dot.k, K_TILE)
+            self.row_bytes += 16 if encoding == SCALES else value_bytes * round_up(dot.k, k_tile)
         return self.starts[key]
 
     def of_prologue(self, which: int) -> dict[tuple[int, str], int]:

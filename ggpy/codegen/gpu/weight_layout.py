@@ -15,8 +15,12 @@ from ggpy.graph import dtypes
 from ggpy.graph.const import Const
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
-from ggpy.quant.decoders import FORMATS, GROUP
+from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import round_up
+
+HEADER = "header"
+MAX_GROUP_SCALE = 128
+"""The most by which a group's own integer multiplies its block's `d` or `m`."""
 
 
 def padded_blocks(tensor: Tensor) -> int:
@@ -31,21 +35,54 @@ def stored_bytes(const: Const) -> int:
     return padded_blocks(const) * dtypes.BLOCKS[const.dtype].nbytes
 
 
-def field_starts(dtype: str) -> dict[str, int]:
-    """Where each field's array starts, in units of `padded_blocks` bytes."""
-    fields = FORMATS[dtype].fields
-    return dict(zip(fields, itertools.accumulate(fields.values(), initial=0)))
+def offsets(sizes: dict[str, int]) -> dict[str, int]:
+    """Where each part starts, if they lie side by side."""
+    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
+
+
+def header_fields(dtype: str) -> dict[str, int]:
+    """The small fields at the start of a block, and their offsets, if one load can read them all.
+    They then share the array HEADER."""
+    small = dict(itertools.takewhile(lambda field: field[1] < 16, FORMATS[dtype].fields.items()))
+    return offsets(small) if len(small) > 1 and sum(small.values()) in (4, 8, 16) else {}
+
+
+def array_bytes(dtype: str) -> dict[str, int]:
+    """The bytes that a block has in each array, in their order within the block."""
+    sizes: dict[str, int] = {}
+    for field, size in FORMATS[dtype].fields.items():
+        array = HEADER if field in header_fields(dtype) else field
+        sizes[array] = sizes.get(array, 0) + size
+    return sizes
+
+
+def array_starts(dtype: str) -> dict[str, int]:
+    """Where each array starts, in units of `padded_blocks` bytes."""
+    return offsets(array_bytes(dtype))
+
+
+def field_values(const: Const, field: str) -> np.ndarray:
+    """A view of one field of each block: an f16, or a byte."""
+    start, size = offsets(FORMATS[const.dtype].fields)[field], FORMATS[const.dtype].fields[field]
+    blocks = const.data.reshape(-1, dtypes.BLOCKS[const.dtype].nbytes)
+    return blocks[:, start : start + size].view(np.float16 if size == 2 else np.uint8)[:, 0]
+
+
+def weight_bound(dtype: str) -> int:
+    """No weight is more than this times its block's `d` and `m` together."""
+    form = FORMATS[dtype]
+    return form.levels * (MAX_GROUP_SCALE if form.groups > 1 else 1)
 
 
 def to_struct_of_arrays(const: Const, halved: Collection[str] = ()) -> np.ndarray:
-    """The array of a `halved` field has the first 16 of each 32 bytes, and then all the others."""
+    """A `halved` array has the first 16 of each 32 bytes, and then all the others."""
     blocks = const.data.reshape(-1, dtypes.BLOCKS[const.dtype].nbytes)
     capacity = padded_blocks(const)
     arrays = np.zeros(stored_bytes(const), np.uint8)
-    for field, start in field_starts(const.dtype).items():
-        size = FORMATS[const.dtype].fields[field]
-        sides = 2 if field in halved else 1
-        unit = np.dtype((np.void, 16 if field in halved else size))  # NumPy moves one at a time
+    for name, start in array_starts(const.dtype).items():
+        size = array_bytes(const.dtype)[name]
+        sides = 2 if name in halved else 1
+        unit = np.dtype((np.void, 16 if name in halved else size))  # NumPy moves one at a time
         units = blocks[:, start : start + size].view(unit)
         each = units.shape[1] // sides
         array = (
@@ -58,10 +95,10 @@ def to_struct_of_arrays(const: Const, halved: Collection[str] = ()) -> np.ndarra
     return arrays
 
 
-def weights_in_whole_groups(span: Span) -> str | None:
-    """The condition that each row of quantised weights starts and ends with a group."""
+def weights_in_whole_blocks(span: Span) -> str | None:
+    """The condition that each row of quantised weights starts and ends with a block."""
     for node in span.nodes:
         w = node.inputs[0]
-        if node.kind is Kind.MATMUL and w.dtype in FORMATS and not vectorised(w, GROUP):
+        if node.kind is Kind.MATMUL and not vectorised(w, dtypes.BLOCKS[w.dtype].values):
             return f"a view of {w.dtype} weights cuts through its blocks"
     return None

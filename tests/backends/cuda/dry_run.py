@@ -1,9 +1,8 @@
-"""The CUDA backend without a device: it compiles a plan's kernels, and runs nothing."""
+"""The CUDA backend without a device: it generates a plan's kernels, and runs nothing."""
 
 import ggpy as gg
 from ggpy.runtime.backend import Buffer, Run
 from ggpy_cuda import CudaBackend
-from ggpy_cuda.runtime.compiler import compile_all
 from ggpy_cuda.runtime.launch import Gpu
 
 HOPPER = Gpu(architecture=90, sm_count=132, shared_bytes=219 << 10, wgmma=True)
@@ -19,7 +18,7 @@ class DryRun(gg.Backend):
     def __init__(self, gpu):
         super().__init__("cuda")
         self.gpu = gpu
-        self.binaries = {}
+        self.codes = set()
 
     def allocate(self, nbytes):
         return Buffer(None, 0, nbytes)
@@ -31,7 +30,5 @@ class DryRun(gg.Backend):
 
     def record(self, tasks, buffers, options):
         runs = [task for task in tasks if isinstance(task, Run)]
-        codes = {launch.code for run in runs for launch in run.launch(self.gpu)}
-        missing = list(codes - self.binaries.keys())
-        assert all(code.shared_bytes <= self.gpu.shared_bytes for code in missing)
-        self.binaries.update(zip(missing, compile_all(missing, self.gpu.architecture)))
+        self.codes |= {launch.code for run in runs for launch in run.launch(self.gpu)}
+        assert all(code.shared_bytes <= self.gpu.shared_bytes for code in self.codes)

@@ -8,14 +8,17 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy.graph.dtypes import nbytes
 from ggpy.runtime.backend import Buffer
 from ggpy_cuda import CudaBackend
 from ggpy_cuda.ops.matmul.launches import matmul_launches
+from ggpy_cuda.ops.matmul.tiling import TILE_FLOPS
 from ggpy_cuda.runtime.launch import Code, Launch
 from ggpy_cuda.runtime.occupancy import with_filler_blocks
 from ggpy_cuda.runtime.weights import access_policy_range, pack_together
 from ggpy_tools.conformance.standins import Planner
 from tests.backends.cuda.dry_run import ADA, HOPPER
+from tests.weights import FLOATS
 
 FUSIONS = {
     "gate and up with their GLU": ("matmul_program", "RMS_NORM MUL MUL_MAT MUL_MAT SWIGLU"),
@@ -41,10 +44,16 @@ def test_a_hybrid_with_experts_gets_each_fusion(shared, tokens):
 
 def test_measured_rates_change_the_shape_of_the_tiles():
     out = gg.mul_mat(gg.input("w", (8192, 2048), "f16"), gg.input("x", (512, 2048)))
-    launches = matmul_launches(gg.Span.unfused([out], gg.Options()))
-    quick = dataclasses.replace(HOPPER, tile_flops=(("64x128", 2e15),))
-    assert "Tile<128, 256," in launches(HOPPER)[-1].code.source
-    assert "Tile<64, 128," in launches(quick)[-1].code.source
+    span, rates = gg.Span.unfused([out], gg.Options()), TILE_FLOPS | {"128x128": 2e15}
+    tuned = dataclasses.replace(HOPPER, tile_flops=tuple(rates.items()))
+    assert matmul_launches(span, HOPPER)[-1].blocks == (512 // 256 * 8192 // 128, 1)
+    assert matmul_launches(span, tuned)[-1].blocks == (512 // 128 * 8192 // 128, 1)
+
+
+def test_a_fast_gpu_takes_a_prompt_in_larger_steps_than_a_cpu(shared):
+    for backend, tokens in [(Planner("cuda", CudaBackend), 2048), ("numpy", 512)]:
+        model = llm.load(shared / "models/gguf/llama.gguf", backend=backend, context=4096)
+        assert model.plan(tokens=4096).inputs["tokens"].shape == (1, tokens)
 
 
 def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_sm():
@@ -82,3 +91,19 @@ def test_weights_lie_side_by_side_and_a_launch_streams_those_beside_its_largest(
     assert access_policy_range([b, d], megabyte) == (d.memory, 0, megabyte)
     assert access_policy_range([c, d], 2**27) == d
     assert access_policy_range([b], 0) is None
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in gg.dtypes() if dtype != "i32"])
+def test_a_gpu_with_little_shared_memory_still_gets_large_tiles_for_a_prefill(dtype):
+    zeros = np.zeros(nbytes((4096, 256), dtype), np.uint8)
+    gate, up = (
+        gg.input(name, (4096, 256), dtype)
+        if dtype in FLOATS
+        else gg.const(zeros, dtype=dtype, shape=(4096, 256))
+        for name in "gu"
+    )
+    x = gg.input("x", (2048, 256))
+    out = gg.mul_mat(gate, x) * gg.mul_mat(up, x)
+    *_, gemm = matmul_launches(gg.Span((*out.inputs, out), (out,)), ADA)
+    assert gemm.blocks[0] <= 2048 * 4096 // (64 * 64)
+    assert gemm.code.shared_bytes <= ADA.shared_bytes

@@ -27,8 +27,9 @@ def nvrtc(lacking):
 
 
 def compiled(backend):
-    assert all(binary.startswith(b"\x7fELF") for binary in backend.binaries.values())
-    return {code.name for code in backend.binaries}
+    binaries = compile_all(backend.codes, backend.gpu.architecture)
+    assert all(binary.startswith(b"\x7fELF") for binary in binaries)
+    return {code.name for code in backend.codes}
 
 
 @pytest.mark.parametrize("gpu", [HOPPER, TURING], ids=["hopper", "turing"])
@@ -50,6 +51,17 @@ def test_grouped_experts_and_split_attention_compile_and_fit_each_gpu(gpu):
     gg.compile([experts, attended], backend, fallback=False)
     attention = "attention" if gpu is TURING else "flash"
     assert compiled(backend) == {"group", "gemm_prologue", "gemm", attention, "attention_join"}
+
+
+@pytest.mark.parametrize("gpu", [HOPPER, ADA], ids=["hopper", "ada"])
+def test_prefill_attention_compiles_with_latents_and_with_sinks_and_a_soft_cap(gpu):
+    backend, latents = DryRun(gpu), gg.input("latents", (1, 1, 64, 320), "f16")
+    q, sinks = gg.input("q", (1, 4, 64, 320)), gg.input("sinks", 4)
+    outputs = [gg.flash_attn_ext(q, latents, latents[..., :256])]
+    small = latents[..., :64]
+    outputs += [gg.flash_attn_ext(q[..., :64], small, small, logit_softcap=30, sinks=sinks)]
+    gg.compile(outputs, backend, fallback=False)
+    assert compiled(backend) == {"flash"}
 
 
 def test_the_kernels_that_are_no_program_compile():
@@ -75,16 +87,16 @@ def test_the_largest_chunks_compile_and_fit_in_shared_memory(gpu):
     ("name", "kernels"), [("rwkv7", {"recur_once", "chunk_pass"}), ("llama", {"flash"})]
 )
 @pytest.mark.parametrize("fuse", [True, False])
-def test_a_models_kernels_compile_and_serve_every_prompt_length(shared, name, kernels, fuse):
+def test_a_models_kernels_compile_and_only_tile_shapes_follow_the_step(shared, name, kernels, fuse):
     backend = DryRun(HOPPER)
     path = shared / "models" / "gguf" / f"{name}.gguf"
     model = llm.load(path, backend=backend, fuse=fuse, fallback=False)
     model.plan(tokens=1), model.plan(tokens=16), model.plan(tokens=1024)  # each form once
     assert compiled(backend) >= kernels
-    before = len(backend.binaries)
+    before = set(backend.codes)
     for tokens in (32, 64, 128, 256, 512):
         model.plan(tokens=tokens)
-    assert len(backend.binaries) == before
+    assert {code.name for code in backend.codes - before} <= {"gemm", "flash"}
 
 
 def test_llama_8b_decodes_by_a_matvec_in_turings_shared_memory():

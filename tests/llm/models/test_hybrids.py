@@ -175,14 +175,13 @@ def test_the_convolutions_of_several_layers_store_their_inputs_together(tmp_path
 
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "kimi-linear"])
-def test_a_longer_prompt_needs_no_other_cuda_kernel(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(dry_run, "compile_all", lambda codes, architecture: codes)
+def test_a_longer_prompt_needs_no_other_cuda_kernel_than_larger_tiles(tmp_path, architecture):
     backend = dry_run.DryRun(dry_run.HOPPER)
     model = load(hybrids.write(tmp_path, *hybrids.make(architecture)), backend, "fast")
     model.plan(tokens=128)  # past the change to the chunked delta rule
-    before = set(backend.binaries)
+    before = set(backend.codes)
     model.plan(tokens=256)
-    assert before and set(backend.binaries) == before
+    assert before and {code.name for code in backend.codes - before} <= {"gemm", "flash"}
 
 
 def test_kimi_caches_one_latent_for_all_heads(tmp_path):

@@ -6,12 +6,17 @@ from ggpy.codegen.gpu.matmul import Matmul, matmuls_of
 from ggpy.codegen.ir.program import Program, RowProgram
 from ggpy.quant.decoders import GROUP
 from ggpy.rounding import ceil_div, power_below, round_up
-from ggpy_cuda.kernels.source import CudaWriter, fragment_bytes, supports_cp_async, weights_type
+from ggpy_cuda.kernels.source import (
+    CudaWriter,
+    fragment_bytes,
+    slot_bytes,
+    supports_cp_async,
+    weights_type,
+)
 from ggpy_cuda.runtime.launch import Gpu
 
 MAX_BATCH = 4
-MAX_STAGED_BYTES = 40
-"""Larger fragments are mostly words that neighbours share, which are better read through L1."""
+MIN_STAGES = 2
 MIN_RING_BYTES = 32 << 10
 HELD_BYTES = 128
 """The weights that a thread has in registers at once."""
@@ -71,7 +76,7 @@ class BlockMatvecs:
         for done, at in enumerate(waiting):
             matmul, (lanes, activations) = matmuls[at], groups[at]
             batch, stages, held = self._ring(matmul, lanes, space // (len(waiting) - done))
-            nbytes = stages * batch * self._threads * fragment_bytes(matmul)
+            nbytes = stages * batch * slot_bytes(matmul, self._threads)
             space -= nbytes
             sizes = f"{self._width}, {matmul.dot.k}, {self._columns}, {lanes}"
             ring = f"{batch}, {stages}, {held}, {self._throttle(matmul)}"
@@ -82,15 +87,12 @@ class BlockMatvecs:
     def _ring(self, matmul: Matmul, lanes: int, space: int) -> tuple[int, int, int]:
         """The weight rows in a stage, the stages in the ring buffer, and those in registers."""
         own, nbytes = ceil_div(self._columns, self._threads // lanes), fragment_bytes(matmul)
-        most = power_below(min(MAX_BATCH, own, HELD_BYTES / nbytes))
-        if (
-            not supports_cp_async(matmul)
-            or nbytes > MAX_STAGED_BYTES
-            or self._gpu.architecture < 80
-        ):
-            return most, 0, 0
+        most = power_below(min(MAX_BATCH, own))
+        unstaged = min(most, power_below(HELD_BYTES / nbytes)), 0, 0
+        if not supports_cp_async(matmul, lanes) or self._gpu.architecture < 80:
+            return unstaged
         batches = [most >> halvings for halvings in range(most.bit_length())]
-        stages = {batch: space // (batch * self._threads * nbytes) for batch in batches}
+        stages = {batch: space // (batch * slot_bytes(matmul, self._threads)) for batch in batches}
         for batch in batches:
             units = ceil_div(matmul.fragments, lanes) * ceil_div(own, batch)
             held = max(units - stages[batch], 0)
@@ -98,7 +100,7 @@ class BlockMatvecs:
                 self._spare_bytes -= held * batch * nbytes
                 self.holds |= held > 0
                 return batch, units - held, held
-        return next(((x, stages[x], 0) for x in batches if stages[x] >= 2), (most, 0, 0))
+        return next(((x, stages[x], 0) for x in batches if stages[x] >= MIN_STAGES), unstaged)
 
     def _throttle(self, matmul: Matmul) -> int:
         if not self._in_flight:

@@ -1,7 +1,6 @@
 """Chooses between the matvec kernel and the GEMM for a matmul program, and sizes the launches."""
 
 from ggpy import Span, Tensor
-from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import ExpertRouting
 from ggpy.codegen.ir.lower import Lowered, lower
 from ggpy.codegen.ir.program import PERIOD, ROWS
@@ -9,7 +8,7 @@ from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
 from ggpy_cuda.ops.matmul.gemm import gemm_kernels
 from ggpy_cuda.ops.matmul.matvec import matvec_kernel
-from ggpy_cuda.ops.matmul.tiling import COUNTERS, tiling_of
+from ggpy_cuda.ops.matmul.tiling import COUNTERS, Problem, tiling_of
 from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
 
 FEW_ROWS = 2
@@ -19,7 +18,6 @@ MAX_CONCURRENT_ROWS = 16
 MAX_EXPERTS = 8192
 
 
-@per_gpu
 def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered, fast = lower(span), span.options.precision == "fast"
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
@@ -30,14 +28,14 @@ def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
         if code.shared_bytes <= gpu.shared_bytes:
             launch = program_launch(code, lowered, blocks * rows, scratch=scratch * rows)
             return [launch._replace(reads_once=True)]
-    tensor_cores = fast and gpu.architecture >= 80
+    tensor_cores = fast and gpu.architecture >= 80 and gpu.weights_fit_f16
     return _gemm_launches(lowered, tensor_cores, gpu, span.options.form, routing)
 
 
 def _routing(span: Span) -> ExpertRouting | None:
     """The routing, if its rows are too many for a matvec and the sorting kernel can hold it."""
     found = ExpertRouting.of(span)
-    if found and MAX_CONCURRENT_ROWS < found.ids.size < 2**30 and found.experts <= MAX_EXPERTS:
+    if found and MAX_CONCURRENT_ROWS < found.ids.size < 2**28 and found.experts <= MAX_EXPERTS:
         return found
     return None
 
@@ -52,18 +50,17 @@ def _gemm_launches(
     program, rows, grouped = lowered.program, lowered.sizes[ROWS], routing is not None
     period = ceil_div(rows, routing.experts) if routing else lowered.sizes[PERIOD]
     matrices = routing.experts if routing else rows // period
-    tiling = tiling_of(program, tensor_cores, gpu, period, matrices, form, grouped)
-    gemm = gemm_kernels(program, tensor_cores, gpu, tiling.shapes, grouped)
-    row_tiles, grouping = tiling.row_tiles, []
-    spare_words = tiling.blocks * gemm.block_floats if max(tiling.splits) > 1 else 0
+    tiling = tiling_of(program, tensor_cores, gpu, Problem(period, matrices, grouped), form)
+    gemm, tile_rows = gemm_kernels(program, gpu, tiling.tiles, grouped), tiling.tiles.rows
+    row_tiles = routing.tiles(tile_rows) if routing else ceil_div(period, tile_rows) * matrices
+    blocks, numbers = row_tiles * tiling.blocks_per_row_tile(program), (row_tiles, *tiling.splits)
+    grouping, spare_words = [], blocks * gemm.block_floats if max(tiling.splits) > 1 else 0
     if routing:
-        row_tiles = routing.tiles(tiling.shapes[0].rows)
-        grouping = [_sort_by_expert(*routing, tiling.shapes[0].rows, row_tiles)]
-        spare_words = rows + 2 * row_tiles
+        grouping = [_sort_by_expert(*routing, tile_rows, row_tiles)]
+        spare_words = 2 * rows + 2 * row_tiles
     activations_at = round_up(4 * (COUNTERS + spare_words), 256)
     scratch = activations_at + rows * gemm.row_bytes
     prologue_blocks, tall = max(body.blocks(rows) for body in gemm.bodies), len(gemm.bodies)
-    blocks, numbers = tiling.blocks // tiling.row_tiles * row_tiles, (row_tiles, *tiling.splits)
     tiles = program_launch(gemm.tiles, lowered, blocks, activations_at, *numbers, scratch=scratch)
     return [
         *grouping,
@@ -75,10 +72,10 @@ def _gemm_launches(
 
 
 def _sort_by_expert(ids: Tensor, experts: int, tile_rows: int, tiles: int) -> Launch:
-    arguments = {"ids": ids, "scratch": Scratch(0), "rows": ids.size, "chosen": ids.shape[1]}
+    arguments = {"ids": ids, "scratch": Scratch(0), "rows": ids.size}
     arguments |= {f"ids_stride{axis}": x for axis, x in enumerate(ids.layout.strides)}
     arguments |= {"experts": experts, "tile_rows": tile_rows, "tiles": tiles}
-    source, headers = render("sort_by_expert.cu"), [header("encodings.cuh")]
+    source, headers = render("sort_by_expert.cu", chosen=ids.shape[1]), [header("encodings.cuh")]
     return named_launch(
         "group", source, arguments, 1, headers=headers, threads=1024, shared_bytes=4 * MAX_EXPERTS
     )

@@ -1,200 +1,179 @@
-"""Chooses a GEMM's tile shape and split-K factor, by a cost model that `ggpy tune` calibrates."""
+"""Chooses a GEMM's tiles and split-K factors, by a cost model that `ggpy tune` calibrates."""
 
 import functools
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ggpy.codegen.gpu.matmul import Matmul, matmuls_of
+from ggpy.codegen.gpu.matmul import matmuls_of
 from ggpy.codegen.ir.program import Program, RowProgram
 from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_above
-from ggpy_cuda.kernels.source import fragment_bytes, supports_cp_async
+from ggpy_cuda.ops.matmul import gemm_cost
+from ggpy_cuda.ops.matmul.mainloop import LINE_BYTES, loops_of, rings_of, stream_of
+from ggpy_cuda.ops.matmul.tiles import WARP_COLUMNS, Tiles, staging_floats
 from ggpy_cuda.runtime.launch import THREADS, Gpu
 
-
-class Shape(NamedTuple):
-    rows: int
-    columns: int
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}"
-
-
+TILE_ROWS = (8, 16, 32, 48, 64, 80, 96, 128, 192, 256)
 TILE_FLOPS = {
-    Shape(32, 64): 1.5e14,
-    Shape(32, 128): 2.2e14,
-    Shape(64, 64): 2.7e14,
-    Shape(64, 128): 4.2e14,
-    Shape(128, 128): 5e14,
-    Shape(128, 256): 6e14,
+    "32x64": 1.8e14,
+    "32x128": 2.7e14,
+    "64x64": 2.8e14,
+    "64x128": 4e14,
+    "128x128": 5.1e14,
+    "128x256": 5.8e14,
+    "256x128": 6.6e14,
 }
-"""What an H100 reaches with each shape, on F16 weights."""
-EXACT_SHAPES = (Shape(64, 64), Shape(64, 128))
-EXACT_FLOPS = 2e13
+"""The shapes that `form=` takes, as rows by columns, and what an H100 reaches on F16 weights."""
 
-DECODE_ROWS, PREFILL_ROWS = 32, 512
-IN_FLIGHT = 32 << 10
-"""The bytes of weights that a block prefetches at once while the previous kernel runs."""
-MAX_SUMS = 128 * THREADS
-MAX_AHEAD = 16
+MAX_SUMS = 128
+"""The accumulators that a thread may hold."""
 MAX_SPLITS = 16
 COUNTERS = 1024
 """As in encodings.cuh: the most blocks that a split-K launch may have."""
-LINE_BYTES = 128
+F32_PASSES = 32
+"""A product in f32 takes as long as this many on tensor cores."""
 
-BLOCK_SECONDS, SPLIT_SECONDS = 2e-6, 1.5e-6
-SECONDS_PER_SUM = 1.1e-10
-"""For an SM to move one accumulator to or from memory."""
-SECONDS_PER_WEIGHT = 7e-9
-"""For each thread of a block to convert one weight."""
-F32_SECONDS_PER_K = 1.5e-8
-"""For each unit of K, at any tile width: splitting F32 weights stalls every K iteration."""
-
-
-class Pipeline(NamedTuple):
-    """The arguments of the template in pipeline.cuh, and what they imply."""
-
-    type: str
-    passes: int
-    route: str
-    stages: int
-    ahead: int
-    throttle: int
-    shared_bytes: int
-
-
-def pipeline_of(matmul: Matmul, shape: Shape, gpu: Gpu) -> Pipeline:
-    type = "f16" if matmul.dtype == "f16" else "bf16"
-    passes = {"bf16": 2, "f32": 3}.get(matmul.dtype, 1)
-    k_tile, lag = 64 if passes == 1 else 32, int(gpu.wgmma)
-    stage, converted = shape.rows * LINE_BYTES, (2 + lag) * shape.columns * LINE_BYTES
-    if not supports_cp_async(matmul):
-        route = "FETCHED"
-    elif matmul.dtype == type:
-        route, stage, converted = "COPIED", stage + shape.columns * LINE_BYTES, 0
-    else:
-        slots = ceil_div(shape.columns * k_tile // matmul.fragment, THREADS)
-        route, stage = "STAGED", stage + slots * THREADS * fragment_bytes(matmul)
-    fitting = (gpu.shared_bytes - converted) // stage - 1 - lag
-    ahead = min(fitting, MAX_AHEAD, max(ceil_div(matmul.dot.k, k_tile) - 1, 2))
-    stages = ahead + 1 + lag
-    k_tile_bytes = shape.columns * k_tile * matmul.row_bytes / matmul.dot.k
-    throttle = max(min(round(IN_FLIGHT / k_tile_bytes), ahead), 1)
-    return Pipeline(type, passes, route, stages, ahead, throttle, stages * stage + converted)
-
-
-def staging_floats(part: RowProgram, shape: Shape) -> int:
-    return len(part.find("dot")) * shape.rows * (shape.columns + 8)
+BLOCKS = ((128, 1, 2), (256, 1, 2), (256, 1, 1), (256, 2, 1))
+"""The kinds of block: its threads, its bands of columns, and how many share an SM."""
+LONE_WARPGROUP = (128, 1, 1)
+"""With few rows, it is too few warps to keep up with memory."""
 
 
 class Tiling(NamedTuple):
-    shapes: tuple[Shape, ...]  # of each part; their rows are the same
+    tiles: Tiles
     splits: tuple[int, ...]
-    row_tiles: int
-    blocks: int
     seconds: float
 
+    def blocks_per_row_tile(self, program: Program) -> int:
+        parts = zip(program.parts, self.tiles.columns, self.splits)
+        return sum(ceil_div(part.width, columns) * splits for part, columns, splits in parts)
 
-class _Tiler:
-    """Finds the tiling of one program. `tensor_cores` says whether it may round."""
 
-    def __init__(self, program: Program, tensor_cores: bool, gpu: Gpu) -> None:
-        self._program, self._tensor_cores, self._gpu = program, tensor_cores, gpu
-        measured = dict(gpu.tile_flops)
-        self._flops = {shape: measured.get(str(shape), x) for shape, x in TILE_FLOPS.items()}
-        self._choices = list(TILE_FLOPS if tensor_cores else EXACT_SHAPES)
+class Problem(NamedTuple):
+    """The rows of a matmul program: `period` for each of some matrices. If they are `grouped` by
+    expert, that is their mean."""
 
-    def tiling(self, period: int, matrices: int, form: str | None, grouped: bool) -> Tiling:
-        """The tiling for `period` rows of each matrix. Only the best shapes for decode and for
-        prefill compete, so that a program has two kernels at most; `form` may name another."""
-
-        def best(shapes: list[Shape], rows: int) -> tuple[Shape, Tiling]:
-            cuts = {shape: self._cut(shape, rows, matrices, grouped) for shape in shapes}
-            return min(cuts.items(), key=lambda item: item[1].seconds)
-
-        shapes = [shape for shape in self._choices if str(shape) == form]
-        if not shapes:
-            short = [shape for shape in self._choices if shape.rows <= DECODE_ROWS]
-            shapes = [
-                best(short or self._choices, DECODE_ROWS)[0],
-                best(self._choices, PREFILL_ROWS)[0],
-            ]
-        return best(shapes, period)[1]
-
-    def _cut(self, shape: Shape, period: int, matrices: int, grouped: bool) -> Tiling:
-        parts = self._program.parts
-        shapes = [self._narrowed(part, shape) for part in parts]
-        if not all(map(self._fits, parts, shapes)) and shape.rows > 64:
-            return self._cut(Shape(64, 128), period, matrices, grouped)
-        row_tiles, rows = ceil_div(period, shape.rows) * matrices, min(period, shape.rows)
-        tiles = [row_tiles * ceil_div(part.width, own.columns) for part, own in zip(parts, shapes)]
-        whole = list(map(self._seconds, parts, shapes))
-        sums = [len(part.find("dot")) * rows * own.columns for part, own in zip(parts, shapes)]
-
-        def with_blocks_of(seconds: float) -> Tiling:
-            splits = [min(math.ceil(own / seconds - 1e-9), MAX_SPLITS) for own in whole]
-            times = [
-                BLOCK_SECONDS
-                + own / count
-                + SECONDS_PER_SUM * size
-                + (count > 1) * (SPLIT_SECONDS + SECONDS_PER_SUM * size * (count + 1))
-                for own, count, size in zip(whole, splits, sums)
-            ]
-            counts = [count * own for count, own in zip(splits, tiles)]
-            mean = sum(count * time for count, time in zip(counts, times)) / sum(counts)
-            total = max(*times, mean * ceil_div(sum(counts), self._gpu.sm_count))
-            return Tiling(tuple(shapes), tuple(splits), row_tiles, sum(counts), total)
-
-        unsplit = with_blocks_of(max(whole))
-        if grouped or unsplit.blocks >= self._gpu.sm_count:
-            return unsplit
-        limits = {own / count for own in whole for count in range(1, MAX_SPLITS + 1)}
-        cuts = [cut for cut in map(with_blocks_of, sorted(limits)) if cut.blocks <= COUNTERS]
-        return min([unsplit, *cuts], key=lambda tiling: tiling.seconds)
-
-    def _narrowed(self, part: RowProgram, shape: Shape) -> Shape:
-        """No wider than the part, or than registers and shared memory allow."""
-        shape = Shape(shape.rows, min(shape.columns, max(power_above(part.width), 64)))
-        while not self._fits(part, shape) and shape.columns > (64 if self._tensor_cores else 32):
-            shape = Shape(shape.rows, shape.columns // 2)
-        return shape
-
-    def _fits(self, part: RowProgram, shape: Shape) -> bool:
-        matmuls = matmuls_of(self._program, part).values()
-        if 4 * staging_floats(part, shape) > self._gpu.shared_bytes:
-            return False
-        if len(matmuls) * max(shape.rows, 64) * shape.columns > MAX_SUMS:
-            return False
-        pipelines = (pipeline_of(matmul, shape, self._gpu) for matmul in matmuls)
-        return not self._tensor_cores or all(pipeline.ahead >= 2 for pipeline in pipelines)
-
-    def _seconds(self, part: RowProgram, shape: Shape) -> float:
-        """The time for one SM to compute a tile over all of K."""
-        seconds, area = 0.0, shape.rows * shape.columns
-        like = min(self._flops, key=lambda x: (abs(x.rows * x.columns - area), x != shape))
-        for matmul in matmuls_of(self._program, part).values():
-            work = 2 * area * matmul.dot.k * self._gpu.sm_count
-            if not self._tensor_cores:
-                seconds += work / EXACT_FLOPS + 2e-8 * matmul.dot.k
-                continue
-            pipeline = pipeline_of(matmul, shape, self._gpu)
-            seconds += work * min(pipeline.passes, 2) / self._flops[like]
-            if pipeline.route != "COPIED":
-                columns = max(shape.columns, THREADS // 2 * (matmul.dtype in FORMATS))
-                seconds += SECONDS_PER_WEIGHT * columns * matmul.dot.k / THREADS
-            if matmul.dtype == "f32":
-                seconds += F32_SECONDS_PER_K * matmul.dot.k
-        return seconds
+    period: int
+    matrices: int
+    grouped: bool
 
 
 @functools.lru_cache(1024)
 def tiling_of(
-    program: Program,
-    tensor_cores: bool,
-    gpu: Gpu,
-    period: int,
-    matrices: int,
-    form: str | None,
-    grouped: bool,
+    program: Program, tensor_cores: bool, gpu: Gpu, problem: Problem, form: str | None
 ) -> Tiling:
-    return _Tiler(program, tensor_cores, gpu).tiling(period, matrices, form, grouped)
+    """`form` may name a shape. A program that does not fit it gets the nearest that it does."""
+    choices = list(candidates(program, gpu) if tensor_cores else ())
+    choices = choices or list(_f32_candidates(program, gpu))
+    if form in TILE_FLOPS:
+        nearest = min(_distance(x, form) for x in choices)
+        choices = [x for x in choices if _distance(x, form) == nearest]
+    else:
+        enough = min((x.rows for x in choices if x.rows >= 2 * problem.period), default=math.inf)
+        choices = [x for x in choices if problem.period / 4 <= x.rows <= enough] or choices
+    tilings = (each for x in choices for each in tilings_with(program, gpu, problem, x))
+    return min(tilings, key=lambda tiling: tiling.seconds)
+
+
+def candidates(program: Program, gpu: Gpu) -> Iterator[Tiles]:
+    def fitting(rows: int, kinds: Iterable[tuple[int, int, int]]) -> Iterator[Tiles]:
+        for threads, bands, blocks_per_sm in kinds:
+            band = threads // 32 * WARP_COLUMNS
+            widened = [len(x.find("dot")) == 1 and x.width > band for x in program.parts]
+            columns = tuple(band * (bands if wide else 1) for wide in widened)
+            tiles = Tiles(True, rows, columns, threads, blocks_per_sm)
+            if (bands == 1 or any(widened)) and _fits(program, gpu, tiles):
+                yield tiles
+
+    for rows in TILE_ROWS:
+        yield from (usual := list(fitting(rows, BLOCKS)))
+        if rows > 32 or not usual:
+            yield from fitting(rows, [LONE_WARPGROUP])
+
+
+def _fits(program: Program, gpu: Gpu, tiles: Tiles) -> bool:
+    for part, columns in zip(program.parts, tiles.columns):
+        loops = [list(loop.values()) for loop in loops_of(program, part)]
+        raw_words = max(sum(stream_of(x.dtype).raw_words for x in loop) for loop in loops)
+        sums = tiles.sums(part, columns)
+        cramped = tiles.registers < 255 and sums + 4 * raw_words + 48 > tiles.registers
+        if sums > MAX_SUMS or cramped:
+            return False
+        rings = (rings_of(loop, tiles, columns, gpu).shared_bytes for loop in loops)
+        if max(4 * staging_floats(part, tiles.rows, columns), *rings) > tiles.budget(gpu):
+            return False
+    return True
+
+
+def _f32_candidates(program: Program, gpu: Gpu) -> Iterator[Tiles]:
+    def narrowed(part: RowProgram, rows: int, columns: int) -> int:
+        columns = min(columns, max(power_above(part.width), 64))
+        while columns > 32 and not (
+            4 * staging_floats(part, rows, columns) <= gpu.shared_bytes
+            and len(part.find("dot")) * rows * columns <= MAX_SUMS * THREADS
+        ):
+            columns //= 2
+        return columns
+
+    for rows, most in [(16, 128), (64, 64), (64, 128)]:
+        columns = tuple(narrowed(part, rows, most) for part in program.parts)
+        floats = map(staging_floats, program.parts, [rows] * len(columns), columns)
+        if 4 * max(floats) <= gpu.shared_bytes:
+            yield Tiles(False, rows, columns, THREADS, 1)
+
+
+def tilings_with(program: Program, gpu: Gpu, problem: Problem, tiles: Tiles) -> Iterator[Tiling]:
+    """Without split-K, and with each amount of it that may help. Splits make the parts' blocks
+    about equally long."""
+    period, _, grouped = problem
+    # Some experts get more rows than the mean: allow for two standard deviations.
+    row_tiles = ceil_div(period + grouped * math.isqrt(4 * period), tiles.rows)
+    works = [
+        _work(program, part, tiles, columns, problem, row_tiles)
+        for part, columns in zip(program.parts, tiles.columns)
+    ]
+    sizes = [gemm_cost.mainloop(work, 1, tiles.threads, gpu.sm_count) for work in works]
+    most = [min(work.k_iterations, MAX_SPLITS) for work in works]
+    may_split = not grouped and sum(work.tiles for work in works) < 2 * gpu.sm_count
+    limits = {size / n for size in sizes for n in range(1, MAX_SPLITS + 1) if may_split}
+    choices = (
+        tuple(min(math.ceil(x / limit - 1e-9), n) for x, n in zip(sizes, most))
+        for limit in [max(sizes), *sorted(limits, reverse=True)]
+    )
+    slowdown = _slowdown(tiles, gpu)
+    for splits in dict.fromkeys(choices):
+        if max(splits) == 1 or sum(n * x.tiles for n, x in zip(splits, works)) <= COUNTERS:
+            shape = tiles.threads, tiles.blocks_per_sm, gpu.sm_count
+            yield Tiling(tiles, splits, slowdown * gemm_cost.seconds(works, splits, *shape))
+
+
+def _work(
+    program: Program, part: RowProgram, tiles: Tiles, columns: int, problem: Problem, row_tiles: int
+) -> gemm_cost.Work:
+    matmuls, loops = matmuls_of(program, part).values(), loops_of(program, part)
+    streams = [(x.dot.k, stream_of(x.dtype)) for x, *_ in map(dict.values, loops)]
+    passes = [stream_of(x.dtype).passes if tiles.tensor_cores else F32_PASSES for x in matmuls]
+    return gemm_cost.Work(
+        tiles=problem.matrices * row_tiles * ceil_div(part.width, columns),
+        k_iterations=max(ceil_div(k, stream.k_tile) for k, stream in streams),
+        weights=sum(columns * x.dot.k for x in matmuls),
+        quantised=sum(columns * x.dot.k for x in matmuls if x.dtype in FORMATS),
+        products=sum(tiles.rows * columns * x.dot.k * n for x, n in zip(matmuls, passes)),
+        weight_bytes=sum(columns * x.row_bytes for x in matmuls),
+        reuse=row_tiles,
+        activation_bytes=sum(k / x.k_tile * x.slices * tiles.rows * LINE_BYTES for k, x in streams),
+        sums=len(matmuls) * min(problem.period, tiles.rows) * columns,
+    )
+
+
+def _distance(tiles: Tiles, shape: str) -> tuple[int, int]:
+    rows, columns = map(int, shape.split("x"))
+    return abs(tiles.rows - rows), abs(max(tiles.columns) - columns)
+
+
+def _slowdown(tiles: Tiles, gpu: Gpu) -> float:
+    """How much slower than an H100 this GPU was on the nearest shape, if it has been tuned."""
+    measured = {shape: flops for shape, flops in gpu.tile_flops if shape in TILE_FLOPS}
+    nearest = min(measured, key=lambda shape: _distance(tiles, shape), default=None)
+    return TILE_FLOPS[nearest] / measured[nearest] if nearest else 1

@@ -1,0 +1,5 @@
+"""Reading what the `launched` fixture has recorded."""
+
+
+def names(launched):
+    return [launch.code.name for launch in launched]

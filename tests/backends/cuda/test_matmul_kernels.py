@@ -1,0 +1,87 @@
+"""The matvec and GEMM kernels, at sizes where each path is chosen. They need a GPU."""
+
+import math
+
+import gguf
+import numpy as np
+import pytest
+
+import ggpy as gg
+from ggpy_cuda import CudaBackend
+from tests.backends.cuda.launches import names
+from tests.backends.test_matmul import WEIGHTS, limit
+from tests.graphs import Inputs, compile_on
+from tests.measures import nmse
+from tests.weights import FLOATS, random_weight
+
+QUANTISED = [dtype for dtype in WEIGHTS if dtype not in FLOATS]
+
+
+@pytest.mark.parametrize("shape", CudaBackend.tile_shapes)
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "q4_0", "q6_k"])
+def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(gpu, launched, dtype, shape):
+    inputs = Inputs()
+    w, ws = random_weight(inputs.rng, dtype, (300, 4096))
+    (x, xs), (bias, biases) = inputs(150, 4096), inputs(300)
+    plan = compile_on(gpu, gg.mul_mat(w, x) + bias, precision="fast", form=shape)
+    result = inputs.run(plan)
+    assert nmse(result, xs @ ws.T + biases) < limit("fast", dtype)
+    assert all((inputs.run(plan) == result).all() for _ in range(5))
+    assert names(launched) == ["gemm_prologue", "gemm"]
+    splits, (rows, columns) = launched[-1].arguments[-1], map(int, shape.split("x"))
+    if gpu.gpu.sm_count > 60:
+        assert splits > 1, "so few tiles must use split-K"
+    if dtype == "f16" and gpu.gpu.shared_bytes > 200 << 10:
+        assert launched[-1].blocks == (math.ceil(150 / rows) * math.ceil(300 / columns) * splits, 1)
+
+
+@pytest.mark.parametrize("rows", [5, 41, 200])
+@pytest.mark.parametrize("dtype", QUANTISED)
+def test_a_gemm_decodes_every_format_more_finely_than_8_bit_activations(gpu, launched, dtype, rows):
+    inputs = Inputs()
+    k = 2304 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.upper()]][0] > 32 else 2272
+    (gate, gates), (up, ups) = (random_weight(inputs.rng, dtype, (203, k)) for _ in range(2))
+    x, xs = inputs(rows, k)
+    plan = compile_on(gpu, gg.mul_mat(gate, x) - gg.mul_mat(up, x), precision="fast")
+    # Rounding a side to f16 costs 4e-8, and to bf16 3e-6. Q8 activations cost 3e-5.
+    assert nmse(inputs.run(plan), xs @ (gates - ups).T) < (1e-5 if dtype == "mxfp4" else 1e-6)
+    assert names(launched) == ["gemm_prologue", "gemm"]
+
+
+def test_quantised_weights_past_the_range_of_f16_stay_finite(gpu, launched):
+    inputs, kind = Inputs(), gguf.GGMLQuantizationType.Q8_0
+    blocks = gguf.quantize(inputs.rng.standard_normal((64, 256), np.float32) * 1e5, kind)
+    ws, (x, xs) = gguf.dequantize(blocks, kind), inputs(40, 256)
+    assert abs(ws).max() > np.finfo(np.float16).max
+    out = gg.mul_mat(gg.const(blocks, dtype="q8_0", shape=ws.shape), x)
+    assert nmse(inputs.run(compile_on(gpu, out, precision="fast")), xs @ ws.T) < 1e-11
+    assert names(launched) == ["gemm_prologue", "gemm"]
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0", "q3_k", "q5_k", "q6_k", "iq4_xs"])
+@pytest.mark.parametrize(("width", "k"), [(40_001, 512), (700, 11_008), (70, 57_344)])
+def test_a_matvec_streams_more_weights_than_shared_memory_holds(
+    gpu, launched, dtype, width, k, precision
+):
+    inputs = Inputs()
+    (w, ws), (x, xs) = random_weight(inputs.rng, dtype, (width, k)), inputs(1, k)
+    result = inputs.run(compile_on(gpu, gg.mul_mat(w, x), precision=precision))
+    assert nmse(result, xs @ ws.T) < max(limit(precision, dtype), k * 1e-15)
+    assert names(launched) == ["matvec"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("f16", "fast"), ("q4_0", "fast"), ("f32", "exact")]
+)
+def test_many_rows_are_grouped_by_their_expert(gpu, launched, dtype, precision):
+    inputs = Inputs()
+    (gate, gates), (up, ups) = (random_weight(inputs.rng, dtype, (7, 100, 192)) for _ in range(2))
+    x, xs = inputs(200, 1, 192)
+    choices = inputs.rng.choice(7, (200, 5), p=[0.7, 0, 0.1, 0.1, 0.098, 0.002, 0])
+    ids = inputs.of(choices.astype(np.int32))[:, 1:4]
+    out = gg.mul_mat_id(gate, x, ids) * gg.mul_mat_id(up, x, ids)
+    halves = [(w[choices[:, 1:4]] @ xs[..., None])[..., 0] for w in (gates, ups)]
+    result = inputs.run(compile_on(gpu, out, precision=precision))
+    assert nmse(result, halves[0] * halves[1]) < limit(precision, dtype)
+    assert names(launched) == ["group", "gemm_prologue", "gemm"]
