@@ -29,6 +29,7 @@ import gpu_rows
 import random_gguf
 from gpu_report import Result
 from gpu_rows import Row
+from model_shapes import MODELS
 
 from ggpy.system.files import replacing, write_text
 
@@ -139,14 +140,29 @@ def time_start(file: Future[Path], args: argparse.Namespace) -> Result:
     return found
 
 
+def waves(rows: list[Row], most: int, gigabytes: float) -> list[list[Row]]:
+    """Each row joins the first wave that has room for it."""
+    found: list[list[Row]] = []
+    for row in rows:
+        fitting = (
+            wave
+            for wave in found
+            if len(wave) < most and sum(x.gigabytes for x in [*wave, row]) <= gigabytes
+        )
+        if wave := next(fitting, None):
+            wave.append(row)
+        else:
+            found.append([row])
+    return found
+
+
 def measure(rows: list[Row], args: argparse.Namespace) -> Iterator[tuple[Row, Result]]:
     args.models.mkdir(parents=True, exist_ok=True)
     speeds = [row for row in rows if row.test != "start"]
     with ThreadPoolExecutor(2 * len(rows)) as pool:
         names = dict.fromkeys(row[:2] for row in rows)
         files = {name: pool.submit(model_file, args.models, *name) for name in names}
-        for first in range(0, len(speeds), args.jobs):
-            wave = speeds[first : first + args.jobs]
+        for wave in waves(speeds, args.jobs, args.memory):
             ready = list(pool.map(lambda row: warm_up(row, files[row[:2]], args), wave))
             wait(files.values())  # nothing else runs while a row is timed
             for row, (child, found) in zip(wave, ready):
@@ -175,10 +191,11 @@ def arguments() -> tuple[argparse.Namespace, list[Row]]:
     add = parser.add_argument
     add("-b", "--backend", default="cuda")
     add("--rows", default="", help="a regular expression for names like 'rwkv7-1.5b f16 tg128'")
-    add("--model", choices=random_gguf.MODELS, help="run the rows on this model instead")
-    add("--models", type=Path, default=Path("build/models"), help="keeps the files, 42 GB in all")
+    add("--model", choices=MODELS, help="run the rows on this model instead")
+    add("--models", type=Path, default=Path("build/models"), help="keeps the files, 120 GB in all")
     add("-r", "--repetitions", type=int, default=5)
-    add("-j", "--jobs", type=int, default=12, help="rows on the GPU at once; all take 70 GB")
+    add("-j", "--jobs", type=int, default=12, help="the most rows on the GPU at once")
+    add("--memory", type=float, default=76, help="the gigabytes that those may take together")
     add("--timeout", type=float, default=240, help="seconds for a row to warm up, or to be timed")
     add("--no-check", dest="check", action="store_false", help="skip the unfused exact run")
     add("--profile", action="store_true", help="add the time of each kind of span to the JSON")

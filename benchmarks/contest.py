@@ -25,7 +25,6 @@ def in_place(outputs: list[gg.Tensor], backend: str, **options: Any) -> Entrant:
     """A plan from states to states, so that a call copies nothing and waits for nothing."""
     states = [gg.state(np.broadcast_to(0.0, x.shape), x.dtype) for x in outputs]
     plan = gg.compile([], backend, updates=dict(zip(states, outputs)), fallback=False, **options)
-    print(plan.explain(), file=sys.stderr)
     corner = (0,) * states[0].ndim
     return Entrant(plan, lambda: states[0].read(corner), lambda: [x.read() for x in states])
 
@@ -37,8 +36,8 @@ def run(title: str, makers: dict[str, Callable[[], Entrant]], expected: list[np.
         try:
             entrant = make()
             _seconds(entrant, 3)
-            errors[name] = np.max(list(map(_nmse, entrant.results(), expected)))
-            calls[name] = int(SAMPLE_SECONDS / _seconds(entrant, 3)) + 1
+            errors[name] = np.max(list(map(nmse, entrant.results(), expected)))
+            calls[name] = _calls(entrant)
             entrants[name] = entrant
         except Exception:  # a peer that is missing or broken must not lose the others' figures
             print(f"{name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr)
@@ -53,6 +52,17 @@ def run(title: str, makers: dict[str, Callable[[], Entrant]], expected: list[np.
     return len(entrants) == len(makers) and all(error < 1e-3 for error in errors.values())
 
 
+def median_seconds(entrant: Entrant) -> float:
+    _seconds(entrant, 3)
+    calls = _calls(entrant)
+    return statistics.median(_seconds(entrant, calls) for _ in range(3))
+
+
+def _calls(entrant: Entrant) -> int:
+    """How many make a sample."""
+    return int(SAMPLE_SECONDS / _seconds(entrant, 3)) + 1
+
+
 def _seconds(entrant: Entrant, calls: int) -> float:
     entrant.wait()
     start = time.perf_counter()
@@ -62,6 +72,6 @@ def _seconds(entrant: Entrant, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _nmse(actual: np.ndarray, expected: np.ndarray) -> float:
+def nmse(actual: np.ndarray, expected: np.ndarray) -> float:
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     return np.square(actual - expected).sum() / np.square(expected).sum()

@@ -1,4 +1,4 @@
-"""The results of `compare_gpu.py` as a Markdown table and as a chart."""
+"""The results of the GPU benchmarks as Markdown tables and as charts."""
 
 import math
 from typing import Any
@@ -7,7 +7,8 @@ from xml.sax.saxutils import escape
 Result = dict[str, Any]
 
 _COLOURS = {"ggpy": "#0969da", "llama.cpp": "#afb8c1"}
-_LEFT, _BARS, _TOP, _PITCH = 210, 400, 56, 38
+_LINE_COLOURS = ["#1f2328", "#0969da", "#1a7f37", "#8250df", "#cf222e", "#bf8700", "#1b9aaa"]
+_LEFT, _BARS, _TOP, _PITCH = 290, 400, 56, 38
 
 
 def table(results: list[Result]) -> str:
@@ -37,7 +38,7 @@ def _cells(result: Result) -> list[str]:
         f"{speed:,.0f}",
         f"{peer:,.0f}" if peer else "",
         f"{speed / peer:.2f}" if peer else "",
-        f"{speed / result['limit_ts']:.0%}",
+        f"{speed / result['limit_ts']:.0%}" if result["limit_ts"] else "",
         f"{result['nmse']:.0e}" if result.get("nmse") is not None else "",
         f"{held / (result['file_bytes'] + result['pool_bytes']):.2f}" if alone else "",
     ]
@@ -65,7 +66,43 @@ def chart(results: list[Result]) -> str:
             _bar(_LEFT, top + 15, unit, _COLOURS["llama.cpp"]),
             _text(_LEFT + unit + 6, top + 26, f"{peer:,.0f}"),
         ]
-    size = f'width="{_LEFT + _BARS + 120}" height="{_TOP + len(shown) * _PITCH + 4}"'
+    return _svg(_LEFT + _BARS + 120, _TOP + len(shown) * _PITCH + 4, parts)
+
+
+def line_chart(title: str, unit: str, xs: list[int], lines: dict[str, list[float]]) -> str:
+    """Both axes are logarithmic."""
+    left, top, width, height = 50, 40, 560, 320
+    values = [y for line in lines.values() for y in line]
+    lowest, highest = math.floor(math.log2(min(values))), math.ceil(math.log2(max(values)))
+
+    def place(x: float, y: float) -> tuple[float, int]:
+        up = (math.log2(y) - lowest) / (highest - lowest)
+        return left + width * math.log2(x) / math.log2(max(2, *xs)), round(top + height * (1 - up))
+
+    parts = [
+        _text(12, 22, title, 'font-weight="bold"'),
+        _text(left + width + 24, top + height + 18, unit),
+    ]
+    for y in (2**power for power in range(lowest, highest + 1)):
+        _, level = place(1, y)
+        parts.append(f'<path d="M{left} {level}h{width}" stroke="#d8dee4"/>')
+        parts.append(_text(left - 8, level + 4, f"{y:,}", 'text-anchor="end"'))
+    for x in (2**power for power in range(max(xs).bit_length())):
+        parts.append(_text(place(x, 1)[0], top + height + 18, f"{x:,}", 'text-anchor="middle"'))
+    for at, ((name, line), colour) in enumerate(zip(lines.items(), _LINE_COLOURS)):
+        points = " ".join("{:.1f},{}".format(*place(x, y)) for x, y in zip(xs, line))
+        parts.append(
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        )
+        parts += [
+            _bar(left + 12, top + 8 + 18 * at, 13, colour),
+            _text(left + 30, top + 19 + 18 * at, name),
+        ]
+    return _svg(left + width + 60, top + height + 30, parts)
+
+
+def _svg(width: int, height: int, parts: list[str]) -> str:
+    size = f'width="{width}" height="{height}"'
     style = 'font-family="sans-serif" font-size="12" fill="#1f2328"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>'
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

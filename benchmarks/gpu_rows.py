@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import random_gguf
+from model_shapes import MODELS, Tensor
 
 from ggpy import State, llm
 from ggpy.runtime import discovery
@@ -21,8 +22,11 @@ from ggpy_tools.measure.models import Case, tokens_per_second
 TESTS = {
     "tg128": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
     "tg128x32": Case(n_prompt=0, n_gen=128, sequences=32, n_depth=0),
-    "tg32x32": Case(n_prompt=0, n_gen=32, sequences=32, n_depth=128),
+    **{f"tg32x{n}": Case(n_prompt=0, n_gen=32, sequences=n, n_depth=128) for n in (4, 8, 32, 128)},
+    "tg128@32768": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=32768),
     "pp512": Case(n_prompt=512, n_gen=0, sequences=1, n_depth=0),
+    "pp2048": Case(n_prompt=2048, n_gen=0, sequences=1, n_depth=0),
+    "pp2048@32768": Case(n_prompt=2048, n_gen=0, sequences=1, n_depth=32768),
     "generate128": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
 }
 CHECKED_STEPS = 4
@@ -40,10 +44,47 @@ class Row(NamedTuple):
     def name(self) -> str:
         return f"{self.model} {self.type} {self.test}"
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        _, body, head = random_gguf.FILE_TYPES[self.type]
+        return {x.name: x for x in MODELS[self.model].tensors(body, head)}
+
+    @property
+    def gigabytes(self) -> float:
+        """About what its process takes of the GPU: the weights, the caches and room to work."""
+        case = TESTS[self.test]
+        caches = 0.12 * case.sequences + 2.5e-4 * case.n_depth
+        return 1.5 + caches + sum(x.nbytes for x in self.tensors.values()) / 1e9
+
 
 _OURS_ALONE = [Row("rwkv7-1.5b", "f16", "generate128"), Row("rwkv7-1.5b", "f16", "start")]
 ROWS = {
     "cuda": [
+        Row("llama-8b", "q4_k_m", "tg128", 265),
+        Row("llama-8b", "q4_k_m", "tg32x4", 986),
+        Row("llama-8b", "q4_k_m", "tg32x8", 1872),
+        Row("llama-8b", "q4_k_m", "tg32x32", 3104),
+        Row("llama-8b", "q4_k_m", "tg32x128", 4940),
+        Row("llama-8b", "q4_k_m", "pp2048", 8992),
+        Row("llama-8b", "q4_k_m", "tg128@32768", 172),
+        Row("llama-8b", "q4_k_m", "pp2048@32768", 5797),
+        Row("llama-8b", "f16", "pp2048", 23757),
+        Row("llama-8b", "f16", "tg32x128", 7416),
+        Row("qwen35-27b", "q4_k_m", "tg128", 81),
+        Row("qwen35-27b", "q4_k_m", "tg32x4", 321),
+        Row("qwen35-27b", "q4_k_m", "tg32x8", 576),
+        Row("qwen35-27b", "q4_k_m", "tg32x32", 866),
+        Row("qwen35-27b", "q4_k_m", "pp2048", 2836),
+        Row("qwen35-35b-a3b", "q4_k_m", "tg128", 250),
+        Row("qwen35-35b-a3b", "q4_k_m", "tg32x4", 665),
+        Row("qwen35-35b-a3b", "q4_k_m", "tg32x32", 1346),
+        Row("qwen35-35b-a3b", "q4_k_m", "pp2048", 10788),
+        Row("qwen35-35b-a3b", "q4_k_m", "tg128@32768", 229),
+        Row("qwen35-35b-a3b", "q4_k_m", "pp2048@32768", 8428),
+        Row("kimi-linear-48b-a3b", "q4_k_m", "tg128", 240),
+        Row("kimi-linear-48b-a3b", "q4_k_m", "tg32x8", 760),
+        Row("kimi-linear-48b-a3b", "q4_k_m", "pp2048", 10528),
+        Row("kimi-linear-48b-a3b", "q4_k_m", "pp2048@32768", 4794),
         Row("rwkv7-1.5b", "f16", "tg128", 282),
         Row("rwkv7-1.5b", "q8_0", "tg128", 283),
         Row("rwkv7-1.5b", "q4_0", "tg128", 289),
@@ -59,6 +100,13 @@ ROWS = {
         *_OURS_ALONE,
     ],
     "vulkan": [
+        Row("llama-8b", "q4_k_m", "tg128", 218),
+        Row("llama-8b", "q4_k_m", "tg32x4", 500),
+        Row("llama-8b", "q4_k_m", "tg32x32", 1790),
+        Row("llama-8b", "q4_k_m", "pp2048", 12340),
+        Row("qwen35-35b-a3b", "q4_k_m", "tg128", 190),
+        Row("qwen35-35b-a3b", "q4_k_m", "tg32x4", 359),
+        Row("qwen35-35b-a3b", "q4_k_m", "pp2048", 8441),
         Row("rwkv7-1.5b", "f16", "tg128", 192),
         Row("rwkv7-1.5b", "q8_0", "tg128", 209),
         Row("rwkv7-1.5b", "q4_0", "tg128", 219),
@@ -68,10 +116,12 @@ ROWS = {
 }
 
 
-def limit(row: Row, state_bytes: int, bandwidth: float, flops: float) -> float:
-    """Tokens a second, if a step only read its weights and rewrote its states, or multiplied."""
-    case, types = TESTS[row.test], random_gguf.FILE_TYPES[row.type][1:]
-    tensors = {x.name: x for x in random_gguf.MODELS[row.model].tensors(*types)}
+def limit(row: Row, state_bytes: int, bandwidth: float, flops: float) -> float | None:
+    """Tokens a second, if a step only read its weights and rewrote its states, or multiplied. It is
+    not known where experts or a long cache take much of the time."""
+    case, tensors = TESTS[row.test], row.tensors
+    if case.n_depth > 128 or any("_exps" in name for name in tensors):
+        return None
     embedding = tensors.pop("token_embd.weight")
     head = tensors.pop("output.weight", embedding)
     tokens = case.n_prompt or case.sequences
@@ -102,11 +152,10 @@ def speed(model: llm.Model, row: Row) -> float:
 
 
 def timed(model: llm.Model, row: Row, repetitions: int, profile: bool) -> dict[str, Any]:
-    end = time.perf_counter() + WARM_SECONDS
-    while time.perf_counter() < end:
+    case, end = TESTS[row.test], time.perf_counter() + WARM_SECONDS
+    while time.perf_counter() < end and case.n_depth <= 128:  # reaching a depth is warm-up enough
         speed(model, row)
     samples = [speed(model, row) for _ in range(repetitions)]
-    case = TESTS[row.test]
     plan = model.plan(case.n_prompt or 1, case.sequences)
     states = {x for each in plan.steps for x in each.span.inputs if isinstance(x, State)}
     result = {

@@ -1,0 +1,122 @@
+#!/usr/bin/env python3
+"""Time single CUDA kernels beside torch's F16 ones: matmuls over 1 to 2,048 rows, and attention.
+
+    compare_kernels.py --svg matmul.svg
+    compare_kernels.py --types q4_k --rows 1 8 64 --heads --mma-sync
+
+Everything stays on the device. Needs torch.
+"""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import contest
+import gguf
+import gpu_report
+import numpy as np
+import random_gguf
+import torch
+from contest import Entrant
+from model_shapes import matrix
+
+import ggpy as gg
+from ggpy.runtime import discovery
+from ggpy.system.files import write_text
+
+WIDTH, K = 14336, 4096
+MATRICES = 4
+"""Together they outgrow the L2 cache in every type."""
+CHECKED = 64
+TYPES = ["f16", "q8_0", "q6_k", "q4_k", "iq4_xs", "mxfp4"]
+ROWS = [1, 2, 3, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 128, 256, 512, 1024, 2048]
+TOKENS = 8192
+
+
+def by_torch(function: Callable[..., Any], *arrays: torch.Tensor) -> float:
+    return contest.median_seconds(Entrant(lambda: function(*arrays), torch.cuda.synchronize, list))
+
+
+def torch_matmuls(rows: list[int]) -> list[float]:
+    weights = torch.randn(MATRICES, WIDTH, K, device="cuda", dtype=torch.float16).unbind()
+    inputs = (torch.randn(count, K, device="cuda", dtype=torch.float16) for count in rows)
+    return [by_torch(lambda x: [x @ w.T for w in weights], x) / MATRICES for x in inputs]
+
+
+def matmuls(dtype: str, rows: list[int]) -> list[float]:
+    """Each is checked on its first columns."""
+    rng = np.random.default_rng(0)
+    tensor = matrix("w", WIDTH, K, gguf.GGMLQuantizationType[dtype.upper()])
+    blocks = random_gguf.random_data(tensor, rng).reshape(WIDTH, -1)
+    stored = blocks.view(np.float16) if dtype == "f16" else blocks
+    weights = [gg.const(stored, dtype=dtype, shape=(WIDTH, K)) for _ in range(MATRICES)]
+    values, times = gguf.dequantize(blocks[:CHECKED], tensor.type).astype(np.float64), []
+    for count in rows:
+        x = rng.standard_normal((count, K), np.float32)
+        on_device = gg.state(x)
+        entrant = contest.in_place([gg.mul_mat(w, on_device) for w in weights], "cuda", fuse=False)
+        entrant.call()
+        check(f"{dtype} with {count} rows", entrant.results()[0][:, :CHECKED], x @ values.T)
+        times.append(contest.median_seconds(entrant) / MATRICES)
+    return times
+
+
+def attention(size: int) -> tuple[float, float]:
+    """Causal, with four heads for each of the cache's."""
+    rng, heads = np.random.default_rng(0), K // size
+    q = rng.standard_normal((1, heads, TOKENS, size), np.float32)
+    k, v = rng.standard_normal((2, 1, heads // 4, TOKENS, size), np.float32).astype(np.float16)
+    positions = gg.const(np.arange(TOKENS)[None])
+    out = gg.flash_attn_ext(gg.state(q), gg.state(k), gg.state(v), positions=positions)
+    ours = contest.in_place([out], "cuda")
+
+    def sdpa(*arrays: torch.Tensor) -> torch.Tensor:
+        function = torch.nn.functional.scaled_dot_product_attention
+        return function(*arrays, is_causal=True, enable_gqa=True)
+
+    arrays = [torch.from_numpy(x).cuda().half() for x in (q, k, v)]
+    times = contest.median_seconds(ours), by_torch(sdpa, *arrays)
+    expected = sdpa(*arrays).transpose(1, 2)[0, -CHECKED:].cpu().numpy()
+    check(f"attention with heads of {size}", ours.results()[0][0, -CHECKED:], expected)
+    return times
+
+
+def check(name: str, actual: np.ndarray, expected: np.ndarray) -> None:
+    if not (error := contest.nmse(actual, expected)) < 1e-3:
+        sys.exit(f"{name}: the NMSE is {error:.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--types", nargs="*", default=TYPES, choices=TYPES)
+    parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
+    parser.add_argument("--heads", nargs="*", type=int, default=[64, 128, 256], help="their sizes")
+    parser.add_argument("--mma-sync", action="store_true", help="as on a GPU without wgmma and TMA")
+    parser.add_argument("--svg", type=Path)
+    args = parser.parse_args()
+    device = discovery.backend("cuda")
+    if args.mma_sync:
+        device.gpu = dataclasses.replace(device.gpu, wgmma=False)
+
+    times = {"torch f16": torch_matmuls(args.rows)}
+    times |= {dtype: matmuls(dtype, args.rows) for dtype in args.types}
+    print(f"| Rows | {' | '.join(times)} |\n|{'--:|' * (1 + len(times))}")
+    for count, *own in zip(args.rows, *times.values()):
+        print(f"| {count:,} | {' | '.join(f'{1e6 * x:.1f}' for x in own)} |")
+    if args.svg:
+        title = f"Microseconds for a matmul of {WIDTH:,} by {K:,}, on {device.description}"
+        micros = {name: [1e6 * x for x in own] for name, own in times.items()}
+        write_text(args.svg, gpu_report.line_chart(title, "rows", args.rows, micros))
+
+    print("\n| Heads of | ggpy | torch | TFLOP/s |\n|--:|--:|--:|--:|")
+    for size in args.heads:
+        ours, theirs = attention(size)
+        rate = 2 * TOKENS**2 * K / ours / 1e12
+        print(f"| {size} | {1e6 * ours:,.0f} | {1e6 * theirs:,.0f} | {rate:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
