@@ -28,6 +28,11 @@ class DecoderSource(NamedTuple):
     scales: list[str]
     biases: list[str]
 
+    @property
+    def operations(self) -> int:
+        """About how many it takes to make a group's words. Each operator has its brackets."""
+        return sum(word.count("(") + 6 * word.count("look_up") for word in self.words)
+
 
 def _operator(symbol: str, swapped: bool = False) -> Callable[["_Text", "_Text | float"], "_Text"]:
     def apply(self: "_Text", other: "_Text | float") -> "_Text":

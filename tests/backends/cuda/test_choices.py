@@ -107,3 +107,14 @@ def test_a_gpu_with_little_shared_memory_still_gets_large_tiles_for_a_prefill(dt
     *_, gemm = matmul_launches(gg.Span((*out.inputs, out), (out,)), ADA)
     assert gemm.blocks[0] <= 2048 * 4096 // (64 * 64)
     assert gemm.code.shared_bytes <= ADA.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "kernel"),
+    [("q4_k", 14336, "matvec"), ("q8_0", 14336, "matvec"), ("q6_k", 1024, "matvec")]
+    + [(dtype, 14336, "gemm") for dtype in ("q6_k", "iq4_xs", "mxfp4")],
+)
+def test_two_rows_take_the_gemm_if_decoding_twice_would_cost_more(dtype, width, kernel):
+    w = gg.const(np.zeros(nbytes((width, 4096), dtype), np.uint8), dtype=dtype, shape=(width, 4096))
+    span = gg.Span.unfused([gg.mul_mat(w, gg.input("x", (2, 4096)))], gg.Options())
+    assert matmul_launches(span, HOPPER)[-1].code.name == kernel

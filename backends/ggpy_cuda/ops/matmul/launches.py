@@ -1,9 +1,11 @@
 """Chooses between the matvec kernel and the GEMM for a matmul program, and sizes the launches."""
 
 from ggpy import Span, Tensor
-from ggpy.codegen.gpu.matmul import ExpertRouting
+from ggpy.codegen.gpu.matmul import ExpertRouting, matmuls_of
+from ggpy.codegen.gpu.quant_source import decoder_source
 from ggpy.codegen.ir.lower import Lowered, lower
-from ggpy.codegen.ir.program import PERIOD, ROWS
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
 from ggpy_cuda.ops.matmul.gemm import gemm_kernels
@@ -13,6 +15,7 @@ from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
 
 FEW_ROWS = 2
 """Up to this many rows for each matrix, a matvec for each row is faster than a GEMM."""
+CHEAP_OPERATIONS, MOST_COSTLY_WEIGHTS = 48, 32e6
 MAX_CONCURRENT_ROWS = 16
 """A matvec divides the SMs among up to this many rows."""
 MAX_EXPERTS = 8192
@@ -22,14 +25,26 @@ def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered, fast = lower(span), span.options.precision == "fast"
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
     routing = _routing(span)
-    if period <= FEW_ROWS and routing is None:
+    tensor_cores = fast and gpu.architecture >= 80 and gpu.weights_fit_f16
+    most = 1 if tensor_cores and _slow_to_decode(lowered.program) else FEW_ROWS
+    if period <= most and routing is None:
         concurrent_rows = min(power_above(rows), MAX_CONCURRENT_ROWS)
         code, blocks, scratch = matvec_kernel(lowered.program, fast, gpu, concurrent_rows)
         if code.shared_bytes <= gpu.shared_bytes:
             launch = program_launch(code, lowered, blocks * rows, scratch=scratch * rows)
             return [launch._replace(reads_once=True)]
-    tensor_cores = fast and gpu.architecture >= 80 and gpu.weights_fit_f16
     return _gemm_launches(lowered, tensor_cores, gpu, span.options.form, routing)
+
+
+def _slow_to_decode(program: Program) -> bool:
+    """Whether decoding the weights again for a second row costs more than a GEMM's extra kernel."""
+    costly = (
+        part.width * x.dot.k
+        for part in program.parts
+        for x in matmuls_of(program, part).values()
+        if x.dtype in FORMATS and decoder_source(x.dtype).operations > CHEAP_OPERATIONS
+    )
+    return sum(costly) > MOST_COSTLY_WEIGHTS
 
 
 def _routing(span: Span) -> ExpertRouting | None:
