@@ -65,7 +65,7 @@ def ops(
     if not verify:
         options.refuse_flags(command, "a matrix without --verify", "jobs")
     foreign = [(merging.read_columns(path), path) for path in files or []]
-    cases = selection.chosen_cases(names, "test", only, None, not no_fuse)
+    cases = selection.chosen_cases(names, "test" if verify else "base", only, None, not no_fuse)
     columns, failed = _columns(names, cases, verify, not no_fuse, jobs)
     if only:
         asked = {case.subject.name for case in cases}

@@ -35,9 +35,14 @@ def subjects(*backends: gg.Backend | type[gg.Backend]) -> list[Subject]:
     return [*(OPS[name] for name in sorted(OPS)), *named]
 
 
-@functools.cache
 def cases_of(subject: Subject) -> Sequence[Case]:
     """The cases that test an op or a pattern."""
+    return base_cases_of(subject)
+
+
+@functools.cache
+def base_cases_of(subject: Subject) -> Sequence[Case]:
+    """Its cases of types, views, values and parameters, which are small and quick to list."""
     return _unique([*_derived(subject), *_listed()[subject]])
 
 
@@ -45,13 +50,13 @@ def cases_of(subject: Subject) -> Sequence[Case]:
 def speed_cases_of(subject: Subject) -> Sequence[Case]:
     """The cases that time it, at the sizes of real models; failing those, its largest."""
     listed = [case for case in speed.cases() if case.subject is subject]
-    if listed or not cases_of(subject):
+    if listed or not base_cases_of(subject):
         return _unique(listed)
     if isinstance(subject, Template):
-        return _unique(speed.enlarged(cases_of(subject)[0]))
+        return _unique(speed.enlarged(base_cases_of(subject)[0]))
     if derived := [case for case in _derived(subject) if not case.pattern and speed.is_flat(case)]:
         return _unique(speed.enlarged(derived[0]))
-    return (max(cases_of(subject), key=speed.elements),)
+    return (max(base_cases_of(subject), key=speed.elements),)
 
 
 def _derived(subject: Subject) -> Iterator[Case]:

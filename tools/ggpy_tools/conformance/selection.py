@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import ggpy as gg
 from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
-from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
+from ggpy_tools.conformance.catalogue import base_cases_of, cases_of, speed_cases_of, subjects
 from ggpy_tools.conformance.random_graphs import random_case
 from ggpy_tools.conformance.result import Result
 from ggpy_tools.conformance.support import Claims
@@ -17,7 +17,8 @@ from ggpy_tools.conformance.workers import Settings, Workers
 def chosen_cases(
     backends: Iterable[str], mode: str, ops: str | None, params: str | None, fuse: bool
 ) -> list[Case]:
-    listed = speed_cases_of if mode == "perf" else cases_of
+    """`mode` is one of `test-ops`, or "base" for the base cases alone."""
+    listed = {"perf": speed_cases_of, "base": base_cases_of}.get(mode, cases_of)
     cases = [case for subject in subjects(*map(class_of, backends)) for case in listed(subject)]
     if ops is not None:
         picked = {case for item in _split(ops) for case in _named(item, cases)}

@@ -7,7 +7,7 @@ import ggpy as gg
 from ggpy.fusion.pattern import Pattern
 from ggpy.graph.walk import topological
 from ggpy_tools.conformance.case import Case, Graph
-from ggpy_tools.conformance.catalogue import cases_of
+from ggpy_tools.conformance.catalogue import base_cases_of
 from ggpy_tools.conformance.standins import Planner
 
 
@@ -63,7 +63,7 @@ class Claims:
 
     def never_fires(self, pattern: Pattern) -> bool:
         """Whether the pattern is declared, and yet every one of its cases is refused."""
-        wanted = (case for case in cases_of(pattern) if not case.near_miss)
+        wanted = (case for case in base_cases_of(pattern) if not case.near_miss)
         return pattern in self._patterns and not any(self(case).supported for case in wanted)
 
     def fallbacks(self, plan: gg.Plan) -> list[tuple[str, str]]:
@@ -92,7 +92,7 @@ class Claims:
     def _for_any_real_case(self, empty: Case) -> Claim:
         """A case with nothing to compute is no sign of support by itself."""
         refused = Claim(True)
-        for case in cases_of(empty.subject):
+        for case in base_cases_of(empty.subject):
             if _computes(case, case.build()) and (refused := self(case)).supported:
                 return Claim(True)
         return refused
