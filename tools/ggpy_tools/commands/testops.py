@@ -16,6 +16,7 @@ class Mode(enum.StrEnum):
     TEST = "test"
     PERF = "perf"
     SUPPORT = "support"
+    MUTANTS = "mutants"
 
 
 class Output(enum.StrEnum):
@@ -26,9 +27,9 @@ class Output(enum.StrEnum):
 
 def test_ops(
     command: typer.Context,
-    mode: Annotated[Mode, Argument(help="Compare with the reference, time, or only ask.")] = (
-        Mode.TEST
-    ),
+    mode: Annotated[
+        Mode, Argument(help="Compare with the reference, time, only ask, or test the suite itself.")
+    ] = Mode.TEST,
     backend: Annotated[
         str | None, Option("-b", "--backend", help="By default, all here but the reference.")
     ] = None,
@@ -53,6 +54,10 @@ def test_ops(
     from ggpy_tools.conformance import reports, selection
     from ggpy_tools.conformance.workers import Settings
 
+    if mode is Mode.MUTANTS:
+        used = ("mode", "ops", "params", "seed", "jobs")
+        options.refuse_flags(command, "mutants", *(x for x in command.params if x not in used))
+        return _mutants(ops, params, seed, jobs)
     running = ("seed", "jobs", "threads", "timeout")
     if list_ops:
         options.refuse_flags(command, "--list-ops", "output", *running)
@@ -79,6 +84,15 @@ def test_ops(
             failed |= result.failed
         report.finish()
     if failed:
+        raise typer.Exit(1)
+
+
+def _mutants(ops: str | None, faults: str | None, seed: int, jobs: int) -> None:
+    from ggpy_tools.conformance import selection
+    from ggpy_tools.conformance.mutants import hunt, report
+
+    wanted = selection.regex("--params", faults or "")
+    if not report.report(hunt.verdicts(selection.chosen_ops(ops), wanted, seed, jobs)):
         raise typer.Exit(1)
 
 

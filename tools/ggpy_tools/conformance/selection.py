@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import ggpy as gg
+from ggpy.graph.op import OPS
 from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import base_cases_of, cases_of, speed_cases_of, subjects
@@ -24,12 +25,22 @@ def chosen_cases(
         picked = {case for item in _split(ops) for case in _named(item, cases)}
         cases = [case for case in cases if case in picked]
     if params is not None:
-        wanted = _regex("--params", params)
+        wanted = regex("--params", params)
         cases = [case for case in cases if wanted.search(case.params)]
     cases = [case for case in cases if fuse or not case.pattern]
     if not cases:
         raise gg.Error("the options leave no case; `ggpy test-ops support` lists all")
     return cases
+
+
+def chosen_ops(ops: str | None) -> list[str]:
+    """The names of the ops that `--ops` matches, or of all."""
+    names = set(OPS) if ops is None else set()
+    for item in _split(ops or ""):
+        if not (found := set(filter(regex("--ops", item, re.IGNORECASE).fullmatch, OPS))):
+            raise gg.Error(f"{item!r} is no op; see `ggpy test-ops --list-ops`")
+        names |= found
+    return sorted(names)
 
 
 def random_cases(count: int, ops: str | None, params: str | None) -> list[Case]:
@@ -73,14 +84,14 @@ def _split(items: str) -> list[str]:
 def _named(item: str, cases: list[Case]) -> list[Case]:
     found = [case for case in cases if item == case.name]
     if not found and "=" not in item:
-        wanted = _regex("--ops", item, re.IGNORECASE)
+        wanted = regex("--ops", item, re.IGNORECASE)
         found = [case for case in cases if wanted.fullmatch(case.subject.name)]
     if not found:
         raise gg.Error(f"{item!r} is no op, pattern or case; see `ggpy test-ops --list-ops`")
     return found
 
 
-def _regex(flag: str, text: str, flags: int = 0) -> re.Pattern[str]:
+def regex(flag: str, text: str, flags: int = 0) -> re.Pattern[str]:
     try:
         return re.compile(text, flags)
     except re.error as error:
