@@ -7,7 +7,7 @@ from functools import partial
 import ggpy as gg
 from ggpy.codegen.ir.lower import lowers_to
 from ggpy.codegen.ir.program import Form
-from ggpy.fusion.registry import Condition
+from ggpy.fusion.registry import Condition, Thresholds
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.attention import EXTENDED
 from ggpy.graph.ops.recurrence import RULES
@@ -19,23 +19,27 @@ from ggpy_cpu.runtime.launch import Launcher
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
 
 
-def _kernel(launcher: Launcher, *when: Condition, general: bool = False) -> gg.Kernel:
+def _kernel(launcher: Launcher, thresholds: Thresholds | None = None) -> gg.Kernel:
     """Code is generated when a plan is recorded, as only the backend knows its target."""
-    return gg.Kernel(lambda span: launcher, when, general)
+    return gg.Kernel(lambda span: launcher, thresholds=thresholds or {})
 
 
-def _template(launcher: Launcher, form: Form, *when: Condition) -> gg.Kernel:
-    return _kernel(launcher, lowers_to(form), *when, general=True)
+def _template(
+    launcher: Launcher, thresholds: Thresholds, form: Form, *when: Condition
+) -> gg.Kernel:
+    return replace(_kernel(launcher, thresholds), when=(lowers_to(form), *when), general=True)
 
 
 def _form(name: str, generator: Generator, cost: Callable[[gg.Span], float]) -> gg.Kernel:
-    launcher = partial(recurrence.launch, generator)
-    kernel = _template(launcher, Form.RECURRENCE, recurrence.plain_inner_matmuls)
+    launcher, when = partial(recurrence.launch, generator), recurrence.plain_inner_matmuls
+    kernel = _template(launcher, recurrence.THRESHOLDS, Form.RECURRENCE, when)
     return replace(kernel, cost=cost, form=name)
 
 
-row_kernel = _template(rows.launch, Form.ROWS)
-matmul_kernel = _template(matmul.launch, Form.MATMUL, matmul.whole_quantised_rows)
+row_kernel = _template(rows.launch, rows.THRESHOLDS, Form.ROWS)
+matmul_kernel = _template(
+    matmul.launch, matmul.THRESHOLDS, Form.MATMUL, matmul.whole_quantised_rows
+)
 recurrence_kernel = _form("recurrent", recurrent, recurrence.recurrent_seconds)
 chunked_kernel = _form("chunked", chunked, recurrence.chunked_seconds)
 
@@ -44,11 +48,11 @@ registry.runs(*ops_of(Kind.ELEMENTWISE, Kind.ROW, Kind.GATHER, Kind.SCATTER), ke
 registry.runs(*ops_of(Kind.MATMUL), kernel=matmul_kernel)
 registry.runs(*RULES, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
-registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
+registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch, attention.THRESHOLDS))
 registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
-registry.runs(gg.rwkv_wkv4, kernel=_kernel(wkv4.launch))
+registry.runs(gg.rwkv_wkv4, kernel=_kernel(wkv4.launch, wkv4.THRESHOLDS))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
-registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri))
+registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri, scans.SOLVE_THRESHOLDS))
 registry.runs(gg.argsort, gg.top_k, kernel=_kernel(sorting.launch))
 registry.fuses(*NAMED, row_program, kernel=row_kernel)
 registry.fuses(matmul_program, kernel=matmul_kernel)

@@ -4,6 +4,7 @@ A reference takes the node, then its inputs' arrays and its parameters.
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ from ggpy.graph.ops.windows import LOWEST, Window
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 REFERENCES: dict[AnyOp, Callable[..., Any]] = {}
+SCORES = 1 << 20
+"""About how many attention scores are held at once."""
 
 
 def reference(op: AnyOp) -> Callable[[Function], Function]:
@@ -177,9 +180,10 @@ def argmax(node: Tensor, x: ndarray) -> ndarray:
 
 @reference(gg.group_norm)
 def group_norm(node: Tensor, x: ndarray, per_group: int, eps: float) -> ndarray:
-    groups = np.split(x, range(per_group, x.shape[-3], per_group), -3)
-    rows = [norm(node, group.reshape(*x.shape[:-3], -1), eps) for group in groups]
-    return np.concatenate(rows, -1).reshape(x.shape)
+    whole, cells = x.shape[-3] // per_group * per_group, x.shape[-2] * x.shape[-1]
+    parts = [part for part in np.split(x, [whole], -3) if part.size]
+    groups = (y.reshape(*x.shape[:-3], -1, min(per_group, y.shape[-3]) * cells) for y in parts)
+    return np.concatenate([norm(node, g, eps).reshape(y.shape) for g, y in zip(groups, parts)], -3)
 
 
 def _slopes(heads: int, max_bias: float) -> ndarray:
@@ -243,8 +247,11 @@ def mul_mat(node: Tensor, w: ndarray, x: ndarray) -> ndarray:
 @reference(gg.mul_mat_id)
 def mul_mat_id(node: Tensor, experts: ndarray, x: ndarray, ids: ndarray) -> ndarray:
     out, ids = np.zeros(node.shape), ids.clip(0, len(experts) - 1)
-    for expert in np.unique(ids):
-        out[ids == expert] = wide(x[ids == expert]) @ wide(experts[expert]).T
+    order = np.argsort(ids, None, kind="stable")
+    used, starts = np.unique(ids.ravel()[order], return_index=True)
+    for expert, rows in zip(used, np.split(order, starts[1:])):
+        at = np.unravel_index(rows, ids.shape)
+        out[at] = wide(x[at]) @ wide(experts[expert]).T
     return out
 
 
@@ -272,26 +279,44 @@ def flash_attn_ext(
     softcap: float = 0.0,
     sinks: ndarray | None = None,
 ) -> ndarray:
-    out = np.zeros(node.shape)
-    group = q.shape[1] // k.shape[1]
-    for sequence, token in np.ndindex(node.shape[:2]):
-        slot = sequence if slots is None else slots[sequence].clip(0, len(k) - 1)
-        seen = np.arange(k.shape[2] if lengths is None else lengths[sequence].clip(0, k.shape[2]))
-        if positions is not None:
-            seen = seen[seen <= positions[sequence, token]]
-        keys, values = (wide(x[slot][:, : len(seen)]).repeat(group, 0) for x in (k, v))
-        scores = np.einsum("hkd,hd->hk", keys, wide(q[sequence, :, token])) * scale
+    (sequences, heads, tokens, _), (_, kv_heads, keys, _) = q.shape, k.shape
+    out, places = np.zeros(node.shape), np.arange(keys)
+    together = max(SCORES // (heads * keys), 1)  # tokens, and then sequences
+    step = max(together // tokens, 1)
+    for first, start in product(range(0, sequences, step), range(0, tokens, together)):
+        own, now = slice(first, first + step), slice(start, start + together)
+        slot = own if slots is None else slots[own].clip(0, len(k) - 1)
+        queries, values = wide(q[own, :, now]), wide(v[slot])
+        shape = (*queries.shape[:-1], keys)
+        grouped = (len(queries), kv_heads, -1)  # the queries that share a key head
+        scores = (queries.reshape(*grouped, q.shape[-1]) @ wide(k[slot]).mT).reshape(shape) * scale
         if softcap:
             scores = softcap * np.tanh(scores / softcap)
+        seen = np.ones(shape, bool)
         if mask is not None:
-            added = wide(mask[sequence, :, token, : len(seen)])
-            scores = np.where(added == -np.inf, added, scores + added)
-            values[added == -np.inf] = 0
-        if sinks is not None:
-            scores = np.column_stack([scores, wide(sinks)])
-            values = np.pad(values, ((0, 0), (0, 1), (0, 0)))
-        top = scores.max(-1, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - np.where(top == -np.inf, 0, top))
-        total = weights.sum(-1, keepdims=True)
-        out[sequence, token] = np.einsum("hk,hkd->hd", weights / np.where(total, total, 1), values)
+            added = wide(mask[own, :, now])
+            scores, seen = scores + added, added != -np.inf
+        if lengths is not None:
+            seen &= places < lengths[own, None, None, None]
+        if positions is not None:
+            seen &= places <= positions[own, None, now, None]
+        scores = np.where(seen, scores, -np.inf)
+        sink = -np.inf if sinks is None else wide(sinks)[:, None, None]
+        top = np.maximum(scores.max(-1, keepdims=True), sink)
+        top = np.where(top == -np.inf, 0, top)
+        weights = np.exp(scores - top)
+        total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
+        weights = (weights / np.where(total, total, 1)).reshape(*grouped, keys)
+        mixed = _mixed(weights, seen.reshape(weights.shape), values)
+        out[own, now] = mixed.reshape(*shape[:-1], -1).swapaxes(1, 2)
     return out
+
+
+def _mixed(weights: ndarray, seen: ndarray, values: ndarray) -> ndarray:
+    """`weights @ values`, where a value that is not finite reaches only the queries that see it."""
+    finite = np.isfinite(values)
+    mixed = weights @ np.where(finite, values, 0)
+    for key in np.flatnonzero(~finite.all((0, 1, 3))):
+        wild = np.where(finite[:, :, key], 0, values[:, :, key])[:, :, None]
+        mixed += np.where(seen[..., key, None], weights[..., key, None] * wild, 0)
+    return mixed

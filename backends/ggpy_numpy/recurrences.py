@@ -22,32 +22,36 @@ def _recur(
     slots: ndarray | None = None,
     lengths: ndarray | None = None,
 ) -> Results:
-    """Apply `advance(state, *vectors) -> (out, state)` to each token of each sequence.
+    """Apply `advance(state, *vectors) -> (out, state)` to each token, for all sequences at once.
 
-    It gets each vector as `[heads, 1, size]`, a row for each head.
+    It gets each vector as `[sequences, heads, 1, size]`, a row for each head.
     """
     sequences, tokens, *each = node.shape
     out, state = np.zeros(node.shape), state.astype(np.float64)
-    for sequence in range(sequences):
-        slot = sequence if slots is None else slots[sequence].clip(0, len(state) - 1)
-        for token in range(tokens if lengths is None else min(lengths[sequence], tokens)):
-            now = [wide(x[sequence, token])[:, None] for x in vectors]
-            result, state[slot] = advance(state[slot], *now)
-            out[sequence, token] = result.reshape(each)
+    rows = np.arange(sequences) if slots is None else slots.clip(0, len(state) - 1)
+    ends = np.full(sequences, tokens) if lengths is None else lengths.clip(0, tokens)
+    start = 0
+    for end in np.unique(ends):
+        going = np.flatnonzero(ends >= end)
+        own, given = state[rows[going]], [wide(x[going, start:end, :, None]) for x in vectors]
+        for token in range(end - start):
+            result, own = advance(own, *(x[:, token] for x in given))
+            out[going, start + token] = result.reshape(-1, *each)
+        state[rows[going]], start = own, end
     return out, state
 
 
 @reference(gg.rwkv_wkv4)
 def rwkv_wkv4(node: Tensor, tf: ndarray, td: ndarray, **operands: ndarray) -> Results:
     def advance(S: ndarray, k: ndarray, v: ndarray) -> Results:
-        (total, weight, peak), k, v = S, k.ravel(), v.ravel()
+        (total, weight, peak), k, v = S.swapaxes(0, 1), k[..., 0], v[..., 0]
         peak = np.where(weight == 0, -np.inf, peak)
         top = np.maximum(peak, tf + k)
         past, now = np.exp(peak - top), np.exp(tf + k - top)
         out = (past * total + now * v) / (past * weight + now)
         top = np.maximum(peak + td, k)
         past, now = np.exp(peak + td - top), np.exp(k - top)
-        return out, np.stack([past * total + now * v, past * weight + now, top])
+        return out, np.stack([past * total + now * v, past * weight + now, top], 1)
 
     return _recur(advance, node, [operands.pop(name) for name in "kv"], **operands)
 
@@ -89,7 +93,7 @@ def gated_delta_net(node: Tensor, grouped: bool, **operands: ndarray) -> Results
     def advance(
         S: ndarray, q: ndarray, k: ndarray, v: ndarray, g: ndarray, beta: ndarray
     ) -> Results:
-        q, k, S = q[shared], k[shared], S * np.exp(g)
+        q, k, S = q[:, shared], k[:, shared], S * np.exp(g)
         S = S + beta * (v.mT - S @ k.mT) @ k
         return S @ q.mT / np.sqrt(size), S
 
@@ -103,8 +107,8 @@ def ssm_scan(node: Tensor, A: ndarray, dt: ndarray, **operands: ndarray) -> Resu
 
     def advance(S: ndarray, dt: ndarray, x: ndarray, B: ndarray, C: ndarray) -> Results:
         duration = np.logaddexp(0, dt)
-        S = S * np.exp(duration * A[:, None]) + duration * x.mT @ B[group]
-        return S @ C[group].mT, S
+        S = S * np.exp(duration * A[:, None]) + duration * x.mT @ B[:, group]
+        return S @ C[:, group].mT, S
 
     return _recur(
         advance, node, [dt[..., None], *(operands.pop(name) for name in "xBC")], **operands
@@ -137,4 +141,4 @@ def last_inputs(
 ) -> ndarray:
     inputs = _with_earlier(**operands)
     starts = np.full(len(inputs), tokens) if lengths is None else lengths.clip(0, tokens)
-    return np.stack([x[:, start : start + node.shape[-1]] for x, start in zip(inputs, starts)])
+    return np.take_along_axis(inputs, starts[:, None, None] + np.arange(node.shape[-1]), -1)

@@ -7,23 +7,27 @@ from ggpy.codegen.gpu import conditions
 from ggpy.graph.op import Kind, ops_of
 from ggpy.graph.ops.recurrence import RULES
 from ggpy_patterns import NAMED, matmul_program, recurrence_program, row_program
-from ggpy_vulkan.ops import chunks, scans
-from ggpy_vulkan.ops.attention import attention_launches
-from ggpy_vulkan.ops.matmul.launches import matmul_launches
-from ggpy_vulkan.ops.recurrence import recurrence_launches
-from ggpy_vulkan.ops.rows import row_launches
+from ggpy_vulkan.ops import attention, chunks, recurrence, rows, scans
+from ggpy_vulkan.ops.matmul import launches as matmul
 
 general = functools.partial(gg.Kernel, general=True)
-row_kernel = general(row_launches, conditions.ROW_PROGRAM)
-matmul_kernel = general(matmul_launches, conditions.MATMUL_PROGRAM)
+row_kernel = general(rows.row_launches, conditions.ROW_PROGRAM, thresholds=rows.THRESHOLDS)
+matmul_kernel = general(
+    matmul.matmul_launches, conditions.MATMUL_PROGRAM, thresholds=matmul.THRESHOLDS
+)
 recurrence_kernel = general(
-    recurrence_launches,
+    recurrence.recurrence_launches,
     conditions.RECURRENCE_PROGRAM,
     cost=chunks.recurrent_seconds,
     form="recurrent",
+    thresholds=recurrence.THRESHOLDS,
 )
 chunked_kernel = general(
-    chunks.chunked_launches, conditions.CHUNKED_PROGRAM, cost=chunks.chunked_seconds, form="chunked"
+    chunks.chunked_launches,
+    conditions.CHUNKED_PROGRAM,
+    cost=chunks.chunked_seconds,
+    form="chunked",
+    thresholds=chunks.THRESHOLDS,
 )
 
 registry = gg.Registry()
@@ -39,9 +43,19 @@ registry.fuses(recurrence_program, kernel=recurrence_kernel)
 registry.runs(*RULES, kernel=chunked_kernel)
 registry.fuses(recurrence_program, kernel=chunked_kernel)
 
-registry.runs(gg.flash_attn_ext, kernel=attention_launches, when=conditions.attention_head_fits)
-registry.runs(gg.ssm_scan, kernel=scans.ssm_scan_launches, when=conditions.state_fits)
-registry.runs(gg.rwkv_wkv4, kernel=scans.wkv4_launches)
-registry.runs(gg.cumsum, kernel=scans.cumsum_launches)
-registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches)
-registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches)
+registry.runs(
+    gg.flash_attn_ext,
+    kernel=attention.attention_launches,
+    when=conditions.attention_head_fits,
+    thresholds=attention.THRESHOLDS,
+)
+registry.runs(
+    gg.ssm_scan,
+    kernel=scans.ssm_scan_launches,
+    when=conditions.state_fits,
+    thresholds=scans.SCAN_THRESHOLDS,
+)
+registry.runs(gg.rwkv_wkv4, kernel=scans.wkv4_launches, thresholds=scans.WKV4_THRESHOLDS)
+registry.runs(gg.cumsum, kernel=scans.cumsum_launches, thresholds=scans.ROW_THRESHOLDS)
+registry.runs(gg.argsort, gg.top_k, kernel=scans.sort_launches, thresholds=scans.SORT_THRESHOLDS)
+registry.runs(gg.solve_tri, kernel=scans.solve_tri_launches, thresholds=scans.ROW_THRESHOLDS)

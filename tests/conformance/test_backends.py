@@ -1,15 +1,16 @@
-"""Every case on every backend, a test for each op and pattern."""
+"""Every backend against the reference, a test for each op and pattern."""
 
 import pytest
 
 from ggpy_tools.conformance import suite
 from tests.devices import BACKENDS
 
-SAMPLES = {"numpy": 8}
-"""The reference is compared with itself, so a seeded sample of each op's cases will do."""
+SAMPLES = {"numpy": {"sample": 4}, "cpu": {"sized": 0.06}, "vulkan": {"sized": 0.02}}
+"""The reference is compared with itself, so a few of each op's cases will do. The backends that run
+without a GPU take every base case, and a seeded share of those across sizes."""
 
 for name in BACKENDS:
-    globals()[f"test_{name}_agrees_with_the_reference"] = suite(name, sample=SAMPLES.get(name))
+    globals()[f"test_{name}_agrees_with_the_reference"] = suite(name, **SAMPLES.get(name, {}))
 
 
 @pytest.fixture(autouse=True)

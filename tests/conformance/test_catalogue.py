@@ -69,13 +69,26 @@ def test_the_limits_are_ggmls_or_tighter():
     ],
 )
 def test_a_difference_names_its_worst_element(actual, expected, nmse, worst):
-    assert difference(np.array(actual), np.array(expected)) == (nmse, worst)
+    assert difference(np.array(actual), np.array(expected))[:2] == (nmse, worst)
 
 
 def test_a_huge_value_hides_no_error_beside_it():
     actual, expected = np.array([1e12, 2.0]), np.array([1e12, 1.0])
     assert difference(actual, expected).nmse < 1e-7
     assert difference(actual, expected, each=True).nmse == 1
+
+
+@pytest.mark.parametrize("limit", [1e-9, 1e-7, 5e-4])
+def test_one_wrong_element_fails_whatever_the_mean_error(limit):
+    expected = np.random.default_rng(0).standard_normal((1000, 500))
+    expected[:999] *= 1e3  # rows that dwarf the wrong one
+    noisy = expected * (1 + limit**0.5 / 2)
+    assert difference(noisy, expected).excess(limit) < 1
+    noisy[999, 7] += 1
+    found = difference(noisy, expected)
+    assert found.nmse < limit
+    assert found.excess(limit) > 1
+    assert found.worst.startswith("[999, 7] is ")
 
 
 NEW_OP_AND_PATTERN = """
@@ -94,11 +107,12 @@ ggpy_patterns.NAMED += (soft_gate,)
 CHECK = """
 import sys
 from ggpy_tools.conformance import Tester, cases_of, subjects
+from ggpy_tools.conformance.sampling import sampled
 
 for subject in (softsign, soft_gate):
     assert subject in subjects()
-    results = map(Tester(sys.argv[1]).test, cases_of(subject))
-    print(sum(result.passed is True for result in results), len(cases_of(subject)))
+    cases = sampled(cases_of(subject), seed=0, sized=0.05)
+    print(sum(result.passed is True for result in map(Tester(sys.argv[1]).test, cases)), len(cases))
 """
 
 

@@ -8,10 +8,11 @@ import pytest
 import ggpy as gg
 from ggpy.fusion import matcher
 from ggpy.runtime.host import host_bytes
-from ggpy_numpy.backend import interpreter
+from ggpy_numpy.backend import in_f32, interpreter
 from ggpy_numpy.interpreter import interpret
 from ggpy_patterns import lerp, norm_mul, row_program
 from ggpy_tools.conformance import Tester, cases_of
+from ggpy_tools.conformance.catalogue import base_cases_of
 
 
 def sound():
@@ -43,7 +44,7 @@ def with_replay(wrap):
 
 
 def failures(backend, subject, count=60):
-    results = map(Tester(backend).test, cases_of(subject)[:count])
+    results = map(Tester(backend).test, base_cases_of(subject)[:count])
     return [result.message for result in results if result.failed]
 
 
@@ -85,7 +86,7 @@ def test_an_eps_that_a_fusion_drops_is_caught():
 
 def test_swapped_operands_are_caught_with_the_worst_element():
     first, *_ = failures(with_kernel(gg.sub, lambda span: lambda a, b: b - a), gg.sub)
-    assert first.startswith("NMSE 4 > 1e-07; call 1: output [")
+    assert first.startswith("NMSE 4 > 1e-10; call 1: output [")
     actual, expected = first.split(" is ")[1].split(", not ")
     assert float(actual) == pytest.approx(-float(expected))
 
@@ -192,7 +193,7 @@ def test_a_pattern_that_is_refused_only_sometimes_is_a_gap_with_its_reason():
     backend.registry.runs(gg.repeat, kernel=interpreter)
     wide = lambda span: "rows are too long" if span.node.shape[-1] > 64 else None  # noqa: E731
     backend.registry.fuses(lerp, kernel=interpreter, when=wide)
-    results = list(map(Tester(backend).test, cases_of(lerp)))
+    results = list(map(Tester(backend).test, base_cases_of(lerp)))
     assert {(x.passed, x.message) for x in results} == {(True, ""), (None, "rows are too long")}
 
 
@@ -230,3 +231,74 @@ def test_an_error_that_the_backend_only_logs_is_caught():
         replay()
 
     assert "a barrier is missing" in said(with_replay(complain), gg.sub, count=3)
+
+
+def spoiled(op, when, spoil):
+    """The first failure of a kernel whose result `spoil(out, *operands)` changes."""
+
+    def kernel(span):
+        def run(*operands):
+            (out,) = map(np.array, interpret(span)(*operands))
+            spoil(out, *operands)
+            return out
+
+        return run
+
+    class Spoiled(gg.HostBackend):
+        registry = gg.Registry()
+        registry.runs(op, kernel=kernel, when=lambda span: None if when(*span.arguments) else "no")
+
+    results = map(Tester(Spoiled("spoiled")).test, cases_of(op))
+    return next(result.message for result in results if result.failed)
+
+
+def test_attention_that_stops_after_a_tile_of_queries_is_caught():
+    def spoil(out, *operands):
+        out[:, 64:] = 0
+
+    assert "NMSE" in spoiled(gg.flash_attn_ext, lambda q, *rest: q.shape[2] > 64, spoil)
+
+
+def test_a_deep_matmul_that_drops_its_last_column_is_caught_through_its_rounding():
+    def spoil(out, w, x):
+        out -= x[..., -1:] * w[:, -1]
+
+    message = spoiled(gg.mul_mat, lambda w, x: w.ndim == 2 and w.shape[1] >= 4096, spoil)
+    assert "> 0.0005; call" in message
+
+
+def test_a_softmax_that_misses_a_late_maximum_is_caught():
+    def spoil(out, x):
+        out[x.max(-1) - x[..., :1024].max(-1) > 89] = np.nan
+
+    assert "is nan" in spoiled(gg.soft_max, lambda x, *rest: x.shape[-1] > 1024 and not rest, spoil)
+
+
+def test_the_tanh_form_of_the_exact_gelu_is_caught():
+    def spoil(out, x):
+        out[...] = x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+    assert "NMSE" in spoiled(gg.gelu_erf, lambda x: x.dtype == "f32", spoil)
+
+
+def test_an_id_that_is_read_in_16_bits_is_caught():
+    def spoil(out, table, ids):
+        out[...] = table[ids.astype(np.uint16)]
+
+    assert "NMSE" in spoiled(gg.get_rows, lambda table, ids: table.ndim == 2, spoil)
+
+
+def test_a_fusion_that_reads_one_row_of_a_wider_operand_is_caught():
+    @gg.pattern(examples=[(4, 64), (64,), (64,), (64,)])
+    def dynamic_tanh(x, a, g, b):
+        return gg.tanh(x * a) * g + b
+
+    def failed(row):
+        backend = sound()
+        backend.registry.runs(gg.repeat, kernel=interpreter)
+        kernel = lambda span: lambda x, a, g, b: np.tanh(x * a, dtype=float) * row(g) + b  # noqa: E731
+        backend.registry.fuses(dynamic_tanh, kernel=kernel, when=in_f32)
+        return [x.params for x in map(Tester(backend).test, cases_of(dynamic_tanh)) if x.failed]
+
+    assert not failed(lambda g: g)
+    assert "x=f32[4,64],a=f32[64],g=f32[4,64],b=f32[64]" in failed(lambda g: np.atleast_2d(g)[0])

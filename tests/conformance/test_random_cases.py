@@ -5,6 +5,7 @@ import pytest
 import ggpy as gg
 from ggpy.graph.walk import topological
 from ggpy_numpy import NumpyBackend
+from ggpy_numpy.backend import interpreter
 from ggpy_tools import cli
 from ggpy_tools.conformance import Tester
 from ggpy_tools.conformance.random_graphs import random_case
@@ -44,3 +45,25 @@ def test_the_command_runs_the_first_graphs_or_a_named_one(capfd, flags, summary)
 def test_the_first_graphs_pass(tuned_backend):
     results = [Tester(tuned_backend).test(random_case(number)) for number in range(2)]
     assert [result.message for result in results if not result.passed] == []
+
+
+def with_only(*ops):
+    class Partial(gg.HostBackend):
+        registry = gg.Registry()
+        registry.runs(*ops, kernel=interpreter)
+
+    return Tester(Partial("partial"))
+
+
+def test_a_backend_with_a_few_ops_runs_every_graph_and_they_hold_those_ops():
+    tester = with_only(gg.add, gg.tanh, gg.mul_mat, gg.mul, gg.scale, gg.cont)
+    cases = [random_case(number, tester.claims.runs) for number in range(10)]
+    assert [tester.test(case).passed for case in cases] == [True] * 10
+    graphs = [{x.op for x in topological(case.build().results)} for case in cases]
+    assert set.union(*graphs) >= {gg.add, gg.tanh, gg.mul_mat}
+    assert all(ops & set(tester.backend.registry.ops) for ops in graphs)
+
+
+def test_a_backend_with_none_of_their_ops_gets_an_error_and_no_pass():
+    with pytest.raises(gg.Error, match="none of the ops"):
+        random_case(0, with_only(gg.argsort).claims.runs)

@@ -55,7 +55,8 @@ def faulty(tmp_path):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[ggpy.backends]\nfaulty = faulty:Faulty\n")
     command = [sys.executable, "-c", "from ggpy_tools.cli import main; main()"]
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    folders = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
 
     def call(line):
         arguments = [*command, *shlex.split(line)]
@@ -86,9 +87,11 @@ def test_ops_and_params_choose_the_cases(ggpy):
     names = [row["op_name"] for row in rows_of(text)]
     assert set(names) == {"ADD", "GROUP_NORM", "L2_NORM", "RMS_NORM"}
     assert names.count("ADD") == 1
-    _, text = ggpy("support", "-b", "numpy", "-p", "q4_k", "--no-fuse", "--output", "csv")
+    _, text = ggpy(
+        "support", "-b", "numpy", "-o", "CPY,row_.*", "-p", "q4_k", "--no-fuse", "--output", "csv"
+    )
     assert all("q4_k" in row["op_params"] and row["op_name"].isupper() for row in rows_of(text))
-    assert len(rows_of(text)) > 30
+    assert len(rows_of(text)) > 5
 
 
 @pytest.mark.parametrize(
@@ -113,19 +116,21 @@ def test_a_failure_comes_with_a_command_that_repeats_it(faulty):
     assert run.returncode == 1
     assert "Backend faulty: FAIL" in run.stdout
     failure, command = run.stdout.splitlines()[1:3]
-    assert "FAIL NMSE 4 > 1e-07; call 1: output [" in failure
+    assert "FAIL NMSE 4 > 1e-10; call 1: output [" in failure
     again = faulty(command.partition("repeat: ggpy ")[2])
     assert again.returncode == 1
-    assert again.stdout.splitlines()[1:-1] == [failure, command]
+    assert again.stdout.splitlines()[1:3] == [failure, command]
 
 
 def test_a_crash_and_a_hang_cost_only_their_own_cases(faulty):
-    run = faulty(f"test-ops -b faulty -o NEG,SQR -p '{THREE_SHAPES}' --timeout 20 --output csv")
+    flags = f"-o NEG,SQR -p '{THREE_SHAPES}' --timeout 20 --shrink 1 --output csv"
+    run = faulty(f"test-ops -b faulty {flags}")
     rows = rows_of(run.stdout)
     assert run.returncode == 1
     assert [row["passed"] for row in rows] == ["1", "0", "1"] * 2
     assert rows[1]["error_message"].startswith("its process died: Segmentation fault")
     assert rows[4]["error_message"] == "it did not end within 20 s"
+    assert "# NEG(x=f32[1,1])\n# its process died" in run.stderr
 
 
 def test_a_reason_stays_text_in_csv_and_sql(faulty):

@@ -9,6 +9,7 @@ from ggpy_cpu.kernels.vector import shuffles
 from ggpy_cpu.kernels.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
+K_BLOCK = 256
 FEW_ROWS = 8
 """Up to here, reading the weights again for each row costs less than transposing them."""
 
@@ -23,7 +24,7 @@ def _panel_width(code: Code) -> int:
 def _by_panels(code: Code, args: Gemm, pack: Pack, adds: bool = False) -> None:
     """Weights become f32 a panel at a time, which stays in the L1 cache for all the rows."""
     tile, lanes, width = code.target.float_tile, code.lanes, _panel_width(code)
-    for first, count in code.blocks(args.k_size, min(256, PANEL_FLOATS // width)):
+    for first, count in code.blocks(args.k_size, min(K_BLOCK, PANEL_FLOATS // width)):
         fresh = code.constant(0, "i1") if adds else first.equals(0)
         for column, columns in code.blocks(args.columns, width):
             for offset in code.loop(0, columns, lanes):

@@ -23,6 +23,7 @@ from ggpy_cpu.target import Target
 
 _SCALE, _SUMS, _OFFSETS, _QUANTS = 0, 1, 4, 8  # where they start in a record, in words
 
+K_GROUPS = 24
 FEW_ROWS = 3
 """Up to here, decoding the weights again for each row costs less than staging them."""
 STREAMS = 4
@@ -153,7 +154,7 @@ def _by_panels(code: Code, dtype: str, args: Gemm, first_panel: Value) -> None:
     tile, lanes, q8 = code.target.integer_tile, code.lanes, Q8Layout.of(dtype, code.target)
     staged = q8.words + 4  # the vectors that a group may take, with its scales and biases
     pitch = tile.vectors * staged * lanes
-    for first, count in code.blocks(args.k_size // GROUP, min(24, PANEL_FLOATS // pitch)):
+    for first, count in code.blocks(args.k_size // GROUP, min(K_GROUPS, PANEL_FLOATS // pitch)):
         for column, columns in code.blocks(args.columns, tile.vectors * lanes):
             for offset in code.loop(0, columns, lanes):
                 number = first_panel + (column + offset) // lanes

@@ -4,12 +4,18 @@ import struct
 
 from ggpy import Span
 from ggpy_cpu.kernels import gemm_f32
-from ggpy_cpu.kernels.attention import BLOCK_QUERIES, Variant, attention
+from ggpy_cpu.kernels.attention import BLOCK_KEYS, BLOCK_QUERIES, Variant, attention
 from ggpy_cpu.runtime.compiler import native, routine_address
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
 
 _ENOUGH_ITEMS = 16
+_LARGE_GROUP = 8
+THRESHOLDS = {
+    "tokens": [BLOCK_QUERIES // 2, BLOCK_QUERIES],
+    "group": [_LARGE_GROUP, BLOCK_QUERIES],
+    "keys": [BLOCK_KEYS],
+}
 
 
 def launch(span: Span, target: Target) -> Launch:
@@ -19,7 +25,7 @@ def launch(span: Span, target: Target) -> Launch:
     group = heads // kv_heads
     block = BLOCK_QUERIES
     if tokens == 1 and sequences * kv_heads < _ENOUGH_ITEMS:
-        block = 1 if group < 8 else 2  # smaller items, for more threads to share
+        block = 1 if group < _LARGE_GROUP else 2  # smaller items, for more threads to share
     blocks = -(-tokens * group // block)
     numbers = {"tokens": tokens, "kv_heads": kv_heads, "group": group, "pool": pool, "keys": keys}
     numbers |= {"block": block, "blocks": blocks}

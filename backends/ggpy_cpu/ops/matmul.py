@@ -5,6 +5,7 @@ from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import PERIOD, ROWS, Dot, RowProgram
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
+from ggpy.quant.decoders import GROUP
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels import gemm, gemm_f32, gemm_q8
 from ggpy_cpu.kernels.matmul import (
@@ -26,6 +27,13 @@ from ggpy_cpu.target import Target
 
 SORTED_BLOCKS = 16
 """Sorted rows are cut into at least so many blocks, for threads to share."""
+THRESHOLDS = {
+    "rows": [gemm_q8.FEW_ROWS, gemm_f32.FEW_ROWS, BLOCK_ROWS],
+    "outputs": [MATVEC_COLUMNS, BLOCK_COLUMNS, MATVEC_COLUMNS * MATVEC_RUN],
+    "k": [gemm_f32.K_BLOCK, gemm_q8.K_GROUPS * GROUP],
+    "tokens": [SORTED_BLOCKS * gemm_f32.FEW_ROWS // 2, SORTED_BLOCKS * BLOCK_ROWS // 2],
+}
+"""Tokens are counted for two experts each."""
 
 
 def whole_quantised_rows(span: Span) -> str | None:

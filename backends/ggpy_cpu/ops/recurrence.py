@@ -9,12 +9,15 @@ from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.recurrence import rule_of
 from ggpy_cpu.kernels import gemm_f32
-from ggpy_cpu.kernels.recurrence import BLOCK_TOKENS
+from ggpy_cpu.kernels.chunks import PROBES
+from ggpy_cpu.kernels.recurrence import BAND_FLOATS, BLOCK_TOKENS
 from ggpy_cpu.kernels.row_program import Slot
 from ggpy_cpu.ops.rows import program_fields
 from ggpy_cpu.runtime.compiler import Generator, native, routine_address
 from ggpy_cpu.runtime.launch import Call, Launch
 from ggpy_cpu.target import Target
+
+THRESHOLDS = {"tokens": [PROBES // 2, PROBES, BLOCK_TOKENS], "size": [math.isqrt(BAND_FLOATS)]}
 
 
 def plain_inner_matmuls(span: Span) -> str | None:

@@ -1,15 +1,18 @@
 """Launches a row program, and gives the arguments that every generated program takes."""
 
 from ggpy import Span
-from ggpy.codegen.ir.lower import Lowered, lower
-from ggpy.codegen.ir.program import ROWS, RowProgram
+from ggpy.codegen.ir.lower import MIN_WIDTH, Lowered, lower
+from ggpy.codegen.ir.program import LONGEST_SUM, ROWS, RowProgram
 from ggpy.graph.dtypes import QUANTISED
 from ggpy_cpu.kernels import packed
-from ggpy_cpu.kernels.row_program import Slot
-from ggpy_cpu.kernels.rows import count_segments, run_rows
+from ggpy_cpu.kernels.row_program import LONGEST_KEPT, Slot
+from ggpy_cpu.kernels.rows import SEGMENT, count_segments, run_rows
 from ggpy_cpu.runtime.compiler import native, routine_address
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
+
+THRESHOLDS = {"width": [MIN_WIDTH, SEGMENT, 8 * LONGEST_SUM, 16 * LONGEST_SUM, LONGEST_KEPT]}
+"""Sums are split from `LONGEST_SUM` vectors on, of 8 lanes or of 16."""
 
 
 def program_fields(lowered: Lowered, target: Target) -> Fields:

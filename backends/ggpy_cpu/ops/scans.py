@@ -6,6 +6,8 @@ from ggpy_cpu.runtime.compiler import native
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
 
+SOLVE_THRESHOLDS = {"width": [SOLVED_TOGETHER]}
+
 
 def launch_cumsum(span: Span, target: Target) -> Launch:
     node, width = span.node, span.node.shape[-1]

@@ -6,6 +6,8 @@ from ggpy_cpu.runtime.compiler import native
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
 
+THRESHOLDS = {"width": [CHANNELS]}
+
 
 def launch(span: Span, target: Target) -> Launch:
     (node, new_state), operands = span.nodes, span.node.operands

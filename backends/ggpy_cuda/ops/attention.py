@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ggpy import Span, Tensor
 from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
+from ggpy.codegen.gpu.conditions import MAX_ATTENTION_HEAD
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.op import Kind
@@ -19,6 +20,13 @@ MAX_VALUES = 256
 MAX_SPLITS = 64
 KEYS_PER_QUERY = 8
 """With fewer keys than this for each query of a block, a split costs more than it gains."""
+THRESHOLDS = {
+    "tokens": [FLASH_ROWS // 2],  # with two heads to a key head
+    "group": [FLASH_ROWS],
+    "keys": [32, 64, THREADS, 64 * MAX_SPLITS, THREADS * MAX_SPLITS],
+    "size": [MAX_ATTENTION_HEAD],
+    "value_size": [MAX_VALUES],
+}
 
 
 class _Form(NamedTuple):

@@ -3,6 +3,7 @@
 import functools
 
 from ggpy import Span
+from ggpy.codegen.gpu.conditions import MAX_CHUNKED_HEAD
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.recurrence import LANES, VEC, RecurrenceParts, token_group
 from ggpy.codegen.ir.lower import lower
@@ -15,6 +16,7 @@ CHUNK = 16
 BLOCK = CHUNK * CHUNK
 VALUE_WARPS = 2
 MAX_STAGES = 4
+THRESHOLDS = {"tokens": [CHUNK, CHUNK * MAX_STAGES], "size": [VEC * LANES, MAX_CHUNKED_HEAD]}
 
 
 def recurrent_seconds(span: Span) -> float:

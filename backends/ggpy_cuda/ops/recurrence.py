@@ -3,6 +3,7 @@
 import functools
 
 from ggpy import Span
+from ggpy.codegen.gpu.conditions import MAX_RECURRENT_HEAD
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import Matmul
 from ggpy.codegen.gpu.recurrence import RecurrenceParts
@@ -22,6 +23,7 @@ HELD_STATE_BYTES = 16 << 10
 """A larger state is prefetched to shared memory, so the kernel fits beside the previous one."""
 SPARE_BYTES = 160
 """A small block has spare registers, for the weights that do not fit its shared memory."""
+THRESHOLDS = {"tokens": [MAX_TOKENS], "size": [16, 64, MAX_RECURRENT_HEAD]}
 
 
 @per_gpu

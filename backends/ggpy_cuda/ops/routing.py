@@ -14,6 +14,7 @@ from ggpy_cuda.ops.scans import PART
 from ggpy_cuda.runtime.launch import Gpu, Launch
 
 MAX_KEPT = 128
+THRESHOLDS = {"width": [PART], "k": [32, MAX_KEPT]}
 
 
 def _after_the_sort(span: Span) -> Span:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ggpy import Span
 from ggpy.codegen.gpu.launch import RowBody, per_gpu
 from ggpy.codegen.gpu.writer import ThreadGroup
-from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.lower import MIN_WIDTH, lower
 from ggpy.codegen.ir.program import ROWS, Program, RowProgram
 from ggpy_cuda.kernels.source import CudaWriter, program_kernel, program_launch, render
 from ggpy_cuda.runtime.launch import THREADS, Code, Gpu, Launch
@@ -14,6 +14,7 @@ from ggpy_cuda.runtime.launch import THREADS, Code, Gpu, Launch
 VEC = 4
 MAX_HELD = 16
 """A thread keeps up to this many columns in registers; longer rows take a loop."""
+THRESHOLDS = {"width": [MIN_WIDTH, 32 * VEC, THREADS, THREADS * VEC, THREADS * MAX_HELD]}
 
 
 def row_body(

@@ -4,6 +4,7 @@ import functools
 
 from ggpy import Span
 from ggpy.codegen.gpu import arguments
+from ggpy.codegen.gpu.conditions import WIDEST_STATE
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above
@@ -16,6 +17,10 @@ READ_INDEX = "{}[sequence]"
 SHARED_KEYS = 4096
 PART = 2048
 """The keys that a block takes of a long row, when only the best few are wanted."""
+SORT_THRESHOLDS = {"width": [2 * THREADS, PART, SHARED_KEYS], "k": [PART // 4]}
+ROW_THRESHOLDS = {"width": [THREADS]}
+SCAN_THRESHOLDS = {"state": [128, WIDEST_STATE]}
+WKV4_THRESHOLDS = {"width": [WKV4_THREADS]}
 
 
 @per_gpu

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ggpy import Span, Tensor
 from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
+from ggpy.codegen.gpu.conditions import MAX_ATTENTION_HEAD
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.rounding import ceil_div
@@ -18,6 +19,13 @@ HALF_PITCH = 36
 """The words in a line of 64 values of f16, with its gap."""
 MAX_SPLITS = 64
 """One block sums the splits, so larger tiles get fewer of them."""
+THRESHOLDS = {
+    "tokens": [FEW_QUERIES // 2, 16, 32],  # with two heads to a key head
+    "group": [FEW_QUERIES],
+    "keys": [16, 64, 64 * MAX_SPLITS],
+    "size": [64, MAX_ATTENTION_HEAD],
+    "value_size": [4 * MAX_SUMS, 8 * MAX_SUMS],
+}
 
 
 class Tile(NamedTuple):

@@ -6,6 +6,7 @@ They compute in f32: cooperative matrices take only f16, and a state can exceed 
 import functools
 
 from ggpy import Span
+from ggpy.codegen.gpu.conditions import MAX_CHUNKED_HEAD
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.recurrence import LANES, VEC, RecurrenceParts, token_group
 from ggpy.codegen.ir.lower import lower
@@ -19,6 +20,7 @@ CHUNKS = (16, 8, 4)
 PASS_ROWS = 8
 """The rows of a state that a block takes through the chunks."""
 PASS_THREADS = 256
+THRESHOLDS = {"tokens": CHUNKS, "size": [PASS_ROWS, VEC * LANES, MAX_CHUNKED_HEAD]}
 
 
 def recurrent_seconds(span: Span) -> float:

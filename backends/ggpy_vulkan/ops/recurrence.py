@@ -3,6 +3,7 @@
 import functools
 
 from ggpy import BackendError, Span
+from ggpy.codegen.gpu.conditions import MAX_RECURRENT_HEAD
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import matmuls_of
 from ggpy.codegen.gpu.recurrence import RecurrenceParts
@@ -19,6 +20,7 @@ VECTORS = 7
 """A token has r, w, k, v, a, b and its output in shared memory."""
 HELD_BYTES = 512
 """The weights of its matmuls that a thread keeps in registers."""
+THRESHOLDS = {"tokens": [MAX_TOKENS], "size": [16, 32, MAX_RECURRENT_HEAD]}
 
 
 @per_gpu

@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from ggpy import Span
 from ggpy.codegen.gpu.launch import RowBody, per_gpu
 from ggpy.codegen.gpu.writer import ThreadGroup
-from ggpy.codegen.ir.lower import lower
+from ggpy.codegen.ir.lower import MIN_WIDTH, lower
 from ggpy.codegen.ir.program import ROWS, Program, RowProgram
 from ggpy_vulkan.kernels.source import GlslWriter, Shader, program_launch, render
 from ggpy_vulkan.runtime.launch import Code, Gpu, Launch
+
+THRESHOLDS = {"width": [MIN_WIDTH, 64, 128, 256, 1024, 4096]}
+"""A block of 64 or 256 threads, with 1 or 4 columns in each, and the most that they hold."""
 
 
 def row_body(

@@ -2,6 +2,7 @@
 
 from ggpy import Span
 from ggpy.codegen.gpu import arguments
+from ggpy.codegen.gpu.conditions import WIDEST_STATE
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
@@ -14,6 +15,11 @@ KEY_BYTES = 8
 READ_INDEX = "read_i32({}, sequence)"
 WKV4_THREADS = 128
 """A sequence has few channels, and small blocks spread them over more of the device."""
+SORT_THRESHOLDS = {"width": [SHARED_KEYS]}
+ROW_THRESHOLDS = {"width": [64, 256]}
+"""The threads of a block, on a software device and on a GPU."""
+SCAN_THRESHOLDS = {"state": [128, WIDEST_STATE]}
+WKV4_THRESHOLDS = {"width": [WKV4_THREADS]}
 
 
 @per_gpu

@@ -1,6 +1,7 @@
 """`ggpy test-ops`: test, time or list each backend's cases, as test-backend-ops does."""
 
 import enum
+import sys
 from collections import Counter
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from typer import Argument, Option
 import ggpy as gg
 from ggpy.runtime import discovery
 from ggpy_tools.commands import options
+from ggpy_tools.console.quoting import for_terminal
 
 
 class Mode(enum.StrEnum):
@@ -42,6 +44,12 @@ def test_ops(
     graphs: Annotated[
         int, Option(min=0, max=10**5, help="Run so many random graphs, in place of the cases.")
     ] = 0,
+    sample: Annotated[
+        int | None, Option(min=1, help="Run so many cases of each op, a large one among them.")
+    ] = None,
+    shrink: Annotated[
+        int, Option(min=0, help="Shrink the first failure of so many ops, and print its script.")
+    ] = 3,
     output: Annotated[Output, Option(help="The format of the results.")] = Output.CONSOLE,
     seed: Annotated[int, Option(min=0, help="The seed of every case's values.")] = 0,
     jobs: options.JobsOption = 1,
@@ -52,24 +60,27 @@ def test_ops(
 ) -> None:
     """Check backends against the float64 reference, op by op and pattern by pattern."""
     from ggpy_tools.conformance import reports, selection
+    from ggpy_tools.conformance.sampling import sampled
+    from ggpy_tools.conformance.shrinking import Failure
     from ggpy_tools.conformance.workers import Settings
 
     if mode is Mode.MUTANTS:
         used = ("mode", "ops", "params", "seed", "jobs")
         options.refuse_flags(command, "mutants", *(x for x in command.params if x not in used))
         return _mutants(ops, params, seed, jobs)
-    running = ("seed", "jobs", "threads", "timeout")
+    running, testing = ("seed", "threads", "timeout"), ("jobs", "sample", "shrink")
     if list_ops:
-        options.refuse_flags(command, "--list-ops", "output", *running)
+        options.refuse_flags(command, "--list-ops", "output", *running, *testing)
     elif mode is not Mode.TEST:
-        options.refuse_flags(command, mode.value, *(running if mode is Mode.SUPPORT else ["jobs"]))
+        options.refuse_flags(command, mode.value, *testing, *running * (mode is Mode.SUPPORT))
+    if graphs:
+        options.refuse_flags(command, "--graphs", "sample")
     names = [backend] if backend else [x for x in gg.backends() if x != "numpy"] or ["numpy"]
-    if drawn := selection.random_cases(graphs, ops, params):
-        chosen = dict.fromkeys(names, drawn)
-    else:
-        chosen = {
-            name: selection.chosen_cases([name], mode, ops, params, not no_fuse) for name in names
-        }
+    chosen = {
+        name: selection.random_cases(name, graphs, ops, params)
+        or sampled(selection.chosen_cases([name], mode, ops, params, not no_fuse), seed, sample)
+        for name in names
+    }
     if list_ops:
         return _count({x.name: x.subject.name for cases in chosen.values() for x in cases})
     described = {name: _description(name, mode) for name in names}
@@ -79,9 +90,14 @@ def test_ops(
         settings = Settings(name, mode.value, seed, not no_fuse, threads, timeout)
         settings = selection.shared_among(settings, jobs)
         report.start(settings, described[name])
-        for result in selection.results(cases, settings, jobs):
+        failures = []
+        for result, case in zip(selection.results(cases, settings, jobs), cases):
             report.add(result)
-            failed |= result.failed
+            failures += [Failure(case, result)] * result.failed
+        failed |= bool(failures)
+        for script in selection.scripts(failures, settings, shrink * (mode is Mode.TEST)):
+            text = "\n".join(map(for_terminal, script.splitlines()))
+            print(f"\n{text}\n", file=sys.stdout if output is Output.CONSOLE else sys.stderr)
         report.finish()
     if failed:
         raise typer.Exit(1)

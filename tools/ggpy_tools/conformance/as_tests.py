@@ -1,6 +1,5 @@
 """The cases as pytest tests."""
 
-import random
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -11,6 +10,10 @@ from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import Subject, cases_of, subjects
 from ggpy_tools.conformance.result import Result
+from ggpy_tools.conformance.sampling import sampled
+from ggpy_tools.conformance.script import script
+from ggpy_tools.conformance.shrinking import Failure, family_of, shrunk
+from ggpy_tools.conformance.sizes.family import Sizes
 from ggpy_tools.conformance.tester import Tester
 from ggpy_tools.conformance.workers import Settings, Workers
 
@@ -23,49 +26,61 @@ def suite(
     patterns: Collection[Pattern] = (),
     seed: int = 0,
     sample: int | None = None,
+    sized: float = 1.0,
 ) -> Callable[..., None]:
     """A test for each op and pattern: `test_conformance = suite("mine")`.
 
     With `patterns`, only those are tested, offered as `compile(patterns=...)` offers them.
-    `sample` is the most cases that each test takes; the seed picks them.
+    `sized` is the share that each test takes of its cases across sizes, and `sample` the most cases
+    that it takes in all. The seed picks them, and always picks a large one.
     """
     import pytest
 
-    run: Callable[[Sequence[Case]], Iterable[Result]]
-    if isinstance(backend, str) and not patterns:
-        run = Workers(Settings(backend, seed=seed)).run
-        tested = subjects(discovery.backend_class(backend.partition(":")[0]))
-    else:  # another process could not find these by name
+    if not 0 <= sized <= 1 or (sample is not None and sample < 1):
+        raise gg.Error(f"suite: sized is 0 to 1, and sample 1 or more; got {sized} and {sample}")
+    declaring: gg.Backend | type[gg.Backend]
+    if isinstance(backend, str):
+        declaring = discovery.backend_class(backend.partition(":")[0])
+    else:
+        declaring = backend
+    # Another process could not find an object or a pattern by its name.
+    settings = Settings(backend, seed=seed) if isinstance(backend, str) and not patterns else None
+    workers = settings and Workers(settings)
 
-        def run(cases: Sequence[Case]) -> Iterable[Result]:
-            return map(Tester(backend, seed, patterns=patterns).test, cases)
+    def run(cases: Sequence[Case]) -> Iterable[Result]:
+        if workers:
+            return workers.run(cases)
+        return map(Tester(backend, seed, patterns=patterns).test, cases)
 
-        tested = list(patterns) or subjects(discovery.backend(backend))
+    def smallest(failure: Failure) -> str:
+        family, _ = family_of(failure.case)
+
+        def test(sizes: Sizes) -> Result:
+            if workers:
+                return workers.resized(failure.case, sizes)
+            return next(iter(run([family.make(**sizes)])))
+
+        return script(*shrunk(failure, test), backend, seed)
 
     def title(subject: Subject) -> str:
-        count = len(cases_of(subject))
-        return subject.name + (f"-{sample}-of-{count}" if sample and sample < count else "")
+        return subject.name + "-sampled" * (sample is not None or sized < 1)
 
-    @pytest.mark.parametrize("subject", tested, ids=title)
+    @pytest.mark.parametrize("subject", list(patterns) or subjects(declaring), ids=title)
     def test_agrees_with_the_reference(subject: Any) -> None:
-        results = list(run(_sampled(cases_of(subject), sample, seed)))
-        if failed := [result for result in results if result.failed]:
+        cases = sampled(cases_of(subject, declaring), seed, sample, sized)
+        results = list(run(cases))
+        if failed := [Failure(*pair) for pair in zip(cases, results) if pair[1].failed]:
             lines = [f"{len(failed)} of {len(results)} cases failed"]
-            for result in failed[:FAILURES_SHOWN]:
+            for _, result in failed[:FAILURES_SHOWN]:
                 lines.append(f"{result.name}: {result.message}")
-                if isinstance(backend, str) and not patterns:
-                    lines.append(f"  {repeating_command(result, Settings(backend, seed=seed))}")
+                if settings:
+                    lines.append(f"  {repeating_command(result, settings)}")
+            lines += ["", "The first, at its smallest, as a script:", smallest(failed[0])]
             pytest.fail("\n".join(lines), pytrace=False)
         if not any(result.passed for result in results):
             pytest.skip(f"not supported: {results[0].message}")
 
     return test_agrees_with_the_reference
-
-
-def _sampled(cases: Sequence[Case], count: int | None, seed: int) -> Sequence[Case]:
-    if count is None or count >= len(cases):
-        return cases
-    return [cases[at] for at in sorted(random.Random(seed).sample(range(len(cases)), count))]
 
 
 def repeating_command(result: Result, settings: Settings) -> str:

@@ -38,12 +38,16 @@ class Case:
     precision: str = "fast"
     threads: int | None = None
     form: str | None = None  # how a recurrence runs, in place of the cheapest way
+    tolerance: float | None = None  # a limit of its own, which each element must meet
+    label: str | None = None  # its `params`, where its arguments would not tell it apart
 
     def __repr__(self) -> str:
         return self.name
 
     @cached_property
     def params(self) -> str:
+        if self.label:
+            return self.label
         described: dict[str, Any] = {"near_miss" if self.near_miss else "graph": self.graph or None}
         described |= {**self.arguments, "form": self.form}
         described |= {"threads": self.threads, "precision": None if self.fast else self.precision}
@@ -57,11 +61,6 @@ class Case:
     @property
     def fast(self) -> bool:
         return self.precision == "fast"
-
-    @property
-    def tolerance(self) -> float | None:
-        """A limit of its own, which each element must meet."""
-        return None
 
     @property
     def pattern(self) -> Pattern | None:
@@ -83,9 +82,15 @@ class Case:
     def exact(self) -> "Case":
         return replace(self, precision="exact")
 
-    def generator(self, seed: int) -> np.random.Generator:
+    def changed(self, /, **arguments: Any) -> "Case":
+        return replace(self, arguments={**self.arguments, **arguments})
+
+    def entropy(self, seed: int) -> list[int]:
         """A case's values depend on the seed and its own name, and not on what else runs."""
-        return np.random.default_rng([seed, zlib.crc32(self.name.encode())])
+        return [seed, zlib.crc32(self.name.encode())]
+
+    def generator(self, seed: int) -> np.random.Generator:
+        return np.random.default_rng(self.entropy(seed))
 
     def build(self, rng: np.random.Generator | None = None) -> Graph:
         leaves = {name: x.leaf(name, rng) for name, x in self.operands.items()}

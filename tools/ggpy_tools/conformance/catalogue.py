@@ -1,4 +1,4 @@
-"""Every case, by its subject. Elementwise ops and templates get theirs without being listed."""
+"""Every case, by its subject. An op or a pattern that has none listed gets its own."""
 
 import functools
 from collections import defaultdict
@@ -12,6 +12,7 @@ from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.cases import (
     attention,
+    declared,
     elementwise,
     matmul,
     movement,
@@ -23,8 +24,13 @@ from ggpy_tools.conformance.cases import (
     speed,
     templates,
 )
+from ggpy_tools.conformance.sizes.family import Family
+from ggpy_tools.conformance.sizes.inferred import inferred
+from ggpy_tools.conformance.sizes.thresholds import across_thresholds
 
 Subject = AnyOp | Pattern
+
+_LISTS = (elementwise, movement, positional, rows, ordered, matmul, attention, recurrence, programs)
 
 
 def subjects(*backends: gg.Backend | type[gg.Backend]) -> list[Subject]:
@@ -35,15 +41,43 @@ def subjects(*backends: gg.Backend | type[gg.Backend]) -> list[Subject]:
     return [*(OPS[name] for name in sorted(OPS)), *named]
 
 
-def cases_of(subject: Subject) -> Sequence[Case]:
-    """The cases that test an op or a pattern."""
-    return base_cases_of(subject)
+def cases_of(
+    subject: Subject, backend: gg.Backend | type[gg.Backend] | None = None
+) -> Sequence[Case]:
+    """The cases that test an op or a pattern: its base cases, and then those across sizes.
+
+    With a backend, they also cross the thresholds that its kernels declare.
+    """
+    crossing = across_thresholds(subject, backend.registry, families_of) if backend else ()
+    return _unique([*_common_cases_of(subject), *crossing])
+
+
+@functools.cache
+def _common_cases_of(subject: Subject) -> Sequence[Case]:
+    cases = list(base_cases_of(subject))
+    if isinstance(subject, Template):
+        cases += templates.shapes_of(subject)
+    elif isinstance(subject, Pattern):
+        cases += programs.shapes_of(subject)
+    return cases + [case for family in families_of(subject) for case in family.cases()]
+
+
+@functools.cache
+def families_of(subject: Subject) -> Sequence[Family]:
+    """The listed families; or else those that its signature or its first case gives."""
+    found = list(_listed_families()[subject])
+    if isinstance(subject, Template):
+        found += templates.families_of(subject)
+    elif not isinstance(subject, Pattern) and subject.kind is Kind.ELEMENTWISE:
+        found += elementwise.families_of(subject)
+    return found or [inferred(case) for case in base_cases_of(subject)[:1]]
 
 
 @functools.cache
 def base_cases_of(subject: Subject) -> Sequence[Case]:
     """Its cases of types, views, values and parameters, which are small and quick to list."""
-    return _unique([*_derived(subject), *_listed()[subject]])
+    found = _unique([*_derived(subject), *_listed()[subject]])
+    return found if found or isinstance(subject, Pattern) else _unique(declared.cases_of(subject))
 
 
 @functools.cache
@@ -72,10 +106,18 @@ def _derived(subject: Subject) -> Iterator[Case]:
 @functools.cache
 def _listed() -> dict[Subject, list[Case]]:
     listed = defaultdict(list)
-    simple = (elementwise, movement, positional, rows, ordered)
-    for family in (*simple, matmul, attention, recurrence, programs):
-        for case in family.cases():
+    for module in _LISTS:
+        for case in module.cases():
             listed[case.subject].append(case)
+    return listed
+
+
+@functools.cache
+def _listed_families() -> dict[Subject, list[Family]]:
+    listed = defaultdict(list)
+    for module in _LISTS:
+        for family in module.families():
+            listed[family.subject].append(family)
     return listed
 
 

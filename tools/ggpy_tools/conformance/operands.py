@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 import ggpy as gg
 from ggpy.graph import dtypes
 from ggpy.graph.layout import Shape
-from ggpy_tools.conformance.values import NORMAL, Values, random_blocks
+from ggpy_tools.conformance.values import NORMAL, Draw, Values, random_blocks
 
 
 class View(NamedTuple):
@@ -26,28 +27,59 @@ def _swapped(items: Shape, first: int, second: int) -> Shape:
     return tuple(result)
 
 
+def _dense(x: Any) -> Any:
+    return x
+
+
+def _columns(x: Any, start: int | None, stop: int | None, step: int) -> Any:
+    return x[..., start:stop:step]
+
+
+def _reversed(x: Any) -> Any:
+    return x[::-1]
+
+
+def _swapped_axes(x: Any, first: int, second: int) -> Any:
+    return x.transpose(_swapped(tuple(range(x.ndim)), first, second))
+
+
+def _middle_third(x: Any) -> Any:
+    """As k lies in a packed QKV tensor."""
+    return x[..., x.shape[-2] // 3 : 2 * x.shape[-2] // 3, :]
+
+
 def _swapping(first: int, second: int) -> View:
-    return View(
-        -first,
-        lambda shape: _swapped(shape, first, second),
-        lambda x: x.transpose(_swapped(tuple(range(x.ndim)), first, second)),
-    )
+    take = partial(_swapped_axes, first=first, second=second)
+    return View(-first, lambda shape: _swapped(shape, first, second), take)
+
+
+def _inset(before: int, after: int) -> View:
+    take = partial(_columns, start=before, stop=-after, step=1)
+    return View(1, lambda s: (*s[:-1], before + s[-1] + after), take)
 
 
 VIEWS = {
-    "dense": View(0, lambda s: s, lambda x: x),
-    "padded": View(1, lambda s: (*s[:-1], s[-1] + 16), lambda x: x[..., 8:-8]),
-    "misaligned": View(1, lambda s: (*s[:-1], s[-1] + 3), lambda x: x[..., 1:-2]),
-    "stepped": View(1, lambda s: (*s[:-1], 2 * s[-1]), lambda x: x[..., ::2]),
-    "reversed": View(1, lambda s: s, lambda x: x[::-1]),
+    "dense": View(0, lambda s: s, _dense),
+    "padded": _inset(8, 8),
+    "misaligned": _inset(1, 2),
+    "stepped": View(
+        1, lambda s: (*s[:-1], 2 * s[-1]), partial(_columns, start=None, stop=None, step=2)
+    ),
+    "reversed": View(1, lambda s: s, _reversed),
     "transposed": _swapping(-2, -1),
     "permuted": _swapping(-3, -2),
-    "packed": View(  # as k lies in a packed QKV tensor
-        2,
-        lambda s: (*s[:-2], 3 * s[-2], s[-1]),
-        lambda x: x[..., x.shape[-2] // 3 : 2 * x.shape[-2] // 3, :],
-    ),
+    "packed": View(2, lambda s: (*s[:-2], 3 * s[-2], s[-1]), _middle_third),
 }
+
+
+def _laid_out(
+    rng: np.random.Generator, shape: Shape, of: Draw, dtype: str, take: Callable[[Any], Any]
+) -> np.ndarray:
+    """The whole tensor under a view. What the view leaves out is NaN, if it can be."""
+    base = np.full(shape, -1 if dtype == "i32" else np.nan, dtypes.numpy_type(dtype))
+    with np.errstate(over="ignore"):
+        take(base)[...] = of(rng, take(base).shape)
+    return base
 
 
 def views_of(shape: Shape) -> list[str]:
@@ -70,20 +102,23 @@ class Data:
         unusual = [trait for trait in traits if trait not in (NORMAL.name, "dense", "input")]
         return ":".join([f"{self.dtype}[{','.join(map(str, self.shape))}]", *unusual])
 
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
-        """The whole tensor under the view. What the view leaves out is NaN, if it can be."""
-        view = VIEWS[self.view]
+    @property
+    def base_shape(self) -> Shape:
+        return VIEWS[self.view].base(self.shape)
+
+    @property
+    def drawing(self) -> Draw:
+        """What draws the whole tensor under the view, given `base_shape`."""
         if self.dtype in dtypes.QUANTISED:
-            return random_blocks(rng, self.dtype, view.base(self.shape))
-        outside = -1 if self.dtype == "i32" else np.nan
-        base = np.full(view.base(self.shape), outside, dtypes.numpy_type(self.dtype))
-        with np.errstate(over="ignore"):
-            view.take(base)[...] = self.values.draw(rng, self.shape)
-        return base
+            return partial(random_blocks, dtype=self.dtype)
+        return partial(_laid_out, of=self.values.draw, dtype=self.dtype, take=VIEWS[self.view].take)
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        return self.drawing(rng, self.base_shape)
 
     def leaf(self, name: str, rng: np.random.Generator | None) -> gg.Tensor:
         """The tensor under the view. Without `rng` it holds zeros, which cost nothing."""
-        shape = VIEWS[self.view].base(self.shape)
+        shape = self.base_shape
         if self.role == "input":
             return gg.input(name, shape, self.dtype)
         if self.role == "state":

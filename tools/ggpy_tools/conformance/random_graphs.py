@@ -1,9 +1,11 @@
-"""Graphs that nobody designed, each settled by its number.
+"""Graphs that nobody designed, each settled by its number and by the ops that a backend has.
 
 Every move keeps values near 1, and none rounds or compares a computed value, as F32 and the
 reference might then rightly take different sides.
 """
 
+import copy
+import functools
 import math
 import random
 from collections.abc import Callable
@@ -18,6 +20,8 @@ from ggpy.graph.op import Kind, structural
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.operands import VIEWS, Data, indices, views_of, weights
+from ggpy_tools.conformance.sizes.axis import Axis
+from ggpy_tools.conformance.sizes.family import Family
 
 RANDOM = structural("RANDOM", Kind.OTHER)
 EXACT_LIMIT, ROUNDED_LIMIT = 1e-8, 2e-2
@@ -27,56 +31,92 @@ _COUNTS = (1, 1, 1, 2, 3, 4, 5, 8, 17, 33, 70)
 _WIDTHS = (1, 3, 8, 12, 32, 32, 64, 64, 96, 100, 128, 256, 257, 512)
 _MOST_VALUES = 1 << 16
 _FUNCTIONS = (gg.tanh, gg.sigmoid, gg.silu, gg.gelu, gg.relu, gg.neg, gg.abs, gg.sin, gg.softplus)
+MOST_TRIES = 400
+"""For one graph. A backend with a few ops refuses nearly every move."""
+
+Supports = Callable[[Case], bool]
 
 
-class RandomCase(Case):
-    @property
-    def params(self) -> str:
-        return f"number={self.graph}"
+def random_case(number: int, supports: Supports = lambda case: True) -> Case:
+    """The graph of this number, less the moves that a backend cannot run, and with others for them.
 
-    @property
-    def tolerance(self) -> float:
-        return ROUNDED_LIMIT if self.fast else EXACT_LIMIT
+    It is grown once to choose its moves, and again on the tensors of each build.
+    """
+    grower = _Grower(number)
+    wanted = random.Random(number).randint(3, 14)
+    for move in range(MOST_TRIES):
+        if len(grower.moves) == wanted:
+            break
+        if not grower.moves and move % 8 == 0:  # perhaps the input is what it cannot read
+            grower = _Grower(number, move)
+        tried = grower.with_move(move)
+        if tried.made[-1].size <= _MOST_VALUES and supports(tried.case()):
+            grower = tried
+    if not grower.moves:
+        raise gg.Error("the backend runs none of the ops that random graphs are made of")
 
+    def shortened(moves: int) -> Case:
+        short = _Grower(number, grower.start).replaying(grower.moves[:moves])
+        return short.case(f",moves={moves}" * (moves < len(grower.moves)))
 
-def random_case(number: int) -> Case:
-    """The graph is grown once to learn its operands, and again on the tensors of each build."""
-    operands: dict[str, Data] = {}
-
-    def noted(name: str, data: Data) -> Tensor:
-        operands[name] = data
-        return VIEWS[data.view].take(data.leaf(name, None))
-
-    def function(**tensors: Tensor) -> list[Tensor]:
-        return _Grower(number, lambda name, data: tensors[name]).grow()
-
-    _Grower(number, noted).grow()
-    precision = "exact" if number % 4 else "fast"
-    form = "chunked" if number % 3 == 0 else None
-    return RandomCase(RANDOM, function, operands, str(number), precision=precision, form=form)
+    sizes = {"moves": len(grower.moves)}
+    case = Family(RANDOM, shortened, {"moves": Axis(len(grower.moves))}).at(sizes)
+    assert case
+    return case
 
 
 class _Grower:
-    """Each move adds to `made`. It prefers recent tensors, but may share any."""
+    """Each move adds to `made`. It prefers recent tensors, but may share any.
 
-    def __init__(self, number: int, leaf: Callable[[str, Data], Tensor]) -> None:
-        self.random = random.Random(number)
-        self._leaf = leaf
-        self._leaves = 0
+    A move draws from its own generator, so that leaving one out does not change the others.
+    """
+
+    def __init__(self, number: int, start: int = 0, given: dict[str, Tensor] | None = None) -> None:
+        self.number, self.start, self._given = number, start, given
+        self.random = random.Random(f"{number} from {start}")
+        self.operands: dict[str, Data] = {}
+        self.moves: list[int] = []
         self.made: list[Tensor] = []
         self.updates: list[Tensor] = []  # one for each state, in their order
-
-    def grow(self) -> list[Tensor]:
         counts = [self.one_of(*_COUNTS), self.one_of(1, 2, 3)][: self.one_of(1, 1, 2)]
         self.made.append(self.fresh((*reversed(counts), self.one_of(*_WIDTHS))))
-        moves = [self.unary, self.binary, self.row, self.view, self.named, self.matmul] * 2
-        moves += [self.gather, self.remember, self.experts, self.recur, self.attend, self.convolve]
-        for _ in range(self.random.randint(3, 14)):
-            result = self.one_of(*moves)(self.pick())
-            if result.size <= _MOST_VALUES:
-                self.made.append(result)
-        others = (self.pick() for _ in range(self.random.randint(0, 2)))
+
+    def with_move(self, move: int) -> "_Grower":
+        new = copy.copy(self)
+        new.operands, new.moves = dict(self.operands), [*self.moves, move]
+        new.made, new.updates = list(self.made), list(self.updates)
+        new.random = random.Random(f"{self.number} move {move}")
+        moves = [new.unary, new.binary, new.row, new.view, new.named, new.matmul] * 2
+        moves += [new.gather, new.remember, new.experts, new.recur, new.attend, new.convolve]
+        possible = [x for x in moves if self.moves or x != new.view]
+        result = new.one_of(*possible)(new.pick())
+        new.made.append(result)
+        return new
+
+    def replaying(self, moves: list[int]) -> "_Grower":
+        return functools.reduce(_Grower.with_move, moves, self)
+
+    def results(self) -> list[Tensor]:
+        """A graph that ends in a view of an input also returns its first move, which computes."""
+        self.random = random.Random(f"{self.number} after {self.moves}")
+        others = [self.pick() for _ in range(self.random.randint(0, 2))]
+        others += self.made[1:2] * (self.made[-1].base.kind is Kind.LEAF)
         return [self.made[-1], *others, *self.updates]
+
+    def case(self, suffix: str = "") -> Case:
+        def function(**tensors: Tensor) -> list[Tensor]:
+            return _Grower(self.number, self.start, tensors).replaying(self.moves).results()
+
+        fast = self.number % 4 == 0
+        return Case(
+            RANDOM,
+            function,
+            self.operands,
+            precision="fast" if fast else "exact",
+            form="chunked" if self.number % 3 == 0 else None,
+            tolerance=ROUNDED_LIMIT if fast else EXACT_LIMIT,
+            label=f"number={self.number}{suffix}",
+        )
 
     def one_of(self, *options: Any) -> Any:
         return options[self.random.randrange(len(options))]
@@ -85,8 +125,9 @@ class _Grower:
         return self.one_of(*self.made[-self.one_of(1, 1, 1, 3, len(self.made)) :])
 
     def leaf(self, data: Data) -> Tensor:
-        self._leaves += 1
-        return self._leaf(f"x{self._leaves}", data)
+        name = f"x{len(self.operands) + 1}"
+        self.operands[name] = data
+        return self._given[name] if self._given else VIEWS[data.view].take(data.leaf(name, None))
 
     def fresh(self, shape: Shape) -> Tensor:
         view = self.one_of("dense", "dense", self.one_of(*views_of(shape)))

@@ -1,5 +1,6 @@
 """Backends that stand in for another: one that only plans, and one that passes everything on."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Options
 from ggpy.graph.const import Const
 from ggpy.runtime.backend import Buffer, Buffers, Task
+from ggpy_tools.conformance.case import Case
 
 
 class StandIn(gg.Backend):
@@ -61,6 +63,17 @@ class Planner(StandIn):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         return _nothing
+
+
+def matches(case: Case) -> bool:
+    """Whether the matcher finds the case's pattern in its graph."""
+    assert case.pattern
+    outputs, updates = case.build()
+    plan = gg.compile(outputs, _planner_of(case.pattern), updates=updates)
+    return any(each.pattern for each in plan.steps)
+
+
+_planner_of = functools.cache(Planner.of_everything)
 
 
 class _EveryOp(dict[Any, list[gg.Kernel]]):

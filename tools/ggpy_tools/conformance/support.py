@@ -8,6 +8,7 @@ from ggpy.fusion.pattern import Pattern
 from ggpy.graph.walk import topological
 from ggpy_tools.conformance.case import Case, Graph
 from ggpy_tools.conformance.catalogue import base_cases_of
+from ggpy_tools.conformance.sizes.unrolling import too_long_to_unroll
 from ggpy_tools.conformance.standins import Planner
 
 
@@ -66,6 +67,10 @@ class Claims:
         wanted = (case for case in base_cases_of(pattern) if not case.near_miss)
         return pattern in self._patterns and not any(self(case).supported for case in wanted)
 
+    def runs(self, case: Case) -> bool:
+        """Whether it runs every op of the case's graph."""
+        return not self.fallbacks(compiled(case, case.build(), self.planners, fuse=False))
+
     def fallbacks(self, plan: gg.Plan) -> list[tuple[str, str]]:
         """Each op that a plan over `planners` took away from the backend, with the reason."""
         prefix = f"{self.name}: "
@@ -76,6 +81,8 @@ class Claims:
         if case.pattern and case.pattern not in self._patterns:
             return Claim(False, UNDECLARED)
         graph = case.build()
+        if unrolled := too_long_to_unroll(case, graph, self.planners[0].registry):
+            return Claim(False, unrolled)
         plan = compiled(case, graph, self.planners, fuse=case.pattern is not None)
         if fallbacks := self.fallbacks(plan):
             return Claim(False, fallbacks[0][1])

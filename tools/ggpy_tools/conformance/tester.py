@@ -15,7 +15,7 @@ from ggpy.runtime import discovery
 from ggpy_numpy import evaluate
 from ggpy_tools.conformance import timing
 from ggpy_tools.conformance.case import Case, Graph
-from ggpy_tools.conformance.compare import Difference, difference, limit_for
+from ggpy_tools.conformance.compare import Difference, difference, limit_for, measures
 from ggpy_tools.conformance.guards import Guarded
 from ggpy_tools.conformance.result import Result, Speed
 from ggpy_tools.conformance.support import Claims, compiled, fired
@@ -39,7 +39,7 @@ class Tester:
         threads: int | None = None,
     ) -> None:
         self.backend = discovery.backend(backend)
-        self._claims = Claims(self.backend.name, self.backend, patterns)
+        self.claims = Claims(self.backend.name, self.backend, patterns)
         self._seed = seed
         self._fuse = fuse
         self._threads = threads
@@ -55,12 +55,12 @@ class Tester:
     def _if_supported(self, case: Case, run: Callable[[Case, Result], Result]) -> Result:
         result = Result(self.backend.name, case.subject.name, case.params)
         try:
-            claim = self._claims(case)
+            claim = self.claims(case)
             if claim.supported:
                 with _logged_errors() as errors:
                     result = run(case, replace(result, message=claim.reason))
                 return _failed(result, errors[0].getMessage()) if errors else result
-            if case.pattern and not case.near_miss and self._claims.never_fires(case.pattern):
+            if case.pattern and not case.near_miss and self.claims.never_fires(case.pattern):
                 return _failed(result, f"it is declared, but never fires: {claim.reason}")
             return replace(result, supported=False, message=claim.reason)
         except Exception as error:  # a backend under test may raise anything
@@ -85,14 +85,14 @@ class Tester:
             return _failed(result, fault)
         limit, largest = case.tolerance or limit_for(graph.results, case.fast), 0.0
         for call in range(1, CALLS + 1):
-            differences = _called(case, graph, plan, rng)
-            what, (nmse, worst) = max(differences.items(), key=lambda item: item[1].nmse)
-            largest = max(largest, nmse)
+            differences = _called(case, graph, plan, rng, limit)
+            what, found = max(differences.items(), key=lambda item: item[1].excess(limit))
+            largest = max(largest, *(x.nmse for x in differences.values()))
             result = replace(result, nmse=largest, limit=limit)
             if guarded.faults:
                 return _failed(result, guarded.faults[0])
-            if nmse > limit:
-                return _failed(result, f"NMSE {nmse:.3g} > {limit:g}; call {call}: {what}{worst}")
+            if found.excess(limit) > 1:
+                return _failed(result, f"{found.fault(limit)}; call {call}: {what}{found.worst}")
         return replace(result, passed=True)
 
     @cached_property
@@ -130,7 +130,7 @@ def _failed(result: Result, message: str) -> Result:
 
 
 def _called(
-    case: Case, graph: Graph, plan: gg.Plan, rng: np.random.Generator
+    case: Case, graph: Graph, plan: gg.Plan, rng: np.random.Generator, limit: float
 ) -> dict[str, Difference]:
     """Call the plan once, and compare each output and each new state."""
     inputs = case.inputs(plan, rng)
@@ -140,8 +140,9 @@ def _called(
     names = [f"output {at} " if len(outputs) > 1 else "output " for at in range(len(outputs))]
     actual = dict(zip(names, outputs))
     actual |= {f"state {state.name!r} ": state.read() for state in graph.updates}
-    each = bool(case.tolerance) or any(x.values.uneven for x in case.operands.values())
-    return {
-        what: difference(values, wanted, each)
-        for (what, values), wanted in zip(actual.items(), expected, strict=True)
-    }
+    for thorough in (False, True):
+        compared = zip(actual.items(), expected, measures(case, graph, thorough), strict=True)
+        found = {what: difference(x, wanted, **how) for (what, x), wanted, how in compared}
+        if all(x.excess(limit) <= 1 for x in found.values()):
+            break
+    return found

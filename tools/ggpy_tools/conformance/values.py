@@ -1,8 +1,12 @@
-"""The values that cases draw for their operands."""
+"""The values that cases draw for their operands.
+
+Each distribution is a top-level function, so that the script of a failure can hold its source.
+"""
 
 import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +14,7 @@ import numpy as np
 from ggpy.graph import dtypes
 from ggpy.graph.layout import Shape
 from ggpy.quant.conversion import dequantise
+from ggpy.quant.decoders import GROUP
 
 Draw = Callable[[np.random.Generator, Shape], np.ndarray]
 
@@ -22,39 +27,107 @@ class Values(NamedTuple):
     uneven: bool = False
 
 
+def _normal(rng: np.random.Generator, shape: Shape, scale: float, mean: float) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32) * scale + mean
+
+
 def normal(scale: float = 1.0, mean: float = 0.0) -> Values:
     name = f"normal*{scale:g}" + (f"{mean:+g}" if mean else "")
-    return Values(name, lambda rng, shape: rng.standard_normal(shape) * scale + mean)
+    return Values(name, partial(_normal, scale=scale, mean=mean))
+
+
+def _uniform(rng: np.random.Generator, shape: Shape, low: float, high: float) -> np.ndarray:
+    return rng.uniform(low, high, shape)
 
 
 def uniform(low: float, high: float) -> Values:
-    return Values(f"{low:g}..{high:g}", lambda rng, shape: rng.uniform(low, high, shape))
+    return Values(f"{low:g}..{high:g}", partial(_uniform, low=low, high=high))
+
+
+def _one_of(rng: np.random.Generator, shape: Shape, choices: tuple[float, ...]) -> np.ndarray:
+    return rng.choice(choices, shape)
 
 
 def one_of(name: str, *choices: float, uneven: bool = False) -> Values:
-    return Values(name, lambda rng, shape: rng.choice(choices, shape), uneven)
+    return Values(name, partial(_one_of, choices=choices), uneven)
+
+
+def _integers(rng: np.random.Generator, shape: Shape, low: int, stop: int) -> np.ndarray:
+    return rng.integers(low, stop, shape)
+
+
+def _below(rng: np.random.Generator, shape: Shape, stop: int) -> np.ndarray:
+    ids = rng.integers(0, stop, shape)
+    if ids.size > 1:
+        ids.flat[rng.integers(ids.size)] = stop - 1
+    return ids
 
 
 def below(stop: int) -> Values:
-    return Values(f"below{stop}", lambda rng, shape: rng.integers(0, stop, shape))
+    """Integers below `stop`. Of several, one is the largest, which a narrow index would lose."""
+    return Values(f"below{stop}", partial(_below, stop=stop))
+
+
+def _distinct(rng: np.random.Generator, shape: Shape, stop: int) -> np.ndarray:
+    lots = rng.random((math.prod(shape[:-1]), stop))
+    if math.prod(shape) > 1:
+        lots[rng.integers(len(lots)), -1] = -1
+    return rng.permuted(lots.argsort(-1)[:, : shape[-1]], axis=-1).reshape(shape)
 
 
 def distinct(stop: int) -> Values:
-    """Integers below `stop`, none twice along the last axis."""
+    """As `below`, but none twice along the last axis."""
+    return Values(f"distinct{stop}", partial(_distinct, stop=stop))
 
-    def draw(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-        return rng.random((*shape[:-1], stop)).argsort(-1)[..., : shape[-1]]
 
-    return Values(f"distinct{stop}", draw)
+def _consecutive(rng: np.random.Generator, shape: Shape, stop: int) -> np.ndarray:
+    starts = rng.integers(0, stop - shape[-1] + 1, (*shape[:-1], 1))
+    if starts.size > 1:
+        starts.flat[rng.integers(starts.size)] = stop - shape[-1]
+    return starts + np.arange(shape[-1])
 
 
 def consecutive(stop: int) -> Values:
-    """Positions below `stop`, counting up along the last axis from a random start."""
+    """Positions that count up along the last axis. Of several runs, one ends just below `stop`."""
+    return Values(f"consecutive{stop}", partial(_consecutive, stop=stop))
 
-    def draw(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-        return rng.integers(0, stop - shape[-1] + 1, (*shape[:-1], 1)) + np.arange(shape[-1])
 
-    return Values(f"consecutive{stop}", draw)
+def _logarithms(rng: np.random.Generator, shape: Shape, of: Draw) -> np.ndarray:
+    return np.log(of(rng, shape))
+
+
+def logarithms(of: Values) -> Values:
+    return Values(f"log_{of.name}", partial(_logarithms, of=of.draw))
+
+
+def _late_outliers(rng: np.random.Generator, shape: Shape, among: Draw) -> np.ndarray:
+    rows = among(rng, shape).reshape(-1, shape[-1])
+    count, width = rows.shape
+    late = np.where(np.arange(count) % 3, rng.integers(width * 3 // 4, width, count), width - 1)
+    spoiled = np.flatnonzero(np.arange(count) % 3 < 2)
+    rows[spoiled, late[spoiled]] = 100 + width / 64
+    return rows.reshape(shape)
+
+
+def late_outliers(among: Values) -> Values:
+    """Of three rows, one ends in a huge value, and one has it somewhere in its last quarter.
+
+    Its exponential overflows, and a sum cannot lose it unnoticed, however long the row.
+    """
+    return Values(f"{among.name}+late_outliers", partial(_late_outliers, among=among.draw))
+
+
+def _heavy_end(rng: np.random.Generator, shape: Shape, axis: int) -> np.ndarray:
+    drawn = rng.standard_normal(shape, np.float32)
+    end = np.moveaxis(drawn, axis, 0)[-1:]
+    end += np.sign(end) * math.sqrt(shape[axis]) / 4
+    return drawn
+
+
+def _loud_last_row(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    drawn = rng.standard_normal(shape, np.float32)
+    drawn[..., -1, :] *= 100
+    return drawn
 
 
 def _signed(*sizes: float) -> tuple[float, ...]:
@@ -93,9 +166,16 @@ TINY = normal(1e-3)
 LARGE = normal(30)
 ZEROS = one_of("zeros", 0.0)
 TIES = one_of("ties", *_signed(0, 0.5, 1, 1.5, 2, 2.5, 3))
-INTEGERS = Values("integers", lambda rng, shape: rng.integers(-1000, 1000, shape))
+INTEGERS = Values("integers", partial(_integers, low=-1000, stop=1000))
+LARGE_INTEGERS = Values("large_integers", partial(_integers, low=-(2**30), stop=2**30))
 UNIT_ROWS = Values("unit_rows", _unit_rows)
 ROWS_APART = Values("rows_apart", _rows_apart)
+LATE_OUTLIERS = Values("late_outliers", partial(_late_outliers, among=NORMAL.draw))
+# The last term of a sum over this axis weighs a quarter of all the rest, so that its loss shows
+# through the rounding that `precision="fast"` allows.
+HEAVY_LAST_COLUMN = Values("heavy_last_column", partial(_heavy_end, axis=-1))
+HEAVY_LAST_ROW = Values("heavy_last_row", partial(_heavy_end, axis=-2))
+LOUD_LAST_ROW = Values("loud_last_row", _loud_last_row)  # a key whose score overflows `exp`
 MASK = Values("mask", _mask)
 CAUSAL = Values("causal", _causal)
 WILD_WHERE_MASKED = Values("wild_where_masked", _wild_where_masked)  # by CAUSAL
@@ -106,7 +186,7 @@ EXTREME = one_of(
 SPECIAL = one_of("special", math.nan, *_signed(0.0, 1, math.inf), uneven=True)
 
 
-def random_blocks(rng: np.random.Generator, dtype: str, shape: Shape) -> np.ndarray:
+def random_blocks(rng: np.random.Generator, shape: Shape, dtype: str) -> np.ndarray:
     """Bytes of a quantised type, in which every bit varies, for values of this shape."""
     count = math.prod(shape) // dtypes.BLOCKS[dtype].values
     blocks = rng.choice(_sound_blocks(dtype), count)
@@ -115,12 +195,15 @@ def random_blocks(rng: np.random.Generator, dtype: str, shape: Shape) -> np.ndar
 
 @functools.cache
 def _sound_blocks(dtype: str) -> np.ndarray:
-    """Random bytes, kept only where a block's values are finite and of a like size."""
+    """Random bytes, kept only where a block's values are finite, of a like size, and not nearly
+    all one offset. Such rows would multiply as one, and their rounding would not average out."""
     rng, block = np.random.default_rng(0), dtypes.BLOCKS[dtype]
     kept: list[np.ndarray] = []
     while sum(map(len, kept)) < 509:
         blocks = rng.integers(0, 256, (2048, block.nbytes), np.uint8)
         with np.errstate(all="ignore"):
-            sizes = np.abs(dequantise(blocks, dtype, (2048, block.values))).max(1)
-        kept.append(blocks[(sizes >= 1) & (sizes <= 3)])
+            groups = dequantise(blocks, dtype, (2048, block.values)).reshape(2048, -1, GROUP)
+            sizes = np.abs(groups).max((1, 2))
+            varied = groups.var(2).mean(1) > 0.2 * np.square(groups).mean((1, 2))
+        kept.append(blocks[(sizes >= 1) & (sizes <= 3) & varied])
     return np.concatenate(kept)

@@ -1,25 +1,33 @@
 """Running cases in other processes, so that a crash or a hang costs only its own case."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self
 
 from ggpy.errors import BackendError, Error
+from ggpy.rounding import ceil_div
 from ggpy.runtime import discovery
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
 from ggpy_tools.conformance.random_graphs import RANDOM, random_case
 from ggpy_tools.conformance.result import Result
+from ggpy_tools.conformance.shrinking import family_of
+from ggpy_tools.conformance.sizes.family import Sizes
 from ggpy_tools.conformance.tester import Tester
 
 BATCH = 24
 """Neighbouring cases share kernels, so each process takes a run of them."""
+TAPER = 3
+"""Runs get shorter near the end, so that all processes finish together."""
+_BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 class Settings(NamedTuple):
@@ -31,11 +39,19 @@ class Settings(NamedTuple):
     timeout: float = 300.0  # seconds, for one case
 
 
+class _Job(NamedTuple):
+    """Cases hold functions, so each process finds its own by their names."""
+
+    subject: str
+    params: str
+    sizes: Sizes | None = None
+
+
 class Workers:
     """Up to `count` processes, each started on first use, and again after a crash."""
 
     def __init__(self, settings: Settings, count: int = 1) -> None:
-        self._workers = [_Worker(settings) for _ in range(count)]
+        self._workers = [_Worker(settings, alone=count == 1) for _ in range(count)]
 
     def __enter__(self) -> Self:
         return self
@@ -46,10 +62,20 @@ class Workers:
 
     def run(self, cases: Sequence[Case]) -> Iterator[Result]:
         """The results, in the order of the cases, each as soon as it can be."""
-        waiting = deque(enumerate(cases))
+        return self._results([_Job(case.subject.name, case.params) for case in cases])
+
+    def resized(self, case: Case, sizes: Sizes) -> Result:
+        """The result of the case at other sizes."""
+        family, _ = family_of(case)
+        other = family.make(**sizes)
+        (result,) = self._results([_Job(case.subject.name, case.params, dict(sizes))])
+        return replace(result, params=other.params)
+
+    def _results(self, jobs: Sequence[_Job]) -> Iterator[Result]:
+        waiting = deque(enumerate(jobs))
         results: dict[int, Result] = {}
         try:
-            for wanted in range(len(cases)):
+            for wanted in range(len(jobs)):
                 while wanted not in results:
                     results.update(self._next_results(waiting))
                 yield results.pop(wanted)
@@ -59,10 +85,11 @@ class Workers:
                     worker.queue.clear()
                     worker.stop()
 
-    def _next_results(self, waiting: deque[tuple[int, Case]]) -> Iterator[tuple[int, Result]]:
+    def _next_results(self, waiting: deque[tuple[int, _Job]]) -> Iterator[tuple[int, Result]]:
         for worker in self._workers:
             if waiting and not worker.queue:
-                worker.queue.extend(waiting.popleft() for _ in range(min(BATCH, len(waiting))))
+                count = min(BATCH, ceil_div(len(waiting), TAPER * len(self._workers)))
+                worker.queue.extend(waiting.popleft() for _ in range(count))
                 worker.send()
         busy = [worker for worker in self._workers if worker.queue]
         soonest = min(worker.deadline for worker in busy)
@@ -75,9 +102,10 @@ class Workers:
 class _Worker:
     pipe: Any
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, alone: bool) -> None:
         self.settings = settings
-        self.queue: deque[tuple[int, Case]] = deque()
+        self._alone = alone
+        self.queue: deque[tuple[int, _Job]] = deque()
         self.deadline = 0.0
         self._process: Any = None
 
@@ -87,22 +115,22 @@ class _Worker:
             context = multiprocessing.get_context("spawn")  # a device does not survive a fork
             self.pipe, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self.settings), daemon=True)
-            process.start()
+            with contextlib.nullcontext() if self._alone else _one_blas_thread():
+                process.start()
             theirs.close()
             self._process = process
-        case = self.queue[0][1]
         self.deadline = time.monotonic() + self.settings.timeout
         with contextlib.suppress(OSError):  # `receive` will find that it has died
-            self.pipe.send((case.subject.name, case.params))
+            self.pipe.send(self.queue[0][1])
 
     def receive(self) -> tuple[int, Result]:
-        at, case = self.queue.popleft()
+        at, job = self.queue.popleft()
         answer = self._answer()
         if isinstance(answer, Error):
             self.stop()
             raise answer
         if isinstance(answer, str):
-            names = (self.settings.backend, case.subject.name, case.params)
+            names = (self.settings.backend, job.subject, job.params)
             answer = Result(*names, passed=False, message=answer, crashed=True)
         if answer.crashed:
             self.stop()
@@ -128,6 +156,18 @@ class _Worker:
             self._process = None
 
 
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """For a process that starts now. Otherwise the reference of each would spin on every core."""
+    unset = [name for name in _BLAS_THREADS if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "1"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
 def _serve(pipe: Connection, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops us
     os.dup2(2, 1)  # what a kernel prints must stay out of the report
@@ -138,13 +178,21 @@ def _serve(pipe: Connection, settings: Settings) -> None:
         return
     tester = Tester(backend, settings.seed, fuse=settings.fuse, threads=settings.threads)
     timed = settings.mode == "perf"
-    listed, run = (speed_cases_of, tester.perf) if timed else (cases_of, tester.test)
     named = {subject.name: subject for subject in subjects(backend)}
+
+    @functools.cache
+    def listed(name: str) -> dict[str, Case]:
+        cases = speed_cases_of(named[name]) if timed else cases_of(named[name], backend)
+        return {case.params: case for case in cases}
+
+    def found(name: str, params: str) -> Case:
+        if name == RANDOM.name:
+            return random_case(int(params.removeprefix("number=")), tester.claims.runs)
+        return listed(name)[params]
+
     with contextlib.suppress(EOFError, OSError):
         while True:
-            name, params = pipe.recv()
-            if name == RANDOM.name:
-                case = random_case(int(params.removeprefix("number=")))
-            else:
-                case = next(case for case in listed(named[name]) if case.params == params)
-            pipe.send(run(case))
+            name, params, sizes = pipe.recv()
+            case = found(name, params)
+            case = case if sizes is None else family_of(case)[0].make(**sizes)
+            pipe.send(tester.perf(case) if timed else tester.test(case))

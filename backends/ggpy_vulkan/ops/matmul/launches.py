@@ -3,11 +3,19 @@
 from ggpy import Span
 from ggpy.codegen.gpu.launch import per_gpu
 from ggpy.codegen.gpu.matmul import FEW_ROWS, ExpertRouting
+from ggpy.codegen.gpu.scratch import K_TILE
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import PERIOD, ROWS
-from ggpy_vulkan.ops.matmul.gemm import gemm_launches
+from ggpy_vulkan.ops.matmul.gemm import LONG_K, MIN_K_ITERATIONS, SHORT, WIDE, gemm_launches
 from ggpy_vulkan.ops.matmul.matvec import matvec_launches
 from ggpy_vulkan.runtime.launch import Gpu, Launch
+
+THRESHOLDS = {
+    "rows": [FEW_ROWS, SHORT],
+    "outputs": [WIDE],
+    "k": [2 * K_TILE, 2 * MIN_K_ITERATIONS * K_TILE, WIDE, LONG_K],
+    "tokens": [4 * SHORT],  # with two of eight experts for each
+}
 
 
 @per_gpu

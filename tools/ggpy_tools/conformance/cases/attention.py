@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import ggpy as gg
+from ggpy.graph import dtypes
+from ggpy.rounding import power_above
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, indices, views_of, weights
+from ggpy_tools.conformance.sizes.axis import Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE
 
 
 def cases() -> Iterator[Case]:
@@ -84,6 +90,112 @@ def _attention() -> Iterator[Case]:
         yield _attend(tokens, 70, q=Data((2, 4, tokens, 64), values=values.normal(7e4)), scale=1e-6)
         yield _attend(tokens, 70, q=Data((2, 4, tokens, 64), values=values.normal(8)))
         yield replace(_attend(tokens, 70, 64, (2, 1)), threads=8)
-    yield _attend(1, 5000)
     yield _attend(0, 37)
     yield _attend(3, 0)
+
+
+HEAD_SIZES = (64, 80, 96, 112, 128, 192, 256, 576)
+
+
+def families() -> Iterator[Family]:
+    for turn, mode in enumerate(("normal", "neox", "mrope", "imrope", "vision")):
+        axes = {name: Axis(size, SPARSE) for name, size in {"tokens": 3, "heads": 2}.items()}
+        width = Axis(64, SPARSE, 2 if turn < 2 else 8, models=HEAD_SIZES)
+        batch, context = Axis(1, SPARSE * (turn < 2)), Axis(512, SPARSE, models=(131_072, 2**20))
+        yield family(
+            partial(_rotated, mode), turn, **axes, batch=batch, width=width, context=context
+        )
+    yield from _attention_families()
+
+
+def _rotated(mode: str, batch: int, tokens: int, heads: int, width: int, context: int) -> Case:
+    """Frequencies are scaled so that angles stay below 2,048, where f32 still holds them well."""
+    streams, eighth = mode not in ("normal", "neox"), width // 8
+    sections = (2 * eighth,) * 2 if mode == "vision" else (2 * eighth, eighth, eighth)
+    return call(
+        gg.rope,
+        x=Data((*[batch] * (batch > 1), tokens, heads, width)),
+        positions=indices((*[4] * streams, *[batch] * (batch > 1), tokens), values.below(context)),
+        mode=mode,
+        sections=sections if streams else None,
+        freq_scale=2048 / power_above(context) if context > 2048 else None,
+    )
+
+
+def _attended(
+    seen: str,
+    dtype: str,
+    precision: str,
+    *,
+    sequences: int,
+    kv_heads: int,
+    group: int,
+    tokens: int,
+    keys: int,
+    size: int,
+    value_size: int = 0,
+    pool: int = 1,
+) -> Case:
+    """`seen` is how keys are hidden or stand out. Values are as large as keys, unless given."""
+    pooled = seen in ("lengths", "positions")
+    shape = (pool + sequences if pooled else sequences, kv_heads, keys)
+    cache = partial(weights if dtype in dtypes.QUANTISED else Data, dtype=dtype)
+    given: dict[str, Any] = {
+        "q": Data((sequences, kv_heads * group, tokens, size)),
+        "k": cache(
+            (*shape, size), values=values.LOUD_LAST_ROW if seen == "loud" else values.NORMAL
+        ),
+        "v": cache((*shape, value_size or size), values=values.HEAVY_LAST_ROW),
+    }
+    if pooled:
+        given["slots"] = indices((sequences,), values.below(shape[0]))
+    if seen == "lengths":
+        given["lengths"] = indices((sequences,), values.below(keys + 1))
+    elif seen == "positions":
+        drawn = values.consecutive if tokens <= keys else values.below
+        given["positions"] = indices((sequences, tokens), drawn(keys))
+    elif seen in ("mask", "causal", "alibi"):
+        hidden = values.CAUSAL if seen == "causal" else values.MASK
+        given["mask"] = Data((tokens, keys), "f16", hidden)
+        given["max_bias"] = 8.0 if seen == "alibi" else None
+    elif seen == "sinks":
+        given |= {"sinks": Data((kv_heads * group,)), "logit_softcap": 4.0}
+    return replace(call(gg.flash_attn_ext, **given), precision=precision)
+
+
+def _attention_families() -> Iterator[Family]:
+    """A kernel is compiled for each size of head, and serves all other sizes."""
+    heads = {"kv_heads": Axis(2, SPARSE, lean=1), "group": Axis(2, SPARSE, models=(16, 32, 128))}
+    counts = {"sequences": Axis(2, SPARSE, models=(300,), lean=1), **heads}
+    corners = [
+        {"tokens": 515, "keys": 515},
+        {"sequences": 1, "kv_heads": 1, "tokens": 2050, "keys": 2050},
+        {"sequences": 200, "kv_heads": 1, "tokens": 1, "keys": 130},
+        {"sequences": 1, "kv_heads": 8, "group": 4, "tokens": 1, "keys": 4100},
+        {"sequences": 1, "kv_heads": 1, "tokens": 70, "keys": 16_390},
+    ]
+    variants = [("all", "f16"), ("positions", "f16"), ("causal", "f16"), ("lengths", "f16")]
+    variants += [("loud", "f16"), ("mask", "f32"), ("alibi", "bf16"), ("sinks", "f16")]
+    for turn, (seen, dtype) in enumerate(variants):
+        for exact in (False, True):
+            yield family(
+                partial(_attended, seen, dtype, "exact" if exact else "fast"),
+                turn + exact,
+                corners if turn < 3 and not exact else corners[:1],
+                **{k: x if not exact else replace(x, every=0) for k, x in counts.items()},
+                tokens=Axis((3, 1, 19), 2 if turn < 2 else 6),
+                keys=Axis(37, 2 if turn < 2 else 6, models=(40_960, 131_072)),
+                size=Axis(16, 0, 16),
+                pool=Axis(3, SPARSE * (seen in ("lengths", "positions"))),
+            )
+    fixed = {name: Axis(2, 0) for name in counts} | {"keys": Axis(70, 0)}
+    fixed["tokens"] = Axis((1, 19, 70), 0)
+    for turn, (dtype, precision) in enumerate([("f16", "fast"), ("f32", "exact")]):
+        make = partial(_attended, "all", dtype, precision)
+        yield family(make, turn, **fixed, size=Axis(64, 5, always=HEAD_SIZES * (not turn)))
+    latent = [{"size": 576, "value_size": 512}, {"size": 192, "value_size": 128}]
+    make = partial(_attended, "all", "f16", "fast")
+    yield family(make, 0, latent, **fixed, size=Axis(32, 0, 16), value_size=Axis(16, 6, 16))
+    for turn, dtype in enumerate(("q8_0", "q4_0")):
+        make = partial(_attended, "all", dtype, "fast")
+        yield family(make, turn, **fixed | {"keys": Axis(70, SPARSE)}, size=Axis(32, 0, 32))

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,9 +14,12 @@ from ggpy.graph.op import AnyOp
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, views_of, weights
+from ggpy_tools.conformance.sizes.axis import HIDDEN, Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE, inferred, resizing
 
 # Most share a width, as a kernel is compiled for each.
-SHAPES: list[Shape] = [(37,), (3, 37), (2, 5, 37), (2, 3, 4, 37), (1, 256), (67, 256), (4099,), ()]
+SHAPES: list[Shape] = [(37,), (3, 37), (2, 5, 37), (2, 3, 4, 37), (1, 256), (67, 256), ()]
 EMPTY: list[Shape] = [(0, 37), (3, 0)]
 VALUES = [values.NORMAL, values.POSITIVE, values.TINY, values.LARGE, values.TIES]
 VIEWED = (2, 3, 37)
@@ -32,8 +37,8 @@ NUMBERS = [(0.25, 1.75, 3.0, 4.5), (-1.5, 0.5, 0.75, 2.0), (1.5, 2.5, 3.5, 4.0)]
 
 def cases_of(op: AnyOp) -> Iterator[Case]:
     parameters = inspect.signature(op.build).parameters.values()
-    tensors = [p for p in parameters if _is_operand(p)]
-    numbers = [p.name for p in parameters if _is_number(p)]
+    tensors = [p for p in parameters if is_operand(p)]
+    numbers = [p.name for p in parameters if is_number(p)]
     unfilled = [p for p in parameters if p.default is p.empty and p not in tensors]
     if not tensors or any(p.name not in numbers for p in unfilled):
         return  # its cases have to be listed
@@ -61,11 +66,11 @@ def _takes(op: AnyOp, names: list[str], numbers: dict[str, float]) -> bool:
     return True
 
 
-def _is_number(parameter: inspect.Parameter) -> bool:
+def is_number(parameter: inspect.Parameter) -> bool:
     return parameter.annotation in (float, "float") or type(parameter.default) is float
 
 
-def _is_operand(parameter: inspect.Parameter) -> bool:
+def is_operand(parameter: inspect.Parameter) -> bool:
     if parameter.annotation is parameter.empty:
         return parameter.default in (parameter.empty, None)
     return any(word in str(parameter.annotation) for word in ("Tensor", "Operand"))
@@ -93,7 +98,7 @@ def _operands(count: int) -> Iterator[Sequence[Any]]:
 
 
 def cases() -> Iterator[Case]:
-    """What a signature does not tell: types as arguments, integers, numbers and sheer size."""
+    """What a signature does not tell: types as arguments, integers and numbers."""
     for source, target in product(dtypes.PLAIN, repeat=2):
         whole = source == "i32"
         for drawn in [values.INTEGERS] if whole else [*VALUES, values.EXTREME, values.SPECIAL]:
@@ -112,5 +117,42 @@ def cases() -> Iterator[Case]:
         yield call(op, a=whole_numbers, b=Data((5, 37)))
         yield call(op, a=Data((5, 37)), b=-2.5)
         yield call(op, a=0.75, b=Data((5, 37)))
-    yield call(gg.add, a=Data((70_000, 37)), b=Data((37,)))
-    yield call(gg.add, a=Data((1, 70_001)), b=Data((1, 70_001)))
+    large = Data((5, 37), "i32", values.LARGE_INTEGERS)  # which f32 would round
+    yield from (call(op, a=large, b=large) for op in (gg.add, gg.sub, gg.less))
+    yield call(gg.cont, x=replace(large, view="transposed"))
+
+
+def families_of(op: AnyOp) -> Iterator[Family]:
+    """All elementwise ops share one kernel template, so each takes few sizes of each class."""
+    seeds = (x for x in cases_of(op) if {y.shape for y in x.operands.values()} == {SHAPES[1]})
+    if (seed := next(seeds, None)) is None:
+        return
+    turn = gg.ops_of("elementwise").index(op)
+    if op in (gg.sqrt, gg.log):
+        seed = seed.changed(x=Data(SHAPES[1], values=values.POSITIVE))
+    yield inferred(seed, SPARSE, turn)
+    first, *others = seed.operands
+    if others:
+        # A broadcast keeps a backend from running it as one long row.
+        shapes = [(37,), (3, 1)]
+        broadcast = seed.changed(**dict.fromkeys(others, Data(shapes[turn % 2])))
+        yield inferred(broadcast, SPARSE, turn + 1, batches=False)
+        if inspect.signature(op.build).parameters[others[0]].default is None:
+            halves = partial(_halves, op, first)
+            yield family(halves, turn, rows=Axis(3, 0), width=Axis(37, SPARSE, models=HIDDEN))
+
+
+def _halves(op: AnyOp, name: str, rows: int, width: int) -> Case:
+    return call(op, **{name: Data((rows, 2 * width))})
+
+
+def families() -> Iterator[Family]:
+    for turn, (source, target) in enumerate([("f32", "f16"), ("bf16", "f32"), ("f32", "i32")]):
+        x = Data((3, 37), source, values.LARGE)
+        yield inferred(call(gg.cast, x=x, dtype=target), SPARSE, turn, batches=not turn)
+    for turn, dtype in enumerate(dtypes.QUANTISED):
+        seed, block = call(gg.cast, x=weights((3, 256), dtype), dtype="f32"), dtypes.BLOCKS[dtype]
+        width = Axis(256, SPARSE, block.values)
+        yield resizing(seed, turn, rows=Axis(3, SPARSE), width=width)
+    for turn, (view, shape) in enumerate([("transposed", (5, 37)), ("permuted", (2, 5, 37))]):
+        yield inferred(call(gg.cont, x=Data(shape, view=view)), 6, turn, batches=False)

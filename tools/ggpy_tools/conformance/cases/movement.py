@@ -1,6 +1,7 @@
 """The cases of the ops that move values."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 import ggpy as gg
@@ -8,6 +9,9 @@ from ggpy.graph import dtypes
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, indices, views_of, weights
+from ggpy_tools.conformance.sizes.axis import HIDDEN, VOCABULARIES, Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE, resizing
 
 
 def cases() -> Iterator[Case]:
@@ -33,8 +37,7 @@ def _get_rows() -> Iterator[Case]:
         yield call(
             gg.get_rows, table=Data((11, 37), view=view), ids=indices((7,), values.below(11))
         )
-    for count, stop in [(0, 11), (70_000, 11), (7, 70_000)]:
-        yield call(gg.get_rows, table=Data((stop, 37)), ids=indices((count,), values.below(stop)))
+    yield call(gg.get_rows, table=Data((11, 37)), ids=indices((0,), values.below(11)))
 
 
 def _set_rows() -> Iterator[Case]:
@@ -74,3 +77,47 @@ def _repeat() -> Iterator[Case]:
         yield call(gg.repeat, x=Data(tile), shape=(count, 37))
     for view in views_of((3, 37)):
         yield call(gg.repeat, x=Data((3, 37), view=view), shape=(2, 6, 74))
+
+
+def families() -> Iterator[Family]:
+    for turn, (dtype, block) in enumerate(dtypes.BLOCKS.items()):
+        width = 37 if block.values == 1 else block.values
+        table = weights((11, width), dtype, values.INTEGERS if dtype == "i32" else values.NORMAL)
+        yield resizing(
+            call(gg.get_rows, table=table, ids=indices((7,), values.below(11))),
+            turn,
+            table=Axis(11, SPARSE, models=VOCABULARIES),
+            rows=Axis(7, SPARSE),
+            width=Axis(width, SPARSE, block.values, models=HIDDEN),
+        )
+    ids = indices((2, 3, 4), values.below(5))
+    seed = call(gg.get_rows, table=weights((2, 3, 5, 37)), ids=ids)
+    yield resizing(seed, outer=Axis(2, SPARSE), batch=Axis(3, SPARSE), width=Axis(37, 0))
+    for turn, dtype in enumerate(("f32", "f16", "bf16")):
+        axes = {"table": Axis(9, 9), "rows": Axis(4, 9), "width": Axis(37, 9, models=HIDDEN)}
+        yield family(partial(_stored, dtype), turn, batch=Axis(1, SPARSE), **axes)
+    shape = {"outer": 2, "batch": 3, "rows": 4, "width": 37}
+    for axis in range(4):
+        axes = {name: Axis(size, SPARSE, lean=2) for name, size in shape.items()}
+        yield family(partial(_joined, axis), axis, **axes, second=Axis(5, SPARSE))
+        yield family(partial(_tiled, axis), axis, **axes, times=Axis(2, SPARSE))
+
+
+def _stored(dtype: str, batch: int, table: int, rows: int, width: int) -> Case:
+    """More rows than the table has are there to be crossed, and it grows to hold them."""
+    outer, table = (batch,) * (batch > 1), table if rows <= table else table + rows
+    cache, ids = Data((*outer, table, width), dtype, role="state"), values.distinct(table)
+    given = Data((*outer, rows, width))
+    return call(gg.set_rows, table=cache, rows=given, ids=indices((*outer, rows), ids))
+
+
+def _joined(axis: int, outer: int, batch: int, rows: int, width: int, second: int) -> Case:
+    shape = (outer, batch, rows, width)
+    other = (*shape[:axis], second, *shape[axis + 1 :])
+    return call(gg.concat, a=Data(shape), b=Data(other), axis=axis)
+
+
+def _tiled(axis: int, outer: int, batch: int, rows: int, width: int, times: int) -> Case:
+    shape = (outer, batch, rows, width)
+    tiled = (*shape[:axis], shape[axis] * times, *shape[axis + 1 :])
+    return call(gg.repeat, x=Data(shape), shape=tiled)

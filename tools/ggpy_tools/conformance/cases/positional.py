@@ -1,6 +1,8 @@
 """The cases of ramps, margins, triangles, patches and sliding windows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,6 +13,9 @@ from ggpy.graph.op import OPS
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call, graph
 from ggpy_tools.conformance.operands import Data, indices, weights
+from ggpy_tools.conformance.sizes.axis import HIDDEN, VOCABULARIES, Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE, inferred, resizing
 
 VIEWS = ["misaligned", "transposed"]
 
@@ -25,7 +30,7 @@ def cases() -> Iterator[Case]:
 
 
 def _ramps() -> Iterator[Case]:
-    for start, stop, step in [(0, 37, 1), (5, -69, -2), (3, 3, 1), (0, 70_001, 1)]:
+    for start, stop, step in [(0, 37, 1), (5, -69, -2), (3, 3, 1)]:
         for dtype in ("f32", "i32"):
             yield call(gg.arange, start=start, stop=stop, step=step, dtype=dtype)
     yield call(gg.arange, start=-1.5, stop=2.2, step=0.1)
@@ -120,3 +125,94 @@ def _convolutions() -> Iterator[Case]:
             yield call(gg.ssm_conv, **given, **kept)
             if tokens and taps == 4:
                 yield graph(OPS["SSM_CONV_STATE"], _new_state, **given, **kept)
+
+
+def _sparse(**usual: int) -> dict[str, Axis]:
+    return {name: Axis(size, SPARSE) for name, size in usual.items()}
+
+
+def families() -> Iterator[Family]:
+    for turn, dtype in enumerate(("f32", "i32")):
+        yield family(partial(_ramp, dtype), turn, width=Axis(37, 6, models=VOCABULARIES))
+    yield resizing(
+        call(gg.fill, x=(4, 2, 3, 37), value=-2.5), **_sparse(outer=4, batch=2, rows=3, width=37)
+    )
+    for circular in (False, True):
+        axes = _sparse(outer=1, batch=2, rows=3, width=37, before=2, after=1)
+        yield family(partial(_padded, circular), circular, **axes)
+    yield inferred(call(gg.diag, x=Data((2, 1, 37))), 6)
+    for turn, part in enumerate(("upper_diag", "upper", "lower_diag", "lower")):
+        square = inferred(call(gg.tri, x=Data((5, 37)), part=part), SPARSE, turn, not turn)
+        yield replace(square, also=[{"rows": 300 + turn, "width": 513}])
+    yield family(_patched, **_sparse(outer=1, batch=2, rows=3, width=37, offset=5))
+    x, ids = Data((3, 4, 37)), indices((3, 4), values.below(8))
+    seed = call(gg.add_id, x=x, table=weights((8, 37)), ids=ids)
+    axes = _sparse(tokens=3, chosen=4, width=37)
+    yield resizing(seed, experts=Axis(8, SPARSE, always=(512,)), **axes)
+    image = _sparse(batch=2, channels=3, rows=9, width=11)
+    window = {"taps": Axis(3, 6, most=129), "stride": Axis(2, SPARSE, most=9)}
+    photo = {"batch": 1, "rows": 224, "width": 224}
+    yield family(
+        partial(_columns, True), 0, [{**photo, "taps": 14, "stride": 14}], **image, **window
+    )
+    yield family(partial(_columns, False), 1, **{**image, "rows": Axis(1, 0)}, **window)
+    for turn, mode in enumerate(("max", "avg")):
+        yield family(partial(_pooled, mode), turn, [photo], **image, **window)
+    for turn, kept in enumerate(("none", "own", "pooled", "new_state")):
+        yield family(
+            partial(_convolved, kept),
+            turn,
+            [{"sequences": 300, "width": 300}, {"tokens": 300, "width": 300}],
+            **_sparse(sequences=2, tokens=5),
+            width=Axis(37, SPARSE, models=HIDDEN),
+            taps=Axis(4, 4, most=33),
+            pool=Axis(3, SPARSE * (turn > 1)),
+        )
+
+
+def _ramp(dtype: str, width: int) -> Case:
+    return call(gg.arange, start=-3, stop=2 * width - 3, step=2, dtype=dtype)
+
+
+def _padded(circular: bool, before: int, after: int, **sizes: int) -> Case:
+    """A circular margin is no longer than its axis, which grows to hold it."""
+    width = max(sizes["width"], before, after) if circular else sizes["width"]
+    x = Data((sizes["outer"], sizes["batch"], sizes["rows"], width))
+    return call(gg.pad, x=x, widths=[(0, 1), (1, 0), (before, after)], circular=circular)
+
+
+def _patched(outer: int, batch: int, rows: int, width: int, offset: int) -> Case:
+    a, b = Data((outer, batch, rows + 1, offset + width + 2)), Data((outer, batch, rows, width))
+    return call(gg.set, a=a, b=b, index=np.s_[..., 1:, offset:-2])
+
+
+def _columns(
+    is_2d: bool, batch: int, channels: int, rows: int, width: int, taps: int, stride: int
+) -> Case:
+    """`rows` and `width` count the places of the window at a stride of 1."""
+    kernel = weights((1, channels, *[min(taps, 14)] * is_2d, taps), "f16")
+    x = Data((batch, channels, *[rows + kernel.shape[2] - 1] * is_2d, width + taps - 1))
+    down = stride if is_2d and taps == stride else 1
+    return call(gg.im2col, kernel=kernel, x=x, s0=stride, s1=down, p0=1, is_2d=is_2d)
+
+
+def _pooled(
+    mode: str, batch: int, channels: int, rows: int, width: int, taps: int, stride: int
+) -> Case:
+    x = Data((batch, channels, rows + 1, width + taps - 1))
+    return call(gg.pool_2d, x=x, mode=mode, k0=taps, k1=2, s0=stride, s1=1, p0=taps // 2)
+
+
+def _convolved(kept: str, sequences: int, tokens: int, width: int, taps: int, pool: int) -> Case:
+    c = weights((width, taps))
+    if kept == "none":
+        return call(gg.ssm_conv, sx=Data((sequences, width, taps - 1 + tokens)), c=c)
+    given = {"sx": Data((sequences, width, tokens), view="transposed"), "c": c}
+    slots = sequences if kept == "own" else sequences + pool
+    given["state"] = Data((slots, width, max(taps - 1, 0)), role="state")
+    if kept != "own":
+        given["slots"] = indices((sequences,), values.distinct(slots))
+        given["lengths"] = indices((sequences,), values.below(tokens + 1))
+    if kept == "new_state":
+        return graph(OPS["SSM_CONV_STATE"], _new_state, **given)
+    return call(gg.ssm_conv, **given)

@@ -3,16 +3,23 @@
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.fusion.pattern import Pattern
+from ggpy.graph import dtypes
 from ggpy_patterns import matmul_program, recurrence_program, row_program, top_k_routing
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, graph
+from ggpy_tools.conformance.cases.matmul import FEW_ROWS, MANY_ROWS, WEIGHT_TYPES
+from ggpy_tools.conformance.cases.shapes import every_shape
 from ggpy_tools.conformance.operands import Data, indices, weights
-from ggpy_tools.conformance.standins import Planner
+from ggpy_tools.conformance.sizes.axis import HIDDEN, Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE, inferred, resizing
+from ggpy_tools.conformance.standins import matches
 
 SMALL = values.normal(0.03)
 """Keeps a matmul's results near 1, where what follows them does not magnify their rounding."""
@@ -27,11 +34,8 @@ def cases() -> Iterator[Case]:
 
 def matched_by(pattern: Pattern) -> Iterator[Case]:
     """For an open-ended pattern from elsewhere: those graphs in which it finds a match."""
-    planner = Planner.of_everything(pattern)
-    for case in cases():
-        outputs, updates = case.build()
-        if any(each.pattern for each in gg.compile(outputs, planner, updates=updates).steps):
-            yield replace(case, subject=pattern, near_miss=False)
+    moved = (replace(case, subject=pattern, near_miss=False) for case in cases())
+    return filter(matches, moved)
 
 
 def _missed(case: Case) -> Case:
@@ -237,3 +241,63 @@ def _routings() -> Iterator[Case]:
         yield graph(top_k_routing, _softmax_of_the_best, x=x, kept=kept)
         yield graph(top_k_routing, _shares_of_other_scores, x=x, scores=x, kept=kept)
     yield _missed(graph(top_k_routing, _ids_of_other_rows, x=Data((5, 64))))
+
+
+def _seeds() -> Iterator[Case]:
+    """A case of each open-ended pattern, in which no two axes have one size."""
+    x, gain = Data((5, 48)), weights((48,))
+    yield graph(row_program, residual_and_norm, x=x, y=x, gain=gain)
+    yield graph(row_program, _reductions_in_turn, x=x, gain=gain)
+    x, w = Data((3, 64), values=SMALL), weights((40, 64), "f16")
+    yield graph(matmul_program, _bias_and_activation, x=x, w=w, bias=weights((40,))).exact()
+
+
+def shapes_of(pattern: Pattern) -> Iterator[Case]:
+    for seed in _seeds():
+        if seed.subject is pattern:
+            yield from every_shape(seed)
+
+
+def families() -> Iterator[Family]:
+    added, chained, _ = _seeds()
+    yield inferred(added)
+    # Among thousands of short rows, some would be too ill-conditioned for norm upon norm.
+    yield resizing(chained, 1, rows=Axis(5, 0), width=Axis(48, 4, models=HIDDEN))
+    for turn, dtype in enumerate(WEIGHT_TYPES):
+        block = dtypes.BLOCKS[dtype].values
+        crossed = SPARSE * (dtype in ("f16", "q8_0", "q4_k"))
+        yield family(
+            partial(_gated, dtype),
+            turn,
+            [{"rows": 1}, {"rows": 70}],
+            rows=Axis(MANY_ROWS if turn % 2 else FEW_ROWS, crossed // 2),
+            outputs=Axis(520, crossed),
+            k=Axis(max(block, 96), crossed, block, most=65_536, models=HIDDEN),
+        )
+    yield family(
+        _mixed,
+        sequences=Axis(2, SPARSE),
+        tokens=Axis((1, 19), 6),
+        heads=Axis(3, SPARSE),
+        size=Axis(32, 8, most=257),
+    )
+    yield family(_routed, rows=Axis(3, SPARSE), width=Axis(64, 6, always=(512,)), k=Axis(4, 6))
+
+
+def _gated(dtype: str, rows: int, outputs: int, k: int) -> Case:
+    top, w = 0.64 / k**0.5, weights((outputs, k), dtype)
+    gain = weights((k,), values=values.uniform(top / 2, top))
+    case = graph(matmul_program, gated_pair, x=Data((rows, k)), gain=gain, gate=w, up=w)
+    return case if rows * outputs > 500 else case.exact()  # too few products to judge rounding
+
+
+def _mixed(sequences: int, tokens: int, heads: int, size: int) -> Case:
+    x = Data((sequences, tokens, heads, size))
+    given = dict.fromkeys(["r", "k", "v", "decay"], x) | {"gain": weights((heads, size))}
+    state = Data((sequences, heads, size, size), role="state")
+    return graph(recurrence_program, time_mix, **given, state=state)
+
+
+def _routed(rows: int, width: int, k: int) -> Case:
+    x = Data((rows, width if k <= width else width + k))
+    return graph(top_k_routing, _softmax_of_the_best, x=x, kept=k)

@@ -6,14 +6,16 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import numpy as np
-
 import ggpy as gg
 from ggpy.graph.op import AnyOp
+from ggpy.graph.ops.recurrence import RULES
 from ggpy.schedule.forms import FORMS
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, indices, weights
+from ggpy_tools.conformance.sizes.axis import HIDDEN, Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE
 from ggpy_tools.conformance.values import Values
 
 Heads = tuple[int, int, int, int]  # sequences, tokens, heads, size
@@ -47,18 +49,17 @@ def _linear_attention(shape: Heads, decay: Values) -> dict[str, Any]:
     return {"k": x, "v": x, "q": x, "g": Data(shape, values=decay), "scale": 0.125}
 
 
-def _logarithms(decay: Values) -> Values:
-    return Values(f"log_{decay.name}", lambda rng, shape: np.log(decay.draw(rng, shape)))
-
-
 def _delta_net(shape: Heads, decay: Values) -> dict[str, Any]:
     unit, each = Data(shape, values=values.UNIT_ROWS), (*shape[:3], 1)
-    g, beta = Data(each, values=_logarithms(decay)), Data(each, values=values.uniform(0, 1))
+    g, beta = Data(each, values=values.logarithms(decay)), Data(each, values=values.uniform(0, 1))
     return {"q": unit, "k": unit, "v": Data(shape), "g": g, "beta": beta}
 
 
 def _scan(shape: Heads, decay: Values) -> dict[str, Any]:
-    shared, A = Data((*shape[:2], 1, shape[3])), weights((shape[2], 1), values=_logarithms(decay))
+    shared, A = (
+        Data((*shape[:2], 1, shape[3])),
+        weights((shape[2], 1), values=values.logarithms(decay)),
+    )
     return {"x": Data(shape), "dt": Data(shape[:3]), "A": A, "B": shared, "C": shared}
 
 
@@ -91,7 +92,7 @@ def _average(shape: tuple[int, int, int], /, **changes: Any) -> Case:
     sequences, _, width = shape
     cells = (POOL if "slots" in changes else sequences, 3, width)
     given = {"k": Data(shape), "v": Data(shape), "tf": weights((width,))}
-    given["td"] = weights((width,), values=_logarithms(SLOW))
+    given["td"] = weights((width,), values=values.logarithms(SLOW))
     given["state"] = Data(cells, values=values.POSITIVE, role="state")
     return call(gg.rwkv_wkv4, **given | changes)
 
@@ -110,7 +111,7 @@ def _averages() -> Iterator[Case]:
         for keys in (values.NORMAL, values.normal(80), values.normal(1, -150)):
             yield _average(shape, k=Data(shape, values=keys), state=empty)
         for decay in DECAYS:
-            yield _average(shape, td=weights((128,), values=_logarithms(decay)))
+            yield _average(shape, td=weights((128,), values=values.logarithms(decay)))
         for view in ("packed", "misaligned", "permuted"):
             yield _average(shape, k=Data(shape, view=view))
         yield _average(shape, v=Data(shape, "f16"))
@@ -125,7 +126,7 @@ def _delta_nets(shape: Heads) -> Iterator[Case]:
     """Fewer key heads in either order, and a gate for each channel."""
     keys = Data((*shape[:2], 2, shape[3]), values=values.UNIT_ROWS)
     for decay, grouped in zip([SLOW, DECAYS[2]], [False, True]):
-        gates = Data(shape, values=_logarithms(decay))
+        gates = Data(shape, values=values.logarithms(decay))
         yield recurrence(gg.gated_delta_net, shape, g=gates)
         yield recurrence(gg.gated_delta_net, shape, q=keys, k=keys, grouped=grouped)
         yield recurrence(gg.gated_delta_net, shape, q=keys, k=keys, g=gates, grouped=grouped)
@@ -136,7 +137,11 @@ def _scans(shape: Heads) -> Iterator[Case]:
     sequences, tokens, heads, size = shape
     shared, cells = Data((sequences, tokens, 2, 16)), (heads, size, 16)
     for width in (1, 16):
-        given = {"A": weights((heads, width), values=_logarithms(SLOW)), "B": shared, "C": shared}
+        given = {
+            "A": weights((heads, width), values=values.logarithms(SLOW)),
+            "B": shared,
+            "C": shared,
+        }
         yield recurrence(gg.ssm_scan, shape, state=Data((2, *cells), role="state"), **given)
         ids = indices((sequences,), values.below(POOL))
         yield recurrence(gg.ssm_scan, shape, state=Data((POOL, *cells)), ids=ids, **given)
@@ -177,3 +182,78 @@ def _in_common(op: AnyOp) -> Iterator[Case]:
         yield replace(case((1, tokens, 2, 64)), threads=8)
     yield case((2, 0, 2, 64))
     yield case((1, 65, 2, 64)).exact()
+
+
+def families() -> Iterator[Family]:
+    """GPUs compile a kernel for each number and size of heads, and any serves every length."""
+    for turn, op in enumerate(VECTORS):
+        forms = ["recurrent", "chunked"] if op in RULES else [None]
+        for at, (form, pooled) in enumerate(product(forms, [False, True])):
+            yield family(
+                partial(_sized, op, form, pooled),
+                turn + 5 * at,
+                [{"sequences": 9, "tokens": 300, "size": 64}] if not pooled else [],
+                sequences=Axis(2, SPARSE, models=(300,), lean=1),
+                tokens=Axis((5, 1, 35), 3, most=4097 if pooled else None, models=(3000,)),
+                heads=Axis(3, SPARSE * (not pooled)),
+                size=Axis(8, SPARSE * (not pooled), most=513, always=(64, 128)),
+                pool=Axis(3, SPARSE * pooled),
+            )
+    shared = {"sequences": Axis(2, 0), "tokens": Axis((5, 1, 35), 0), "size": Axis(8, 0)}
+    shared |= {"groups": Axis(2, SPARSE), "group": Axis(3, SPARSE)}
+    yield family(_shared_keys, **shared)
+    yield family(_wide_scan, **shared, state=Axis(16, 4))
+    for pooled in (False, True):
+        yield family(
+            partial(_sized_average, pooled),
+            pooled,
+            sequences=Axis(2, 8, models=(300,)),
+            tokens=Axis(5, 4, most=4097 if pooled else None),
+            width=Axis(20, 8, models=HIDDEN),
+            pool=Axis(3, SPARSE * pooled),
+        )
+
+
+def _in_a_pool(sequences: int, tokens: int, slots: int) -> dict[str, Data]:
+    return {
+        "slots": indices((sequences,), values.distinct(slots)),
+        "lengths": indices((sequences,), values.below(tokens + 1)),
+    }
+
+
+def _sized(
+    op: AnyOp,
+    form: str | None,
+    pooled: bool,
+    *,
+    sequences: int,
+    tokens: int,
+    heads: int,
+    size: int,
+    pool: int,
+) -> Case:
+    slots = sequences + pool * pooled
+    given = _in_a_pool(sequences, tokens, slots) if pooled else {}
+    given["state"] = Data((slots, heads, size, size), role="state")
+    return replace(recurrence(op, (sequences, tokens, heads, size), **given), form=form)
+
+
+def _shared_keys(sequences: int, tokens: int, size: int, groups: int, group: int) -> Case:
+    shape = (sequences, tokens, groups * group, size)
+    keys = Data((sequences, tokens, groups, size), values=values.UNIT_ROWS)
+    gates = Data(shape, values=values.logarithms(SLOW))
+    return recurrence(gg.gated_delta_net, shape, q=keys, k=keys, g=gates, grouped=group % 2 == 1)
+
+
+def _wide_scan(sequences: int, tokens: int, size: int, groups: int, group: int, state: int) -> Case:
+    heads, shared = groups * group, Data((sequences, tokens, groups, state))
+    given = {"A": weights((heads, state), values=values.logarithms(SLOW)), "B": shared, "C": shared}
+    given["state"] = Data((sequences, heads, size, state), role="state")
+    return recurrence(gg.ssm_scan, (sequences, tokens, heads, size), **given)
+
+
+def _sized_average(pooled: bool, sequences: int, tokens: int, width: int, pool: int) -> Case:
+    slots = sequences + pool * pooled
+    given = _in_a_pool(sequences, tokens, slots) if pooled else {}
+    given["state"] = Data((slots, 3, width), values=values.POSITIVE, role="state")
+    return _average((sequences, tokens, width), **given)

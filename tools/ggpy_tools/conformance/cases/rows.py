@@ -1,20 +1,24 @@
 """The cases of the ops over the last axis."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import ggpy as gg
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, views_of
+from ggpy_tools.conformance.sizes.axis import Axis
+from ggpy_tools.conformance.sizes.family import Family, family
+from ggpy_tools.conformance.sizes.inferred import SPARSE, inferred
 from ggpy_tools.conformance.values import Values
 
-WIDTHS = [1, 5, 64, 100, 1025, 4096]
+WIDTHS = [1, 5, 64, 100, 1025]
 COUNTS = [(), (3,), (2, 17)]
 
 
 def rows(*distributions: Values) -> Iterator[Data]:
-    """Every width in each distribution, and then types, views and extreme sizes in the first."""
+    """Every width in each distribution, and then types, views and no rows in the first."""
     for width, count, drawn in product(WIDTHS, COUNTS, distributions):
         yield Data((*count, width), values=drawn)
     usual = distributions[0]
@@ -22,8 +26,7 @@ def rows(*distributions: Values) -> Iterator[Data]:
         yield Data((3, 100), dtype, usual)
     for view in views_of((2, 3, 100)):
         yield Data((2, 3, 100), values=usual, view=view)
-    for shape in [(0, 64), (70_000, 5), (2, 50_001)]:
-        yield Data(shape, values=usual)
+    yield Data((0, 64), values=usual)
 
 
 def cases() -> Iterator[Case]:
@@ -32,7 +35,7 @@ def cases() -> Iterator[Case]:
         yield call(gg.sum_rows, x=x)
     for x in [*rows(values.POSITIVE), Data((64, 100))]:
         yield call(gg.mean, x=x)
-    for shape in [(), (5,), (3, 100), (2, 3, 50), (0, 5), (7, 50_001)]:
+    for shape in [(), (5,), (3, 100), (2, 3, 50), (0, 5)]:
         for view in ["dense", *views_of(shape)] if shape == (3, 100) else ["dense"]:
             yield call(gg.sum, x=Data(shape, values=values.POSITIVE, view=view))
     for x in [*rows(values.NORMAL, values.normal(mean=-9)), Data((64, 5), values=values.SPECIAL)]:
@@ -80,3 +83,35 @@ def _soft_max() -> Iterator[Case]:
         yield call(gg.soft_max, x=x, mask=Data((4, width), values=values.CAUSAL))
     for scale in (0.0, -2.0, 50.0):
         yield call(gg.soft_max, x=Data((3, 100)), scale=scale)
+
+
+def in_each(seed: Case, turn: int, *distributions: Values) -> Iterator[Family]:
+    """A row op's families. They differ only in their values, and so share their kernels."""
+    for at, drawn in enumerate(distributions):
+        x = replace(seed.operands["x"], values=drawn)
+        whole = inferred(seed.changed(x=x), 4, turn, batches=not at)
+        rows = whole.axes["rows"]
+        yield replace(whole, axes={**whole.axes, "rows": replace(rows, every=0) if at else rows})
+
+
+def families() -> Iterator[Family]:
+    x, signed = Data((3, 100)), (values.NORMAL, values.LATE_OUTLIERS)
+    positive = (values.POSITIVE, values.late_outliers(values.POSITIVE))
+    for turn, op in enumerate((gg.sum_rows, gg.mean, gg.sum)):
+        yield from in_each(call(op, x=x), turn, *positive)
+    yield from in_each(call(gg.max_rows, x=x), 3, *signed)
+    for turn, norm in enumerate((gg.norm, gg.rms_norm, gg.l2_norm)):
+        yield from in_each(call(norm, x=x, eps=1e-5), turn, *signed)
+    yield from in_each(call(gg.soft_max, x=x), 3, *signed)
+    scores, mask = Data((2, 6, 3, 100)), Data((3, 100), "f16", values.MASK)
+    sinks = Data((6,), values=values.normal(mean=4))
+    yield inferred(call(gg.soft_max, x=scores, mask=mask, max_bias=8.0, sinks=sinks), SPARSE)
+    sizes = {"batch": 2, "groups": 3, "channels": 2, "rows": 5, "width": 10}
+    axes = {name: Axis(size, SPARSE) for name, size in sizes.items()}
+    image = {"batch": 1, "groups": 32, "channels": 4, "rows": 64, "width": 64}
+    yield family(_group_norm, 0, [image], **axes)
+
+
+def _group_norm(batch: int, groups: int, channels: int, rows: int, width: int) -> Case:
+    x = Data((batch, groups * channels, rows, width))
+    return call(gg.group_norm, x=x, n_groups=groups, eps=1e-5)

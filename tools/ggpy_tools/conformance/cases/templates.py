@@ -1,6 +1,7 @@
 """The cases of any `@gg.pattern`, from its function: graphs that it must fuse, and near misses."""
 
 import contextlib
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,7 +17,10 @@ from ggpy.graph.op import AnyOp, Kind
 from ggpy.graph.walk import topological
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case
+from ggpy_tools.conformance.cases.shapes import every_shape
 from ggpy_tools.conformance.operands import Data
+from ggpy_tools.conformance.sizes.family import Family
+from ggpy_tools.conformance.sizes.inferred import inferred, with_indices
 
 ROWS = [1, 2, 7, 33]
 WIDTHS = [37, 1024]
@@ -30,7 +34,7 @@ STRANGERS: dict[int, list[AnyOp]] = {
 Function = Callable[..., Any]
 
 
-def cases_of(template: Template) -> Iterator[Case]:
+def _as_written(template: Template) -> Iterator[Case]:
     keywords = {
         name: default if isinstance(default, int | float) else KEYWORDS[0]
         for name, default in template.keywords.items()
@@ -38,28 +42,33 @@ def cases_of(template: Template) -> Iterator[Case]:
     for function, example in product(template.functions, template.examples):
         shapes = {name: Data(x.shape, x.dtype) for name, x in example.items()}
         form = function.__name__ if len(template.functions) > 1 else ""
-        written = Case(template, function, shapes | keywords, form)
+        yield _with_indices(Case(template, function, shapes | keywords, form))
+
+
+def cases_of(template: Template) -> Iterator[Case]:
+    for written in _as_written(template):
         for case in (written, *_resized(written), *_retyped(written), *_rearranged(written)):
             with contextlib.suppress(gg.Error):  # its ops may take only some shapes and types
                 yield _with_indices(case)
-        yield from _near_misses(_with_indices(written))
+        yield from _near_misses(written)
 
 
-def _changed(case: Case, **arguments: Any) -> Case:
-    return replace(case, arguments={**case.arguments, **arguments})
+def families_of(template: Template) -> Iterator[Family]:
+    turn = zlib.crc32(template.name.encode())
+    for at, written in enumerate(_as_written(template)):
+        yield inferred(written, 8, turn + at)
+
+
+def shapes_of(template: Template) -> Iterator[Case]:
+    for written in _as_written(template):
+        yield from every_shape(written)
 
 
 def _with_indices(case: Case) -> Case:
-    """Let each i32 operand hold what its op allows."""
-    limits = [x for node in topological(case.build().results) for x in node.op.limits(node)]
-    allowed = {
-        x.values.base.name: (values.distinct if x.distinct else values.below)(x.stop)
-        for x in limits
-        if x.fault is None
-    }
+    """An i32 operand that indexes nothing, such as a position, is small too."""
     whole = {name: x for name, x in case.operands.items() if x.dtype == "i32"}
-    drawn = {name: allowed.get(name, values.below(64)) for name in whole}
-    return _changed(case, **{name: replace(x, values=drawn[name]) for name, x in whole.items()})
+    small = {name: replace(x, values=values.below(64)) for name, x in whole.items()}
+    return with_indices(case.changed(**small))
 
 
 def _resized(case: Case) -> Iterator[Case]:
@@ -73,7 +82,7 @@ def _resized(case: Case) -> Iterator[Case]:
             if len(shape) == len(largest) > 1 and x.shape[0] == largest[0]:
                 shape[0] = count
             operands[name] = replace(x, shape=tuple(shape))
-        yield _changed(case, **operands)
+        yield case.changed(**operands)
 
 
 def _retyped(case: Case) -> Iterator[Case]:
@@ -82,15 +91,15 @@ def _retyped(case: Case) -> Iterator[Case]:
         return
     first, *_ = floats
     *_, last = floats
-    yield _changed(case, **{last: replace(floats[last], dtype="f16", role="const")})
+    yield case.changed(**{last: replace(floats[last], dtype="f16", role="const")})
     for view in ("padded", "stepped"):
-        yield _changed(case, **{first: replace(floats[first], view=view)})
+        yield case.changed(**{first: replace(floats[first], view=view)})
     names = case.arguments.keys() - case.operands.keys()
     tiny = {first: replace(floats[first], values=values.TINY)}
-    yield _changed(case, **tiny)
+    yield case.changed(**tiny)
     for name, number in product(sorted(names), KEYWORDS):
-        yield _changed(case, **{name: number})
-        yield _changed(case, **tiny, **{name: number})
+        yield case.changed(**{name: number})
+        yield case.changed(**tiny, **{name: number})
 
 
 def _computed(root: Tensor) -> list[Tensor]:

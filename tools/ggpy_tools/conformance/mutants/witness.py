@@ -54,7 +54,7 @@ class Maker:
         dtype = self._hint.types.get(name, "f32")
         if dtype in dtypes.QUANTISED:
             rng = np.random.default_rng(0)
-            return gg.const(lambda: random_blocks(rng, dtype, shape), dtype, shape)
+            return gg.const(lambda: random_blocks(rng, shape, dtype), dtype, shape)
         if dtype == "i32":
             draw = lambda rng, shape: 2**26 + rng.integers(-3, 4, shape)  # noqa: E731
         return self._input(name, shape, dtype, draw or VALUES[self._values])
