@@ -164,12 +164,12 @@ def cumsum(node: Tensor, x: ndarray) -> ndarray:
 
 
 @reference(gg.argsort)
-def argsort(node: Tensor, x: ndarray, descending: bool) -> ndarray:
+def argsort(node: Tensor, x: ndarray, descending: bool, **written: Any) -> ndarray:
     return np.argsort(-wide(x) if descending else x, kind="stable")
 
 
 @reference(gg.top_k)
-def top_k(node: Tensor, x: ndarray) -> ndarray:
+def top_k(node: Tensor, x: ndarray, **written: Any) -> ndarray:
     return argsort(node, x, descending=True)[..., : node.shape[-1]]
 
 
@@ -179,7 +179,7 @@ def argmax(node: Tensor, x: ndarray) -> ndarray:
 
 
 @reference(gg.group_norm)
-def group_norm(node: Tensor, x: ndarray, per_group: int, eps: float) -> ndarray:
+def group_norm(node: Tensor, x: ndarray, per_group: int, eps: float, **written: Any) -> ndarray:
     whole, cells = x.shape[-3] // per_group * per_group, x.shape[-2] * x.shape[-1]
     parts = [part for part in np.split(x, [whole], -3) if part.size]
     groups = (y.reshape(*x.shape[:-3], -1, min(per_group, y.shape[-3]) * cells) for y in parts)
@@ -223,6 +223,7 @@ def rope(
     gain: float,
     factors: ndarray | None = None,
     streams: ndarray | None = None,
+    **written: Any,
 ) -> ndarray:
     half = turns.shape[1]
     by_pair = positions[..., None] if streams is None else np.moveaxis(positions[streams], 0, -1)

@@ -68,6 +68,9 @@ def rope(
     base = checks.number("rope", "freq_base", freq_base, least=1e-30)
     scale = checks.number("rope", "freq_scale", freq_scale)
     gain, yarn = checks.number("rope", "attn_factor", attn_factor), _Yarn()
+    written = {"n_dims": n_dims, "mode": mode, "freq_base": base, "freq_scale": scale}
+    written |= {"sections": counts or None, "n_ctx_orig": n_ctx_orig, "ext_factor": ext_factor}
+    written |= {"attn_factor": gain, "beta_fast": beta_fast, "beta_slow": beta_slow}
     if checks.number("rope", "ext_factor", ext_factor):
         if scale <= 0 or base <= 1:
             raise ShapeError(
@@ -83,7 +86,7 @@ def rope(
     if counts:
         operands["streams"] = _streams(pairs, counts, interleaved=mode == "imrope")
     inputs = operands.values()
-    return Tensor(rope, x.shape, "f32", *inputs, mode=mode, gain=gain, roles=tuple(operands))
+    return Tensor(rope, x.shape, "f32", *inputs, **written, gain=gain, roles=tuple(operands))
 
 
 def _rotated_channels(n_dims: int | None, size: int, mode: str) -> tuple[int, int]:

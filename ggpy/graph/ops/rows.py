@@ -149,9 +149,10 @@ def group_norm(x: Operand, n_groups: int, eps: float) -> Tensor:
     A group has `ceil(channels / n_groups)` channels, and the last may have fewer.
     """
     x = checks.ranked("group_norm", "x [..., channels, height, width]", x, 3)
-    per_group = ceil_div(x.shape[-3], checks.integer("group_norm", "n_groups", n_groups, least=1))
+    n_groups = checks.integer("group_norm", "n_groups", n_groups, least=1)
+    per_group = ceil_div(x.shape[-3], n_groups)
     eps = checks.number("group_norm", "eps", eps, least=0)
-    return Tensor(group_norm, x.shape, "f32", x, per_group=per_group, eps=eps)
+    return Tensor(group_norm, x.shape, "f32", x, n_groups=n_groups, per_group=per_group, eps=eps)
 
 
 @group_norm.decomposition

@@ -33,7 +33,8 @@ def argsort(x: Operand, order: str | int = "asc") -> Tensor:
     x = checks.ranked("argsort", "the input", x)
     checks.no_axis("argsort", "the order", order, x, '"asc" or "desc"')
     order = checks.choice("argsort", "order", order, checks.numbered(("asc", "desc")))
-    return Tensor(argsort, x.shape, "i32", dense(x, compute_dtype(x)), descending=order == "desc")
+    params = {"order": order, "descending": order == "desc"}
+    return Tensor(argsort, x.shape, "i32", dense(x, compute_dtype(x)), **params)
 
 
 @argsort.decomposition
@@ -58,7 +59,7 @@ def top_k(x: Operand, k: int) -> Tensor:
     """The i32 indices of the `k` largest values of each row, the largest first."""
     x = checks.ranked("top_k", "the input", x)
     k = checks.integer("top_k", "k", k, 0, x.shape[-1])
-    return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, compute_dtype(x)))
+    return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, compute_dtype(x)), k=k)
 
 
 @top_k.decomposition
