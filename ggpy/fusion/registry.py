@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ggpy.errors import Error
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Span
-from ggpy.graph.op import AnyOp
+from ggpy.graph.op import AnyOp, Op
 
 Condition = Callable[[Span], str | None]
 """Returns the reason why a kernel does not take a span, or None if it does."""
@@ -53,12 +53,22 @@ class Kernel:
         return next(filter(None, (condition(span) for condition in self.when)), None)
 
 
+class Allowance(NamedTuple):
+    """A known difference from the reference, which the conformance suite reports and accepts."""
+
+    subjects: tuple[AnyOp | Pattern, ...]
+    reason: str
+    nmse: float | None  # None where the result may be anything
+    when: Callable[..., Any] | None
+
+
 class Registry:
     """Of several kernels that take a span the cheapest runs, and of equals the first declared."""
 
     def __init__(self) -> None:
         self.ops: dict[AnyOp, list[Kernel]] = {}
         self.patterns: dict[Pattern, list[Kernel]] = {}
+        self.allowances: list[Allowance] = []
 
     def runs(
         self,
@@ -81,6 +91,35 @@ class Registry:
     ) -> Callable[[Build], Build]:
         """Declare patterns: with `kernel=`, or as the decorator of their kernel."""
         return _declare(self.patterns, patterns, kernel, when, cost, thresholds)
+
+    def tolerates(
+        self,
+        *subjects: AnyOp | Pattern,
+        nmse: float,
+        reason: str,
+        when: Callable[..., Any] | None = None,
+    ) -> None:
+        """Let these ops or patterns pass the conformance suite with an error of up to `nmse`.
+
+        `when(span, *arrays)` narrows that down. It gets the values of `span.arguments`.
+        """
+        if not isinstance(nmse, int | float) or not 0 < nmse < 1:
+            raise Error(f"tolerates: nmse must be above 0 and below 1; got {nmse!r}")
+        self._allow("tolerates", Allowance(subjects, reason, nmse, when))
+
+    def expects_failure(
+        self, *subjects: AnyOp | Pattern, reason: str, when: Callable[..., Any] | None = None
+    ) -> None:
+        """Have the suite report a failure of these as expected. `when` is as in `tolerates`."""
+        self._allow("expects_failure", Allowance(subjects, reason, None, when))
+
+    def _allow(self, who: str, allowance: Allowance) -> None:
+        subjects, reason, _, _ = allowance
+        if not subjects or not all(isinstance(x, Op | Pattern) for x in subjects):
+            raise Error(f"{who}: expected ops or patterns, such as gg.gelu; got {subjects!r}")
+        if not isinstance(reason, str) or not reason.strip():
+            raise Error(f"{who}: give the reason that the report will show; got {reason!r}")
+        self.allowances.append(allowance)
 
     def forms(self) -> set[str]:
         return {kernel.form for kernels in self.ops.values() for kernel in kernels if kernel.form}

@@ -66,6 +66,9 @@ class Backend(abc.ABC):
     """`backend=None` picks the highest; a negative one is used only by name."""
     host = False
     """Whether it computes on the CPU, and so can take the ops that others cannot run."""
+    asks_device = False
+    """Whether what it supports depends on its device. Each object then has a `registry` of its own,
+    and `ggpy ops` opens the device, and only when the backend is named."""
     alignment = 256
     """Every tensor's buffer starts at a multiple of this, from its allocation."""
     guard = 0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,11 @@ def _entry_points() -> dict[str, Any]:
     from importlib.metadata import entry_points
 
     return {entry.name: entry for entry in entry_points(group="ggpy.backends")}
+
+
+def add_backend(family: str, kind: type[Backend]) -> None:
+    """Let this process find a class that has no entry point, unless the name is taken."""
+    _entry_points().setdefault(family, types.SimpleNamespace(load=lambda: kind))
 
 
 def backend_class(family: str) -> type[Backend]:
@@ -62,8 +68,8 @@ def backend(name: str | Backend) -> Backend:
     return _opened(family, int(index or 0))
 
 
-def _survey() -> Iterator[Backend | Device]:
-    for family in sorted(_entry_points()):
+def _survey(families: Iterable[str] | None = None) -> Iterator[Backend | Device]:
+    for family in sorted(_entry_points() if families is None else families):
         try:
             count = max(backend_class(family).count(), 1)
         except BackendError as error:
@@ -93,7 +99,8 @@ def devices() -> list[Device]:
 
 
 def best_backend() -> Backend:
-    for found in _ranked(_survey()):
+    eligible = [family for family, each in backend_classes().items() if each.priority >= 0]
+    for found in _ranked(_survey(eligible)):
         if found.priority >= 0:
             return found
     raise BackendError("no backend is usable; `ggpy devices` says why")

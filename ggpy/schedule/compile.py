@@ -17,12 +17,12 @@ from ggpy.runtime import discovery
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.budget import Budget
 from ggpy.runtime.plan import Plan
-from ggpy.runtime.scheduled import Schedule
+from ggpy.runtime.scheduled import Schedule, ScheduledSpan
 from ggpy.schedule.choose import Chooser, Offers
 from ggpy.schedule.forms import FORMS
 from ggpy.schedule.memory import plan_memory, stores
 from ggpy.schedule.order import running_order
-from ggpy.schedule.place import place
+from ggpy.schedule.place import Placement, place
 from ggpy.schedule.simplify import simplify
 
 MAX_THREADS = 1024
@@ -62,18 +62,33 @@ def compile(
     graph = simplify(with_limits(graph))
     inputs |= {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
 
+    placement, spans = chosen_spans(graph, backends, fallback, budget, options, fuse, patterns)
+    graph, places = placement.graph, placement.places
+    memory = plan_memory(spans, graph, places)
+    spans += stores(graph, places, memory, options)
+    schedule = Schedule(graph, spans, places, memory, options)
+    return Plan(schedule, budget, inputs, masks, single=isinstance(outputs, Tensor))
+
+
+def chosen_spans(
+    graph: Graph,
+    backends: Sequence[Backend],
+    fallback: bool,
+    budget: Budget,
+    options: Options,
+    fuse: bool | str | Iterable[str],
+    patterns: Iterable[Pattern],
+) -> tuple[Placement, list[ScheduledSpan]]:
+    """The passes that decide what runs where, on a simplified graph. They need no device."""
     placement = place(graph, backends, fallback, budget, options)
     nodes = running_order(placement.graph)
     for node in nodes:
         if node.kind is Kind.NEW_STATE:
             placement.places[node] = placement.places[node.inputs[1]]
     used = dict.fromkeys([*backends, *placement.places.values()])
-    spans = Chooser(nodes, placement, _offers(list(used), fuse, patterns), options).choose()
-    graph, places = placement.graph, placement.places
-    memory = plan_memory(spans, graph, places)
-    spans += stores(graph, places, memory, options)
-    schedule = Schedule(graph, spans, places, memory, options)
-    return Plan(schedule, budget, inputs, masks, single=isinstance(outputs, Tensor))
+    return placement, Chooser(
+        nodes, placement, _offers(list(used), fuse, patterns), options
+    ).choose()
 
 
 def _options(precision: str, threads: int | None, form: str | None) -> Options:

@@ -4,6 +4,7 @@ import tomllib
 import weakref
 from pathlib import Path
 
+import gguf
 import pytest
 
 import ggpy as gg
@@ -11,6 +12,7 @@ from ggpy.graph.op import OPS
 from ggpy_numpy import NumpyBackend
 from ggpy_tools import cli
 from ggpy_tools.conformance import Result, cases_of, support
+from ggpy_tools.conformance.catalogue import base_cases_of
 from ggpy_tools.conformance.random_graphs import random_case
 from ggpy_tools.conformance.support import Claims
 from ggpy_tools.matrix import formats
@@ -46,7 +48,7 @@ def statuses(column):
 def test_the_page_of_ops_is_not_stale(ggpy, pytestconfig):
     root = pytestconfig.rootpath
     ours = tomllib.loads((root / "pyproject.toml").read_text())["project"]["entry-points"]
-    names = ",".join(ours["ggpy.backends"])
+    names = ",".join(x for x in ours["ggpy.backends"] if x != "ggml")  # whose claims need libggml
     advice = f"run: ggpy ops -b {names} -o md > docs/ops.md"
     assert ggpy("ops", "-b", names, "-o", "md") == (root / "docs/ops.md").read_text(), advice
 
@@ -80,7 +82,10 @@ def test_ggmls_file_and_another_machines_are_merged_in(ggpy, tmp_path):
 def test_a_file_that_a_spreadsheet_saved_is_read(tmp_path, saved):
     (tmp_path / "a.csv").write_bytes(saved)
     (column,) = read_columns(tmp_path / "a.csv")
-    assert statuses(column) == {"ABS": "partial", "ROLL": "full", "ADD": "none"}
+    assert statuses(column) == {"ABS": "partial", "ROLL": "full", "ADD": "none"} | {
+        "type f16": "partial",
+        "type f32": "none",
+    }
 
 
 @pytest.mark.parametrize(
@@ -127,6 +132,47 @@ def test_a_matrix_of_version_1_opens():
     assert {column.name: statuses(column) for column in columns} == {
         name: {"ADD": "full", "top_k_routing": "none"} for name in ("numpy", "cpu")
     }
+
+
+def test_a_matrix_of_version_2_opens():
+    (column,) = read_columns(Path(__file__).with_name("ops-2.csv"))
+    rows = {"NEG": "full", "ROLL": "absent", "type mxfp4": "full", "type tq1_0": "absent"}
+    assert statuses(column) == rows
+
+
+def test_what_only_llama_cpp_has_gets_a_row(ggpy):
+    text = ggpy("ops", "-b", "numpy", "--ops", "ROLL,DUP,.*_BACK,iq1_s,q5_k,NEG", "-o", "json")
+    rows = json.loads(text)["backends"]["numpy"]["ops"]
+    assert {name for name, x in rows.items() if x["status"] == "full"} == {
+        "DUP",
+        "NEG",
+        "type q5_k",
+    }
+    assert {"ROLL", "ROPE_BACK", "type iq1_s"} < {
+        name for name, x in rows.items() if not x["cases"]
+    }
+
+
+def test_every_type_of_the_gguf_package_has_a_row(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/ops.md").read_text()
+    assert [x for x in gguf.GGMLQuantizationType if f"| type {x.name.lower()} |" not in page] == []
+
+
+def test_a_claim_without_a_plan_is_the_one_that_a_plan_gives():
+    class Narrow(gg.HostBackend):
+        registry = gg.Registry()
+        registry.runs(
+            *(gg.add, gg.sum_rows, gg.mean, gg.cast, gg.div, gg.cont),
+            kernel=print,
+            when=lambda span: "too wide" if span.node.inputs[0].size > 200 else None,
+        )
+
+    claims, verdicts = Claims("narrow", Narrow), set()
+    for case in (x for op in (gg.add, gg.sum_rows, gg.mean) for x in base_cases_of(op)):
+        plan = support.compiled(case, case.build(), claims.planners, fuse=False)
+        verdicts.add(claims(case).supported)
+        assert claims(case).supported == (not claims.fallbacks(plan.steps)), case
+    assert verdicts == {True, False}
 
 
 def test_names_and_reasons_stay_text():

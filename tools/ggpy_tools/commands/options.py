@@ -39,6 +39,10 @@ RayOption = Annotated[
     str | None, Option("--ray", help="A Ray cluster's host:port, or 'local' to start one.")
 ]
 JobsOption = Annotated[int, Option("-j", "--jobs", min=1, max=256, help="Processes that test.")]
+ImportOption = Annotated[
+    list[str] | None,
+    Option("--import", help="A module or .py file with patterns, kernels or a backend of yours."),
+]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typer import Argument, Option
 import ggpy as gg
 from ggpy.runtime import discovery
 from ggpy_tools.commands import options
-from ggpy_tools.console.quoting import for_terminal
 
 
 class Mode(enum.StrEnum):
@@ -25,6 +24,7 @@ class Output(enum.StrEnum):
     CONSOLE = "console"
     CSV = "csv"
     SQL = "sql"
+    JUNIT = "junit"
 
 
 def test_ops(
@@ -57,9 +57,10 @@ def test_ops(
     no_fuse: Annotated[bool, Option("--no-fuse", help="Leave the patterns out.")] = False,
     timeout: Annotated[int, Option(min=1, max=10**6, help="Seconds that a case may take.")] = 300,
     list_ops: Annotated[bool, Option("--list-ops", help="Count each op's cases.")] = False,
+    modules: options.ImportOption = None,
 ) -> None:
     """Check backends against the float64 reference, op by op and pattern by pattern."""
-    from ggpy_tools.conformance import reports, selection
+    from ggpy_tools.conformance import imports, reports, selection
     from ggpy_tools.conformance.sampling import sampled
     from ggpy_tools.conformance.shrinking import Failure
     from ggpy_tools.conformance.workers import Settings
@@ -75,6 +76,7 @@ def test_ops(
         options.refuse_flags(command, mode.value, *testing, *running * (mode is Mode.SUPPORT))
     if graphs:
         options.refuse_flags(command, "--graphs", "sample")
+    imported = imports.load(modules or ())
     names = [backend] if backend else [x for x in gg.backends() if x != "numpy"] or ["numpy"]
     chosen = {
         name: selection.random_cases(name, graphs, ops, params)
@@ -84,10 +86,9 @@ def test_ops(
     if list_ops:
         return _count({x.name: x.subject.name for cases in chosen.values() for x in cases})
     described = {name: _description(name, mode) for name in names}
-    formats = {Output.CONSOLE: reports.Console, Output.CSV: reports.Csv, Output.SQL: reports.Sql}
-    report, failed = formats[output](), False
+    report, failed = reports.FORMATS[output](), False
     for name, cases in chosen.items():
-        settings = Settings(name, mode.value, seed, not no_fuse, threads, timeout)
+        settings = Settings(name, mode.value, seed, not no_fuse, threads, timeout, imported)
         settings = selection.shared_among(settings, jobs)
         report.start(settings, described[name])
         failures = []
@@ -96,9 +97,10 @@ def test_ops(
             failures += [Failure(case, result)] * result.failed
         failed |= bool(failures)
         for script in selection.scripts(failures, settings, shrink * (mode is Mode.TEST)):
-            text = "\n".join(map(for_terminal, script.splitlines()))
+            text = "".join(x if x == "\n" or x.isprintable() else " " for x in script)
             print(f"\n{text}\n", file=sys.stdout if output is Output.CONSOLE else sys.stderr)
         report.finish()
+    report.close()
     if failed:
         raise typer.Exit(1)
 

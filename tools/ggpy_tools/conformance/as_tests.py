@@ -86,5 +86,6 @@ def suite(
 def repeating_command(result: Result, settings: Settings) -> str:
     words = ["ggpy", "test-ops", settings.mode, "-b", settings.backend, "-o", result.name]
     words += ["--seed", str(settings.seed)]
+    words += [word for module in settings.imports for word in ("--import", module)]
     words += ["-t", str(settings.threads)] if settings.threads else []
     return shlex.join(words if settings.fuse else [*words, "--no-fuse"])

@@ -1,12 +1,15 @@
-"""The results of `ggpy test-ops` as they come: for a reader, as CSV, or as SQL."""
+"""The results of `ggpy test-ops` as they come: for a reader, or as CSV, SQL or JUnit XML."""
 
 import csv
 import datetime
 import math
 import sys
+import time
 from collections import Counter
 from typing import Any
+from xml.etree import ElementTree
 
+from ggpy.wording import counted
 from ggpy_tools.conformance.as_tests import repeating_command
 from ggpy_tools.conformance.result import Result, Speed
 from ggpy_tools.conformance.workers import Settings
@@ -36,6 +39,8 @@ COLUMNS = {
     "test_time": "TEXT",
 }
 
+_TOLERATED, _EXPECTED = "passed within a declared tolerance", "failed as expected"
+
 
 class Console:
     """A line for each case, and the totals."""
@@ -44,13 +49,16 @@ class Console:
         self.settings, self.description = settings, description
         self.counts: Counter[bool | None] = Counter()
         self.unsupported = 0
+        self.allowed: Counter[tuple[str, str]] = Counter()
         self.begin()
 
     def begin(self) -> None:
         print(f"Backend {self.settings.backend}: {for_terminal(self.description)}".rstrip(": "))
 
     def add(self, result: Result) -> None:
-        self.counts[result.passed] += result.supported
+        self.counts[result.passed] += result.supported and not result.expected_failure
+        if reason := result.expected_failure or result.tolerance:
+            self.allowed[_TOLERATED if result.passed else _EXPECTED, reason] += 1
         self.unsupported += not result.supported
         self.show(result)
         sys.stdout.flush()
@@ -68,47 +76,124 @@ class Console:
             "support": f"{self.counts[None]} cases supported",
         }[self.settings.mode]
         verdict = "FAIL" if failed else "OK"
-        return (
-            f"Backend {self.settings.backend}: {verdict}, {done}, {self.unsupported} not supported"
-        )
+        lines = [
+            f"  {counted(count, 'case')} {how}: {for_terminal(reason)}"
+            for (how, reason), count in sorted(self.allowed.items())
+        ]
+        if expected := sum(count for (how, _), count in self.allowed.items() if how == _EXPECTED):
+            done += f", {expected} {_EXPECTED}"
+        totals = f"{verdict}, {done}, {self.unsupported} not supported"
+        return "\n".join([*lines, f"Backend {self.settings.backend}: {totals}"])
 
     def finish(self) -> None:
         print(self.summary())
 
+    def close(self) -> None:
+        """After the last backend."""
+
+
+def _message(result: Result) -> str:
+    """With the backend's reason, if it declares this difference."""
+    if result.expected_failure:
+        return for_terminal(f"{_EXPECTED}: {result.expected_failure}; {result.message}")
+    if result.tolerance:
+        return for_terminal(f"within the backend's limit of {result.limit:g}: {result.tolerance}")
+    return for_terminal(result.message)
+
 
 def _verdict(result: Result) -> str:
-    message = for_terminal(result.message)
+    message = _message(result)
+    if result.expected_failure or result.tolerance:
+        return f"{'OK' if result.passed else 'XFAIL'} [{message}]"
     if not result.supported:
         return f"not supported [{message}]"
     if result.failed:
         return f"FAIL {message}"
     if not isinstance(result, Speed):
         return "OK" if result.passed else f"supported [{message}]".removesuffix(" []")
-    time = f"{result.seconds * 1e6:.2f} us"
+    taken = f"{result.seconds * 1e6:.2f} us"
     if result.unfused_seconds:
-        time += f" (unfused {result.unfused_seconds * 1e6:.2f})"
+        taken += f" (unfused {result.unfused_seconds * 1e6:.2f})"
     bandwidth, flops = (amount / result.seconds / 1e9 for amount in (result.nbytes, result.flops))
-    return f"{time}, {bandwidth:.1f} GB/s, {flops:.1f} GFLOP/s, {result.share:.0%} of the limit"
+    return f"{taken}, {bandwidth:.1f} GB/s, {flops:.1f} GFLOP/s, {result.share:.0%} of the limit"
 
 
-class _Table(Console):
-    """Stdout holds rows alone; failures and totals go to stderr."""
+class _ForPrograms(Console):
+    """Stdout holds the format alone; failures and totals go to stderr."""
 
     def begin(self) -> None:
         self.time = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
     def show(self, result: Result) -> None:
-        cells = self._cells(result)
-        self.write([cells.get(column) for column in COLUMNS])
+        self.record(result)
         if result.failed:
             command = repeating_command(result, self.settings)
             print(f"{result.name}: {_verdict(result)}\n  repeat: {command}", file=sys.stderr)
 
-    def write(self, row: list[Any]) -> None:
+    def record(self, result: Result) -> None:
         raise NotImplementedError
 
     def finish(self) -> None:
         print(self.summary(), file=sys.stderr)
+
+
+class Junit(_ForPrograms):
+    """One document, with a test suite for each backend. A crash is an error, and an expected
+    failure is skipped, as pytest writes it."""
+
+    def __init__(self) -> None:
+        self._root = ElementTree.Element("testsuites", name="ggpy test-ops")
+
+    def begin(self) -> None:
+        super().begin()
+        self._started, name = time.monotonic(), for_terminal(self.settings.backend)
+        self._suite = ElementTree.SubElement(
+            self._root, "testsuite", name=name, timestamp=self.time
+        )
+        properties = ElementTree.SubElement(self._suite, "properties")
+        values = {
+            "device": self.description,
+            "mode": self.settings.mode,
+            "seed": self.settings.seed,
+        }
+        for key, value in values.items():
+            ElementTree.SubElement(properties, "property", name=key, value=for_terminal(str(value)))
+
+    def record(self, result: Result) -> None:
+        names = {"classname": f"{result.backend}.{result.subject}", "name": result.name}
+        case = ElementTree.SubElement(
+            self._suite, "testcase", {key: for_terminal(name) for key, name in names.items()}
+        )
+        if result.failed:
+            tag = "error" if result.crashed else "failure"
+            failure = ElementTree.SubElement(case, tag, message=_message(result))
+            failure.text = for_terminal(f"repeat: {repeating_command(result, self.settings)}")
+        elif result.expected_failure or not result.supported:
+            kind = "expected failure" if result.expected_failure else "not supported"
+            ElementTree.SubElement(case, "skipped", type=kind, message=_message(result))
+        elif result.tolerance or isinstance(result, Speed):
+            ElementTree.SubElement(case, "system-out").text = _verdict(result)
+
+    def finish(self) -> None:
+        self._suite.set("time", f"{time.monotonic() - self._started:.3f}")
+        super().finish()
+
+    def close(self) -> None:
+        tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+        for element in (self._root, *self._root):
+            for total, tag in tags.items():
+                element.set(total, str(sum(1 for _ in element.iter(tag))))
+        ElementTree.indent(self._root)
+        print(ElementTree.tostring(self._root, "us-ascii", xml_declaration=True).decode())
+
+
+class _Table(_ForPrograms):
+    def record(self, result: Result) -> None:
+        cells = self._cells(result)
+        self.write([cells.get(column) for column in COLUMNS])
+
+    def write(self, row: list[Any]) -> None:
+        raise NotImplementedError
 
     def _cells(self, result: Result) -> dict[str, Any]:
         cells = {
@@ -117,7 +202,7 @@ class _Table(Console):
             "op_params": result.params,
             "test_mode": self.settings.mode,
             "supported": int(result.supported),
-            "error_message": for_terminal(result.message),
+            "error_message": _message(result),
             "backend_reg_name": result.backend.partition(":")[0],
             "passed": None if result.passed is None else int(result.passed),
             "seed": self.settings.seed,
@@ -161,3 +246,6 @@ def _sql_value(cell: Any) -> str:
     if isinstance(cell, str):
         return for_sql(cell)
     return "NULL" if cell is None or not math.isfinite(cell) else str(cell)
+
+
+FORMATS: dict[str, type[Console]] = {"console": Console, "csv": Csv, "sql": Sql, "junit": Junit}

@@ -19,6 +19,8 @@ class Result:
     nmse: float | None = None
     limit: float | None = None
     crashed: bool = False  # it hung, or took its device or its process down
+    tolerance: str = ""  # the backend's reason, if it passed only within a limit that it declares
+    expected_failure: str = ""  # the backend's reason, if it declares this failure
 
     @property
     def name(self) -> str:
@@ -26,7 +28,8 @@ class Result:
 
     @property
     def failed(self) -> bool:
-        return self.passed is False
+        """Whether it did not pass, and the backend had not said so."""
+        return self.passed is False and not self.expected_failure
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def script(
     seed: int = 0,
     fuse: bool = True,
     threads: int | None = None,
+    modules: tuple[str, ...] = (),
 ) -> str:
     """It draws the very values that failed, and ends in an error for as long as they do."""
     names, graph = _Names(), case.build()
@@ -82,7 +83,9 @@ def script(
         f"        assert found.excess({limit!r}) <= 1, found",
     ]
     said = "\n".join(f"# {line}" for line in f"{result.name}\n{result.message}".splitlines())
-    head = "\n".join([said, "from __future__ import annotations", "", *sorted(names.imports)])
+    loading = ["from ggpy_tools.conformance import imports", f"imports.load({modules!r})"]
+    first = ["from __future__ import annotations", "", *loading * bool(modules)]
+    head = "\n".join([said, *first, *sorted(names.imports)])
     return "\n\n\n".join([head, *names.definitions.values(), "\n".join(lines)]) + "\n"
 
 

@@ -21,7 +21,7 @@ from ggpy_tools.conformance.random_graphs import random_case
 from ggpy_tools.conformance.result import Result
 from ggpy_tools.conformance.script import script
 from ggpy_tools.conformance.shrinking import SECONDS, Failure, shrunk
-from ggpy_tools.conformance.support import Claims
+from ggpy_tools.conformance.support import Claims, claimant
 from ggpy_tools.conformance.workers import Settings, Workers
 
 
@@ -41,7 +41,7 @@ def chosen_cases(
     if ops is None:
         cases = [case for subject in everything for case in listed(subject)]
     else:
-        picked = {case for item in _split(ops) for case in _named(item, everything, listed)}
+        picked = {case for item in split(ops) for case in _named(item, everything, listed)}
         asked = {case.subject for case in picked}
         cases = [x for each in everything if each in asked for x in listed(each) if x in picked]
     if params is not None:
@@ -56,7 +56,7 @@ def chosen_cases(
 def chosen_ops(ops: str | None) -> list[str]:
     """The names of the ops that `--ops` matches, or of all."""
     names = set(OPS) if ops is None else set()
-    for item in _split(ops or ""):
+    for item in split(ops or ""):
         if not (found := set(filter(regex("--ops", item, re.IGNORECASE).fullmatch, OPS))):
             raise gg.Error(f"{item!r} is no op; see `ggpy test-ops --list-ops`")
         names |= found
@@ -70,7 +70,9 @@ def random_cases(backend: str, count: int, ops: str | None, params: str | None) 
     named = re.fullmatch(r"RANDOM\(number=([0-9]{1,9})\)", ops or "")
     if named and params:
         raise gg.Error("a random graph takes no --params")
-    numbers, claims = [int(named[1])] if named else range(count), Claims(backend, class_of(backend))
+    if not named and not count:
+        return []
+    numbers, claims = [int(named[1])] if named else range(count), Claims(backend, claimant(backend))
     return [random_case(number, claims.runs) for number in numbers]
 
 
@@ -84,10 +86,7 @@ def shared_among(settings: Settings, jobs: int) -> Settings:
 def results(cases: Sequence[Case], settings: Settings, jobs: int = 1) -> Iterator[Result]:
     name = settings.backend
     if settings.mode == "support":
-        claims = Claims(name, class_of(name))
-        for case in cases:
-            supported, reason = claims(case)
-            yield Result(name, case.subject.name, case.params, supported, message=reason)
+        yield from map(Claims(name, claimant(name)).result, cases)
     else:
         with Workers(settings, jobs) as workers:
             yield from workers.run(cases)
@@ -97,7 +96,7 @@ def class_of(name: str) -> type[gg.Backend]:
     return discovery.backend_class(name.partition(":")[0])
 
 
-def _split(items: str) -> list[str]:
+def split(items: str) -> list[str]:
     """At the commas that no parentheses hold."""
     return [item.strip() for item in re.split(r",(?![^()]*\))", items) if item.strip()]
 
@@ -131,5 +130,10 @@ def scripts(failures: Iterable[Failure], settings: Settings, count: int) -> Iter
         for failure in islice(firsts.values(), count):
             smallest = shrunk(failure, functools.partial(workers.resized, failure.case))
             yield script(
-                *smallest, settings.backend, settings.seed, settings.fuse, settings.threads
+                *smallest,
+                settings.backend,
+                settings.seed,
+                settings.fuse,
+                settings.threads,
+                settings.imports,
             )

@@ -5,7 +5,7 @@ import logging.handlers
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ggpy.fusion.pattern import Pattern
 from ggpy.runtime import discovery
 from ggpy_numpy import evaluate
 from ggpy_tools.conformance import timing
+from ggpy_tools.conformance.allowances import allowances_for, allowed
 from ggpy_tools.conformance.case import Case, Graph
 from ggpy_tools.conformance.compare import Difference, difference, limit_for, measures
 from ggpy_tools.conformance.guards import Guarded
@@ -46,7 +47,18 @@ class Tester:
 
     def test(self, case: Case) -> Result:
         """Compare the backend with the reference."""
-        return self._if_supported(case, self._compared)
+
+        def within(least_limit: float) -> Result:
+            return self._if_supported(case, partial(self._compared, least_limit=least_limit))
+
+        result = within(0.0)
+        if result.failed and self.backend.registry.allowances:
+            try:
+                allowances = allowances_for(case, self.backend, self._seed, self._fuse, CALLS)
+            except Exception as error:  # a condition is the backend's code too
+                return _failed(result, f"{result.message}; and its allowances raise {error!r}")
+            return allowed(result, allowances, within)
+        return result
 
     def perf(self, case: Case) -> Result:
         """Time the case's spans on the device; a `Speed` comes back if it ran."""
@@ -76,14 +88,17 @@ class Tester:
             return False
         return True
 
-    def _compared(self, case: Case, result: Result) -> Result:
+    def _compared(self, case: Case, result: Result, least_limit: float) -> Result:
         rng, guarded = case.generator(self._seed), Guarded(self.backend)
         graph = case.build(rng)
         plan = compiled(case, graph, guarded, self._fuse, threads=case.threads or self._threads)
         if case.pattern and fired(plan, case.pattern) == case.near_miss:
             fault = "it fired on a near miss" if case.near_miss else "it did not match"
             return _failed(result, fault)
-        limit, largest = case.tolerance or limit_for(graph.results, case.fast), 0.0
+        limit, largest = (
+            max(case.tolerance or limit_for(graph.results, case.fast), least_limit),
+            0.0,
+        )
         for call in range(1, CALLS + 1):
             differences = _called(case, graph, plan, rng, limit)
             what, found = max(differences.items(), key=lambda item: item[1].excess(limit))

@@ -12,9 +12,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self
 
-from ggpy.errors import BackendError, Error
+from ggpy.errors import Error
 from ggpy.rounding import ceil_div
 from ggpy.runtime import discovery
+from ggpy_tools.conformance import imports
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import cases_of, speed_cases_of, subjects
 from ggpy_tools.conformance.random_graphs import RANDOM, random_case
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
     fuse: bool = True
     threads: int | None = None
     timeout: float = 300.0  # seconds, for one case
+    imports: tuple[str, ...] = ()  # as `--import` names them
 
 
 class _Job(NamedTuple):
@@ -172,8 +174,9 @@ def _serve(pipe: Connection, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops us
     os.dup2(2, 1)  # what a kernel prints must stay out of the report
     try:
+        imports.load(settings.imports)
         backend = discovery.backend(settings.backend)
-    except BackendError as error:
+    except Error as error:
         pipe.send(error)
         return
     tester = Tester(backend, settings.seed, fuse=settings.fuse, threads=settings.threads)

@@ -7,33 +7,37 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ggpy_tools.console.quoting import for_csv, for_markdown, for_terminal
-from ggpy_tools.matrix.table import Column, Matrix
+from ggpy_tools.matrix.table import TYPE, Column, Matrix
 from ggpy_tools.pages import render
 
-FORMAT = "ggpy-ops-1"
+FORMAT = "ggpy-ops-2"
+READABLE = ("ggpy-ops-1", FORMAT)
+"""Version 2 adds the rows of types, and the status "absent"."""
 CSV_COLUMNS = ["backend", "op", "status", "basis", "cases", "good", "decomposed", "gaps", "format"]
 BETWEEN_GAPS = " | "
 
-TITLE = "Ops and patterns by backend"
+TITLE = "Ops, patterns and types by backend"
 LEGEND = (
     "A backend takes all of an op's or a pattern's cases (full), some (partial) or none. "
+    "A type's row counts the cases of all ops that have an operand of that type. "
+    "What llama.cpp has and ggpy lacks is absent. "
     "A star means that some run decomposed into simpler ops. "
     "A claimed column is what the backend declares; a verified one counts only cases that passed."
 )
 
 
 def _rows(matrix: Matrix) -> Iterator[list[str]]:
-    yield ["Op or pattern", *(f"{column.name} ({column.basis})" for column in matrix.columns)]
+    yield ["Op, pattern or type", *(f"{column.name} ({column.basis})" for column in matrix.columns)]
     for subject in matrix.subjects:
         cells = (column.cells.get(subject) for column in matrix.columns)
         yield [subject, *(cell.label if cell else "-" for cell in cells)]
 
 
 def _gaps(column: Column) -> list[tuple[str, str]]:
-    """Each reason, after all that it is given for."""
+    """Each reason, after all that it is given for. Those of types would repeat those of ops."""
     subjects = defaultdict(list)
     for subject in Matrix([column]).subjects:
-        for gap in column.cells[subject].gaps:
+        for gap in () if subject.startswith(TYPE) else column.cells[subject].gaps:
             subjects[gap.replace(f"no kernel for {subject}", "no kernel")].append(subject)
     return [(", ".join(names), gap) for gap, names in subjects.items()]
 
@@ -59,7 +63,7 @@ def as_markdown(matrix: Matrix) -> str:
     for column in matrix.columns:
         if gaps := _gaps(column):
             lines += ["", f"## Gaps of {for_markdown(column.name)}", ""]
-            lines += table(["Op or pattern", "Reason"], *gaps)
+            lines += table(["Op, pattern or type", "Reason"], *gaps)
     return "\n".join(lines) + "\n"
 
 

@@ -45,7 +45,7 @@ def read_columns(path: Path) -> list[Column]:
             raise FileError(f"{path}, line {line}: {error}") from None
     if not cases and not summed:
         raise FileError(f"{path}: it has no rows")
-    return [*summed.values(), *(column_of(name, results) for name, results in cases.items())]
+    return [*summed.values(), *(column_of(name, results, True) for name, results in cases.items())]
 
 
 def _rows(path: Path) -> Iterator[tuple[int, Row]]:
@@ -94,8 +94,9 @@ def _result(row: Row) -> Result:
 
 
 def _cell(row: Row) -> Cell:
-    if row["format"] != formats.FORMAT:
-        raise ValueError(f"the format is {row['format']!r}, and this ggpy reads {formats.FORMAT}")
+    if row["format"] not in formats.READABLE:
+        known = " and ".join(formats.READABLE)
+        raise ValueError(f"the format is {row['format']!r}, and this ggpy reads {known}")
     cases, good, decomposed = (_count(row, name) for name in ("cases", "good", "decomposed"))
     if not 0 <= decomposed <= good <= cases:
         raise ValueError(f"{good} of {cases} cases, {decomposed} decomposed, cannot be")

@@ -1,8 +1,6 @@
 """Running an op's cases against its mutants, until each is caught or the cases run out."""
 
-import multiprocessing
 import re
-import signal
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +15,7 @@ from ggpy_tools.conformance.catalogue import cases_of
 from ggpy_tools.conformance.mutants.backend import MutantBackend
 from ggpy_tools.conformance.mutants.derive import mutants_of
 from ggpy_tools.conformance.mutants.mutant import Launch, Mutant
+from ggpy_tools.conformance.processes import mapped
 from ggpy_tools.conformance.tester import Tester
 
 
@@ -35,14 +34,7 @@ def verdicts(
     names: Sequence[str], faults: re.Pattern[str], seed: int, jobs: int
 ) -> Iterator[list[Verdict]]:
     """Those of each op, in the order of the ops. `faults` selects among the mutants."""
-    of_one_op = partial(_of_one_op, faults=faults, seed=seed)
-    if jobs == 1 or len(names) < 2:
-        yield from map(of_one_op, names)
-        return
-    quiet = (signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops them
-    context = multiprocessing.get_context("spawn")
-    with context.Pool(min(jobs, len(names)), signal.signal, quiet) as pool:
-        yield from pool.imap(of_one_op, names)
+    return mapped(partial(_of_one_op, faults=faults, seed=seed), names, jobs)
 
 
 def _of_one_op(name: str, faults: re.Pattern[str], seed: int) -> list[Verdict]:
