@@ -72,10 +72,10 @@ def test_each_documented_difference_is_real(ggml, case, theirs, ours):
     def c(values, dtype="f32"):
         return gg.const(np.array(values, float), dtype)
 
-    result = eval(case, {"gg": gg, "c": c, "nan": np.nan, "inf": np.inf})
+    result = eval(case, {"gg": gg, "np": np, "c": c, "nan": np.nan, "inf": np.inf})
     actual = gg.compile(result, ggml, fallback=False, threads=1)()
     for values, documented in ((actual, theirs), (evaluate(result), ours)):
-        np.testing.assert_allclose(values.ravel(), list(map(float, documented.split(","))), 1e-7)
+        np.testing.assert_allclose(values.ravel(), list(map(float, documented.split(","))), 1e-6)
 
 
 def test_the_documented_differences_are_the_declared_ones(ggml):

@@ -24,6 +24,7 @@ _ROPES: list[dict[str, Any]] = [
     {},
     {"mode": "neox", "attn_factor": 1.5, "n_dims": 2, "factors": True},
     {"mode": "mrope", **_SECTIONS},
+    {"freq_base": 500.0, "freq_scale": 0.25, "ext_factor": 1.0, "n_ctx_orig": 64},
 ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import ggpy as gg
+from ggpy_numpy import evaluate
 from ggpy_tools.conformance.mutants.listed import fault, has
 from ggpy_tools.conformance.mutants.mutant import Launch, Outputs, extent, through
 
@@ -145,6 +146,21 @@ def _three_streams(launch: Launch) -> Outputs:
 def _coarse_turns(launch: Launch) -> Outputs:
     return launch.reference(turns=through("f16", launch.operands["turns"]))
 
+
+def _rope_without(name: str, usual: float) -> None:
+    """The reference reads these arguments only through the frequencies that they give."""
+
+    @fault(
+        gg.rope, f"ignores {name}", lambda x: x.params[name] != usual, "dropped parameter", size=8
+    )
+    def rebuilt(launch: Launch) -> Outputs:
+        written = {key: x for key, x in launch.params.items() if key not in ("gain", "roles")}
+        node = gg.rope(*launch.node.inputs[:2], **written | {name: usual})
+        return launch.reference(turns=evaluate(node.operands["turns"]), gain=node.params["gain"])
+
+
+for _name, _default in (("freq_base", 1e4), ("freq_scale", 1.0), ("ext_factor", 0.0)):
+    _rope_without(_name, _default)
 
 _MATMULS = (gg.mul_mat, gg.out_prod, gg.mul_mat_id)
 
