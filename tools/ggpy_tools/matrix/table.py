@@ -71,14 +71,14 @@ def column_of(name: str, results: Iterable[Result], types: bool = False) -> Colu
         # A near miss that passes shows no support.
         if result.failed or not result.params.startswith("near_miss="):
             by_subject[result.subject].append(result)
-        for dtype in _types_in(result) if types else ():
+        for dtype in _types_in(result.params) if types and result.subject.isupper() else ():
             by_subject[TYPE + dtype].append(result)
     return Column(name, verified, {key: _cell(found) for key, found in by_subject.items()})
 
 
-def _types_in(result: Result) -> set[str]:
+def _types_in(params: str) -> set[str]:
     """Ours are written as in `w=q4_k[8,256]`, and test-backend-ops' as in `type_a=q4_K`."""
-    words = re.findall(r"=(\w+)", result.params.lower()) if result.subject.isupper() else ()
+    words = re.findall(r"=(\w+)", params.lower())
     return {word for word in words if word in llama_cpp.TYPES or word in dtypes.BLOCKS}
 
 

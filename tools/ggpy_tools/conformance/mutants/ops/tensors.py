@@ -155,7 +155,8 @@ def _rope_without(name: str, usual: float) -> None:
     )
     def rebuilt(launch: Launch) -> Outputs:
         written = {key: x for key, x in launch.params.items() if key not in ("gain", "roles")}
-        node = gg.rope(*launch.node.inputs[:2], **written | {name: usual})
+        written[name] = usual
+        node = gg.rope(launch.node.inputs[0], launch.node.inputs[1], **written)
         return launch.reference(turns=evaluate(node.operands["turns"]), gain=node.params["gain"])
 
 
