@@ -13,5 +13,9 @@ class BackendError(Error):
     """A backend is unknown, unusable here, out of memory, or cannot run an op."""
 
 
+class DeviceLimitError(BackendError):
+    """A call went past a limit of the device that only running it can reveal."""
+
+
 class FileError(Error):
     """A file is missing, damaged, or of a kind that ggpy does not read."""

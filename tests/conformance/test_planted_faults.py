@@ -1,11 +1,13 @@
 """The suite must catch each fault that is planted in an otherwise sound backend."""
 
 import logging
+import re
 
 import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.errors import DeviceLimitError
 from ggpy.fusion import matcher
 from ggpy.runtime.host import host_bytes
 from ggpy_numpy.backend import in_f32, interpreter
@@ -13,6 +15,7 @@ from ggpy_numpy.interpreter import interpret
 from ggpy_patterns import lerp, norm_mul, row_program
 from ggpy_tools.conformance import Tester, cases_of
 from ggpy_tools.conformance.catalogue import base_cases_of
+from ggpy_tools.conformance.operands import Data
 
 
 def sound():
@@ -302,3 +305,21 @@ def test_a_fusion_that_reads_one_row_of_a_wider_operand_is_caught():
 
     assert not failed(lambda g: g)
     assert "x=f32[4,64],a=f32[64],g=f32[4,64],b=f32[64]" in failed(lambda g: np.atleast_2d(g)[0])
+
+
+def test_the_guards_keep_a_state_while_computed_indices_are_checked():
+    strided = (x for x in cases_of(gg.ssm_scan) if re.search("slots=.*stepped", x.params))
+    case = next(strided).changed(state=Data((5, 2, 64, 64), role="state"))
+    assert Tester("numpy").test(case).passed
+
+
+def test_a_limit_of_the_device_is_a_gap_with_its_reason():
+    def refuse(replay, span, buffers):
+        raise DeviceLimitError("its loops end early")
+
+    result = Tester(with_replay(refuse)).test(cases_of(gg.neg)[0])
+    assert (result.supported, result.failed, result.message) == (
+        False,
+        False,
+        "its loops end early",
+    )

@@ -10,7 +10,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.graph.op import Alternative
-from ggpy.runtime import tuning
+from ggpy.runtime import discovery, tuning
 from ggpy_cpu import CpuBackend
 from ggpy_cpu.runtime import cores
 from ggpy_cuda import CudaBackend
@@ -74,6 +74,12 @@ def test_unmeasured_the_form_changes_once_and_the_spans_never(gpu):
     assert sum(a != b for a, b in pairwise(forms)) == 1
     assert len({str([step.ops for step in plan.steps]) for plan in plans}) == 1
     assert "chunked (estimated: recurrent " in plans[-1].explain()
+
+
+@pytest.mark.parametrize("name", ["cuda", "vulkan"])
+def test_one_token_of_many_tiny_heads_is_not_padded_into_chunks(name):
+    planner = Planner(name, discovery.backend_class(name))
+    assert forms_of(Recurrence("wkv7", (66_000, 1, 1, 1)).compile(planner)) == ["recurrent"]
 
 
 def test_a_decomposition_that_loses_is_priced_once_and_never_built(gpu, monkeypatch):

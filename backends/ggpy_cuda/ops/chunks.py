@@ -28,7 +28,7 @@ def recurrent_seconds(span: Span) -> float:
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
-    rows = sequences * heads * size
+    rows = sequences * heads * max(size, VEC * LANES)  # a smaller head is padded
     return 9e-6 + ceil_div(tokens, CHUNK) * (max(1e-6, 2.4e-10 * rows) + 1.7e-10 * rows)
 
 

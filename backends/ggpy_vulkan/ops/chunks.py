@@ -32,7 +32,7 @@ def recurrent_seconds(span: Span) -> float:
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
-    rows = sequences * heads * size
+    rows = sequences * heads * max(size, VEC * LANES)  # a smaller head is padded
     return 16e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 6e-12 * rows * size) + 7e-10 * rows)
 
 

@@ -24,6 +24,7 @@ from ggpy_tools.conformance.cases import (
     speed,
     templates,
 )
+from ggpy_tools.conformance.cases.layouts import in_every_layout
 from ggpy_tools.conformance.sizes.family import Family
 from ggpy_tools.conformance.sizes.inferred import inferred
 from ggpy_tools.conformance.sizes.thresholds import across_thresholds
@@ -59,7 +60,14 @@ def _common_cases_of(subject: Subject) -> Sequence[Case]:
         cases += templates.shapes_of(subject)
     elif isinstance(subject, Pattern):
         cases += programs.shapes_of(subject)
-    return cases + [case for family in families_of(subject) for case in family.cases()]
+    else:
+        cases += in_every_layout(cases[:], has_views=subject.kind is Kind.ELEMENTWISE)
+    crossed: set[str] = set()
+    for family in families_of(subject):
+        new = [name for name, axis in family.axes.items() if axis.every and name not in crossed]
+        crossed.update(new)
+        cases += family.cases(new)
+    return cases
 
 
 @functools.cache
@@ -122,4 +130,7 @@ def _listed_families() -> dict[Subject, list[Family]]:
 
 
 def _unique(cases: Iterable[Case]) -> tuple[Case, ...]:
-    return tuple({case.params: case for case in cases}.values())
+    firsts: dict[str, Case] = {}
+    for case in cases:
+        firsts.setdefault(case.params, case)
+    return tuple(firsts.values())

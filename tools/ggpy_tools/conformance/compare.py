@@ -13,11 +13,13 @@ from ggpy_numpy import evaluate
 from ggpy_tools.conformance.case import Case, Graph
 from ggpy_tools.conformance.values import ROWS_APART
 
-LIMIT = 1e-7
-SOFT_MAX_LIMIT = 1e-6
+LIMIT = 1e-8
+"""Rounding a result to f16 would cost 4e-8."""
+RECURRENCE_LIMIT = 1e-7
+"""With `precision="fast"`, under which a chunked form may round its products."""
 ROUNDED_LIMIT = 5e-4
 EXACT_PRODUCT_LIMIT = 1e-9
-"""Tighter than the rest, since activations rounded to f16 would cost only 4e-8."""
+"""Activations that are rounded to f16 would cost 4e-8."""
 FUNCTION_LIMIT = 1e-10
 """For one elementwise op. The tanh form of GELU lies within 1e-7 of the exact one."""
 ELEMENT_FACTOR = 100
@@ -37,7 +39,7 @@ def limit_for(results: Sequence[gg.Tensor], fast: bool) -> float:
         return ROUNDED_LIMIT if fast else EXACT_PRODUCT_LIMIT
     if _is_one_function(results):
         return FUNCTION_LIMIT
-    return SOFT_MAX_LIMIT if any(x.op is gg.soft_max for x in nodes) else LIMIT
+    return RECURRENCE_LIMIT if fast and any(x.kind is Kind.RECURRENCE for x in nodes) else LIMIT
 
 
 def _is_one_function(results: Sequence[gg.Tensor]) -> bool:

@@ -26,6 +26,8 @@ class Guarded(Forwarder):
         self.guard = round_up(GUARD_BYTES, self.alignment)
         self.faults: list[str] = []
         self._allocations: list[Buffer] = []
+        self._given: list[Buffer] = []
+        self._written: list[list[Buffer]] = []  # by each recording
 
     def allocate(self, nbytes: int) -> Buffer:
         whole = self.original.allocate(round_up(nbytes, self.alignment) + 2 * self.guard)
@@ -39,13 +41,16 @@ class Guarded(Forwarder):
         spans = [task.span for task in tasks if isinstance(task, Run)]
         touched = (x for span in spans for x in span.inputs + span.outputs)
         placed = {x: buffers(x) for x in touched if x.size and x.literal is None}
-        given = [buffer for x, buffer in placed.items() if x.kind is Kind.LEAF]
+        self._given += [buffer for x, buffer in placed.items() if x.kind is Kind.LEAF]
         consts = [buffer for x, buffer in placed.items() if isinstance(x, Const)]
         written = [buffers(x) for span in spans for x in span.outputs]
         written += [task.destination for task in tasks if isinstance(task, Copy)]
+        self._written.append(written)
 
         def watched() -> None:
-            before = [self._poisoned(whole, given) for whole in self._allocations]
+            # A plan that checks computed indices is two recordings, and each needs the other's.
+            kept = self._given + [x for own in self._written if own is not written for x in own]
+            before = [self._poisoned(whole, kept) for whole in self._allocations]
             before += map(self.read, consts)
             replay()
             for whole, old in zip(self._allocations + consts, before):

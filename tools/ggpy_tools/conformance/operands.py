@@ -1,5 +1,6 @@
 """A case's operands as data: a shape, a type, values, and how they lie in memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -101,6 +102,10 @@ class Data:
         traits = [self.values.name, self.view, self.role]
         unusual = [trait for trait in traits if trait not in (NORMAL.name, "dense", "input")]
         return ":".join([f"{self.dtype}[{','.join(map(str, self.shape))}]", *unusual])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def base_shape(self) -> Shape:

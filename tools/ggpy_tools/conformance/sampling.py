@@ -3,13 +3,16 @@
 import math
 import random
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.catalogue import base_cases_of
+from ggpy_tools.conformance.sizes.family import work_of
 
 LARGE = 2**16
 """A case is large if it has an axis longer than this."""
+CANDIDATES = 2
+"""Of so many large cases, a sample is sure to take the quickest."""
 
 
 def sampled(
@@ -22,7 +25,7 @@ def sampled(
     for subject, group in groupby(cases, lambda case: case.subject):
         own, base = list(group), set(base_cases_of(subject))
         order = random.Random(f"{seed} {subject.name}").sample(own, len(own))
-        large = next(filter(is_large, order), None)
+        large = min(islice(filter(is_large, order), CANDIDATES), key=work_of, default=None)
         order.sort(key=lambda case: case is not large)
         others = [case for case in order if case not in base]
         dropped = set(others[math.ceil(len(others) * sized) :])

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 import ggpy as gg
+from ggpy.errors import DeviceLimitError
 from ggpy.fusion.pattern import Pattern
 from ggpy.runtime import discovery
 from ggpy_numpy import evaluate
@@ -75,6 +76,8 @@ class Tester:
             if case.pattern and not case.near_miss and self.claims.never_fires(case.pattern):
                 return _failed(result, f"it is declared, but never fires: {claim.reason}")
             return replace(result, supported=False, message=claim.reason)
+        except DeviceLimitError as error:
+            return replace(result, supported=False, message=str(error))
         except Exception as error:  # a backend under test may raise anything
             place = traceback.extract_tb(error.__traceback__)[-1]
             message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
@@ -95,10 +98,8 @@ class Tester:
         if case.pattern and fired(plan, case.pattern) == case.near_miss:
             fault = "it fired on a near miss" if case.near_miss else "it did not match"
             return _failed(result, fault)
-        limit, largest = (
-            max(case.tolerance or limit_for(graph.results, case.fast), least_limit),
-            0.0,
-        )
+        usual, largest = case.tolerance or limit_for(graph.results, case.fast), 0.0
+        limit = max(usual, least_limit)
         for call in range(1, CALLS + 1):
             differences = _called(case, graph, plan, rng, limit)
             what, found = max(differences.items(), key=lambda item: item[1].excess(limit))

@@ -167,7 +167,10 @@ LARGE = normal(30)
 ZEROS = one_of("zeros", 0.0)
 TIES = one_of("ties", *_signed(0, 0.5, 1, 1.5, 2, 2.5, 3))
 INTEGERS = Values("integers", partial(_integers, low=-1000, stop=1000))
-LARGE_INTEGERS = Values("large_integers", partial(_integers, low=-(2**30), stop=2**30))
+PAST_F32 = one_of(
+    "past_f32", *_signed(2**24, 2**24 + 1, 2**24 + 3)
+)  # integers that f32 would merge
+BITS = one_of("bits", 0.0, 1.0)
 UNIT_ROWS = Values("unit_rows", _unit_rows)
 ROWS_APART = Values("rows_apart", _rows_apart)
 LATE_OUTLIERS = Values("late_outliers", partial(_late_outliers, among=NORMAL.draw))

@@ -15,7 +15,7 @@ import numpy as np
 import vulkan as vk
 from vulkan import lib
 
-from ggpy.errors import BackendError
+from ggpy.errors import BackendError, DeviceLimitError
 from ggpy.runtime.backend import Buffer
 from ggpy_vulkan.runtime.dispatches import Dispatch
 from ggpy_vulkan.runtime.driver.adapter import Adapter
@@ -122,8 +122,8 @@ class Device:
                     self.queue.write(whole.memory, 0, data)
                 raise self._cut_short()
 
-    def _cut_short(self) -> BackendError:
-        return BackendError(
+    def _cut_short(self) -> DeviceLimitError:
+        return DeviceLimitError(
             f"{self._name}: {self._adapter.name} ends a shader's loops after "
             f"{MAX_LOOP_ITERATIONS:,} iterations, and this call needs more; "
             "use shorter rows or the cpu backend"

@@ -13,7 +13,7 @@ from ggpy.rounding import power_above
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, indices, views_of, weights
-from ggpy_tools.conformance.sizes.axis import Axis
+from ggpy_tools.conformance.sizes.axis import PAST_16_BITS, Axis
 from ggpy_tools.conformance.sizes.family import Family, family
 from ggpy_tools.conformance.sizes.inferred import SPARSE
 
@@ -40,6 +40,7 @@ def _rope() -> Iterator[Case]:
             {"freq_scale": 0.25},
             {"freq_scale": 0.25, "ext_factor": 1.0, "n_ctx_orig": 128},
             {"freq_scale": 0.5, "ext_factor": 0.75, "n_ctx_orig": 512, "attn_factor": 1.4},
+            {"n_dims": 32, "attn_factor": 1.4},
             {"factors": weights((32,), values=values.uniform(1, 8))},
         ]
         for setting in settings:
@@ -173,6 +174,7 @@ def _attention_families() -> Iterator[Family]:
         {"sequences": 200, "kv_heads": 1, "tokens": 1, "keys": 130},
         {"sequences": 1, "kv_heads": 8, "group": 4, "tokens": 1, "keys": 4100},
         {"sequences": 1, "kv_heads": 1, "tokens": 70, "keys": 16_390},
+        {"sequences": 2, "kv_heads": 1, "tokens": 2, "keys": PAST_16_BITS, "pool": 0},
     ]
     variants = [("all", "f16"), ("positions", "f16"), ("causal", "f16"), ("lengths", "f16")]
     variants += [("loud", "f16"), ("mask", "f32"), ("alibi", "bf16"), ("sinks", "f16")]
@@ -181,18 +183,28 @@ def _attention_families() -> Iterator[Family]:
             yield family(
                 partial(_attended, seen, dtype, "exact" if exact else "fast"),
                 turn + exact,
-                corners if turn < 3 and not exact else corners[:1],
+                corners if turn < 4 and not exact else corners[:1] * (not exact),
                 **{k: x if not exact else replace(x, every=0) for k, x in counts.items()},
                 tokens=Axis((3, 1, 19), 2 if turn < 2 else 6),
                 keys=Axis(37, 2 if turn < 2 else 6, models=(40_960, 131_072)),
                 size=Axis(16, 0, 16),
                 pool=Axis(3, SPARSE * (seen in ("lengths", "positions"))),
             )
-    fixed = {name: Axis(2, 0) for name in counts} | {"keys": Axis(70, 0)}
+    fixed = {
+        "sequences": Axis(3, 0),
+        "kv_heads": Axis(1, 0),
+        "group": Axis(3, 0),
+        "keys": Axis(70, 0),
+    }
     fixed["tokens"] = Axis((1, 19, 70), 0)
-    for turn, (dtype, precision) in enumerate([("f16", "fast"), ("f32", "exact")]):
+    long = [{"size": 136, "keys": 259, "tokens": 70}, {"size": 144, "keys": 259, "tokens": 70}]
+    for turn, (dtype, precision) in enumerate(
+        [("f32", "exact"), ("f16", "fast"), ("bf16", "fast")]
+    ):
         make = partial(_attended, "all", dtype, precision)
-        yield family(make, turn, **fixed, size=Axis(64, 5, always=HEAD_SIZES * (not turn)))
+        size = Axis(64, 8, always=HEAD_SIZES * (dtype == "f16"))
+        yield family(make, turn, long, **fixed, size=size)
+        yield family(make, turn, **fixed, size=Axis(8, 0), value_size=Axis(5, SPARSE))
     latent = [{"size": 576, "value_size": 512}, {"size": 192, "value_size": 128}]
     make = partial(_attended, "all", "f16", "fast")
     yield family(make, 0, latent, **fixed, size=Axis(32, 0, 16), value_size=Axis(16, 6, 16))

@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
+
+import numpy as np
 
 import ggpy as gg
 from ggpy.graph import dtypes
 from ggpy.graph.layout import Shape
 from ggpy.graph.op import AnyOp
+from ggpy_numpy import evaluate
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, views_of, weights
@@ -46,10 +48,11 @@ def cases_of(op: AnyOp) -> Iterator[Case]:
     choices = [dict(zip(numbers, choice)) for choice in NUMBERS]
     if not (taken := [choice for choice in choices if _takes(op, names, choice)]):
         return
-    usual, other, *_ = taken * 2
-    for operands in _operands(len(names)):
+    usual, *others = taken
+    telling = _telling(op, names, usual)
+    for operands in _operands(len(names), telling):
         yield call(op, **dict(zip(names, operands)), **usual)
-    for shape, drawn in product(SHAPES[1:3], VALUES):
+    for other, shape, drawn in product(others, SHAPES[1:3], VALUES):
         yield call(op, **dict.fromkeys(names, Data(shape, values=drawn)), **other)
     if len(tensors) == 2 and tensors[1].default is None:  # both halves in one tensor
         for shape in [(74,), (3, 74), (2, 3, 74), (5, 512)]:
@@ -66,6 +69,19 @@ def _takes(op: AnyOp, names: list[str], numbers: dict[str, float]) -> bool:
     return True
 
 
+def _telling(op: AnyOp, names: list[str], numbers: dict[str, float]) -> values.Values:
+    """Values for which the result is finite, and depends on every operand: `equal` needs ties."""
+    result = op(**{name: gg.input(name, (99,)) for name in names}, **numbers)
+    rng = np.random.default_rng(0)
+    for drawn in (values.NORMAL, values.POSITIVE, values.BITS):
+        inputs = {name: drawn.draw(rng, (99,)) for name in names}
+        found = evaluate(result, inputs)
+        others = (evaluate(result, inputs | {name: drawn.draw(rng, (99,))}) for name in names)
+        if np.isfinite(found).all() and all((found != other).any() for other in others):
+            return drawn
+    return values.NORMAL
+
+
 def is_number(parameter: inspect.Parameter) -> bool:
     return parameter.annotation in (float, "float") or type(parameter.default) is float
 
@@ -76,25 +92,26 @@ def is_operand(parameter: inspect.Parameter) -> bool:
     return any(word in str(parameter.annotation) for word in ("Tensor", "Operand"))
 
 
-def _operands(count: int) -> Iterator[Sequence[Any]]:
-    for shape, drawn in product(SHAPES[:-1], VALUES):
+def _operands(count: int, telling: values.Values) -> Iterator[Sequence[Any]]:
+    data = partial(Data, values=telling)
+    for shape, drawn in product(SHAPES[:-1], dict.fromkeys([telling, *VALUES])):
         yield [Data(shape, values=drawn)] * count
     for shape in [SHAPES[-1], *EMPTY]:
         yield [Data(shape, values=values.POSITIVE)] * count
     for shape, drawn in product([(9, 37), (3, 256)], [values.EXTREME, values.SPECIAL]):
         yield [Data(shape, values=drawn)] * count
-    for dtype, drawn in product(["f16", "bf16"], VALUES[:2]):
+    for dtype, drawn in product(["f16", "bf16"], [telling, values.POSITIVE]):
         yield [Data((3, 37), dtype, drawn)] * count
     for view in ["misaligned", "transposed", "permuted", "reversed"]:
-        yield [Data(VIEWED, view=view)] * count
+        yield [data(VIEWED, view=view)] * count
     if count > 1:
-        rest = [Data(VIEWED)] * (count - 2)
-        yield [Data(VIEWED, "f16", view="stepped"), Data(VIEWED, view="padded"), *rest]
-        yield [Data(VIEWED), weights((37,), "f16"), *rest]
+        rest = [data(VIEWED)] * (count - 2)
+        yield [data(VIEWED, "f16", view="stepped"), data(VIEWED, view="padded"), *rest]
+        yield [data(VIEWED), weights((37,), "f16", telling), *rest]
         for first, second in BROADCASTS:
-            yield [Data(first), *[Data(second)] * (count - 1)]
+            yield [data(first), *[data(second)] * (count - 1)]
         for first, second in BROADCASTS[:2]:
-            yield [Data(second), *[Data(first)] * (count - 1)]
+            yield [data(second), *[data(first)] * (count - 1)]
 
 
 def cases() -> Iterator[Case]:
@@ -107,6 +124,7 @@ def cases() -> Iterator[Case]:
         yield call(gg.cast, x=Data(VIEWED, source, drawn, "transposed"), dtype=target)
     for source, count in product(dtypes.QUANTISED, [1, 5]):
         yield call(gg.cast, x=weights((count, 512), source), dtype="f32")
+    yield call(gg.cast, x=Data(VIEWED, view="misaligned"), dtype="f16")
     for shape, dtype in product([VIEWED, (2, 33, 64)], ["f32", "f16", "i32"]):
         for view in views_of(shape):
             yield call(gg.cont, x=Data(shape, dtype, values.INTEGERS, view))
@@ -117,9 +135,8 @@ def cases() -> Iterator[Case]:
         yield call(op, a=whole_numbers, b=Data((5, 37)))
         yield call(op, a=Data((5, 37)), b=-2.5)
         yield call(op, a=0.75, b=Data((5, 37)))
-    large = Data((5, 37), "i32", values.LARGE_INTEGERS)  # which f32 would round
-    yield from (call(op, a=large, b=large) for op in (gg.add, gg.sub, gg.less))
-    yield call(gg.cont, x=replace(large, view="transposed"))
+    yield call(gg.cont, x=Data((5, 37), "i32", values.PAST_F32, "transposed"))
+    yield call(gg.cast, x=Data((5, 37), "i32", values.PAST_F32), dtype="i32")
 
 
 def families_of(op: AnyOp) -> Iterator[Family]:
@@ -128,14 +145,14 @@ def families_of(op: AnyOp) -> Iterator[Family]:
     if (seed := next(seeds, None)) is None:
         return
     turn = gg.ops_of("elementwise").index(op)
-    if op in (gg.sqrt, gg.log):
-        seed = seed.changed(x=Data(SHAPES[1], values=values.POSITIVE))
     yield inferred(seed, SPARSE, turn)
     first, *others = seed.operands
     if others:
         # A broadcast keeps a backend from running it as one long row.
         shapes = [(37,), (3, 1)]
-        broadcast = seed.changed(**dict.fromkeys(others, Data(shapes[turn % 2])))
+        broadcast = seed.changed(
+            **dict.fromkeys(others, Data(shapes[turn % 2], values=seed.operands[first].values))
+        )
         yield inferred(broadcast, SPARSE, turn + 1, batches=False)
         if inspect.signature(op.build).parameters[others[0]].default is None:
             halves = partial(_halves, op, first)

@@ -7,6 +7,8 @@ from itertools import product
 
 import ggpy as gg
 from ggpy.graph import dtypes
+from ggpy.graph.ops.matmul import MAX_K
+from ggpy.rounding import round_up
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call
 from ggpy_tools.conformance.operands import Data, indices, views_of, weights
@@ -17,6 +19,7 @@ from ggpy_tools.conformance.sizes.inferred import SPARSE, resizing
 WEIGHT_TYPES = [dtype for dtype in dtypes.BLOCKS if dtype != "i32"]
 ROWS = [1, 3, 8, 33]
 """Backends have one kernel for a few rows and another for many."""
+BEYOND_F16 = [values.normal(7e4), values.normal(1e-9)]
 
 FEW_ROWS, MANY_ROWS = (1, 2, 1, 4, 1, 3, 8), (17, 33, 9, 65, 16, 130)
 ROW_TILES = (*range(1, 10), *Axis(1).around([16, 32, 64, 128, 256]))
@@ -61,6 +64,9 @@ def _mul_mat_id() -> Iterator[Case]:
         # The first of a sorted row, as a router takes them; and every token to one expert.
         for ids in [indices((tokens, 4), values.below(stop), "padded") for stop in (8, 1)]:
             yield call(gg.mul_mat_id, experts=experts, x=Data((tokens, 2, 256)), ids=ids)
+    for tokens, drawn in product([3, 33], [values.NORMAL, *BEYOND_F16]):
+        experts, ids = weights((3, 24, 64), "f16"), indices((tokens, 2), values.distinct(3))
+        yield call(gg.mul_mat_id, experts=experts, x=Data((tokens, 2, 64), values=drawn), ids=ids)
 
 
 def _out_prod() -> Iterator[Case]:
@@ -68,6 +74,8 @@ def _out_prod() -> Iterator[Case]:
         yield call(gg.out_prod, a=Data((k, 40), dtype), b=Data((k, count)))
     for own, view in product([(2, 1), (2, 2), (2, 4)], ["dense", "transposed"]):
         yield call(gg.out_prod, a=Data((*own, 37, 40)), b=Data((2, 4, 37, 5), view=view))
+    for drawn in BEYOND_F16:
+        yield call(gg.out_prod, a=Data((37, 40)), b=Data((37, 33), values=drawn))
     yield call(gg.out_prod, a=weights((37, 64), "q8_0"), b=Data((37, 5)))
 
 
@@ -93,9 +101,15 @@ def families() -> Iterator[Family]:
         yield from _experts(dtype, turn)
     for turn, dtype in enumerate(("f32", "f16")):
         seed = call(gg.out_prod, a=Data((37, 40), dtype, values.HEAVY_LAST_ROW), b=Data((37, 5)))
-        axes = {"k": Axis(37, SPARSE), "outputs": Axis(40, SPARSE), "rows": Axis(5, SPARSE)}
+        axes = {
+            "k": Axis(37, SPARSE, always=(MAX_K - 1,)),
+            "outputs": Axis(40, SPARSE),
+            "rows": Axis(5, SPARSE),
+        }
         axes |= {} if turn else {"batch": Axis(1, SPARSE), "outer": Axis(1, SPARSE)}
-        yield resizing(seed if turn else seed.exact(), turn, (), **axes)
+        yield resizing(
+            seed if turn else seed.exact(), turn, [{"k": 1027, "outputs": 300, "rows": 300}], **axes
+        )
 
 
 def _product(dtype: str, precision: str, rows: int, outputs: int, k: int, **batches: int) -> Case:
@@ -120,7 +134,7 @@ def _products(dtype: str, turn: int) -> Iterator[Family]:
     usual = max(block, 96)
     for at, rows in enumerate((FEW_ROWS, MANY_ROWS)):
         outputs = Axis(24, SPARSE, models=VOCABULARIES * (not at), always=OUTPUT_TILES)
-        long = (LONG_K[(turn + at) % len(LONG_K)], block)
+        long = (LONG_K[(turn + at) % len(LONG_K)], block, *[MAX_K] * (turn % 4 == 1))
         k = Axis(usual, 4 if block > 1 else 8, block, models=HIDDEN, always=long)
         yield family(fast, turn + at, rows=Axis(rows, 0), outputs=outputs, k=k)
     k = Axis(usual, SPARSE, block, always=(LONG_K[turn % len(LONG_K)],))
@@ -147,7 +161,7 @@ def _experts(dtype: str, turn: int) -> Iterator[Family]:
     block = dtypes.BLOCKS[dtype].values
     make, usual = partial(_routed, dtype, "fast"), max(block, 32)
     counts = {
-        "tokens": Axis(3, 6, always=(1, 2, 4, 5)),
+        "tokens": Axis(3, 6, always=tuple(range(1, 10))),
         "chosen": Axis(2, SPARSE),
         "experts": Axis(
             8,
@@ -162,6 +176,7 @@ def _experts(dtype: str, turn: int) -> Iterator[Family]:
     yield family(
         partial(_routed, dtype, "fast" if turn % 4 else "exact"),
         turn,
+        [{"tokens": 70, "outputs": 1030, "k": round_up(1027, block)}] * (turn % 4 < 2),
         tokens=Axis((1, 100, 2, 9), 0),
         chosen=Axis(2, 0),
         experts=Axis(4, 0),

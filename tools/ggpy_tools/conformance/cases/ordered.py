@@ -31,6 +31,8 @@ def _rows() -> Iterator[Data]:
     for width, count, drawn in product([1, 5, 64, 257], [(), (2, 9)], KEYS):
         yield Data((*count, width), values=drawn)
     yield Data((3, 64), "f16", view="transposed")
+    for dtype in ("f16", "bf16"):  # read as the other type, only a NaN would change its place
+        yield Data((9, 64), dtype, values.SPECIAL)
     yield Data((0, 64))
 
 

@@ -33,8 +33,9 @@ def _ramps() -> Iterator[Case]:
     for start, stop, step in [(0, 37, 1), (5, -69, -2), (3, 3, 1)]:
         for dtype in ("f32", "i32"):
             yield call(gg.arange, start=start, stop=stop, step=step, dtype=dtype)
-    yield call(gg.arange, start=-1.5, stop=2.2, step=0.1)
-    for shape, value in product([(37,), (2, 3, 37), (0, 37)], [0.0, -2.5, -np.inf]):
+    for end in (2.2, 2000):  # a step that is added up drifts
+        yield call(gg.arange, start=-1.5, stop=end, step=0.1)
+    for shape, value in product([(37,), (2, 3, 37), (0, 37)], [0.0, -2.3, -np.inf]):
         yield call(gg.fill, x=shape, value=value)
         yield call(gg.fill, x=Data(shape, values=values.SPECIAL), value=value)
 
@@ -135,25 +136,30 @@ def families() -> Iterator[Family]:
     for turn, dtype in enumerate(("f32", "i32")):
         yield family(partial(_ramp, dtype), turn, width=Axis(37, 6, models=VOCABULARIES))
     yield resizing(
-        call(gg.fill, x=(4, 2, 3, 37), value=-2.5), **_sparse(outer=4, batch=2, rows=3, width=37)
+        call(gg.fill, x=(4, 2, 3, 37), value=-2.3), **_sparse(outer=4, batch=2, rows=3, width=37)
     )
     for circular in (False, True):
-        axes = _sparse(outer=1, batch=2, rows=3, width=37, before=2, after=1)
-        yield family(partial(_padded, circular), circular, **axes)
+        make = partial(_padded, circular)
+        yield family(make, circular, **_sparse(outer=1, batch=2, rows=3, width=37))
+        yield family(partial(make, 1, 2, 3, 37), circular, **_sparse(before=2, after=1))
     yield inferred(call(gg.diag, x=Data((2, 1, 37))), 6)
     for turn, part in enumerate(("upper_diag", "upper", "lower_diag", "lower")):
         square = inferred(call(gg.tri, x=Data((5, 37)), part=part), SPARSE, turn, not turn)
         yield replace(square, also=[{"rows": 300 + turn, "width": 513}])
-    yield family(_patched, **_sparse(outer=1, batch=2, rows=3, width=37, offset=5))
+    yield family(_patched, **_sparse(outer=1, batch=2, rows=3, width=37))
     x, ids = Data((3, 4, 37)), indices((3, 4), values.below(8))
     seed = call(gg.add_id, x=x, table=weights((8, 37)), ids=ids)
     axes = _sparse(tokens=3, chosen=4, width=37)
     yield resizing(seed, experts=Axis(8, SPARSE, always=(512,)), **axes)
     image = _sparse(batch=2, channels=3, rows=9, width=11)
     window = {"taps": Axis(3, 6, most=129), "stride": Axis(2, SPARSE, most=9)}
-    photo = {"batch": 1, "rows": 224, "width": 224}
+    photo = {"batch": 1, "rows": 112, "width": 112}
     yield family(
-        partial(_columns, True), 0, [{**photo, "taps": 14, "stride": 14}], **image, **window
+        partial(_columns, True),
+        0,
+        [{"batch": 1, "rows": 16, "width": 16, "taps": 14, "stride": 14}],
+        **image,
+        **window,
     )
     yield family(partial(_columns, False), 1, **{**image, "rows": Axis(1, 0)}, **window)
     for turn, mode in enumerate(("max", "avg")):
@@ -174,36 +180,43 @@ def _ramp(dtype: str, width: int) -> Case:
     return call(gg.arange, start=-3, stop=2 * width - 3, step=2, dtype=dtype)
 
 
-def _padded(circular: bool, before: int, after: int, **sizes: int) -> Case:
-    """A circular margin is no longer than its axis, which grows to hold it."""
-    width = max(sizes["width"], before, after) if circular else sizes["width"]
-    x = Data((sizes["outer"], sizes["batch"], sizes["rows"], width))
-    return call(gg.pad, x=x, widths=[(0, 1), (1, 0), (before, after)], circular=circular)
+def _padded(circular: bool, outer: int, batch: int, rows: int, width: int, **margins: int) -> Case:
+    """Without `margins`, the sizes are the result's. A circular margin needs an axis as long."""
+    widths = [(0, int(batch > 1)), (int(rows > 1), 0), (width // 4, width // 8)]
+    if margins:
+        widths[-1] = margins["before"], margins["after"]
+        width = max(width, max(widths[-1]) * circular) + sum(widths[-1])
+    shape = (size - sum(pair) for size, pair in zip((batch, rows, width), widths))
+    return call(gg.pad, x=Data((outer, *shape)), widths=widths, value=-7.0, circular=circular)
 
 
-def _patched(outer: int, batch: int, rows: int, width: int, offset: int) -> Case:
-    a, b = Data((outer, batch, rows + 1, offset + width + 2)), Data((outer, batch, rows, width))
-    return call(gg.set, a=a, b=b, index=np.s_[..., 1:, offset:-2])
+def _patched(outer: int, batch: int, rows: int, width: int) -> Case:
+    """The patch is most of each axis, or only its end, which in the longest lies past 16 bits."""
+    top, left = (size // 3 if batch % 2 else size * 199 // 200 for size in (rows, width))
+    b = Data((outer, batch, rows - top, width - left))
+    return call(gg.set, a=Data((outer, batch, rows, width)), b=b, index=np.s_[..., top:, left:])
 
 
 def _columns(
     is_2d: bool, batch: int, channels: int, rows: int, width: int, taps: int, stride: int
 ) -> Case:
-    """`rows` and `width` count the places of the window at a stride of 1."""
+    """`rows` and `width` are those of the result."""
     kernel = weights((1, channels, *[min(taps, 14)] * is_2d, taps), "f16")
-    x = Data((batch, channels, *[rows + kernel.shape[2] - 1] * is_2d, width + taps - 1))
-    down = stride if is_2d and taps == stride else 1
+    down = stride if taps == stride else 1
+    height = [(rows - 1) * down + kernel.shape[2]] * is_2d
+    x = Data((batch, channels, *height, max((width - 1) * stride + taps - 2, 1)))
     return call(gg.im2col, kernel=kernel, x=x, s0=stride, s1=down, p0=1, is_2d=is_2d)
 
 
 def _pooled(
     mode: str, batch: int, channels: int, rows: int, width: int, taps: int, stride: int
 ) -> Case:
-    x = Data((batch, channels, rows + 1, width + taps - 1))
+    x = Data((batch, channels, rows + 1, (width - 1) * stride + taps - taps // 2 * 2 or 1))
     return call(gg.pool_2d, x=x, mode=mode, k0=taps, k1=2, s0=stride, s1=1, p0=taps // 2)
 
 
 def _convolved(kept: str, sequences: int, tokens: int, width: int, taps: int, pool: int) -> Case:
+    taps += kept == "new_state"  # whose result has a column for each tap but the last
     c = weights((width, taps))
     if kept == "none":
         return call(gg.ssm_conv, sx=Data((sequences, width, taps - 1 + tokens)), c=c)

@@ -189,18 +189,19 @@ def families() -> Iterator[Family]:
     for turn, op in enumerate(VECTORS):
         forms = ["recurrent", "chunked"] if op in RULES else [None]
         for at, (form, pooled) in enumerate(product(forms, [False, True])):
+            most = 1025 if form == "chunked" else None  # each head takes 10 KB or more of scratch
             yield family(
                 partial(_sized, op, form, pooled),
                 turn + 5 * at,
                 [{"sequences": 9, "tokens": 300, "size": 64}] if not pooled else [],
-                sequences=Axis(2, SPARSE, models=(300,), lean=1),
+                sequences=Axis(2, SPARSE, most=most, models=(300,), lean=1),
                 tokens=Axis((5, 1, 35), 3, most=4097 if pooled else None, models=(3000,)),
-                heads=Axis(3, SPARSE * (not pooled)),
+                heads=Axis(3, SPARSE * (not pooled), most=most),
                 size=Axis(8, SPARSE * (not pooled), most=513, always=(64, 128)),
                 pool=Axis(3, SPARSE * pooled),
             )
     shared = {"sequences": Axis(2, 0), "tokens": Axis((5, 1, 35), 0), "size": Axis(8, 0)}
-    shared |= {"groups": Axis(2, SPARSE), "group": Axis(3, SPARSE)}
+    shared |= {"groups": Axis(2, SPARSE, lean=1), "group": Axis(3, SPARSE, lean=2)}
     yield family(_shared_keys, **shared)
     yield family(_wide_scan, **shared, state=Axis(16, 4))
     for pooled in (False, True):
@@ -242,7 +243,8 @@ def _shared_keys(sequences: int, tokens: int, size: int, groups: int, group: int
     shape = (sequences, tokens, groups * group, size)
     keys = Data((sequences, tokens, groups, size), values=values.UNIT_ROWS)
     gates = Data(shape, values=values.logarithms(SLOW))
-    return recurrence(gg.gated_delta_net, shape, q=keys, k=keys, g=gates, grouped=group % 2 == 1)
+    case = recurrence(gg.gated_delta_net, shape, q=keys, k=keys, g=gates, grouped=group % 2 == 1)
+    return replace(case, form="recurrent")
 
 
 def _wide_scan(sequences: int, tokens: int, size: int, groups: int, group: int, state: int) -> Case:

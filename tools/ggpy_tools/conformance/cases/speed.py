@@ -1,6 +1,5 @@
 """The cases that `perf` times: the sizes of a model of a few billion weights."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -18,7 +17,7 @@ TOKENS = [1, 512]
 
 
 def elements(case: Case) -> int:
-    return sum(math.prod(x.shape) for x in case.operands.values())
+    return sum(x.size for x in case.operands.values())
 
 
 def is_flat(case: Case) -> bool:

@@ -47,25 +47,25 @@ class Axis:
     def around(self, sizes: Iterable[int]) -> list[int]:
         """Each of the sizes and its neighbours, as far as the axis can take them."""
         centres = (round_up(size, self.step) for size in sizes)
-        return self._allowed(at + side * self.step for at in centres for side in (-1, 0, 1))
+        return self.allowed(at + side * self.step for at in centres for side in (-1, 0, 1))
 
-    def _allowed(self, sizes: Iterable[int]) -> list[int]:
+    def allowed(self, sizes: Iterable[int]) -> list[int]:
         fitting = {size for size in sizes if size > 0 and size % self.step == 0}
         return sorted(size for size in fitting if size <= (self.most or size))
 
     def tops(self) -> list[int]:
         """Sizes just past a limit, from the largest down. A family takes the first that fits."""
         past = (power + self.step for powers in POWERS for power in powers[::-1])
-        return self._allowed([round_up(PAST_16_BITS, self.step), *past])[::-1]
+        return self.allowed([round_up(PAST_16_BITS, self.step), *past])[::-1]
 
     def sizes(self, turn: int) -> list[int]:
         """Its share of each class, and one of each at least."""
         if not self.every:
             return []
-        counted = self._allowed(self.step * count for count in range(1, 10))
-        classes = [counted, self._allowed(self.models), *map(self.around, POWERS)]
+        counted = self.allowed(self.step * count for count in range(1, 10))
+        classes = [counted, self.allowed(self.models), *map(self.around, POWERS)]
         periods = [self.every] * (len(classes) - 1) + [self.every * SLOWER]
-        chosen = set(self._allowed(self.always))
+        chosen = set(self.allowed(self.always))
         for sizes, period in zip(classes, periods):
             chosen.update(share(sizes, period, turn))
         return sorted(chosen)

@@ -4,11 +4,13 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import combinations, islice
 
 import ggpy as gg
 from ggpy.fusion.pattern import Pattern
 from ggpy.graph.op import AnyOp, Kind
 from ggpy.graph.walk import topological
+from ggpy.rounding import round_up
 from ggpy_tools.conformance.case import Case
 from ggpy_tools.conformance.sizes.axis import Axis
 from ggpy_tools.conformance.standins import matches
@@ -21,6 +23,11 @@ MOST_WORK = 5_000_000
 """This keeps a case within about a second and 500 MB."""
 FLOPS_PER_VALUE = 100
 """The reference does this many flops in the time that the suite spends on one value."""
+SMALL = range(2, 10)
+WHOLE_TILES = 256
+BOTH_LONG = (259, 131)
+"""The size of two axes that are long together: the first that fits."""
+MINOR_AXES = ("outer", "pool")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -62,9 +69,20 @@ class Family:
                 return SizedCase(**given, family=self, sizes=sizes, work=work)
         return None
 
-    def cases(self) -> Iterator[SizedCase]:
-        """Each axis at its share of sizes and at its top, and then the listed ones."""
-        yield from self.crossing({name: x.sizes(self.turn) for name, x in self.axes.items()})
+    def cases(self, leading: Sequence[str] = ()) -> Iterator[SizedCase]:
+        """Each axis at its share of sizes and at its top, and then the listed ones.
+
+        An op's first family to cross an axis is `leading` for it, and takes the sizes that no op
+        may leave to its siblings: each of 1 to 9, whole tiles, and long with each other axis.
+        """
+        wanted = {name: set(axis.sizes(self.turn)) for name, axis in self.axes.items()}
+        for name in leading:
+            axis = self.axes[name]
+            wanted[name] -= {axis.step * count for count in SMALL}
+            wanted[name] |= set(axis.allowed([axis.step, round_up(WHOLE_TILES, axis.step)]))
+        yield from self._small(leading)
+        yield from self.crossing(wanted)
+        yield from self._pairs(leading)
         for name, axis in self.axes.items():
             tops = (self._grown({name: size}, 0) for size in axis.tops() if axis.every)
             if top := next(filter(None, tops), None):
@@ -95,6 +113,26 @@ class Family:
             elif alone := self._grown({name: size}, len(found)):
                 found.append(alone)
         return reversed(found)
+
+    def _small(self, names: Sequence[str]) -> Iterator[SizedCase]:
+        """All these axes at once, each at another of the small sizes."""
+        for number in range(len(SMALL) if names else 0):
+            sizes = {
+                name: SMALL[(number + 3 * at) % len(SMALL)] * self.axes[name].step
+                for at, name in enumerate(names)
+            }
+            alone = (self._grown({name: size}, number) for name, size in sizes.items())
+            together = self._grown(sizes, number)
+            yield from [together] if together else filter(None, alone)
+
+    def _pairs(self, names: Sequence[str]) -> Iterator[SizedCase]:
+        """A kernel for one long axis may have limits of its own on another."""
+        major = {k: x for k, x in self.axes.items() if x.every and k not in MINOR_AXES}
+        for pair in combinations(major, 2):
+            if set(pair) & set(names):
+                tried = ({k: round_up(size, major[k].step) for k in pair} for size in BOTH_LONG)
+                fitting = (x for x in tried if all(major[k].allowed([x[k]]) for k in pair))
+                yield from islice(filter(None, (self._grown(x, 0) for x in fitting)), 1)
 
     def _growth(self, name: str, size: int) -> float:
         return size / self.axes[name].usual_in(0)
