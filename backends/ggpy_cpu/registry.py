@@ -7,7 +7,7 @@ from functools import partial
 import ggpy as gg
 from ggpy.codegen.ir.lower import lowers_to
 from ggpy.codegen.ir.program import Form
-from ggpy.fusion.registry import Condition
+from ggpy.fusion.registry import Condition, Thresholds
 from ggpy.graph.ops.attention import EXTENDED
 from ggpy_cpu.kernels.chunks import chunked
 from ggpy_cpu.kernels.recurrence import recurrent
@@ -17,30 +17,34 @@ from ggpy_cpu.runtime.launch import Launcher
 from ggpy_patterns.compiled import registry_of
 
 
-def _kernel(launcher: Launcher, *when: Condition, general: bool = False) -> gg.Kernel:
+def _kernel(launcher: Launcher, thresholds: Thresholds | None = None) -> gg.Kernel:
     """Code is generated when a plan is recorded, as only the backend knows its target."""
-    return gg.Kernel(lambda span: launcher, when, general)
+    return gg.Kernel(lambda span: launcher, thresholds=thresholds or {})
 
 
-def _template(launcher: Launcher, form: Form, *when: Condition) -> gg.Kernel:
-    return _kernel(launcher, lowers_to(form), *when, general=True)
+def _template(
+    launcher: Launcher, thresholds: Thresholds, form: Form, *when: Condition
+) -> gg.Kernel:
+    return replace(_kernel(launcher, thresholds), when=(lowers_to(form), *when), general=True)
 
 
 def _form(name: str, generator: Generator, cost: Callable[[gg.Span], float]) -> gg.Kernel:
-    launcher = partial(recurrence.launch, generator)
-    kernel = _template(launcher, Form.RECURRENCE, recurrence.plain_inner_matmuls)
+    launcher, when = partial(recurrence.launch, generator), recurrence.plain_inner_matmuls
+    kernel = _template(launcher, recurrence.THRESHOLDS, Form.RECURRENCE, when)
     return replace(kernel, cost=cost, form=name)
 
 
-row_kernel = _template(rows.launch, Form.ROWS)
-matmul_kernel = _template(matmul.launch, Form.MATMUL, matmul.whole_quantised_rows)
+row_kernel = _template(rows.launch, rows.THRESHOLDS, Form.ROWS)
+matmul_kernel = _template(
+    matmul.launch, matmul.THRESHOLDS, Form.MATMUL, matmul.whole_quantised_rows
+)
 recurrence_kernel = _form("recurrent", recurrent, recurrence.recurrent_seconds)
 chunked_kernel = _form("chunked", chunked, recurrence.chunked_seconds)
 
 registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
-registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch))
+registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch, attention.THRESHOLDS))
 registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
-registry.runs(gg.rwkv_wkv4, kernel=_kernel(scans.launch_wkv4))
+registry.runs(gg.rwkv_wkv4, kernel=_kernel(scans.launch_wkv4, scans.WKV4_THRESHOLDS))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
-registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri))
+registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri, scans.SOLVE_THRESHOLDS))
 registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort))

@@ -1,15 +1,18 @@
 """A backend's table of what it can do: the ops it runs, and the patterns it fuses."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
+from ggpy.errors import Error
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Span
-from ggpy.graph.op import AnyOp
+from ggpy.graph.op import AnyOp, Op
 
 Condition = Callable[[Span], str | None]
 """Returns the reason why a kernel does not take a span, or None if it does."""
+
+Thresholds = Mapping[str, Sequence[int]]
 
 Build = TypeVar("Build", bound=Callable[[Span], Any])
 
@@ -26,6 +29,9 @@ class Kernel:
     `form` names the kernel's way of running a recurrence, such as "chunked". The forms of an op
     compete with each other and with its alternative in plain ops, and `ggpy tune` measures them.
     The choice is made for the op alone, and a fused kernel then uses the same form.
+
+    `thresholds` are the sizes at which it changes its path, by axis: `{"rows": [4], "k": [4096]}`.
+    The conformance suite tests it at each, and on both sides.
     """
 
     build: Callable[[Span], Any]
@@ -33,9 +39,27 @@ class Kernel:
     general: bool = False
     cost: Callable[[Span], float] | None = None
     form: str | None = None
+    thresholds: Thresholds = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        def are_sizes(sizes: Any) -> bool:
+            return isinstance(sizes, Sequence) and all(type(x) is int and x > 0 for x in sizes)
+
+        given = self.thresholds
+        if not isinstance(given, Mapping) or not all(map(are_sizes, given.values())):
+            raise Error(f'thresholds must list sizes by axis, as in {{"rows": [4]}}; got {given!r}')
 
     def refusal(self, span: Span) -> str | None:
         return next(filter(None, (condition(span) for condition in self.when)), None)
+
+
+class Allowance(NamedTuple):
+    """A known difference from the reference, which the conformance suite reports and accepts."""
+
+    subjects: tuple[AnyOp | Pattern, ...]
+    reason: str
+    nmse: float | None  # None where the result may be anything
+    when: Callable[..., Any] | None
 
 
 class Registry:
@@ -44,6 +68,7 @@ class Registry:
     def __init__(self) -> None:
         self.ops: dict[AnyOp, list[Kernel]] = {}
         self.patterns: dict[Pattern, list[Kernel]] = {}
+        self.allowances: list[Allowance] = []
 
     def runs(
         self,
@@ -51,9 +76,10 @@ class Registry:
         kernel: Kernel | Callable[[Span], Any] | None = None,
         when: Condition | Iterable[Condition] = (),
         cost: Callable[[Span], float] | None = None,
+        thresholds: Thresholds | None = None,
     ) -> Callable[[Build], Build]:
         """Declare ops: with `kernel=`, or as the decorator of their kernel."""
-        return _declare(self.ops, ops, kernel, when, cost)
+        return _declare(self.ops, ops, kernel, when, cost, thresholds)
 
     def fuses(
         self,
@@ -61,9 +87,39 @@ class Registry:
         kernel: Kernel | Callable[[Span], Any] | None = None,
         when: Condition | Iterable[Condition] = (),
         cost: Callable[[Span], float] | None = None,
+        thresholds: Thresholds | None = None,
     ) -> Callable[[Build], Build]:
         """Declare patterns: with `kernel=`, or as the decorator of their kernel."""
-        return _declare(self.patterns, patterns, kernel, when, cost)
+        return _declare(self.patterns, patterns, kernel, when, cost, thresholds)
+
+    def tolerates(
+        self,
+        *subjects: AnyOp | Pattern,
+        nmse: float,
+        reason: str,
+        when: Callable[..., Any] | None = None,
+    ) -> None:
+        """Let these ops or patterns pass the conformance suite with an error of up to `nmse`.
+
+        `when(span, *arrays)` narrows that down. It gets the values of `span.arguments`.
+        """
+        if not isinstance(nmse, int | float) or not 0 < nmse < 1:
+            raise Error(f"tolerates: nmse must be above 0 and below 1; got {nmse!r}")
+        self._allow("tolerates", Allowance(subjects, reason, nmse, when))
+
+    def expects_failure(
+        self, *subjects: AnyOp | Pattern, reason: str, when: Callable[..., Any] | None = None
+    ) -> None:
+        """Have the suite report a failure of these as expected. `when` is as in `tolerates`."""
+        self._allow("expects_failure", Allowance(subjects, reason, None, when))
+
+    def _allow(self, who: str, allowance: Allowance) -> None:
+        subjects, reason, _, _ = allowance
+        if not subjects or not all(isinstance(x, Op | Pattern) for x in subjects):
+            raise Error(f"{who}: expected ops or patterns, such as gg.gelu; got {subjects!r}")
+        if not isinstance(reason, str) or not reason.strip():
+            raise Error(f"{who}: give the reason that the report will show; got {reason!r}")
+        self.allowances.append(allowance)
 
     def forms(self) -> set[str]:
         return {kernel.form for kernels in self.ops.values() for kernel in kernels if kernel.form}
@@ -80,12 +136,14 @@ def _declare(
     kernel: Kernel | Callable[[Span], Any] | None,
     when: Condition | Iterable[Condition],
     cost: Callable[[Span], float] | None,
+    thresholds: Thresholds | None,
 ) -> Callable[[Any], Any]:
     conditions = (when,) if callable(when) else tuple(when)
 
     def enter(given: Any) -> Any:
         entry = given if isinstance(given, Kernel) else Kernel(given)
         entry = replace(entry, when=conditions + entry.when, cost=cost or entry.cost)
+        entry = replace(entry, thresholds=thresholds or entry.thresholds)
         for subject in subjects:
             table.setdefault(subject, []).append(entry)
         return given

@@ -7,6 +7,9 @@ from ggpy_cpu.runtime.compiler import native
 from ggpy_cpu.runtime.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.target import Target
 
+SOLVE_THRESHOLDS = {"width": [SOLVED_TOGETHER]}
+WKV4_THRESHOLDS = {"width": [WKV4_CHANNELS]}
+
 
 def launch_cumsum(span: Span, target: Target) -> Launch:
     node, width = span.node, span.node.shape[-1]

@@ -4,11 +4,12 @@ from typing import Any
 
 from ggpy import Span, Tensor
 from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
+from ggpy.codegen.gpu.conditions import MAX_ATTENTION_HEAD
 from ggpy.codegen.gpu.templates import float_literal
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.kernels.source import header, named_launch, render
-from ggpy_cuda.ops.flash import FlashShape, flash_shape
+from ggpy_cuda.ops.flash import KEY_TILES, MAX_VALUES, WARPGROUP_QUERIES, FlashShape, flash_shape
 from ggpy_cuda.runtime.launch import THREADS, Gpu, Launch, Scratch
 
 MAX_SPLITS = 64
@@ -16,6 +17,13 @@ KEYS_PER_QUERY = 8
 """With fewer keys than this for each query of a block, a split costs more than it gains."""
 LONG_SPLIT = 1024
 """With this many keys for each, two blocks on an SM read the cache faster than one."""
+THRESHOLDS = {
+    "tokens": [8, 16, 32, 64, 96],  # with two heads to a key head, these fill tiles of queries
+    "group": [WARPGROUP_QUERIES],
+    "keys": [*KEY_TILES, THREADS, 64 * MAX_SPLITS, THREADS * MAX_SPLITS],
+    "size": [MAX_ATTENTION_HEAD],
+    "value_size": [64, MAX_VALUES],
+}
 
 
 def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:

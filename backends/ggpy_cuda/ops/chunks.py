@@ -3,6 +3,7 @@
 import functools
 
 from ggpy import Span
+from ggpy.codegen.gpu.conditions import MAX_CHUNKED_HEAD
 from ggpy.codegen.gpu.recurrence import LANES, VEC, ChunkedKernels, RecurrenceParts, token_group
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import Program
@@ -14,6 +15,7 @@ CHUNK = 16
 BLOCK = CHUNK * CHUNK
 VALUE_WARPS = 2
 MAX_STAGES = 4
+THRESHOLDS = {"tokens": [CHUNK, CHUNK * MAX_STAGES], "size": [VEC * LANES, MAX_CHUNKED_HEAD]}
 
 
 def recurrent_seconds(span: Span) -> float:
@@ -25,7 +27,7 @@ def recurrent_seconds(span: Span) -> float:
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
-    rows = sequences * heads * size
+    rows = sequences * heads * max(size, VEC * LANES)  # a smaller head is padded
     return 9e-6 + ceil_div(tokens, CHUNK) * (max(1e-6, 2.4e-10 * rows) + 1.7e-10 * rows)
 
 

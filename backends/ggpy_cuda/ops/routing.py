@@ -12,6 +12,7 @@ from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, program
 from ggpy_cuda.runtime.launch import Gpu, Launch
 
 MAX_KEPT, MAX_WIDTH = 128, 2048
+THRESHOLDS = {"width": [MAX_WIDTH], "k": [32, MAX_KEPT]}
 
 
 def _after_the_sort(span: Span) -> Span:

@@ -4,6 +4,7 @@ import functools
 
 from ggpy import Span
 from ggpy.codegen.gpu import arguments
+from ggpy.codegen.gpu.conditions import WIDEST_STATE
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.kernels.source import header, named_launch, render
@@ -15,6 +16,10 @@ READ_INDEX = "{}[sequence]"
 SHARED_KEYS = 4096
 PART = 2048
 """The keys that a block takes of a long row, when only the best few are wanted."""
+SORT_THRESHOLDS = {"width": [2 * THREADS, PART, SHARED_KEYS], "k": [PART // 4]}
+ROW_THRESHOLDS = {"width": [THREADS]}
+SCAN_THRESHOLDS = {"state": [128, WIDEST_STATE]}
+WKV4_THRESHOLDS = {"width": [WKV4_THREADS]}
 
 
 def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:

@@ -6,6 +6,7 @@ They compute in f32: cooperative matrices take only f16, and a state can exceed 
 import functools
 
 from ggpy import Span
+from ggpy.codegen.gpu.conditions import MAX_CHUNKED_HEAD
 from ggpy.codegen.gpu.recurrence import LANES, VEC, ChunkedKernels, RecurrenceParts, token_group
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import Program
@@ -18,6 +19,7 @@ CHUNKS = (16, 8, 4)
 PASS_ROWS = 8
 """The rows of a state that a block takes through the chunks."""
 PASS_THREADS = 256
+THRESHOLDS = {"tokens": CHUNKS, "size": [PASS_ROWS, VEC * LANES, MAX_CHUNKED_HEAD]}
 
 
 def recurrent_seconds(span: Span) -> float:
@@ -29,7 +31,7 @@ def recurrent_seconds(span: Span) -> float:
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
-    rows = sequences * heads * size
+    rows = sequences * heads * max(size, VEC * LANES)  # a smaller head is padded
     return 16e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 6e-12 * rows * size) + 7e-10 * rows)
 
 

@@ -10,7 +10,7 @@ from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
 from ggpy_cuda.ops.matmul.gemm import gemm_kernels
 from ggpy_cuda.ops.matmul.matvec import matvec_kernel
-from ggpy_cuda.ops.matmul.tiling import COUNTERS, Problem, tiling_of
+from ggpy_cuda.ops.matmul.tiling import COUNTERS, TILE_ROWS, Problem, tiling_of
 from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
 
 FEW_ROWS = 2
@@ -19,6 +19,7 @@ CHEAP_OPERATIONS, MOST_COSTLY_WEIGHTS = 48, 32e6
 MAX_CONCURRENT_ROWS = 16
 """A matvec divides the SMs among up to this many rows."""
 MAX_EXPERTS = 8192
+THRESHOLDS = {"rows": [FEW_ROWS, *TILE_ROWS], "experts": [MAX_EXPERTS]}
 
 
 def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:

@@ -2,14 +2,21 @@
 
 from ggpy import Span
 from ggpy.codegen.gpu.matmul import ExpertRouting
+from ggpy.codegen.gpu.scratch import K_TILE
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import PERIOD, ROWS
-from ggpy_vulkan.ops.matmul.gemm import gemm_launches
+from ggpy_vulkan.ops.matmul.gemm import LONG_K, MIN_K_ITERATIONS, SHORT, WIDE, gemm_launches
 from ggpy_vulkan.ops.matmul.matvec import matvec_launches
 from ggpy_vulkan.runtime.launch import Gpu, Launch
 
 FEW_ROWS = 4
 """Up to this many rows for each matrix, a matvec for each row is faster than a GEMM."""
+THRESHOLDS = {
+    "rows": [FEW_ROWS, SHORT],
+    "outputs": [WIDE],
+    "k": [2 * K_TILE, 2 * MIN_K_ITERATIONS * K_TILE, WIDE, LONG_K],
+    "tokens": [4 * SHORT],  # with two of eight experts for each
+}
 
 
 def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
