@@ -100,7 +100,7 @@ def _operands(count: int, telling: values.Values) -> Iterator[Sequence[Any]]:
         yield [Data(shape, values=values.POSITIVE)] * count
     for shape, drawn in product([(9, 37), (3, 256)], [values.EXTREME, values.SPECIAL]):
         yield [Data(shape, values=drawn)] * count
-    for dtype, drawn in product(["f16", "bf16"], [telling, values.POSITIVE]):
+    for dtype, drawn in product(["f16", "bf16"], [telling, values.POSITIVE, values.SPECIAL]):
         yield [Data((3, 37), dtype, drawn)] * count
     for view in ["misaligned", "transposed", "permuted", "reversed"]:
         yield [data(VIEWED, view=view)] * count

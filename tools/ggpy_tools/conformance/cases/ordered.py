@@ -43,7 +43,8 @@ def cases() -> Iterator[Case]:
             yield call(gg.argsort, x=x, order=order)
         for k in sorted({1, min(8, x.shape[-1])}):
             yield call(gg.top_k, x=x, k=k)
-    yield call(gg.top_k, x=Data((3, 64)), k=64)
+    for width in (*range(2, 10), 64):  # the whole row
+        yield call(gg.top_k, x=Data((3, width)), k=width)
     yield from _scans()
 
 

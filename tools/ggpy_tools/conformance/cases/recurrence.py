@@ -85,6 +85,8 @@ def cases() -> Iterator[Case]:
     for tokens in (1, 2, 17, 65):
         yield from _delta_nets((2, tokens, 6, 32))
         yield from _scans((2, tokens, 4, 24))
+    # Steps whose exponential would overflow in a naive softplus.
+    yield recurrence(gg.ssm_scan, (2, 7, 2, 64), dt=Data((2, 7, 2), values=values.LATE_OUTLIERS))
     yield from _averages()
 
 
