@@ -149,9 +149,9 @@ def _products(dtype: str, turn: int) -> Iterator[Family]:
 def _routed(
     dtype: str, precision: str, tokens: int, chosen: int, experts: int, outputs: int, k: int
 ) -> Case:
-    """An odd number of tokens has a row for each choice; otherwise the choices share one."""
+    """The choices of an even number of tokens share one row, unless they would repeat a product."""
     drawn = values.distinct if chosen <= experts and tokens * experts < 2**22 else values.below
-    x = Data((tokens, chosen if tokens % 2 else 1, k), values=values.HEAVY_LAST_COLUMN)
+    x = Data((tokens, chosen if tokens % 2 or chosen > experts else 1, k), values=values.HEAVY_LAST_COLUMN)
     w, ids = weights((experts, outputs, k), dtype), indices((tokens, chosen), drawn(experts))
     return replace(call(gg.mul_mat_id, experts=w, x=x, ids=ids), precision=precision)
 
