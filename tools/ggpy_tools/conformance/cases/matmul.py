@@ -151,7 +151,8 @@ def _routed(
 ) -> Case:
     """The choices of an even number of tokens share one row, unless they would repeat a product."""
     drawn = values.distinct if chosen <= experts and tokens * experts < 2**22 else values.below
-    x = Data((tokens, chosen if tokens % 2 or chosen > experts else 1, k), values=values.HEAVY_LAST_COLUMN)
+    rows = chosen if tokens % 2 or chosen > experts else 1
+    x = Data((tokens, rows, k), values=values.HEAVY_LAST_COLUMN)
     w, ids = weights((experts, outputs, k), dtype), indices((tokens, chosen), drawn(experts))
     return replace(call(gg.mul_mat_id, experts=w, x=x, ids=ids), precision=precision)
 
