@@ -8,10 +8,12 @@ import ggpy as gg
 from ggpy.graph import dtypes
 from ggpy.graph.op import OPS
 from ggpy.graph.walk import topological
-from ggpy_patterns import lerp
+from ggpy_cuda import CudaBackend
+from ggpy_patterns import lerp, recurrence_program
 from ggpy_tools.conformance import cases_of, subjects
 from ggpy_tools.conformance.catalogue import speed_cases_of
-from ggpy_tools.conformance.compare import difference, limit_for
+from ggpy_tools.conformance.compare import RECURRENCE_LIMIT, difference, limit_for, measures
+from ggpy_tools.conformance.support import Claims
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -123,3 +125,21 @@ def test_a_new_op_and_a_new_pattern_reach_a_backend_and_get_their_cases(backend)
     (op_passed, op_cases), (passed, cases) = (map(int, x.split()) for x in lines.splitlines())
     assert op_passed == op_cases >= 40
     assert passed == cases >= 25
+
+
+def test_a_row_of_a_recurrence_that_cancels_keeps_its_rounding_but_may_not_be_lost():
+    case = next(x for x in cases_of(gg.gated_delta_net) if x.fast and not x.tolerance)
+    measure, _ = measures(case, case.build())
+    expected = np.ones((100, 64))
+    expected[7] = 1e-3
+    rounded, lost = expected + 1e-5, expected * (expected == 1)
+    assert difference(rounded, expected).excess(RECURRENCE_LIMIT) > 1
+    assert difference(rounded, expected, **measure).excess(RECURRENCE_LIMIT) < 1
+    assert difference(lost, expected, **measure).excess(RECURRENCE_LIMIT) > 1
+
+
+def test_a_pattern_is_not_supported_where_its_op_runs_decomposed():
+    claims, cases = Claims("cuda", CudaBackend), cases_of(recurrence_program, CudaBackend)
+    fits, too_wide = (next(x for x in cases if f",{n},{n}]" in x.params) for n in (256, 257))
+    assert claims(fits).supported
+    assert claims(too_wide) == (False, "its RWKV_WKV7 runs decomposed")

@@ -26,6 +26,9 @@ ELEMENT_FACTOR = 100
 """One element may have this many times the mean squared error that passes: ten deviations."""
 LONG_ROW = 32
 """A row of so many values shows what size is typical in it."""
+CANCELLED_SHARE = 1e-4
+"""With a fast decay, a row of a recurrence is one dot product times a vector. If that cancels by
+chance, the row shrinks and its rounding error does not. So it counts as this much of the mean."""
 FEW_ROWS = 4
 DRAWS = 8
 
@@ -57,8 +60,10 @@ def measures(case: Case, graph: Graph, thorough: bool = True) -> list[dict[str, 
         return [{"each": True} for _ in graph.results]
     if _is_one_function(graph.results):  # it is as accurate beside a huge value as anywhere
         return [{"ceiling": 1.0} for _ in graph.results]
-    rounded = limit_for(graph.results, case.fast) == ROUNDED_LIMIT
-    steadied = thorough and rounded and ROWS_APART not in drawn
+    limit = limit_for(graph.results, case.fast)
+    if limit == RECURRENCE_LIMIT:
+        return [{"least_share": CANCELLED_SHARE} for _ in graph.results]
+    steadied = thorough and limit == ROUNDED_LIMIT and ROWS_APART not in drawn
     return [
         {"floor": _typical(case, at)} if steadied and _is_few(x) else {}
         for at, x in enumerate(graph.results)
@@ -101,11 +106,13 @@ def difference(
     each: bool = False,
     ceiling: float = np.inf,
     floor: float = 0.0,
+    least_share: float = 0.0,
 ) -> Difference:
     """The squared error over the squared reference. Integers, NaN and infinity must be equal.
 
     With `each`, it is that of the worst element alone, over its own square or 1. The square that
-    is typical of a row counts as no more than `ceiling`, and no less than `floor`.
+    is typical of a row counts as no more than `ceiling`, and no less than `floor` or than
+    `least_share` of the mean square of all rows.
     """
     if actual.shape != expected.shape:
         return Difference(np.inf, f"the shape is {actual.shape}, not {expected.shape}", np.inf)
@@ -120,7 +127,7 @@ def difference(
         if not errors.any():
             return Difference(0.0, "", 0.0)
         rows = sizes.mean(-1, keepdims=True) if errors.shape[-1] >= LONG_ROW else sizes.mean()
-        typical = 1 if each else np.clip(rows, floor, ceiling)
+        typical = 1 if each else np.clip(rows, max(floor, least_share * sizes.mean()), ceiling)
         shares = errors / np.maximum(sizes, np.maximum(typical, np.finfo(float).tiny))
         nmse = shares.max() if each else errors.mean() / np.maximum(sizes.mean(), floor)
     at = np.unravel_index(shares.argmax(), expected.shape)

@@ -121,9 +121,13 @@ class Claims:
                 return self._for_any_real_case(case)
             whole = any(case.subject.name in each.ops for each in steps)
             return Claim(True, DECOMPOSED if not whole and not case.form else "")
-        refusals = [x.reason for each in steps for x in each.refusals]
-        if refusals and not case.near_miss and all(each.pattern is None for each in steps):
+        if case.near_miss or any(each.pattern for each in steps):
+            return Claim(True)
+        if refusals := [x.reason for each in steps for x in each.refusals]:
             return Claim(False, "it costs more than its ops" if _priced(refusals) else refusals[0])
+        planned = {name for each in steps for name in each.ops}
+        if replaced := [x.op.name for x in _computed(simplified) if x.op.name not in planned]:
+            return Claim(False, f"its {replaced[0]} runs decomposed")
         return Claim(True)
 
     def _has_kernel(self, span: gg.Span) -> bool:
@@ -145,12 +149,16 @@ def _prepared(case: Case) -> tuple[Graph, WholeGraph, list[gg.Span] | None]:
     one. A backend with a kernel for each span runs the case, and no plan is needed to know it."""
     graph = case.build()
     simplified = simplify(with_limits(WholeGraph(tuple(graph.outputs), graph.updates)))
-    passive = (Kind.LEAF, Kind.VIEW, Kind.NEW_STATE)
-    nodes = [x for x in topological(simplified.roots) if x.kind not in passive]
+    nodes = _computed(simplified)
     if any((x.op.alternative and not case.form) or exact_form(x) is not None for x in nodes):
         return graph, simplified, None
     options = gg.Options(case.precision, form=case.form)
     return graph, simplified, [gg.Span.unfused(unit_of(x), options) for x in nodes]
+
+
+def _computed(graph: WholeGraph) -> list[gg.Tensor]:
+    passive = (Kind.LEAF, Kind.VIEW, Kind.NEW_STATE)
+    return [x for x in topological(graph.roots) if x.kind not in passive]
 
 
 def _computes(case: Case, graph: Graph) -> bool:
