@@ -11,6 +11,7 @@ from typing import Any
 
 import ggpy as gg
 from ggpy.llm.tokenizer.readers import search, tokenizer_json
+from ggpy.llm.tokenizer.runtime.library import Compiled
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
@@ -124,8 +125,7 @@ class Upgrade:
     ) -> list[int] | None:
         """The tokens that version 1 gave a text, or None if that cannot be told."""
         if bare := self._bare_tokenizer:
-            bare.encode_special_tokens = not parse_special
-            return bare.encode(text, add_special_tokens=add_special).ids
+            return bare.encode(text, add_special, parse_special)
         tokenizer = self._files.tokenizer
         starts = tokenizer.encode(text[:100], False, parse_special)[:1] == [tokenizer.start_token]
         if (add_special and starts) or not unicodedata.is_normalized("NFC", text):
@@ -133,14 +133,9 @@ class Upgrade:
         return tokenizer.encode(text, add_special, parse_special)
 
     @functools.cached_property
-    def _bare_tokenizer(self) -> Any:
+    def _bare_tokenizer(self) -> Compiled | None:
         """The model's tokenizer.json if it has one, without what the files beside it add."""
-        import tokenizers
-
         found = search.find(self._files.checkpoint, self._job.tokenizer)
         if not isinstance(found, Path):
             return None
-        bare = tokenizers.Tokenizer.from_str(tokenizer_json.checked_text(found))
-        bare.no_padding()
-        bare.no_truncation()
-        return bare
+        return Compiled(found, tokenizer_json.checked_text(found))

@@ -27,8 +27,13 @@ class Compiled:
             raise gg.FileError(f"{path}: not a usable tokenizer: {error}") from error
         self.tokenizer = tokenizer
 
-    def encode(self, text: str, add_special: bool = False) -> list[int]:
+    def encode(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        options = {"add_special_tokens": add_special}
+        if hasattr(self.tokenizer, "encode_special_tokens"):
+            self.tokenizer.encode_special_tokens = not parse_special
+        else:
+            options["encode_special_tokens"] = not parse_special
         try:
-            return list(self.tokenizer.encode(text, add_special_tokens=add_special).ids)
+            return list(self.tokenizer.encode(text, **options).ids)
         except Exception as error:
             raise gg.FileError(f"{self._path}: cannot encode the text: {error}") from error
