@@ -58,6 +58,8 @@ class CpuBackend(gg.HostBackend):
         launches = [_bind(task, buffers, self.target) for task in tasks]
         # More threads than logical cores could only take turns.
         threads = min(options.threads or self.threads, cores.logical_cores())
+        with self.lock:  # repacking the weights took every core
+            self._thread_pool.shrink(threads)
         return Recording(launches, buffers, self._scratch, self._thread_pool, threads)
 
     def _scratch(self, nbytes: int) -> Buffer:

@@ -74,6 +74,13 @@ class ThreadPool:
                 worker.wake()
         self._run_job(self._shared_address, job)
 
+    def shrink(self, threads: int) -> None:
+        """End the workers that a job of this many threads leaves idle. A larger one starts them."""
+        spare, self._workers[threads - 1 :] = self._workers[threads - 1 :], []
+        _stop_workers(spare)
+        for worker in spare:  # its number, and so its workspace, may go to another
+            worker.join()
+
     def _spawn(self, count: int) -> None:
         while len(self._workers) < count:
             self._process = os.getpid()

@@ -212,3 +212,12 @@ def test_the_default_on_a_mac_leaves_out_efficiency_cores(monkeypatch, known, ex
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(cores, "_sysctl", (known | {b"hw.physicalcpu": 10}).get)
     assert cores.physical_cores() == expected
+
+
+def test_the_threads_that_repacked_the_weights_end_if_the_plan_takes_fewer():
+    backend, before = CpuBackend(), set(threading.enumerate())
+    backend.threads = 8
+    weights = gg.const(np.ones((2048, 1024)), "q8_0")
+    plan = gg.compile(gg.mul_mat(weights, gg.input("x", (1, 1024))), backend, threads=2)
+    assert plan(x=np.ones((1, 1024))) == pytest.approx(1024, rel=1e-3)
+    assert len(set(threading.enumerate()) - before) <= 1
