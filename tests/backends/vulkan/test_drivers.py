@@ -147,7 +147,8 @@ def test_a_device_that_may_drop_nan_is_refused(vulkan, monkeypatch):
 
 
 def test_without_slangpy_the_error_names_glslc(vulkan):
-    assert "install glslc" in problem_where("import sys; sys.modules['slangpy'] = None", PATH="")
+    prelude = "import sys; sys.modules['slangpy'] = None"
+    assert "install glslc" in problem_where(prelude, PATH="", GGPY_GLSLANG="")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the stand-in is a shell script")

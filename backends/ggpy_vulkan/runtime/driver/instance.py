@@ -1,5 +1,6 @@
 """The process's one Vulkan instance, and what its layers report."""
 
+import ctypes
 import functools
 import itertools
 import logging
@@ -31,6 +32,13 @@ def refuse_in_a_fork(name: str) -> None:
         )
 
 
+def _skip_exit_handlers() -> None:
+    """In a forked child. At `exit`, NVIDIA's driver frees what the child shares with its parent.
+    Python has finished by then, so glibc can go straight to `_exit`, with the same status."""
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
 def check(result: int) -> None:
     """Raise as the binding's wrappers do, which are too slow for the calls made on every run."""
     if result:
@@ -51,6 +59,8 @@ def extension_function(name: str) -> Any:
 @functools.cache
 def instance() -> Any:
     _owners.add(os.getpid())
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_skip_exit_handlers)
     offered = {each.extensionName for each in vk.vkEnumerateInstanceExtensionProperties(None)}
     layered = {"VK_INSTANCE_LAYERS", "VK_LOADER_LAYERS_ENABLE"} & os.environ.keys()
     extensions = sorted(offered & ({_PORTABILITY, _DEBUG_UTILS} if layered else {_PORTABILITY}))
