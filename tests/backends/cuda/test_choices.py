@@ -118,3 +118,11 @@ def test_two_rows_take_the_gemm_if_decoding_twice_would_cost_more(dtype, width, 
     w = gg.const(np.zeros(nbytes((width, 4096), dtype), np.uint8), dtype=dtype, shape=(width, 4096))
     span = gg.Span.unfused([gg.mul_mat(w, gg.input("x", (2, 4096)))], gg.Options())
     assert matmul_launches(span, HOPPER)[-1].code.name == kernel
+
+
+def test_mma_sync_takes_tiles_whose_operands_fit_in_its_registers():
+    out = gg.mul_mat(gg.input("w", (14336, 4096), "f16"), gg.input("x", (2048, 4096)))
+    ampere = dataclasses.replace(ADA, architecture=80, sm_count=108, shared_bytes=155 << 10)
+    *_, gemm = matmul_launches(gg.Span.unfused([out], gg.Options()), ampere)
+    row_tiles, _ = gemm.arguments[-2:]
+    assert (row_tiles, gemm.blocks[0] // row_tiles) == (2048 // 128, 14336 // 256)

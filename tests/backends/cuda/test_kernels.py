@@ -60,8 +60,10 @@ def test_routing_picks_the_best_and_the_first_of_equals(need, launched, width, k
     values[0, 1], values[1] = -np.inf, 3
     x = gg.input("x", values.shape)
     ids = gg.top_k(x, kept)
-    outputs = [ids, gg.get_rows(x[..., None], ids)[..., 0] * 2]
-    chosen, doubled = compile_on(need("cuda"), outputs)(x=values)
+    outputs = [ids, gg.soft_max(gg.get_rows(x[..., None], ids)[..., 0])]
+    chosen, weights = compile_on(need("cuda"), outputs)(x=values)
     assert (chosen == np.argsort(-values, kind="stable")[:, :kept]).all()
-    assert (doubled == 2 * np.take_along_axis(values, chosen, 1)).all()
+    best = np.take_along_axis(values, chosen, 1).astype(float)
+    expected = np.exp(best - best[:, :1])
+    assert nmse(weights, expected / expected.sum(1, keepdims=True)) < 1e-12
     assert names(launched) == ["routing"]

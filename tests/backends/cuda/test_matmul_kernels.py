@@ -31,7 +31,7 @@ def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(gpu, laun
     splits, (rows, columns) = launched[-1].arguments[-1], map(int, shape.split("x"))
     if gpu.gpu.sm_count > 60:
         assert splits > 1, "so few tiles must use split-K"
-    if dtype == "f16" and gpu.gpu.shared_bytes > 200 << 10:
+    if dtype == "f16" and gpu.gpu.wgmma:
         assert launched[-1].blocks == (math.ceil(150 / rows) * math.ceil(300 / columns) * splits, 1)
 
 

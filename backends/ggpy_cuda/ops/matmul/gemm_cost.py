@@ -13,7 +13,7 @@ class Work(NamedTuple):
     k_iterations: int
     weights: int
     quantised: int  # the weights that are decoded
-    products: int
+    products: float
     weight_bytes: float
     reuse: int  # how many tiles read the same weights
     activation_bytes: float

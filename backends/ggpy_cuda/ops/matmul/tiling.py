@@ -26,6 +26,8 @@ TILE_FLOPS = {
 }
 """The shapes that `form=` takes, as rows by columns, and what an H100 reaches on F16 weights."""
 
+MMA_SYNC_ROWS = 128
+"""With more, its operands no longer fit in the registers beside the sums."""
 MAX_SUMS = 128
 """The accumulators that a thread may hold."""
 MAX_SPLITS = 16
@@ -86,7 +88,7 @@ def candidates(program: Program, gpu: Gpu) -> Iterator[Tiles]:
             if (bands == 1 or any(widened)) and _fits(program, gpu, tiles):
                 yield tiles
 
-    for rows in TILE_ROWS:
+    for rows in (x for x in TILE_ROWS if gpu.wgmma or x <= MMA_SYNC_ROWS):
         yield from (usual := list(fitting(rows, BLOCKS)))
         if rows > 32 or not usual:
             yield from fitting(rows, [LONE_WARPGROUP])
@@ -97,7 +99,8 @@ def _fits(program: Program, gpu: Gpu, tiles: Tiles) -> bool:
         loops = [list(loop.values()) for loop in loops_of(program, part)]
         raw_words = max(sum(stream_of(x.dtype).raw_words for x in loop) for loop in loops)
         sums = tiles.sums(part, columns)
-        cramped = tiles.registers < 255 and sums + 4 * raw_words + 48 > tiles.registers
+        others = 4 * raw_words + 48 + (0 if gpu.wgmma else tiles.rows // 4)
+        cramped = tiles.registers < 255 and sums + others > tiles.registers
         if sums > MAX_SUMS or cramped:
             return False
         rings = (rings_of(loop, tiles, columns, gpu).shared_bytes for loop in loops)
@@ -130,7 +133,7 @@ def tilings_with(program: Program, gpu: Gpu, problem: Problem, tiles: Tiles) -> 
     # Some experts get more rows than the mean: allow for two standard deviations.
     row_tiles = ceil_div(period + grouped * math.isqrt(4 * period), tiles.rows)
     works = [
-        _work(program, part, tiles, columns, problem, row_tiles)
+        _work(program, part, gpu, tiles, columns, problem, row_tiles)
         for part, columns in zip(program.parts, tiles.columns)
     ]
     sizes = [gemm_cost.mainloop(work, 1, tiles.threads, gpu.sm_count) for work in works]
@@ -149,17 +152,26 @@ def tilings_with(program: Program, gpu: Gpu, problem: Problem, tiles: Tiles) -> 
 
 
 def _work(
-    program: Program, part: RowProgram, tiles: Tiles, columns: int, problem: Problem, row_tiles: int
+    program: Program,
+    part: RowProgram,
+    gpu: Gpu,
+    tiles: Tiles,
+    columns: int,
+    problem: Problem,
+    row_tiles: int,
 ) -> gemm_cost.Work:
     matmuls, loops = matmuls_of(program, part).values(), loops_of(program, part)
     streams = [(x.dot.k, stream_of(x.dtype)) for x, *_ in map(dict.values, loops)]
     passes = [stream_of(x.dtype).passes if tiles.tensor_cores else F32_PASSES for x in matmuls]
+    # With mma.sync each warp loads all activations, once for the products that share them.
+    sharing = len(matmuls) * columns / tiles.band / len(loops)
+    loads = 1 + 2 / sharing if tiles.tensor_cores and not gpu.wgmma else 1
     return gemm_cost.Work(
         tiles=problem.matrices * row_tiles * ceil_div(part.width, columns),
         k_iterations=max(ceil_div(k, stream.k_tile) for k, stream in streams),
         weights=sum(columns * x.dot.k for x in matmuls),
         quantised=sum(columns * x.dot.k for x in matmuls if x.dtype in FORMATS),
-        products=sum(tiles.rows * columns * x.dot.k * n for x, n in zip(matmuls, passes)),
+        products=loads * sum(tiles.rows * columns * x.dot.k * n for x, n in zip(matmuls, passes)),
         weight_bytes=sum(columns * x.row_bytes for x in matmuls),
         reuse=row_tiles,
         activation_bytes=sum(k / x.k_tile * x.slices * tiles.rows * LINE_BYTES for k, x in streams),
