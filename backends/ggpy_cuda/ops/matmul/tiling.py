@@ -101,7 +101,8 @@ def _fits(program: Program, gpu: Gpu, tiles: Tiles) -> bool:
         sums = tiles.sums(part, columns)
         others = 4 * raw_words + 48 + (0 if gpu.wgmma else tiles.rows // 4)
         cramped = tiles.registers < 255 and sums + others > tiles.registers
-        if sums > MAX_SUMS or cramped:
+        # With mma.sync, decoding a second band of columns costs more than sharing the loads saves.
+        if sums > MAX_SUMS or cramped or (raw_words and columns > tiles.band and not gpu.wgmma):
             return False
         rings = (rings_of(loop, tiles, columns, gpu).shared_bytes for loop in loops)
         if max(4 * staging_floats(part, tiles.rows, columns), *rings) > tiles.budget(gpu):
