@@ -21,7 +21,7 @@ class Work(NamedTuple):
 
 
 # Picoseconds of one SM for each unit. They were fitted to the time of every tiling, of single
-# matmuls and of those within the steps of Llama-8B and RWKV-7.
+# matmuls and of those within the prefill and decode steps of whole models.
 PRODUCT, DECODED_WEIGHT, WEIGHT_BYTE, L2_BYTE = 0.187, 12.7, 5.1, 4.85
 SUM, SPLIT_SUM, SPLIT, WAVE = 15, 80, 0.24e6, 0.82e6
 MEMORY_BYTE = 0.3
