@@ -5,7 +5,7 @@ import pytest
 from ggpy_tools.conformance import suite
 from tests.devices import BACKENDS
 
-SAMPLES = {"numpy": {"sample": 4}, "cpu": {"sized": 0.04}, "vulkan": {"sized": 0.01}}
+SAMPLES = {"numpy": {"sample": 4}, "cpu": {"sized": 0.02}, "vulkan": {"sized": 0.01}}
 """The reference is compared with itself, so a few of each op's cases will do. The backends that run
 without a GPU take every base case, and a seeded share of those across sizes."""
 

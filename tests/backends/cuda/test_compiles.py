@@ -91,8 +91,9 @@ def test_a_models_kernels_compile_and_only_tile_shapes_follow_the_step(shared, n
     backend = DryRun(HOPPER)
     path = shared / "models" / "gguf" / f"{name}.gguf"
     model = llm.load(path, backend=backend, fuse=fuse, fallback=False)
-    model.plan(tokens=1), model.plan(tokens=16), model.plan(tokens=1024)  # each form once
+    model.plan(tokens=1), model.plan(tokens=1024)
     assert compiled(backend) >= kernels
+    model.plan(tokens=16)  # with this, each form of a recurrence has been seen
     before = set(backend.codes)
     for tokens in (32, 64, 128, 256, 512):
         model.plan(tokens=tokens)
