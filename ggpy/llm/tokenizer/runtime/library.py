@@ -29,10 +29,10 @@ class Compiled:
 
     def encode(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
         options = {"add_special_tokens": add_special}
-        if hasattr(self.tokenizer, "encode_special_tokens"):
-            self.tokenizer.encode_special_tokens = not parse_special
-        else:
+        if not hasattr(self.tokenizer, "encode_special_tokens"):
             options["encode_special_tokens"] = not parse_special
+        elif self.tokenizer.encode_special_tokens == parse_special:  # threads share the tokenizer
+            self.tokenizer.encode_special_tokens = not parse_special
         try:
             return list(self.tokenizer.encode(text, **options).ids)
         except Exception as error:
