@@ -67,10 +67,7 @@ class FlashShape(NamedTuple):
         return held + MMA_SYNC_REGISTERS <= min(SM_REGISTERS // self.threads, 255)
 
     def headers(self) -> list[str]:
-        sizes = render(
-            "flash_shape.cu",
-            **self._asdict(),
-        )
+        sizes = render("flash_shape.cu", **self._asdict())
         common = [header("encodings.cuh"), header("pipeline.cuh"), sizes, header("flash.cuh")]
         if not self.wgmma:
             return [*common, header("flash_mma.cuh")]

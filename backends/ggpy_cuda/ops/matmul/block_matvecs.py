@@ -16,7 +16,6 @@ from ggpy_cuda.kernels.source import (
 from ggpy_cuda.runtime.launch import Gpu
 
 MAX_BATCH = 4
-MIN_STAGES = 2
 MIN_RING_BYTES = 32 << 10
 HELD_BYTES = 128
 """The weights that a thread has in registers at once."""
@@ -100,7 +99,7 @@ class BlockMatvecs:
                 self._spare_bytes -= held * batch * nbytes
                 self.holds |= held > 0
                 return batch, units - held, held
-        return next(((x, stages[x], 0) for x in batches if stages[x] >= MIN_STAGES), unstaged)
+        return next(((x, stages[x], 0) for x in batches if stages[x] >= 2), unstaged)
 
     def _throttle(self, matmul: Matmul) -> int:
         if not self._in_flight:

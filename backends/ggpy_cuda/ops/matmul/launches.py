@@ -16,6 +16,7 @@ from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
 FEW_ROWS = 2
 """Up to this many rows for each matrix, a matvec for each row is faster than a GEMM."""
 CHEAP_OPERATIONS, MOST_COSTLY_WEIGHTS = 48, 32e6
+"""A format is costly to decode past the first, and two rows take the GEMM past the second."""
 MAX_CONCURRENT_ROWS = 16
 """A matvec divides the SMs among up to this many rows."""
 MAX_EXPERTS = 8192
