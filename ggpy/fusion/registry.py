@@ -32,6 +32,9 @@ class Kernel:
 
     `thresholds` are the sizes at which it changes its path, by axis: `{"rows": [4], "k": [4096]}`.
     The conformance suite tests it at each, and on both sides.
+
+    With `dims`, its spans' shapes may hold run-time sizes. A graph that needs any other kernel gets
+    a plan for each size. With `ragged`, it takes ops that have `offsets=`.
     """
 
     build: Callable[[Span], Any]
@@ -40,6 +43,8 @@ class Kernel:
     cost: Callable[[Span], float] | None = None
     form: str | None = None
     thresholds: Thresholds = field(default_factory=dict, hash=False)
+    dims: bool = False
+    ragged: bool = False
 
     def __post_init__(self) -> None:
         def are_sizes(sizes: Any) -> bool:
@@ -50,6 +55,8 @@ class Kernel:
             raise Error(f'thresholds must list sizes by axis, as in {{"rows": [4]}}; got {given!r}')
 
     def refusal(self, span: Span) -> str | None:
+        if not self.ragged and any("offsets" in x.params.get("roles", ()) for x in span.nodes):
+            return "its kernel takes no offsets"
         return next(filter(None, (condition(span) for condition in self.when)), None)
 
 
