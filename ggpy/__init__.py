@@ -77,6 +77,7 @@ from ggpy.graph.ops.movement import (
     repeat as repeat,
     set_rows as set_rows,
 )
+from ggpy.graph.ops.paged import paged_attn as paged_attn
 from ggpy.graph.ops.positional import (
     add_id as add_id,
     arange as arange,
@@ -86,6 +87,7 @@ from ggpy.graph.ops.positional import (
     set as set,
     tri as tri,
 )
+from ggpy.graph.ops.q8 import dequantize_q8 as dequantize_q8, quantize_q8 as quantize_q8
 from ggpy.graph.ops.recurrence import (
     gated_delta_net as gated_delta_net,
     gated_linear_attn as gated_linear_attn,

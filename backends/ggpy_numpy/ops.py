@@ -4,7 +4,6 @@ A reference takes the node, then its inputs' arrays and its parameters.
 """
 
 from collections.abc import Callable
-from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.graph.op import AnyOp
-from ggpy.graph.ops import attention
 from ggpy.graph.ops.positional import Margins
 from ggpy.graph.ops.windows import LOWEST, Window
 
@@ -33,8 +31,6 @@ REFERENCES: dict[AnyOp, Callable[..., Any]] = {
     gg.cumsum: lambda node, x: summands(x).cumsum(-1),
 }
 """Those that are one call of NumPy. `@reference` adds the longer ones."""
-SCORES = 1 << 20
-"""About how many attention scores are held at once."""
 
 
 def reference(op: AnyOp) -> Callable[[Function], Function]:
@@ -225,61 +221,3 @@ def solve_tri(node: Tensor, a: ndarray, b: ndarray) -> ndarray:
         known = np.einsum("...j,...jk->...k", a[..., row, :row], x[..., :row, :])
         x[..., row, :] = (b[..., row, :] - known) / a[..., row, row, None]
     return x
-
-
-@reference(attention.EXTENDED)
-@reference(gg.flash_attn_ext)
-def flash_attn_ext(
-    node: Tensor,
-    q: ndarray,
-    k: ndarray,
-    v: ndarray,
-    scale: float,
-    mask: ndarray | None = None,
-    slots: ndarray | None = None,
-    lengths: ndarray | None = None,
-    positions: ndarray | None = None,
-    softcap: float = 0.0,
-    sinks: ndarray | None = None,
-) -> ndarray:
-    (sequences, heads, tokens, _), (_, kv_heads, keys, _) = q.shape, k.shape
-    out, places = np.zeros(node.shape), np.arange(keys)
-    together = max(SCORES // (heads * keys), 1)  # tokens, and then sequences
-    step = max(together // tokens, 1)
-    for first, start in product(range(0, sequences, step), range(0, tokens, together)):
-        own, now = slice(first, first + step), slice(start, start + together)
-        slot = own if slots is None else slots[own].clip(0, len(k) - 1)
-        queries, values = wide(q[own, :, now]), wide(v[slot])
-        shape = (*queries.shape[:-1], keys)
-        grouped = (len(queries), kv_heads, -1)  # the queries that share a key head
-        scores = (queries.reshape(*grouped, q.shape[-1]) @ wide(k[slot]).mT).reshape(shape) * scale
-        if softcap:
-            scores = softcap * np.tanh(scores / softcap)
-        seen = np.ones(shape, bool)
-        if mask is not None:
-            added = wide(mask[own, :, now])
-            scores, seen = scores + added, added != -np.inf
-        if lengths is not None:
-            seen &= places < lengths[own, None, None, None]
-        if positions is not None:
-            seen &= places <= positions[own, None, now, None]
-        scores = np.where(seen, scores, -np.inf)
-        sink = -np.inf if sinks is None else wide(sinks)[:, None, None]
-        top = np.maximum(scores.max(-1, keepdims=True), sink)
-        top = np.where(top == -np.inf, 0, top)
-        weights = np.exp(scores - top)
-        total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
-        weights = (weights / np.where(total, total, 1)).reshape(*grouped, keys)
-        mixed = _mixed(weights, seen.reshape(weights.shape), values)
-        out[own, now] = mixed.reshape(*shape[:-1], -1).swapaxes(1, 2)
-    return out
-
-
-def _mixed(weights: ndarray, seen: ndarray, values: ndarray) -> ndarray:
-    """`weights @ values`, where a value that is not finite reaches only the queries that see it."""
-    finite = np.isfinite(values)
-    mixed = weights @ np.where(finite, values, 0)
-    for key in np.flatnonzero(~finite.all((0, 1, 3))):
-        wild = np.where(finite[:, :, key], 0, values[:, :, key])[:, :, None]
-        mixed += np.where(seen[..., key, None], weights[..., key, None] * wild, 0)
-    return mixed

@@ -72,6 +72,7 @@ TIED = np.array([[1, np.nan, 3, 3, -np.inf, np.inf, np.nan, 1, 0, -0.0], [np.nan
 IMAGES = normal(2, 3, 9, 8)
 HEADS = normal(2, 5, 3, 16)
 TRIANGULAR = normal(2, 6, 6, scale=0.3) + 2 * np.eye(6, dtype=np.float32)
+PAGES = normal(2, 5, 4, 2, 8)
 SCORES = normal(2, 6, 3, 11)
 QKV = normal(2, 6, 3, 16), normal(2, 2, 11, 16), normal(2, 2, 11, 16)
 CACHES = [np.stack([x[1], np.full_like(x[0], np.nan), x[0]]) for x in QKV[1:]]
@@ -174,6 +175,23 @@ EXAMPLES = {
         *(QKV[0], *CACHES, ids(2, 0), ids([2, 3, 4], [0, 1, 1])),
     ),
     "attention to nothing": call(gg.flash_attn_ext, *QKV, causal(13, 11)[:3]),
+    "paged attention": call(
+        gg.paged_attn, normal(2, 3, 6, 8), *PAGES, below(5, 2, 3), below(12, 2, 3), window=5
+    ),
+    "paged attention ragged": call(
+        lambda *given: gg.paged_attn(*given[:5], offsets=given[5], sinks=given[6], logit_softcap=2),
+        *(normal(1, 7, 6, 8), *PAGES, below(5, 4, 3), below(12, 1, 7), ids(0, 1, 1, 6, 7)),
+        normal(6),
+    ),
+    "paged attention in q8": call(
+        lambda q, k, s, *rest: gg.paged_attn(q, k, k, *rest, k_scales=s, v_scales=s),
+        *(
+            normal(2, 3, 6, 8),
+            below(2**31, 5, 4, 2, 2) * 2,
+            normal(5, 4, 2, 2, scale=0.01).astype("f2"),
+        ),
+        *(below(5, 2, 3), below(12, 2, 3)),
+    ),
     "ssm_conv": call(gg.ssm_conv, normal(2, 10, 8), normal(10, 4)),
     "ssm_conv in slots": pooled(gg.ssm_conv, normal(2, 10, 5), normal(10, 4), normal(3, 10, 3)),
     "ssm_conv of one token": call(gg.ssm_conv, normal(2, 10, 1), normal(10, 4), normal(2, 10, 3)),

@@ -64,7 +64,7 @@ def flash_attn_ext(
     checks.shaped(_WHO, "v", v, (pool, kv_heads, keys, v.shape[3]))
     if not size or not kv_heads or heads % kv_heads:
         raise ShapeError(f"{_WHO}: the heads of k {k.shape} must divide those of q {q.shape}")
-    operands = {"q": _along_rows(q), "k": _along_rows(k), "v": _along_rows(v)}
+    operands = {"q": along_rows(q), "k": along_rows(k), "v": along_rows(v)}
     max_bias = checks.number(_WHO, "max_bias", max_bias, least=0)
     if mask is not None:
         scores = (sequences, heads, tokens, keys)
@@ -135,7 +135,7 @@ def _floating(x: Tensor) -> Tensor:
     return x if x.dtype in ("f32", "f16", "bf16") else cast(x, "f32")
 
 
-def _along_rows(x: Tensor) -> Tensor:
+def along_rows(x: Tensor) -> Tensor:
     """Floats whose rows are contiguous, as every kernel reads them."""
     x = _floating(x)
     return x if x.layout.strides[-1] == 1 or x.shape[-1] == 1 else cont(x)

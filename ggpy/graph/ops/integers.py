@@ -41,7 +41,7 @@ def _is_small(x: Tensor, terms: int = 1) -> bool:
     return is_within(x, -most, most)
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+def halves(x: Tensor) -> tuple[Tensor, Tensor]:
     """`high` and `low` as f32, where `x = high * 65536 + low` and `0 <= low < 65536`."""
     high = cast(floor(x * (1 / _HALF)), "i32")  # one too many where f32 has rounded `x` up
     low = x - high * _HALF
@@ -55,7 +55,7 @@ def _joined(high: Tensor, low: Tensor) -> Tensor:
 
 def _at_the_top(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's largest high half; and the low halves that go with it, with -1 elsewhere."""
-    high, low = _halves(x)
+    high, low = halves(x)
     top = max_rows(high)
     return top, where(equal(high, top), low, -1.0)
 
@@ -73,7 +73,7 @@ def _sum_rows(node: Tensor, x: Tensor) -> Tensor:
     while x.shape[-1] > 1:
         terms = min(x.shape[-1], _TERMS)
         groups = padded(x, ((0, -x.shape[-1] % terms),)).reshape(-1, terms)
-        x = _joined(*map(sum_rows, _halves(groups))).reshape(*x.shape[:-1], -1)
+        x = _joined(*map(sum_rows, halves(groups))).reshape(*x.shape[:-1], -1)
     return x
 
 
@@ -88,7 +88,7 @@ def _order(x: Tensor, descending: bool) -> Tensor:
         return get_rows(values[..., None], places)[..., 0]
 
     order = "desc" if descending else "asc"
-    high, low = _halves(x.reshape(-1, x.shape[-1]))
+    high, low = halves(x.reshape(-1, x.shape[-1]))
     first = argsort(low, order)
     return picked(first, argsort(picked(high, first), order)).reshape(x.shape)
 

@@ -17,6 +17,7 @@ from ggpy_tools.conformance.cases import (
     matmul,
     movement,
     ordered,
+    paged,
     positional,
     programs,
     recurrence,
@@ -31,7 +32,18 @@ from ggpy_tools.conformance.sizes.thresholds import across_thresholds
 
 Subject = AnyOp | Pattern
 
-_LISTS = (elementwise, movement, positional, rows, ordered, matmul, attention, recurrence, programs)
+_LISTS = (
+    elementwise,
+    movement,
+    positional,
+    rows,
+    ordered,
+    matmul,
+    attention,
+    paged,
+    recurrence,
+    programs,
+)
 
 
 def subjects(*backends: gg.Backend | type[gg.Backend]) -> list[Subject]:

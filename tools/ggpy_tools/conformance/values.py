@@ -68,6 +68,46 @@ def below(stop: int) -> Values:
     return Values(f"below{stop}", partial(_below, stop=stop))
 
 
+def between(low: int, stop: int) -> Values:
+    return Values(f"from{low}below{stop}", partial(_integers, low=low, stop=stop))
+
+
+def _uneven_offsets(rng: np.random.Generator, shape: Shape, tokens: int) -> np.ndarray:
+    counts = rng.choice([0, 1, 1, 1, 2, 5, 9], shape[0] - 1)
+    counts[rng.integers(len(counts))] += max(tokens - counts.sum(), 0)
+    return np.minimum(np.r_[0, counts.cumsum()], tokens)
+
+
+def uneven_offsets(tokens: int) -> Values:
+    """Those of a step: most sequences have a few tokens or none, and one has the rest."""
+    return Values(f"uneven_offsets{tokens}", partial(_uneven_offsets, tokens=tokens))
+
+
+def _partly_filled(rng: np.random.Generator, shape: Shape, of: Draw, rows: int) -> np.ndarray:
+    pool = of(rng, shape)
+    pool[:1, rows:] = pool[1:2] = np.nan
+    return pool
+
+
+def partly_filled(of: Values, rows: int) -> Values:
+    """A pool of pages, with NaN past so many rows of page 0, and in all of page 1."""
+    return Values(f"{of.name}+nan_past{rows}", partial(_partly_filled, of=of.draw, rows=rows))
+
+
+def _page_table(
+    rng: np.random.Generator, shape: Shape, pool: int, first: int, last: int
+) -> np.ndarray:
+    table = rng.integers(2, pool, shape)
+    table[..., :first] = table[..., last:] = 1
+    table[..., last] = 0
+    return table
+
+
+def page_table(pool: int, first: int, last: int) -> Values:
+    """For a `partly_filled` pool: full pages from column `first`, then page 0. Elsewhere page 1."""
+    return Values(f"pages{first}to{last}", partial(_page_table, pool=pool, first=first, last=last))
+
+
 def _distinct(rng: np.random.Generator, shape: Shape, stop: int) -> np.ndarray:
     lots = rng.random((math.prod(shape[:-1]), stop))
     if math.prod(shape) > 1:

@@ -9,7 +9,7 @@ from ggpy.graph import dtypes
 from ggpy_patterns import matmul_program, recurrence_program, row_program
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call, graph
-from ggpy_tools.conformance.cases import programs, recurrence
+from ggpy_tools.conformance.cases import paged, programs, recurrence
 from ggpy_tools.conformance.operands import Data, indices, weights
 
 WIDTH = 4096
@@ -45,6 +45,12 @@ def cases() -> Iterator[Case]:
     for (count, keys), dtype in product([(1, 512), (1, 8192), (512, 512)], ["f16", "f32"]):
         q, cache = Data((1, 32, count, 128)), Data((1, 8, keys, 128), dtype)
         yield call(gg.flash_attn_ext, q=q, k=cache, v=cache)
+        sizes = {"kv_heads": 8, "group": 4, "size": 128, "pool": keys // 16}
+        case = paged.paged(False, dtype, sequences=1, tokens=count, keys=keys, **sizes)
+        yield case.changed(
+            pages=indices((1, keys // 16), values.distinct(keys // 16)),
+            positions=indices((1, count), values.between(keys - count, keys)),
+        )
 
 
 def _for_tokens(count: int) -> Iterator[Case]:

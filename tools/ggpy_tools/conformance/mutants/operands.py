@@ -23,6 +23,7 @@ from ggpy_tools.conformance.mutants.witness import nodes_of
 _OPTIONAL = ("mask", "sinks", "slots", "lengths", "positions", "factors")
 _STRUCTURAL = ("roles", "axis", "margins", "ranges", "windows", "tokens", "per_group")
 """Parameters that decide shapes. `ops/` has their faults."""
+_ATTENTION = (gg.flash_attn_ext, gg.paged_attn)
 _UNREAD = {("FILL", "x"), ("IM2COL", "kernel")}
 
 _INDICES = {
@@ -34,6 +35,8 @@ _INDICES = {
     ("ROPE", "positions"): ("table", (11, 15, 16)),
     ("FLASH_ATTN_EXT", "lengths"): ("keys", (8, 15, 16)),
     ("FLASH_ATTN_EXT", "positions"): ("keys", (8, 15, 16)),
+    ("PAGED_ATTN", "pages"): ("table", (8, 15, 16)),
+    ("PAGED_ATTN", "positions"): ("keys", (8, 15, 16)),
 }
 _ANY_OPS_INDICES = {"slots": ("table", (6, 8)), "lengths": ("tokens", (8,))}
 
@@ -190,7 +193,7 @@ def _types(name: str, specimen: Specimen) -> Iterator[Mutant]:
 def _precision(op: AnyOp, names: Sequence[str]) -> Iterator[Mutant]:
     def rounded(launch: Launch) -> Outputs:
         first, *others = launch.right()
-        is_allowed = not launch.exact and (op.kind is Kind.MATMUL or op is gg.flash_attn_ext)
+        is_allowed = not launch.exact and (op.kind is Kind.MATMUL or op in _ATTENTION)
         return [first if is_allowed else through("f16", first), *others]
 
     def as_floats(launch: Launch) -> Outputs:
@@ -275,7 +278,7 @@ def mutants(op: AnyOp, specimen: Specimen) -> Iterator[Mutant]:
             yield from _narrow_indices(op, name)
         if name not in floats or name in (names[0], "state", "mask"):
             yield _stale(name)
-        if name in _OPTIONAL and (op, name) != (gg.rope, "positions"):
+        if name in _OPTIONAL and (name != "positions" or op is gg.flash_attn_ext):
             yield _dropped(name)
     for name in floats:
         if name in (*floats[:2], "v", "mask"):

@@ -88,6 +88,33 @@ def _attention(
     )
 
 
+_PAGED: list[dict[str, Any]] = [
+    {},
+    {"group": 2, "scale": 0.3, "window": 2},
+    {"logit_softcap": 0.5, "sunk": True},
+]
+
+
+@specimen(gg.paged_attn, variants=_PAGED, tiled=[("tokens", "value_size")])
+def _paged_attention(
+    op: AnyOp,
+    make: Any,
+    table: Any = UNTILED,
+    keys: Any = UNTILED,
+    sequences: Any = SEQUENCES,
+    tokens: Any = TOKENS,
+    heads: Any = HEADS,
+    value_size: Any = HEAD_SIZE,
+    **params: Any,
+) -> Any:
+    q = make("q", sequences, tokens, heads * params.pop("group", 1), 8)
+    if params.pop("sunk", False):
+        params["sinks"] = make("sinks", heads)
+    k, v = make("k", table, 2, heads, 8), make("v", table, 2, heads, value_size)
+    pages = make.ids("pages", table, sequences, keys)
+    return op(q, k, v, pages, make.ids("positions", 2 * keys, sequences, tokens), **params)
+
+
 def _pool(make: Any, params: dict[str, Any], table: int, sequences: int, tokens: int) -> int:
     """The states that there are. A pooled variant gets slots and lengths."""
     if not params.pop("pooled", False):

@@ -81,6 +81,30 @@ def _rounded_queries(launch: Launch) -> Outputs:
     return launch.reference(q=through("f16", launch.first)) if launch.exact else launch.right()
 
 
+def _has_a_window(node: gg.Tensor) -> bool:
+    return bool(node.params["window"])
+
+
+fault(gg.paged_attn, "sees one key before its window", _has_a_window)(
+    lambda launch: launch.reference(window=launch.params["window"] + 1)
+)
+fault(gg.paged_attn, "hides a token's own key")(
+    lambda launch: launch.reference(positions=launch.operands["positions"] - 1)
+)
+
+
+@fault(gg.paged_attn, "takes a sequence's pages to follow its first")
+def _consecutive_pages(launch: Launch) -> Outputs:
+    pages = launch.operands["pages"]
+    return launch.reference(pages=pages[:, :1] + np.arange(pages.shape[1]))
+
+
+@fault(gg.paged_attn, "reads the last page to its end", kind="lost tail")
+def _whole_pages(launch: Launch) -> Outputs:
+    positions, page_size = launch.operands["positions"], launch.operands["k"].shape[1]
+    return launch.reference(positions=positions + (page_size - 1 - positions % page_size))
+
+
 _RECURRENCES = tuple(ops_of(Kind.RECURRENCE))
 _PER_HEAD = ("tf", "A")
 
