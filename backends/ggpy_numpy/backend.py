@@ -11,7 +11,7 @@ from ggpy_numpy.interpreter import interpret
 from ggpy_patterns import NAMED, lerp
 
 registry = gg.Registry()
-interpreter = gg.Kernel(interpret, general=True)
+interpreter = gg.Kernel(interpret, general=True, ragged=True)
 
 registry.runs(*OPS.values(), attention.EXTENDED, kernel=interpreter)
 

@@ -1,6 +1,6 @@
 """The ops that carry a state, a token at a time, in float64."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy import ndarray
@@ -21,21 +21,33 @@ def _recur(
 
     It gets each of the named vectors as `[sequences, heads, 1, size]`, a row for each head.
     """
-    sequences, tokens, *each = node.shape
+    batch, tokens, *each = node.shape
     vectors = [operands[name] for name in names]
     slots, lengths = operands.get("slots"), operands.get("lengths")
     out, state = np.zeros(node.shape), operands["state"].astype(np.float64)
-    rows = np.arange(sequences) if slots is None else slots.clip(0, len(state) - 1)
-    ends = np.full(sequences, tokens) if lengths is None else lengths.clip(0, tokens)
+    if "offsets" in operands:
+        firsts, ends = _extents(operands["offsets"], tokens)
+        lines = np.zeros_like(firsts)
+    else:
+        lines, firsts = np.arange(batch), np.zeros(batch, int)
+        ends = np.full(batch, tokens) if lengths is None else lengths.clip(0, tokens)
+    rows = np.arange(len(ends)) if slots is None else slots.clip(0, len(state) - 1)
     start = 0
     for end in np.unique(ends):
         going = np.flatnonzero(ends >= end)
-        own, given = state[rows[going]], [wide(x[going, start:end, :, None]) for x in vectors]
+        line, at = lines[going], firsts[going] + np.arange(start, end)[:, None]
+        own, given = state[rows[going]], [wide(x[line, at][:, :, :, None]) for x in vectors]
         for token in range(end - start):
-            result, own = advance(own, *(x[:, token] for x in given))
-            out[going, start + token] = result.reshape(-1, *each)
+            result, own = advance(own, *(x[token] for x in given))
+            out[line, at[token]] = result.reshape(-1, *each)
         state[rows[going]], start = own, end
     return out, state
+
+
+def _extents(offsets: ndarray, tokens: int) -> Results:
+    """Each sequence's first token and its length, within the tokens whatever the offsets hold."""
+    offsets = offsets.clip(0, tokens)
+    return offsets[:-1], np.diff(offsets).clip(0)
 
 
 @reference(gg.rwkv_wkv4)
@@ -119,10 +131,27 @@ def _with_earlier(
     return np.concatenate([wide(earlier), wide(sx)], -1)
 
 
+def _each_sequence(
+    sx: ndarray, state: ndarray, offsets: ndarray, slots: ndarray | None = None
+) -> Iterator[tuple[slice, ndarray]]:
+    """The tokens of each sequence of a ragged batch, and its inputs with the earlier ones."""
+    earlier = state if slots is None else state[slots.clip(0, len(state) - 1)]
+    for kept, first, length in zip(earlier, *_extents(offsets, sx.shape[-1])):
+        own = slice(first, first + length)
+        yield own, np.concatenate([wide(kept), wide(sx[0, :, own])], -1)
+
+
 @reference(gg.ssm_conv)
 def ssm_conv(
     node: Tensor, c: ndarray, tokens: int, lengths: ndarray | None = None, **operands: ndarray
 ) -> ndarray:
+    if "offsets" in operands:
+        out = np.zeros(node.shape)
+        for own, inputs in _each_sequence(**operands):
+            if own.stop > own.start:
+                windows = sliding_window_view(inputs, c.shape[1], -1)
+                out[0, own] = np.einsum("itj,ij->ti", windows, wide(c))
+        return out
     windows = sliding_window_view(_with_earlier(**operands), c.shape[1], -1)
     out = np.einsum("sitj,ij->sti", windows, wide(c))
     if lengths is not None:
@@ -134,6 +163,8 @@ def ssm_conv(
 def last_inputs(
     node: Tensor, tokens: int, lengths: ndarray | None = None, **operands: ndarray
 ) -> ndarray:
+    if "offsets" in operands:
+        return np.stack([x[:, -node.shape[-1] :] for _, x in _each_sequence(**operands)])
     inputs = _with_earlier(**operands)
     starts = np.full(len(inputs), tokens) if lengths is None else lengths.clip(0, tokens)
     return np.take_along_axis(inputs, starts[:, None, None] + np.arange(node.shape[-1]), -1)

@@ -9,6 +9,7 @@ import numpy as np
 from ggpy.errors import ShapeError
 from ggpy.graph import dtypes
 from ggpy.graph.const import as_tensor, const, scalar
+from ggpy.graph.dims import surely_below
 from ggpy.graph.layout import Shape
 from ggpy.graph.op import Kind, Limit
 from ggpy.graph.tensor import Operand, Tensor
@@ -111,7 +112,8 @@ def indices(who: str, name: str, value: Operand, shape: Shape | None = None) -> 
 def pool(who: str, state: Operand, shape: Shape, slots: Tensor | None) -> Tensor:
     """A state with a row for each sequence, or with at least as many if there are slots."""
     tensor = ranked(who, "state", state)
-    rows = shape[0] if slots is None else max(tensor.shape[0], shape[0])
+    has_room = slots is not None and not surely_below(tensor.shape[0], shape[0])
+    rows = tensor.shape[0] if has_room else shape[0]
     return shaped(who, "state", tensor, (rows, *shape[1:]))
 
 
@@ -124,13 +126,36 @@ def per_sequence(who: str, sequences: int, **given: Tensor | None) -> dict[str, 
     }
 
 
+def sequence_operands(
+    who: str, shape: Shape, slots: Tensor | None, lengths: Tensor | None, offsets: Tensor | None
+) -> tuple[int, dict[str, Tensor]]:
+    """The number of sequences in `[sequences or 1, tokens]`, and those of the operands that were
+    given, checked."""
+    if offsets is None:
+        return shape[0], per_sequence(who, shape[0], slots=slots, lengths=lengths)
+    offsets = laid_out(who, "offsets", indices(who, "offsets", offsets), "sequences + 1")
+    sequences = offsets.shape[0] - 1
+    if lengths is not None:
+        raise ShapeError(f"{who}: give lengths, for a padded batch, or offsets; not both")
+    if shape[0] != 1:
+        raise ShapeError(
+            f"{who}: with offsets, the tokens of all sequences lie along one axis, and the first "
+            f"axis must have size 1; it has {shape[0]}"
+        )
+    if surely_below(sequences, 1 if shape[1] else 0):
+        raise ShapeError(f"{who}: offsets must be [sequences + 1]; its shape is {offsets.shape}")
+    return sequences, per_sequence(who, sequences, slots=slots) | {"offsets": offsets}
+
+
 def sequence_limits(who: str, node: Tensor, tokens: int) -> Iterator[Limit]:
-    """The limits on the `slots=` and `lengths=` of an op that has a state."""
+    """The limits on the `slots=`, `lengths=` and `offsets=` of an op that has a state."""
     operands = node.operands
     if "slots" in operands:
         yield Limit(f"{who}: slots", operands["slots"], operands["state"].shape[0], distinct=True)
     if "lengths" in operands:
         yield Limit(f"{who}: lengths", operands["lengths"], tokens + 1)
+    if "offsets" in operands:
+        yield Limit(f"{who}: offsets", operands["offsets"], tokens + 1, rising=True)
 
 
 def ids_limit(table: int, axis: int) -> Callable[[Tensor], list[Limit]]:

@@ -45,8 +45,10 @@ def with_limits(graph: Graph) -> Graph:
         asked += checks.preserved(f"the update of {state!r}", value, state.dtype)
     limits: dict[Hashable, Limit] = {}
     for x in asked:
-        if x.values.size and (x.distinct or not is_within(x.values, x.start, x.stop - 1)):
-            key = (x.values.base, x.values.layout, x.start, x.stop, x.distinct, x.axes)
+        if x.values.size and (
+            x.distinct or x.rising or not is_within(x.values, x.start, x.stop - 1)
+        ):
+            key = (x.values.base, x.values.layout, x.start, x.stop, x.distinct, x.axes, x.rising)
             limits.setdefault(key, x)
     return replace(graph, limits=tuple(limits.values()))
 

@@ -1,5 +1,6 @@
 """Checking indices and other integers against what their ops allow."""
 
+import itertools
 import math
 
 import numpy as np
@@ -15,6 +16,8 @@ def check(limit: Limit, base: np.ndarray) -> None:
     """`base` holds the values of the tensor under `limit.values`."""
     tensor = limit.values
     values = base if tensor.whole else tensor.layout.of(np.ascontiguousarray(base))
+    if limit.rising:
+        return _check_rising(limit, values.ravel().tolist())
     if tensor.dtype != "i32":
         values = values.astype(np.float64)
         if (broken := values[np.floor(values) != values]).size:
@@ -32,6 +35,15 @@ def check(limit: Limit, base: np.ndarray) -> None:
         repeated = lists[:, 1:][lists[:, 1:] == lists[:, :-1]]
         if repeated.size:
             raise ShapeError(f"{limit.what} must be distinct; got {repeated[0]} twice")
+
+
+def _check_rising(limit: Limit, values: list[int]) -> None:
+    wanted = f"{limit.what} must rise from {limit.start} to {limit.stop - 1}"
+    if (values[0], values[-1]) != (limit.start, limit.stop - 1):
+        raise ShapeError(f"{wanted}; they go from {values[0]} to {values[-1]}")
+    if values != sorted(values):
+        before, after = next(pair for pair in itertools.pairwise(values) if pair[0] > pair[1])
+        raise ShapeError(f"{wanted}; got {after} after {before}")
 
 
 def _refusal(limit: Limit, value: float) -> ShapeError:

@@ -43,6 +43,7 @@ class Limit(NamedTuple):
     axes: int = 1
     start: int = 0
     fault: str | None = None  # the message if they are not indices, with {} for the value
+    rising: bool = False  # they go from `start` to `stop - 1`, and never fall
 
 
 def _last_axis(node: Node) -> tuple[int, int]:

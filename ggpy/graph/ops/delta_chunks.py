@@ -19,6 +19,7 @@ from ggpy.graph.ops.elementwise import equal, exp, less, where
 from ggpy.graph.ops.matmul import mul_mat
 from ggpy.graph.ops.movement import broadcast, dense, joined, read_slots, write_slots
 from ggpy.graph.ops.positional import diag, padded, places, tri
+from ggpy.graph.ops.ragged import sequences_of
 from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.ops.scans import cumsum, solve_tri
 from ggpy.graph.tensor import Tensor
@@ -122,8 +123,8 @@ def _of_channel_gates(q: Tensor, k: Tensor, g: Tensor) -> _Decays:
 
 
 def work(node: Tensor) -> Work:
-    """An estimate of the cost of `in_chunks` after fusion."""
-    sequences, tokens, heads, size = node.shape
+    """An estimate of the cost of `in_chunks` after fusion. A ragged batch is padded first."""
+    sequences, (_, tokens, heads, size) = sequences_of(node), node.shape
     length = _chunk_length(node)
     chunks = math.ceil(tokens / length)
     levels = 1 if node.operands["g"].shape[-1] == 1 else length.bit_length()

@@ -2,7 +2,9 @@
 
 A recurrence is two nodes that always run together: the output, and NEW_STATE, which overwrites
 the state. With `slots`, the state is a pool, and only the named slots change. Tokens past a
-sequence's length change nothing, and their outputs are zero.
+sequence's length change nothing, and their outputs are zero. With `offsets`, the batch is ragged:
+the operands are `[1, tokens, ...]`, and sequence `s` has the tokens from `offsets[s]` to
+`offsets[s + 1]`.
 
 Most are special cases of one `Rule`. The kernels and one decomposition implement it.
 """
@@ -12,9 +14,10 @@ from typing import Any, NamedTuple
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.dims import is_fixed
 from ggpy.graph.layout import Shape
-from ggpy.graph.op import Alternative, AnyOp, Kind, Limit, op, structural
-from ggpy.graph.ops import delta_chunks
+from ggpy.graph.op import Alternative, AnyOp, Decomposition, Kind, Limit, op, structural
+from ggpy.graph.ops import delta_chunks, ragged
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, softplus, where
 from ggpy.graph.ops.movement import (
     as_floats,
@@ -52,7 +55,7 @@ RULES: dict[AnyOp, Callable[..., Rule]] = {}
 def rule_of(node: Tensor) -> Rule:
     """A recurrence's operands as the rule takes them, each in the output's shape."""
     given: dict[str, Any] = node.operands | node.params
-    for name in ("state", "slots", "lengths", "roles"):
+    for name in ("state", "slots", "lengths", "offsets", "roles"):
         given.pop(name, None)
     rule = RULES[node.op](**given)
     return rule._replace(vectors=tuple(broadcast(x, node.shape) for x in rule.vectors))
@@ -60,8 +63,27 @@ def rule_of(node: Tensor) -> Rule:
 
 def _rule(declared: AnyOp) -> Callable[[Callable[..., Rule]], Callable[..., Rule]]:
     """Declare how an op's vectors and parameters, by name, map onto the rule."""
-    declared.decomposition(_rule_unrolled)
+    _unrolls(declared)(_rule_unrolled)
     return lambda function: RULES.setdefault(declared, function)
+
+
+def _unrolls(declared: AnyOp) -> Callable[[Decomposition], Decomposition]:
+    """Declare a recurrence's decomposition. A ragged batch first becomes a padded one."""
+    return lambda unrolled: declared.decomposition(
+        lambda node: _as_a_padded_batch(node) if "offsets" in node.operands else unrolled(node)
+    )
+
+
+def _as_a_padded_batch(node: Tensor) -> tuple[Tensor, Tensor]:
+    operands = dict(node.operands)
+    offsets = operands.pop("offsets")
+    for name, x in operands.items():
+        if x.ndim > 2 and name != "state":  # the others have no tokens
+            operands[name] = dense(ragged.to_batch(x, offsets))
+    operands["lengths"] = offsets[1:] - offsets[:-1]
+    shape, params = (ragged.sequences_of(node), *node.shape[1:]), dict(node.params)
+    out = Tensor(node.op, shape, "f32", *operands.values(), **params | {"roles": tuple(operands)})
+    return dense(ragged.from_batch(out, offsets)), new_state(out)
 
 
 def _rule_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,16 +149,20 @@ def _nodes(
     state: Operand,
     slots: Tensor | None,
     lengths: Tensor | None,
+    offsets: Tensor | None,
     *,
     state_width: int | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor]:
     who = declared.name.lower()
-    sequences, _, heads, size = shape
+    sequences, indices = checks.sequence_operands(who, shape, slots, lengths, offsets)
+    heads, size = shape[2:]
     cells = (sequences, heads, size, size if state_width is None else state_width)
     state = dense(checks.pool(who, state, cells, slots), "f32")
     operands = {name: as_floats(x) for name, x in vectors.items()} | {"state": state}
-    operands |= checks.per_sequence(who, sequences, slots=slots, lengths=lengths)
+    operands |= indices
+    if "offsets" in operands:
+        operands["offsets"] = dense(operands["offsets"])
     out = Tensor(declared, shape, "f32", *operands.values(), roles=tuple(operands), **params)
     return (out, new_state(out)) if out.size and state.size else (zeros(shape), state)
 
@@ -153,13 +179,14 @@ def rwkv_wkv7(
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """RWKV-7's rule, on a state `S[value][key]`. Returns `(out, new_state)`.
 
     For each token, `S = S * w + outer(S @ a, b) + outer(v, k)`, and the output is `S @ r`.
     """
     vectors = _alike("rwkv_wkv7", r=r, w=w, k=k, v=v, a=a, b=b)
-    return _nodes(rwkv_wkv7, vectors["v"].shape, vectors, state, slots, lengths)
+    return _nodes(rwkv_wkv7, vectors["v"].shape, vectors, state, slots, lengths, offsets)
 
 
 @_rule(rwkv_wkv7)
@@ -178,6 +205,7 @@ def rwkv_wkv6(
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """RWKV-6's rule, on a state `S[key][value]`. Returns `(out, new_state)`.
 
@@ -187,7 +215,7 @@ def rwkv_wkv6(
     vectors = _alike("rwkv_wkv6", k=k, v=v, r=r, td=td)
     shape = vectors["v"].shape
     vectors["tf"] = checks.shaped("rwkv_wkv6", "tf", tf, shape[2:])
-    return _nodes(rwkv_wkv6, shape, vectors, state, slots, lengths)
+    return _nodes(rwkv_wkv6, shape, vectors, state, slots, lengths, offsets)
 
 
 @_rule(rwkv_wkv6)
@@ -206,6 +234,7 @@ def gated_linear_attn(
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Gated linear attention, on a state `S[key][value]`. Returns `(out, new_state)`.
 
@@ -214,7 +243,7 @@ def gated_linear_attn(
     vectors = _alike("gated_linear_attn", k=k, v=v, q=q, g=g)
     scale = checks.number("gated_linear_attn", "scale", scale)
     shape = vectors["v"].shape
-    return _nodes(gated_linear_attn, shape, vectors, state, slots, lengths, scale=scale)
+    return _nodes(gated_linear_attn, shape, vectors, state, slots, lengths, offsets, scale=scale)
 
 
 @_rule(gated_linear_attn)
@@ -234,6 +263,7 @@ def gated_delta_net(
     grouped: bool = False,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gated delta rule, on a state `S[value][key]`. Returns `(out, new_state)`.
 
@@ -248,7 +278,9 @@ def gated_delta_net(
     vectors["g"] = checks.shaped(who, "g", g, (*v.shape[:3], 1) if g.shape[3] == 1 else v.shape)
     vectors["beta"] = checks.shaped(who, "beta", beta, (*v.shape[:3], 1))
     grouped = checks.flag("gated_delta_net", "grouped", grouped)
-    return _nodes(gated_delta_net, v.shape, vectors, state, slots, lengths, grouped=grouped)
+    return _nodes(
+        gated_delta_net, v.shape, vectors, state, slots, lengths, offsets, grouped=grouped
+    )
 
 
 @_rule(gated_delta_net)
@@ -258,7 +290,11 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, groupe
     return Rule((q * v.shape[3] ** -0.5, decay, k, v * beta, k * (decay * -beta), k))
 
 
-def _delta_in_chunks(node: Tensor) -> tuple[Tensor, Tensor]:
+def _delta_in_chunks(node: Tensor) -> tuple[Tensor, Tensor] | None:
+    if not is_fixed(*node.shape, ragged.sequences_of(node)):
+        return None
+    if "offsets" in node.operands:
+        return _as_a_padded_batch(node)
     return _rule_unrolled(node) if node.shape[1] == 1 else delta_chunks.in_chunks(node)
 
 
@@ -293,6 +329,7 @@ def ssm_scan(
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Mamba's selective scan, on a state `S[size][width]`. Returns `(out, new_state)`.
 
@@ -303,8 +340,8 @@ def ssm_scan(
     `state[ids[s]]`, and the new state has a row for each sequence.
 
     It does not follow the `Rule`, so a backend writes a kernel for it. That finds `x`, `dt`, `A`,
-    `B`, `C` and `state` as dense f32 in `node.operands`, `slots` and `lengths` as dense i32 if they
-    were given, and never `ids`.
+    `B`, `C` and `state` as dense f32 in `node.operands`, `slots`, `lengths` and `offsets` as dense
+    i32 if they were given, and never `ids`.
     """
     who = "ssm_scan"
     x, A = checks.laid_out(who, "x", x, _VECTORS), checks.laid_out(who, "A", A, "heads, width or 1")
@@ -313,18 +350,18 @@ def ssm_scan(
     width = vectors["B"].shape[3]
     _check_shared_heads(who, "B and C", vectors["B"], (*x.shape[:3], width))
     checks.shaped(who, "A", A, (x.shape[2], 1 if A.shape[1] == 1 else width))
+    sequences, given = checks.sequence_operands(who, x.shape, slots, lengths, offsets)
     if ids is not None:
         if slots is not None:
             raise ShapeError(f"{who}: give ids, to copy states, or slots, to update them; not both")
         pool = checks.laid_out(who, "state", state, "slots, heads, size, width")
-        state = read_slots(pool, checks.indices(who, "ids", ids, x.shape[:1]))
+        state = read_slots(pool, checks.indices(who, "ids", ids, (sequences,)))
     vectors = {name: dense(vector, "f32") for name, vector in vectors.items()}
-    given = checks.per_sequence(who, x.shape[0], slots=slots, lengths=lengths)
     slots, lengths = (dense(given[n]) if n in given else None for n in ("slots", "lengths"))
-    return _nodes(ssm_scan, x.shape, vectors, state, slots, lengths, state_width=width)
+    return _nodes(ssm_scan, x.shape, vectors, state, slots, lengths, offsets, state_width=width)
 
 
-@ssm_scan.decomposition
+@_unrolls(ssm_scan)
 def _scan_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
     x, dt, A, B, C = node.inputs[:5]
     delta = softplus(dt)[..., None, None]
@@ -352,6 +389,7 @@ def rwkv_wkv4(
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """RWKV-4's weighted average of each channel's values. Returns `(out, new_state)`.
 
@@ -365,7 +403,8 @@ def rwkv_wkv4(
     """
     who = "rwkv_wkv4"
     k = checks.laid_out(who, "k", k, "sequences, tokens, width")
-    sequences, _, width = k.shape
+    sequences, indices = checks.sequence_operands(who, k.shape, slots, lengths, offsets)
+    width = k.shape[2]
     floats = {
         "k": k,
         "v": checks.shaped(who, "v", v, k.shape),
@@ -373,14 +412,13 @@ def rwkv_wkv4(
         "td": checks.shaped(who, "td", td, (width,)),
         "state": checks.pool(who, state, (sequences, 3, width), slots),
     }
-    indices = checks.per_sequence(who, sequences, slots=slots, lengths=lengths)
     operands = {name: dense(x, "f32") for name, x in floats.items()}
     operands |= {name: dense(x) for name, x in indices.items()}
     out = Tensor(rwkv_wkv4, k.shape, "f32", *operands.values(), roles=tuple(operands))
     return (out, new_state(out)) if out.size else (zeros(k.shape), operands["state"])
 
 
-@rwkv_wkv4.decomposition
+@_unrolls(rwkv_wkv4)
 def _average_unrolled(node: Tensor) -> tuple[Tensor, Tensor]:
     k, v, tf, td = node.inputs[:4]
 

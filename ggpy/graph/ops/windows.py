@@ -13,9 +13,10 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
+from ggpy.graph.dims import surely_below
 from ggpy.graph.layout import Layout
 from ggpy.graph.op import Kind, Limit, op
-from ggpy.graph.ops.elementwise import less, where
+from ggpy.graph.ops.elementwise import less, mul, where
 from ggpy.graph.ops.movement import (
     as_floats,
     cast,
@@ -26,6 +27,7 @@ from ggpy.graph.ops.movement import (
     write_slots,
 )
 from ggpy.graph.ops.positional import padded, places
+from ggpy.graph.ops.ragged import at_least, at_most, entries, locate
 from ggpy.graph.ops.rows import max_rows, mean
 from ggpy.graph.tensor import Operand, Tensor
 
@@ -161,23 +163,30 @@ def ssm_conv(
     *,
     slots: Tensor | None = None,
     lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> Any:
     """A causal convolution of each channel: `out[s, t, i] = sum(sx[s, i, t : t + taps] * c[i])`.
 
     `sx` is `[sequences, channels, taps - 1 + tokens]`. Given a `state` of
     `[sequences or slots, channels, taps - 1]`, which holds the earlier inputs, `sx` has just the
-    tokens, and the result is `(out, new_state)`.
+    tokens, and the result is `(out, new_state)`. With `offsets`, which need a state, `sx` is
+    `[1, channels, tokens]`, and sequence `s` has the tokens from `offsets[s]` to `offsets[s + 1]`.
     """
     sx = checks.laid_out("ssm_conv", "sx", sx, "sequences, channels, time")
     c = checks.laid_out("ssm_conv", "c", c, "channels, taps")
-    sequences, channels, time = sx.shape
+    batch, channels, time = sx.shape
     earlier = max(c.shape[1] - 1, 0)
     checks.shaped("ssm_conv", "c", c, (channels, earlier + 1))
-    operands = {"sx": sx} | checks.per_sequence("ssm_conv", sequences, slots=slots, lengths=lengths)
     tokens = time - earlier if state is None else time
+    sequences, given = checks.sequence_operands("ssm_conv", (batch, time), slots, lengths, offsets)
+    operands = {"sx": sx} | given
+    if state is None and offsets is not None:
+        raise ShapeError(
+            "ssm_conv: offsets need a state, which holds each sequence's earlier inputs"
+        )
     if state is None and slots is not None:
         raise ShapeError("ssm_conv: slots name the rows of a state, and none was given")
-    if tokens < 0:
+    if surely_below(tokens, 0):
         raise ShapeError(f"ssm_conv: sx {sx.shape} is too short for the taps of c {c.shape}")
     if state is not None:
         operands["state"] = checks.pool("ssm_conv", state, (sequences, channels, earlier), slots)
@@ -186,7 +195,7 @@ def ssm_conv(
         inputs = operands | more
         return Tensor(declared, shape, "f32", *inputs.values(), tokens=tokens, roles=tuple(inputs))
 
-    out = node(ssm_conv, (sequences, tokens, channels), c=c)
+    out = node(ssm_conv, (batch, tokens, channels), c=c)
     if state is None:
         return out
     if not out.size or not earlier:
@@ -208,10 +217,32 @@ def _over_time(node: Tensor) -> Tensor:
     return concat(read_slots(operands["state"], operands.get("slots")).mT, operands["sx"].mT, 1)
 
 
+def _ragged_inputs(node: Tensor, slots: Tensor | None, token: Tensor, place: Tensor) -> Tensor:
+    """`[slots, count, channels]`: the inputs at these tokens, or the state's where a token's
+    `place` in its sequence is negative."""
+    x, state = node.operands["sx"][0].T, node.operands["state"]
+    earlier = state.shape[-1]
+    kept = get_rows(read_slots(state, slots).mT, at_most(place + earlier, earlier - 1))
+    new = get_rows(x, at_least(token, 0))
+    return where(less(place, 0)[..., None], as_floats(kept), as_floats(new))
+
+
+def _under_each_tap(node: Tensor) -> list[Tensor]:
+    """The input that each tap meets, in the output's shape."""
+    operands, tokens, taps = node.operands, node.params["tokens"], node.operands["c"].shape[1]
+    if "offsets" not in operands or taps == 1:
+        inputs = as_floats(_over_time(node))
+        return [inputs[:, at : at + tokens] for at in range(taps)]
+    sequence, place = locate(operands["offsets"], tokens)
+    slots = entries(operands["slots"], sequence) if "slots" in operands else sequence
+    token, place = places(tokens)[:, None], place[:, None]
+    earlier = (_ragged_inputs(node, slots, token - x, place - x) for x in range(taps - 1, 0, -1))
+    return [*(x.reshape(node.shape) for x in earlier), as_floats(operands["sx"].mT)]
+
+
 @ssm_conv.decomposition
 def _sum_of_taps(node: Tensor) -> Tensor:
-    inputs, taps, tokens = as_floats(_over_time(node)), node.operands["c"].T, node.params["tokens"]
-    products = (inputs[:, at : at + tokens] * tap for at, tap in enumerate(taps))
+    tokens, products = node.params["tokens"], map(mul, _under_each_tap(node), node.operands["c"].T)
     out = functools.reduce(operator.add, products)
     if "lengths" not in node.operands:
         return out
@@ -220,6 +251,10 @@ def _sum_of_taps(node: Tensor) -> Tensor:
 
 @ssm_conv_state.decomposition
 def _last_inputs(node: Tensor) -> Tensor:
+    if (offsets := node.operands.get("offsets")) is not None:
+        token = offsets[1:, None] + (places(node.shape[-1]) - node.shape[-1])
+        last = _ragged_inputs(node, node.operands.get("slots"), token, token - offsets[:-1, None])
+        return dense(last.mT)
     inputs, lengths = _over_time(node), node.operands.get("lengths")
     if lengths is None:
         return dense(inputs[:, node.params["tokens"] :].mT, "f32")
