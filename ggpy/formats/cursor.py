@@ -4,12 +4,16 @@ import struct
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ggpy.errors import FileError
 from ggpy.formats.files import map_file
 
 LONGEST_TEXT = 1 << 26
 LONGEST_NAME = 1 << 16
 """Of a setting, a tensor or a token. A large file has room for any size that damage may give."""
+_WINDOW_BYTES = 1 << 16
+_FEW_TEXTS = 256
 
 
 class Cursor:
@@ -59,7 +63,37 @@ class Cursor:
         return str(self.take(size), "utf-8", "surrogateescape")
 
     def texts(self, count: int) -> list[str]:
-        """Strings that each follow their 64-bit size. One tight loop, as vocabularies are long."""
+        """Strings that each follow their 64-bit size. Vocabularies have hundreds of thousands."""
+        texts: list[str] = []
+        while left := count - len(texts):
+            usual = self._usual_texts(left) if left > _FEW_TEXTS else []
+            texts += usual or self._any_texts(min(left, _FEW_TEXTS))
+        return texts
+
+    def _usual_texts(self, most: int) -> list[str]:
+        """The next strings that have from 1 to 255 bytes and no zero, if there are many."""
+        window = self.file[self.position : self.position + _WINDOW_BYTES]
+        zeros = window == 0
+        # Each such size is one byte and seven zeros, and the next lies that many bytes on.
+        starts = np.flatnonzero(zeros[1:] > zeros[:-1])[: most + 1]
+        if len(starts) <= _FEW_TEXTS or starts[0]:
+            return []
+        ends = starts[:-1] + 8 + window[starts[:-1]]
+        breaks = np.flatnonzero(ends != starts[1:])
+        count = breaks[0] if len(breaks) else len(ends)
+        if count < _FEW_TEXTS:
+            return []
+        size = starts[count]
+        kept = np.ones(size, bool)
+        sizes = starts[:count, None] + np.arange(8)
+        kept[sizes] = False
+        if window[sizes[:, 1:]].any() or np.count_nonzero(zeros[:size]) != 7 * count:
+            return []
+        kept[sizes[1:, 1]] = True  # a zero between each two
+        self.position += int(size)
+        return str(window[:size][kept].data, "utf-8", "surrogateescape").split("\0")
+
+    def _any_texts(self, count: int) -> list[str]:
         data, end, read_size = self._bytes, self.position, struct.Struct("<Q").unpack_from
         last, texts = len(data) - 8, []
         for _ in range(count):

@@ -8,6 +8,7 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats import encodings
+from ggpy.formats.cursor import Cursor
 from ggpy.llm import reading
 from tests.formats.writers import Type, write_gguf
 
@@ -155,3 +156,18 @@ def test_a_type_that_holds_no_weights_is_refused_when_decoded(tmp_path):
     path = write_gguf(tmp_path / "a.gguf", "toy", {}, {"w": np.zeros((2, 32), np.int8)})
     with pytest.raises(gg.FileError, match="'w' has type i8"):
         encodings.to_f32(reading.read(path).tensors["w"])
+
+
+@pytest.mark.parametrize(
+    "odd", [b"", b"\0", b"a\0\0\0\0\0\0\0b", b"\1" + bytes(7) + b"a", b"x" * 256, b"\xe2\x82"]
+)
+def test_a_long_list_of_strings_is_read_whatever_lies_in_it(tmp_path, odd):
+    words = [f"é{at}".encode() for at in range(9000)]
+    words[700] = words[701] = words[5000] = words[-1] = odd
+    content = b"".join(struct.pack("<Q", len(word)) + word for word in words)
+    (tmp_path / "list").write_bytes(content + content)
+    cursor = Cursor(tmp_path / "list")
+    assert [x.encode(errors="surrogateescape") for x in cursor.texts(len(words))] == words
+    assert cursor.position == len(content)
+    with pytest.raises(gg.FileError, match="truncated"):
+        cursor.texts(len(words) + 1)
