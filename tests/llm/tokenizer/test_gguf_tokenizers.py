@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.llm.tokenizer import GgufTokenizer
 from ggpy.llm.tokenizer.readers import token_lists
+from ggpy.llm.tokenizer.runtime import algorithms
 from tests.formats.writers import write_gguf
 from tests.llm import tiny, vocabularies
 from tests.llm.vocabularies import byte_pairs, metadata, pieces, spell, tokenizer_of, world_file
@@ -204,3 +206,18 @@ def test_a_model_can_borrow_the_tokenizer_of_a_gguf_file(tmp_path):
     path, _ = tiny.write(tmp_path, "llama")
     source = vocabularies.write(tmp_path, byte_pairs("ab", "qwen2"))
     assert llm.load(path, "numpy", tokenizer=source).tokenizer.encode("ab") == [256]
+
+
+@pytest.mark.parametrize("pre", ["smollm", "llama-bpe"])
+def test_a_short_texts_own_encoder_gives_the_tokens_of_the_whole(make, monkeypatch, pre):
+    sample, chance = "abracadabra  the cat's 12 hats\n\n é中 </s> aaaa", random.Random(0)
+    values = byte_pairs(sample, pre, longest=6)
+    values["merges"] = chance.choices(values["merges"], k=len(values["merges"]))
+    texts = [sample[at:] + sample[:cut] for at in range(0, 40, 3) for cut in (0, 9)]
+    found = []
+    for allowance in (0, 10**9):
+        monkeypatch.setattr(algorithms, "_ALLOWANCE", allowance)
+        tokenizer = make(values)
+        found.append([tokenizer.encode(text, parse_special=False) for text in texts])
+        assert (tokenizer._algorithm._whole is None) == bool(allowance)
+    assert found[0] == found[1]

@@ -4,8 +4,10 @@ Each is given `ids`, the tokens that plain text may produce. Control tokens are 
 """
 
 import heapq
+import itertools
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import ggpy as gg
@@ -16,42 +18,83 @@ from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocab
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 _ESCAPE = re.compile(rb"\\(x[0-9a-f]{2}|.)", re.DOTALL)
 _ESCAPED = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
+# Both are counted in look-ups of a token.
+_ALLOWANCE = 12  # for each merge: what short texts may cost, or half of setting up the whole
+_SET_UP_COST = 20_000  # of the smallest encoder
 
 
 class ByteLevelBpe:
-    """Byte-level BPE: the pre-tokenizer splits words, and then pairs merge by their rank."""
+    """Byte-level BPE: the pre-tokenizer splits words, and then pairs merge by their rank.
+
+    The library takes long to set up a whole vocabulary. Only tokens that occur in a text can take
+    part in encoding it, so the first few short texts each get an encoder with just those.
+    """
 
     def __init__(self, source: Vocabulary, ids: dict[str, int]) -> None:
         self._path = source.path
-        pre = pretokenizers.BY_NAME[source.pre]
-        rules = [
-            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in pre.patterns
-        ]
-        flags = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
-        rules.append({"type": "ByteLevel", **flags})
+        self._pre = pretokenizers.BY_NAME[source.pre]
         # `tokenizers` 1 needs a token for each byte. `encode` refuses text that needs these.
         lacking = [letter for letter in _LETTER_BYTES if letter not in ids]
         self._lacking = b"".join(_LETTER_BYTES[letter] for letter in lacking)
-        hidden = set(source.tokens) - ids.keys()
-        ids = ids | {letter: len(source.tokens) + index for index, letter in enumerate(lacking)}
-        merges = [
-            pair
-            for pair in dict.fromkeys(source.merges)  # a pair's first rank counts
-            if pair.replace(" ", "") not in hidden and hidden.isdisjoint(pair.split(" "))
+        self._hidden = set(itertools.filterfalse(ids.__contains__, source.tokens))
+        self._ids = ids | {x: len(source.tokens) + index for index, x in enumerate(lacking)}
+        merges = source.merges  # a pair's first rank counts
+        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges)))))
+        self._longest = max(map(len, self._ids))
+        self._allowance = len(merges) * _ALLOWANCE
+        self._whole: Compiled | None = None
+
+    def encode(self, text: str) -> list[int]:
+        check_bytes(self._path, text, self._lacking)
+        if self._whole is None:
+            size = len(text.encode())
+            self._allowance -= _SET_UP_COST + size * min(size, self._longest)
+            if self._allowance >= 0 and (ids := self._encode_short(text)) is not None:
+                return ids
+            self._whole = self._compiled(self._ids, self._ranks)
+        return self._whole.encode(text)
+
+    def _encode_short(self, text: str) -> list[int] | None:
+        """None if that would cost more than the allowance."""
+        letters, ids = text.encode().decode("latin-1").translate(BYTE_LETTERS), self._ids
+        starting: list[list[str]] = []  # the tokens that start at each letter
+        for start in range(len(letters) + 1):
+            ends = range(start + 1, min(start + self._longest, len(letters)) + 1)
+            starting.append([token for end in ends if (token := letters[start:end]) in ids])
+        self._allowance -= sum(len(each) ** 2 for each in starting)
+        if self._allowance < 0:
+            return None
+        pairs = {
+            f"{first} {second}"
+            for start, firsts in enumerate(starting)
+            for first in firsts
+            for second in starting[start + len(first)]
+        }
+        tokens = list(dict.fromkeys(itertools.chain(_LETTER_BYTES, *starting)))
+        numbers = {token: number for number, token in enumerate(tokens)}
+        compiled = self._compiled(numbers, filter(self._ranks.__contains__, pairs))
+        return [ids[tokens[number]] for number in compiled.encode(text)]
+
+    def _compiled(self, ids: dict[str, int], merges: Iterable[str]) -> Compiled:
+        rules = [
+            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+            for each in self._pre.patterns
         ]
+        flags = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
+        rules.append({"type": "ByteLevel", **flags})
+        ranked = [
+            pair
+            for pair in sorted(merges, key=self._ranks.__getitem__)
+            if self._hidden.isdisjoint([pair.replace(" ", ""), *pair.split(" ")])
+        ]
+        model = {"type": "BPE", "vocab": ids, "merges": ranked}
         description = {
             "version": "1.0",
             "added_tokens": [],
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules},
-            "model": {"type": "BPE", "vocab": ids, "merges": merges},
+            "model": model | {"ignore_merges": self._pre.whole_words},
         }
-        description["model"]["ignore_merges"] = pre.whole_words  # type: ignore[index]
-        self._compiled = Compiled(source.path, json.dumps(description))
-
-    def encode(self, text: str) -> list[int]:
-        check_bytes(self._path, text, self._lacking)
-        return self._compiled.encode(text)
+        return Compiled(self._path, json.dumps(description))
 
     def decode(self, token: str) -> bytes:
         return b"".join(_LETTER_BYTES.get(letter) or _bytes(letter) for letter in token)

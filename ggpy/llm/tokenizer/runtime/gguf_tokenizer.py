@@ -1,6 +1,7 @@
 """The tokenizer that runs a `Vocabulary`, and gives the same tokens as llama.cpp."""
 
 import functools
+import itertools
 import string
 import unicodedata
 from collections.abc import Sequence
@@ -61,12 +62,11 @@ class GgufTokenizer(Tokenizer):
     @functools.cached_property
     def _algorithm(self) -> Algorithm:
         """Built on first use: generating from ids needs only the end tokens."""
-        source = self._source
-        spelled = {
-            text: token
-            for token, text in enumerate(source.tokens)
-            if self._kinds[token] != Kind.UNUSED and text not in self._controls
-        }
+        source, unused = self._source, int(Kind.UNUSED)
+        is_used = [kind != unused for kind in self._kinds]
+        spelled = dict(itertools.compress(zip(source.tokens, itertools.count()), is_used))
+        for text in self._controls:
+            spelled.pop(text, None)
         return ALGORITHMS[source.model](source, spelled)
 
     def encode_chat(self, messages: Any, reply: str = "", **variables: Any) -> list[int]:
