@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 import ggpy as gg
 from ggpy.fusion.span import Options
 from ggpy.graph.const import Const
-from ggpy.graph.dtypes import QUANTISED
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Rates, Task
 from ggpy.system.forks import cached_property, pause_for_forks
-from ggpy.system.mapped import release_pages
 from ggpy_cpu.ops import copies
+from ggpy_cpu.ops.weights import Weights, is_repacked
 from ggpy_cpu.registry import registry
 from ggpy_cpu.runtime import cores
 from ggpy_cpu.runtime.launch import Launch
-from ggpy_cpu.runtime.memory import Slabs
 from ggpy_cpu.runtime.replay import BoundLaunch, Recording, address
 from ggpy_cpu.runtime.thread_pool import ThreadPool
 from ggpy_cpu.target import Target, choose_target
@@ -32,7 +30,7 @@ class CpuBackend(gg.HostBackend):
         self.threads = cores.physical_cores()
         self.description = f"{self.target.name} kernels on {self.threads} cores"
         self.hardware = f"{self.target.name} x {self.threads}"
-        self._slabs = Slabs(self.allocate)
+        self._weights = Weights(self.target, self.allocate, self._run_once)
         pause_for_forks(self.lock)
 
     @cached_property
@@ -40,21 +38,19 @@ class CpuBackend(gg.HostBackend):
         return ThreadPool(self.target)
 
     def store(self, const: Const) -> Buffer:
-        if const.dtype not in QUANTISED or not const.size:
-            return super().store(const)
-        buffer = self._slabs.take(copies.packed_bytes(const, self.target))
-        for rows_read, call in copies.repack_calls(const, self.target, address(buffer)):
-            launches = [BoundLaunch(Launch([[call]]))]
-            with self.lock:
-                Recording(
-                    launches, lambda _: buffer, self.allocate, self._thread_pool, self.threads
-                )()
-            release_pages(rows_read)
-        return buffer
+        return self._weights.store(const) if is_repacked(const) else super().store(const)
+
+    def _run_once(self, launch: Launch) -> None:
+        with self.lock:
+            pool, nothing = self._thread_pool, self.allocate(0)
+            Recording([BoundLaunch(launch)], lambda _: nothing, self.allocate, pool, self.threads)()
 
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
+        inputs = (x for task in tasks if not isinstance(task, Copy) for x in task.span.inputs)
+        with self.lock:
+            self._weights.store_together(inputs, self)
         launches = [_bind(task, buffers, self.target) for task in tasks]
         # More threads than logical cores could only take turns.
         threads = min(options.threads or self.threads, cores.logical_cores())
