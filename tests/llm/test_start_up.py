@@ -11,14 +11,14 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats.files import map_file
-from ggpy_cpu.ops import copies
+from ggpy_cpu.ops import weights
 from tests.llm import tiny
 from tests.measures import nmse
 
 
 def test_a_bf16_model_runs_without_importing_ml_dtypes(tmp_path):
-    settings, weights = tiny.llama(tied=True)
-    stored = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in weights.items()}
+    settings, tensors = tiny.llama(tied=True)
+    stored = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
     folder = tiny.write_llama_folder(tmp_path, settings, stored)
     script = (
         "import sys; from ggpy import llm; llm.load(sys.argv[1], 'cpu').logits([1]);"
@@ -34,7 +34,7 @@ def resident_bytes(path: Path) -> int:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's account of the pages")
 def test_repacked_weights_leave_their_file_out_of_memory(tmp_path, monkeypatch, tuned_backend):
-    monkeypatch.setattr(copies, "BAND_BYTES", 100_000)
+    monkeypatch.setattr(weights, "BAND_BYTES", 100_000)
     random = np.random.default_rng(0)
     values, x = random.normal(size=(4099, 256)), random.normal(size=(1, 256))
     path = tmp_path / "weights"
@@ -44,3 +44,20 @@ def test_repacked_weights_leave_their_file_out_of_memory(tmp_path, monkeypatch, 
     plan = gg.compile(gg.mul_mat(weight, gg.input("x", x.shape)), tuned_backend)
     assert nmse(plan(x=x), x @ values.T) < 1e-3
     assert resident_bytes(path) < weight.nbytes // 10
+
+
+UNNEEDED = "gguf huggingface_hub jinja2 numba pydantic rich ggpy_cuda ggpy_tools.conformance"
+
+
+def test_a_run_imports_nothing_that_it_does_not_need(tmp_path):
+    folder = tiny.write_llama_folder(tmp_path, *tiny.llama(tied=True))
+    tiny.write_tokenizer(folder)
+    script = (
+        "import atexit, gc, sys; from ggpy_tools.cli import main;"
+        "atexit.register(lambda: print(gc.isenabled(), *sys.modules, file=sys.stderr)); main()"
+    )
+    flags = ["run", "-m", folder, "-b", "numpy", "-p", "a", "-n", "2", "--temp", "0"]
+    ended = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, check=True)
+    collects, *modules = ended.stderr.decode().splitlines()[-1].split()
+    assert collects == "True" and "ggpy.llm" in modules
+    assert not set(modules) & set(UNNEEDED.split())

@@ -1,17 +1,36 @@
 """The `ggpy` command."""
 
 import contextlib
+import functools
+import importlib
 import io
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
-from ggpy_tools.console import terminal
+from ggpy_tools.console import collector, terminal
 from ggpy_tools.console.quoting import for_terminal
 from ggpy_tools.console.signals import exiting_on_signals
 
 if TYPE_CHECKING:
     import typer
+
+Command = Callable[..., None]
+
+COMMANDS = (
+    "run",
+    "batch",
+    "bench",
+    "explain",
+    "perplexity",
+    "convert",
+    "test-ops",
+    "ops",
+    "tune",
+    "devices",
+)
+"""Each is the function of that name in a module of `commands`, which is imported only for it."""
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -19,6 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
     if sys.stdout is None:
         sys.exit("ggpy: stdout is closed")
     terminal.set_encodings()
+    if arguments is None:  # the process is the command's own
+        collector.postpone()
     try:
         with exiting_on_signals():
             _dispatch(arguments)
@@ -32,15 +53,11 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1 if isinstance(error, BrokenPipeError) else _one_line(str(error)))
 
 
-def application() -> "typer.Typer":
+def application(commands: Mapping[str, Command] | None = None) -> "typer.Typer":
     # Imported here, so that Ctrl-C during the imports is quiet too.
     import typer
 
     import ggpy as gg
-    from ggpy_tools.commands import bench, convert, devices, explain, ops, run, testops, tune
-    from ggpy_tools.commands.batch import batch
-    from ggpy_tools.commands.groups import expanded
-    from ggpy_tools.commands.perplexity import perplexity
 
     app = typer.Typer(
         help="Run, time and inspect models, and test ggpy's backends.",
@@ -63,28 +80,55 @@ def application() -> "typer.Typer":
     ) -> None:
         pass
 
-    commands = (
-        run.run,
-        batch,
-        bench.bench,
-        explain.explain,
-        perplexity,
-        convert.convert,
-        testops.test_ops,
-        ops.ops,
-        tune.tune,
-        devices.devices,
-    )
-    for command in commands:
-        app.command()(terminal.guarded(expanded(command)))
+    for name, command in (commands or {name: _command(name) for name in COMMANDS}).items():
+        app.command(name)(command)
     return app
 
 
+def _command(name: str) -> Command:
+    from ggpy_tools.commands.groups import expanded
+
+    module = importlib.import_module(f"ggpy_tools.commands.{name.replace('-', '')}")
+    return terminal.guarded(expanded(getattr(module, name.replace("-", "_"))))
+
+
+def _run_plainly(command: Command, words: list[str]) -> Command:
+    """Exits if the flags are plain and right. Otherwise returns what Typer is to call."""
+    from typer import BadParameter
+
+    from ggpy_tools.commands import plain_flags
+
+    if (flags := plain_flags.read(command, words)) is None:
+        return command
+    try:
+        command(**flags)
+    except BadParameter as error:
+        mistake = error
+    else:
+        sys.exit(0)
+
+    @functools.wraps(command)
+    def refuse(**flags: Any) -> None:
+        raise mistake
+
+    return refuse
+
+
 def _dispatch(arguments: list[str] | None) -> None:
+    words = sys.argv[1:] if arguments is None else arguments
+    name = words[0] if words else ""
+    if name == "run" and arguments is None:
+        # Or the threads of NumPy's BLAS spin on every core for the first tenth of a second.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     import ggpy as gg
 
     try:
-        application()(arguments, prog_name="ggpy")
+        commands = {x: _command(x) for x in ([name] if name in COMMANDS else COMMANDS)}
+        if name == "run":  # it resumes collection itself, at its first token
+            commands[name] = _run_plainly(commands[name], words[1:])
+        else:
+            collector.resume()
+        application(commands)(arguments, prog_name="ggpy")
     except gg.Error as error:
         sys.exit(_one_line(f"{type(error).__name__}: {error}"))
     except MemoryError as error:

@@ -11,7 +11,7 @@ from typer import Option
 import ggpy as gg
 from ggpy.wording import counted
 from ggpy_tools.commands import options
-from ggpy_tools.console import inputs
+from ggpy_tools.console import collector, inputs
 from ggpy_tools.console.progress import Progress
 
 
@@ -27,6 +27,10 @@ def run(
     context: options.ContextOption = 0,
 ) -> None:
     """Stream text, through the model's chat template if it has one."""
+    from ggpy.llm.tokenizer.chat.process import worker
+
+    if not generation.raw:
+        worker.start()  # on another core, while the model loads
     sampling, variables = generation.sampling(), generation.variables()
     text, system = _read_prompt(prompt, file), generation.system
     with Progress() as progress:
@@ -71,6 +75,7 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
 def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
     for token in tokens:
         times.append(time.perf_counter())
+        collector.resume()
         yield token
 
 

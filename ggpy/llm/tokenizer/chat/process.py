@@ -36,7 +36,12 @@ class Worker:
         is_late = time.monotonic() - start >= seconds
         return {"error": f"it did not end in {seconds} s" if is_late else "its process died"}
 
-    def _exchange(self, request: bytes) -> bytes:
+    def start(self) -> None:
+        """Start it ahead of its first use, without waiting. `ask` reports any failure."""
+        with self._lock, contextlib.suppress(OSError):
+            self._running()
+
+    def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self.close()
             script = Path(__file__).with_name("worker.py")
@@ -46,11 +51,15 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
             )
-        assert self._process.stdin
-        assert self._process.stdout
-        self._process.stdin.write(request)
-        self._process.stdin.flush()
-        reply = self._process.stdout.readline()
+        return self._process
+
+    def _exchange(self, request: bytes) -> bytes:
+        process = self._running()
+        assert process.stdin
+        assert process.stdout
+        process.stdin.write(request)
+        process.stdin.flush()
+        reply = process.stdout.readline()
         return reply if reply.endswith(b"\n") else b""
 
     def close(self) -> None:

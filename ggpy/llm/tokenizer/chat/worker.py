@@ -6,9 +6,10 @@ Only a process can be stopped in the middle of either. It imports nothing of ggp
 
 import contextlib
 import faulthandler
+import gc
+import importlib.util
 import json
 import os
-import runpy
 import signal
 import sys
 from collections.abc import Callable
@@ -24,7 +25,7 @@ def serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
-    render = runpy.run_path(os.path.join(os.path.dirname(__file__), "jinja.py"))["render"]
+    render = _load_render()
 
     for line in sys.stdin.buffer:
         arguments, seconds = json.loads(line)
@@ -33,6 +34,18 @@ def serve() -> None:
         reply = _reply(render, arguments)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(reply), flush=True)
+
+
+def _load_render() -> Callable[..., dict[str, Any]]:
+    path = os.path.join(os.path.dirname(__file__), "jinja.py")
+    spec = importlib.util.spec_from_file_location("ggpy_jinja", path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    gc.disable()  # imports leave no garbage
+    spec.loader.exec_module(module)
+    gc.freeze()
+    gc.enable()
+    return module.render
 
 
 def _reply(render: Callable[..., dict[str, Any]], arguments: list[Any]) -> dict[str, Any]:
