@@ -2,17 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import ggpy as gg
 from ggpy.codegen.ir.lower import lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.fusion.registry import Condition, Thresholds
 from ggpy.graph.ops.attention import EXTENDED
-from ggpy_cpu.kernels.chunks import chunked
-from ggpy_cpu.kernels.recurrence import recurrent
 from ggpy_cpu.ops import attention, matmul, recurrence, rows, scans
-from ggpy_cpu.runtime.compiler import Generator
 from ggpy_cpu.runtime.launch import Launcher
 from ggpy_patterns.compiled import registry_of
 
@@ -28,23 +24,25 @@ def _template(
     return replace(_kernel(launcher, thresholds), when=(lowers_to(form), *when), general=True)
 
 
-def _form(name: str, generator: Generator, cost: Callable[[gg.Span], float]) -> gg.Kernel:
-    launcher, when = partial(recurrence.launch, generator), recurrence.plain_inner_matmuls
+def _form(name: str, launcher: Launcher, cost: Callable[[gg.Span], float]) -> gg.Kernel:
+    when = recurrence.plain_inner_matmuls
     kernel = _template(launcher, recurrence.THRESHOLDS, Form.RECURRENCE, when)
-    return replace(kernel, cost=cost, form=name)
+    return replace(kernel, cost=cost, form=name, ragged=True)
 
 
 row_kernel = _template(rows.launch, rows.THRESHOLDS, Form.ROWS)
 matmul_kernel = _template(
     matmul.launch, matmul.THRESHOLDS, Form.MATMUL, matmul.whole_quantised_rows
 )
-recurrence_kernel = _form("recurrent", recurrent, recurrence.recurrent_seconds)
-chunked_kernel = _form("chunked", chunked, recurrence.chunked_seconds)
+recurrence_kernel = _form("recurrent", recurrence.launch_recurrent, recurrence.recurrent_seconds)
+chunked_kernel = _form("chunked", recurrence.launch_chunked, recurrence.chunked_seconds)
 
 registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
 registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch, attention.THRESHOLDS))
-registry.runs(gg.ssm_scan, kernel=_kernel(scans.launch_ssm_scan))
-registry.runs(gg.rwkv_wkv4, kernel=_kernel(scans.launch_wkv4, scans.WKV4_THRESHOLDS))
+registry.runs(gg.ssm_scan, kernel=replace(_kernel(scans.launch_ssm_scan), ragged=True))
+registry.runs(
+    gg.rwkv_wkv4, kernel=replace(_kernel(scans.launch_wkv4, scans.WKV4_THRESHOLDS), ragged=True)
+)
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
 registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri, scans.SOLVE_THRESHOLDS))
 registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort))

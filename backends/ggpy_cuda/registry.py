@@ -22,6 +22,7 @@ recurrence_kernel = general(
     conditions.RECURRENCE_PROGRAM,
     cost=chunks.recurrent_seconds,
     form="recurrent",
+    ragged=True,
     thresholds=recurrence.THRESHOLDS,
 )
 chunked_kernel = general(
@@ -29,14 +30,15 @@ chunked_kernel = general(
     conditions.CHUNKED_PROGRAM,
     cost=chunks.chunked_seconds,
     form="chunked",
+    ragged=True,
     thresholds=chunks.THRESHOLDS,
 )
 routing_kernel = general(
     routing.routing_launches, (routing.routing_fits,), thresholds=routing.THRESHOLDS
 )
 attention_kernel = gpu_kernel(attention.attention_launches, thresholds=attention.THRESHOLDS)
-ssm_scan_kernel = gpu_kernel(scans.ssm_scan_launches, thresholds=scans.SCAN_THRESHOLDS)
-wkv4_kernel = gpu_kernel(scans.wkv4_launches, thresholds=scans.WKV4_THRESHOLDS)
+ssm_scan_kernel = gpu_kernel(scans.ssm_scan_launches, thresholds=scans.SCAN_THRESHOLDS, ragged=True)
+wkv4_kernel = gpu_kernel(scans.wkv4_launches, thresholds=scans.WKV4_THRESHOLDS, ragged=True)
 cumsum_kernel = gpu_kernel(scans.cumsum_launches, thresholds=scans.ROW_THRESHOLDS)
 sort_kernel = gpu_kernel(scans.sort_launches, thresholds=scans.SORT_THRESHOLDS)
 solve_tri_kernel = gpu_kernel(scans.solve_tri_launches, thresholds=scans.ROW_THRESHOLDS)

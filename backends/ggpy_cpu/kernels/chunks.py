@@ -19,6 +19,7 @@ from ggpy_cpu.kernels.vector.values import Value
 
 PROBES = 16
 """How many vectors are carried back together: each token's `r`, and then each one's `a`."""
+FEWEST = PROBES // 2
 _PANEL_VECTORS = 2
 _TOGETHER = 4  # so that a sum does not wait for its own last term
 
@@ -27,6 +28,18 @@ Totals = list[list[Variable]]
 
 def chunked(code: Code, slot: Slot) -> None:
     recurrence.kernel_template(code, slot, _advance)
+
+
+def chunked_if_long(code: Code, slot: Slot) -> None:
+    """For lengths that are known only at run time. A few tokens are not worth a chunk."""
+
+    def advance(code: Code, block: recurrence.Tokens) -> None:
+        with code.when(block.valid < FEWEST):
+            recurrence.token_by_token(code, block)
+        with code.when(block.valid >= FEWEST):
+            _advance(code, block)
+
+    recurrence.kernel_template(code, slot, advance)
 
 
 def _advance(code: Code, block: recurrence.Tokens) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ggpy.codegen.ir.program import PERIOD, Recur
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels import gemm
+from ggpy_cpu.kernels.ragged import Item
 from ggpy_cpu.kernels.row_program import Row, Slot
 from ggpy_cpu.kernels.vector import shuffles
 from ggpy_cpu.kernels.vector.code import Code, Pointer, Variable
@@ -22,7 +23,7 @@ _TOGETHER = 4  # rows or vectors of the state that are updated side by side
 
 
 def recurrent(code: Code, slot: Slot) -> None:
-    kernel_template(code, slot, _advance)
+    kernel_template(code, slot, token_by_token)
 
 
 def kernel_template(code: Code, slot: Slot, advance: Callable[[Code, "Tokens"], None]) -> None:
@@ -30,19 +31,23 @@ def kernel_template(code: Code, slot: Slot, advance: Callable[[Code, "Tokens"], 
     items, program = code.items(), slot.program
     (recur,) = program.find("recur")
     rule, (start, length, *vectors) = program.values[recur].data, program.values[recur].args
-    size, tokens = program.width, code.field(f"size{PERIOD}")
+    size, period = program.width, code.field(f"size{PERIOD}")
 
     def row(first: Value, token: Value, known: dict[int, Lines]) -> Row:
         given = {at: lines.at(token) for at, lines in known.items()}
         return Row(code, slot, first + token * rule.heads, given)
 
-    for item in code.loop(*items):
-        sequence, head = divmod(item, rule.heads)
-        first_row = sequence * tokens * rule.heads + head
-        leading = Row(code, slot, first_row)
+    for number in code.loop(*items):
+        if ragged := rule.offsets is not None:
+            offsets = code.buffer(f"buffer{rule.offsets}", "i32")
+            item = Item.ragged(number, code.field(f"size{rule.sequences}"), offsets, period)
+        else:
+            item = Item.padded(number, rule.heads, period)
+        first_row = item.start * rule.heads + item.part
+        leading = Row(code, slot, item.sequence * rule.heads + item.part if ragged else first_row)
         state = code.buffer(f"buffer{rule.state}", "f32").at(leading.index(start))
-        live = leading.index(length)
-        for first, count in code.blocks(tokens, BLOCK_TOKENS):
+        live = item.tokens if ragged else leading.index(length)
+        for first, count in code.blocks(item.tokens, BLOCK_TOKENS):
             block = first_row + first * rule.heads
             known = _inner_matmuls(code, slot, block, count, rule.heads)
             inputs = {at: Lines.fresh(code, size) for at in vectors}
@@ -89,7 +94,7 @@ class Tokens(NamedTuple):
     valid: Value  # how many lie within the sequence's length
 
 
-def _advance(code: Code, tokens: Tokens) -> None:
+def token_by_token(code: Code, tokens: Tokens) -> None:
     """Values do not depend on each other, so a band of them goes through all the tokens in turn."""
     rule, size, state, vectors, out, valid = tokens
     unit = _TOGETHER * (code.lanes if rule.key_major else 1)

@@ -1,9 +1,13 @@
 """Kernels for the ops in which each result depends on the one before."""
 
+from collections.abc import Iterator
+
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
+from ggpy.rounding import ceil_div
+from ggpy_cpu.kernels.ragged import Item
 from ggpy_cpu.kernels.row_program import columns_between
 from ggpy_cpu.kernels.vector import functions, shuffles
-from ggpy_cpu.kernels.vector.code import Code, Pointer, Variable
+from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
 SOLVED_TOGETHER = 64
@@ -19,14 +23,26 @@ def cumsum(code: Code) -> None:
             code.buffer("out", "f32").at(at).store(total.value.to("float"))
 
 
-def solve_tri(code: Code, width: int) -> None:
-    for item in code.loop(*code.items()):
-        matrix, part = divmod(item, -(-width // SOLVED_TOGETHER))
+def solve_tri(code: Code, fixed_width: int | None) -> None:
+    """Without a fixed width, the columns past the last whole vector are solved one by one."""
+
+    def columns(start: Value) -> Iterator[tuple[Value, int]]:
+        if fixed_width:
+            yield from columns_between(code, fixed_width, start, start + SOLVED_TOGETHER)()
+        else:
+            stop = (start + SOLVED_TOGETHER).at_most(width)
+            whole = stop - stop % code.lanes
+            yield from ((column, code.lanes) for column in code.loop(start, whole, code.lanes))
+            yield from ((column, 1) for column in code.loop(whole, stop))
+
+    items, width = code.items(), fixed_width or code.field("width")
+    for item in code.loop(*items):
+        matrix, part = divmod(item, (width + SOLVED_TOGETHER - 1) // SOLVED_TOGETHER)
         size, start = code.field("size"), part * SOLVED_TOGETHER
         b, x = (code.buffer(name, "f32").at(matrix * size * width) for name in "bx")
         for row in code.loop(0, size):
             a = code.buffer("a", "f32").at((matrix * size + row) * size)
-            for column, lanes in columns_between(code, width, start, start + SOLVED_TOGETHER)():
+            for column, lanes in columns(start):
                 rest = Variable(b.at(row * width + column).load(lanes))
                 for known in code.loop(0, row):
                     solved = x.at(known * width + column).load(lanes)
@@ -41,23 +57,33 @@ def _softplus(x: Value) -> Value:
     return x.at_least(0.0) + logarithm
 
 
-def _slot_and_length(code: Code, sequence: Value, indices: list[str]) -> tuple[Value, Value]:
-    found = {name: code.buffer(name, "i32").at(sequence).load().to("i64") for name in indices}
-    slot = found.get("slots", sequence).at_least(0).at_most(code.field("pool") - 1)
-    return slot, found.get("lengths", code.field("tokens"))
+def _item(code: Code, number: Value, parts: Index, given: list[str]) -> tuple[Item, Value, Value]:
+    """An item, with its sequence's slot and real length."""
+    tokens = code.field("tokens")
+    if "offsets" in given:
+        item = Item.ragged(number, code.field("sequences"), code.buffer("offsets", "i32"), tokens)
+    else:
+        item = Item.padded(number, parts, tokens)
+
+    def read(name: str, default: Value) -> Value:
+        if name not in given:
+            return default
+        return code.buffer(name, "i32").at(item.sequence).load().to("i64")
+
+    slot = read("slots", item.sequence).at_least(0).at_most(code.field("pool") - 1)
+    return item, slot, read("lengths", item.tokens)
 
 
 def ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
     """An item is one head of one sequence. Each head has `rates` values of A: one, or `width`."""
     items, decays = code.items(), code.scratch(width)
-    tokens, heads, size, groups = map(code.field, ("tokens", "heads", "size", "groups"))
-    for item in code.loop(*items):
-        sequence, head = divmod(item, heads)
-        slot, length = _slot_and_length(code, sequence, indices)
+    heads, size, groups = map(code.field, ("heads", "size", "groups"))
+    for number in code.loop(*items):
+        (_, head, start, tokens), slot, length = _item(code, number, heads, indices)
         state = code.buffer("state", "f32").at((slot * heads + head) * size * width)
         rate = code.buffer("A", "f32").at(head * rates)
         for token in code.loop(0, tokens):
-            position, live = sequence * tokens + token, token < length
+            position, live = start + token, token < length
             x, out = (
                 code.buffer(n, "f32").at((position * heads + head) * size) for n in ("x", "out")
             )
@@ -80,13 +106,13 @@ def ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
 
 def wkv4(code: Code, width: int, indices: list[str]) -> None:
     """An item is some channels of one sequence, through all its tokens."""
-    for item in code.loop(*code.items()):
-        (sequence, part), tokens = divmod(item, -(-width // WKV4_CHANNELS)), code.field("tokens")
-        slot, length = _slot_and_length(code, sequence, indices)
+    parts = ceil_div(width, WKV4_CHANNELS)
+    for number in code.loop(*code.items()):
+        (_, part, start, tokens), slot, length = _item(code, number, parts, indices)
         state = code.buffer("state", "f32").at(slot * 3 * width)
         columns = columns_between(code, width, part * WKV4_CHANNELS, (part + 1) * WKV4_CHANNELS)
         for token in code.loop(0, tokens):
-            row, live = (sequence * tokens + token) * width, token < length
+            row, live = (start + token) * width, token < length
             for column, lanes in columns():
                 out = code.buffer("out", "f32").at(row + column)
                 out.store(code.zeros(lanes))

@@ -4,20 +4,22 @@ import math
 
 from ggpy import Span
 from ggpy.codegen.ir.lower import lower
-from ggpy.codegen.ir.program import PERIOD, ROWS
+from ggpy.codegen.ir.program import ROWS
+from ggpy.codegen.ir.recurrence import count_sequences
+from ggpy.graph.dims import is_fixed
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.recurrence import rule_of
 from ggpy_cpu.kernels import gemm_f32
-from ggpy_cpu.kernels.chunks import PROBES
-from ggpy_cpu.kernels.recurrence import BAND_FLOATS, BLOCK_TOKENS
+from ggpy_cpu.kernels.chunks import FEWEST, PROBES, chunked, chunked_if_long
+from ggpy_cpu.kernels.recurrence import BAND_FLOATS, BLOCK_TOKENS, recurrent
 from ggpy_cpu.kernels.row_program import Slot
 from ggpy_cpu.ops.rows import program_fields
 from ggpy_cpu.runtime.compiler import Generator, native, routine_address
 from ggpy_cpu.runtime.launch import Call, Launch
 from ggpy_cpu.target import Target
 
-THRESHOLDS = {"tokens": [PROBES // 2, PROBES, BLOCK_TOKENS], "size": [math.isqrt(BAND_FLOATS)]}
+THRESHOLDS = {"tokens": [FEWEST, PROBES, BLOCK_TOKENS], "size": [math.isqrt(BAND_FLOATS)]}
 
 
 def plain_inner_matmuls(span: Span) -> str | None:
@@ -30,7 +32,17 @@ def plain_inner_matmuls(span: Span) -> str | None:
     return None
 
 
-def launch(generator: Generator, span: Span, target: Target) -> Launch:
+def launch_recurrent(span: Span, target: Target) -> Launch:
+    return _launch(recurrent, span, target)
+
+
+def launch_chunked(span: Span, target: Target) -> Launch:
+    (node,) = span.nodes_of(Kind.RECURRENCE)
+    varies = "offsets" in node.operands or not is_fixed(node.shape[1])
+    return _launch(chunked_if_long if varies else chunked, span, target)
+
+
+def _launch(generator: Generator, span: Span, target: Target) -> Launch:
     lowered = lower(span)
     (part,), sizes = lowered.program.parts, lowered.sizes
     slot, fields = Slot.of(lowered.program, part), dict(program_fields(lowered, target))
@@ -38,8 +50,9 @@ def launch(generator: Generator, span: Span, target: Target) -> Launch:
         dtype = slot.dtypes[dot.weights.buffer]
         fields[f"routine{at}"] = routine_address(target, gemm_f32.plain_gemm, dtype)
     work = sizes[ROWS] * part.width * (5 * part.width + sum(x.k for x in slot.dots.values()))
-    call = Call(native(target, generator, slot), fields, sizes[ROWS] // sizes[PERIOD], work)
-    return Launch([[call]])
+    rule = part.values[part.find("recur")[0]].data
+    items = count_sequences(rule, sizes) * rule.heads
+    return Launch([[Call(native(target, generator, slot), fields, items, work)]])
 
 
 def recurrent_seconds(span: Span) -> float:

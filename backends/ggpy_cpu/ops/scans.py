@@ -1,6 +1,12 @@
 """Launches sorts, scans and triangular solves, which need no span program."""
 
+import math
+import operator
+
 from ggpy import Span, Tensor
+from ggpy.graph.dims import is_fixed, upper
+from ggpy.graph.ops.ragged import sequences_of
+from ggpy.rounding import ceil_div
 from ggpy_cpu.kernels.scans import SOLVED_TOGETHER, WKV4_CHANNELS, cumsum, solve_tri, ssm_scan, wkv4
 from ggpy_cpu.kernels.sorting import heap_sort
 from ggpy_cpu.runtime.compiler import native
@@ -14,35 +20,38 @@ WKV4_THRESHOLDS = {"width": [WKV4_CHANNELS]}
 def launch_cumsum(span: Span, target: Target) -> Launch:
     node, width = span.node, span.node.shape[-1]
     fields: Fields = {"x": node.inputs[0].base, "out": node, "width": width}
-    return Launch([[Call(native(target, cumsum), fields, node.size // width, 16 * node.size)]])
+    return Launch(
+        [[Call(native(target, cumsum), fields, math.prod(node.shape[:-1]), 16 * node.size)]]
+    )
 
 
 def launch_solve_tri(span: Span, target: Target) -> Launch:
     node, (a, b), (size, width) = span.node, span.node.inputs, span.node.shape[-2:]
-    fields: Fields = {"a": a.base, "b": b.base, "x": node, "size": size}
-    items = node.size // (size * width) * -(-width // SOLVED_TOGETHER)
-    return Launch([[Call(native(target, solve_tri, width), fields, items, node.size * size)]])
+    fields: Fields = {"a": a.base, "b": b.base, "x": node, "size": size, "width": width}
+    items = math.prod(node.shape[:-2]) * ceil_div(width, SOLVED_TOGETHER)
+    kernel = native(target, solve_tri, width if is_fixed(width) else None)
+    return Launch([[Call(kernel, fields, items, node.size * size)]])
 
 
 def _with_a_state(span: Span) -> tuple[Fields, list[str]]:
-    """The fields of a scan, and which of its slots and lengths were given."""
+    """The fields of a scan, and which of its slots, lengths and offsets were given."""
     (node, new_state), operands = span.nodes, span.node.operands
     buffers = {name: x.base for name, x in operands.items()} | {"out": node, "state": new_state}
-    fields: Fields = {**buffers, "tokens": node.shape[1], "pool": new_state.shape[0]}
-    return fields, [name for name in ("slots", "lengths") if name in operands]
+    sizes = {"sequences": sequences_of(node), "tokens": node.shape[1], "pool": new_state.shape[0]}
+    return {**buffers, **sizes}, [x for x in ("slots", "lengths", "offsets") if x in operands]
 
 
 def launch_ssm_scan(span: Span, target: Target) -> Launch:
     node, (fields, indices) = span.node, _with_a_state(span)
-    (sequences, _, heads, size), (groups, width) = node.shape, node.operands["B"].shape[2:]
+    (heads, size), (groups, width) = node.shape[2:], node.operands["B"].shape[2:]
     fields = {**fields, "heads": heads, "size": size, "groups": groups}
-    kernel = native(target, ssm_scan, width, node.operands["A"].shape[1], indices)
-    return Launch([[Call(kernel, fields, sequences * heads, 4 * node.size * width)]])
+    kernel = native(target, ssm_scan, operator.index(width), node.operands["A"].shape[1], indices)
+    return Launch([[Call(kernel, fields, sequences_of(node) * heads, 4 * node.size * width)]])
 
 
 def launch_wkv4(span: Span, target: Target) -> Launch:
-    (sequences, _, width), (fields, indices) = span.node.shape, _with_a_state(span)
-    items, work = sequences * -(-width // WKV4_CHANNELS), 64 * span.node.size
+    width, (fields, indices) = operator.index(span.node.shape[2]), _with_a_state(span)
+    items, work = sequences_of(span.node) * ceil_div(width, WKV4_CHANNELS), 64 * span.node.size
     return Launch([[Call(native(target, wkv4, width, indices), fields, items, work)]])
 
 
@@ -51,7 +60,7 @@ def launch_sort(span: Span, target: Target) -> Launch:
     buffers: Fields = {"x": x.base, "out": node, "heaps": Workspace(0)}
     descending = node.params.get("descending", True)
     call = sort_call(target, x, x.shape[-1], node.shape[-1], descending, buffers)
-    return Launch([[call]], workspace_bytes=8 * node.size)
+    return Launch([[call]], workspace_bytes=8 * upper(node.size))
 
 
 def sort_call(
@@ -60,4 +69,4 @@ def sort_call(
     """`buffers` are "x", "out" for `count` i32 a row, and "heaps" with twice that room."""
     kernel = native(target, heap_sort, x.dtype, descending)
     fields = {**buffers, "width": width, "count": count}
-    return Call(kernel, fields, x.size // width, 32 * x.size * count.bit_length())
+    return Call(kernel, fields, x.size // width, 32 * x.size * upper(count).bit_length())

@@ -143,6 +143,7 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
     typedef typename R::Operand Operand;
 
     int first_value;  // of all the warps
+    int earlier;  // the chunks of other sequences that have gone through the ring
     Block state[BLOCKS];
 
     static DEVICE int value_warp() { return threadIdx.x / 64; }
@@ -168,21 +169,23 @@ template <class R, int VALUE_WARPS, int STAGES, template <int, int> class Copies
 
     DEVICE void fetch(const float* records, int chunk, int chunks) const {
         const float* const record = records + (int64)chunk * R::FLOATS;
-        Ring::template fill<R::VALUES>(chunk, chunk < chunks, record, record + R::VALUES + first_value * SIDE);
+        Ring::template fill<R::VALUES>(earlier + chunk, chunk < chunks, record, record + R::VALUES + first_value * SIDE);
     }
 
+    static DEVICE void prepare() { Ring::prepare(); }
+
     DEVICE void process(float* memory, float* records, int chunks) {
-        Ring::prepare();
         EACH(chunk, Ring::AHEAD) fetch(records, chunk, chunks);
         exchange<false>(memory);
         for (int chunk = 0; chunk < chunks; ++chunk) {
-            Ring::await(chunk);
-            advance(chunk, records + (int64)chunk * R::FLOATS + R::VALUES + first_value * SIDE);
+            Ring::await(earlier + chunk);
+            advance(earlier + chunk, records + (int64)chunk * R::FLOATS + R::VALUES + first_value * SIDE);
             // The barrier in `advance` showed that all threads are done with the previous chunk.
             if constexpr (STAGES == 1) __syncthreads();
             fetch(records, chunk + Ring::AHEAD, chunks);
         }
         exchange<true>(memory);
+        earlier += chunks;
     }
 
     // A later value has the weight 0 in an earlier token's output, but 0 * NaN is NaN. So a value that is not

@@ -3,11 +3,18 @@
 // there is no loop. The state and the matmuls' weights are prefetched before the PDL wait.
 typedef Head<$size, $delta, $key_major, $lagged> Rule;
 constexpr int HEADS = $heads, TILE = $tile;
+#if $ragged
+pdl_wait();
+const index tokens = token_count($offsets, blockIdx.x / HEADS, period), row = blockIdx.x;
+if (tokens == 0 || ($only_short && tokens >= $fewest)) return;
+const index first_row = first_token($offsets, blockIdx.x / HEADS, period) * HEADS + blockIdx.x % HEADS;
+#else
 const index tokens = $tokens, first_row = (index)blockIdx.x / HEADS * tokens * HEADS + blockIdx.x % HEADS;
+const index row = first_row;
+#endif
 const int thread_group = threadIdx.x / $lanes, lane = threadIdx.x % $lanes;
 Rule::Token* const tile = $space;
 Rule::Token& own = tile[thread_group % TILE];
-const index row = first_row;
 Rule head;
 $matmuls
 $early

@@ -11,6 +11,6 @@ for (index at = threadIdx.x; at < padded; at += THREADS) {
 }
 sort_keys(keys, padded);
 for (index at = threadIdx.x; at < kept; at += THREADS) {
-    if (parts == 1) out[row * kept + at] = (word)keys[at];
+    if ($last_round) out[row * kept + at] = (word)keys[at];
     else ((Key*)scratch)[to + blockIdx.x * kept + at] = keys[at];
 }

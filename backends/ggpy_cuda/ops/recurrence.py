@@ -8,7 +8,8 @@ from ggpy.codegen.gpu.matmul import Matmul
 from ggpy.codegen.gpu.recurrence import RecurrenceParts
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower
-from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.codegen.ir.program import PERIOD, Program
+from ggpy.codegen.ir.recurrence import count_sequences
 from ggpy.rounding import ceil_div, round_up
 from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, program_launch, render
 from ggpy_cuda.ops.matmul.block_matvecs import BlockMatvecs, matvec_matmuls, prefetch_weights
@@ -27,14 +28,18 @@ THRESHOLDS = {"tokens": [MAX_TOKENS], "size": [16, 64, MAX_RECURRENT_HEAD]}
 
 def recurrence_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered = lower(span)
-    tokens = lowered.sizes[PERIOD]
-    heads = lowered.sizes[ROWS] // tokens
-    return [program_launch(_generated(lowered.program, tokens == 1, gpu), lowered, heads)]
+    parts = RecurrenceParts.of(lowered.program)
+    code = recurrent_code(lowered.program, gpu, lowered.sizes[PERIOD] == 1 and not parts.ragged)
+    heads = count_sequences(parts.rule, lowered.sizes) * parts.rule.heads
+    return [program_launch(code, lowered, heads)]
 
 
 @functools.lru_cache(1024)
-def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
-    part, recur, rule, state, length, named = RecurrenceParts.of(program)
+def recurrent_code(
+    program: Program, gpu: Gpu, single_token: bool = False, only_short: bool = False
+) -> Code:
+    """With `only_short`, it leaves a ragged batch's long sequences to the chunked form."""
+    part, recur, rule, state, length, named = parts = RecurrenceParts.of(program)
     vectors = list(named.values())
     padded = round_up(part.width, 16)
     threads = padded * LANES
@@ -89,17 +94,18 @@ def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
         tokens=1 if single_token else "period",
         state=memory,
         collect=f"head.collect({state_room});" if staged else "",
-        length=head.name(length),
+        only_short=only_short,
         early="\n".join(early),
         ready="\n".join(ready),
         before="\n".join(before),
         after="\n".join(after),
+        **parts.slots(head),
     )
     code = program_kernel(
         "recur_once" if single_token else "recur",
         program,
         source,
-        headers=[header("matvec.cuh"), header("recurrence.cuh")],
+        headers=list(map(header, ["matvec.cuh", "ragged.cuh", "recurrence.cuh"])),
         threads=threads,
         shared_bytes=matvecs.shared_bytes,
         blocks_per_sm=(512 if matvecs.holds else 1024) // threads if lanes > 32 else 1,

@@ -1,10 +1,14 @@
 """The kernels of sorts, scans and triangular solves, which need no span program."""
 
 import functools
+import math
+import operator
 
-from ggpy import Span
+from ggpy import Span, Tensor
 from ggpy.codegen.gpu import arguments
 from ggpy.codegen.gpu.conditions import WIDEST_STATE
+from ggpy.codegen.gpu.ranges import by_range
+from ggpy.graph.dims import upper
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.kernels.source import header, named_launch, render
@@ -25,37 +29,43 @@ WKV4_THRESHOLDS = {"width": [WKV4_THREADS]}
 def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
     out, width = span.node, span.node.shape[-1]
     given = {"out": out, "x": out.inputs[0], "width": width}
-    return [named_launch("cumsum", render("cumsum.cu"), given, out.size // width)]
+    return [named_launch("cumsum", render("cumsum.cu"), given, math.prod(out.shape[:-1]))]
 
 
 def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
     """ARGSORT, or TOP_K as the start of a descending order."""
-    (x,) = span.node.inputs
-    rows, width, kept = x.size // x.shape[-1], x.shape[-1], span.node.shape[-1]
+    rounds = functools.partial(_sort_rounds, span.node)
+    return by_range(span.node.inputs[0].shape[-1], SORT_THRESHOLDS["width"], rounds)
+
+
+def _sort_rounds(node: Tensor, most: int) -> list[Launch]:
+    """For rows that are up to `most` wide."""
+    rows, width, kept = math.prod(node.shape[:-1]), node.inputs[0].shape[-1], node.shape[-1]
     rounds: list[Launch] = []
     start = end = 0  # of the last round's winners, in scratch memory
     while True:
-        padded = power_above(width)
-        if kept <= PART // 4:
-            padded = min(padded, PART)
-        parts, in_shared = ceil_div(width, padded), padded <= SHARED_KEYS
-        winners = rows * parts * kept if parts > 1 else 0
+        last = most <= PART or upper(kept) > PART // 4
+        padded = arguments.padded_to_a_power(width, most) if last else PART
+        parts, most_parts = (1, 1) if last else (ceil_div(width, PART), ceil_div(most, PART))
+        in_shared, winners = upper(padded) <= SHARED_KEYS, upper(rows * kept) * most_parts
+        held = end + winners * (not last) if in_shared else upper(rows * padded)
         given = {
-            **arguments.sort(span.node),
+            **arguments.sort(node),
             "width": width,
             "padded": padded,
             "parts": parts,
             "from": start,
             "to": end,
-            "scratch": Scratch(8 * (end + winners if in_shared else rows * padded)),
+            "scratch": Scratch(8 * held),
         }
-        source = render("sort.cu", in_shared=in_shared, first_round=not rounds)
-        threads, shared = THREADS if padded <= 2 * THREADS else 1024, 8 * SHARED_KEYS * in_shared
+        source = render("sort.cu", in_shared=in_shared, first_round=not rounds, last_round=last)
+        threads = THREADS if upper(padded) <= 2 * THREADS else 1024
         sort = functools.partial(named_launch, "sort", source, headers=[header("sort.cuh")])
+        shared = 8 * SHARED_KEYS * in_shared
         rounds.append(sort(given, rows * parts, threads=threads, shared_bytes=shared))
-        if parts == 1:
+        if last:
             return rounds
-        width, start, end = parts * kept, end, end + winners
+        width, most, start, end = parts * kept, most_parts * upper(kept), end, end + winners
 
 
 def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
@@ -65,18 +75,16 @@ def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
 
 
 def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    out, state = span.outputs
-    width, groups = state.shape[-1], out.size // out.shape[1]
+    width = operator.index(span.node.operands["state"].shape[-1])
     lanes = min(power_above(ceil_div(width, 4)), 32)
-    slots = arguments.slot_and_length(span, READ_INDEX)
+    slots = arguments.sequence_slots(span, READ_INDEX)
     source = render("ssm_scan.cu", width=width, lanes=lanes, **slots)
-    blocks = ceil_div(groups * lanes, THREADS)
-    return [named_launch("ssm_scan", source, arguments.ssm_scan(span), blocks)]
+    given, blocks = arguments.ssm_scan(span, THREADS // lanes)
+    return [named_launch("ssm_scan", source, given, blocks, headers=[header("ragged.cuh")])]
 
 
 def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    sequences, _, width = span.node.shape
-    slots = arguments.slot_and_length(span, READ_INDEX)
+    slots = arguments.sequence_slots(span, READ_INDEX)
     source = render("wkv4.cu", empty=f"{EMPTY_MAXIMUM}f", **slots)
-    blocks = ceil_div(sequences * width, WKV4_THREADS)
-    return [named_launch("wkv4", source, arguments.wkv4(span), blocks, threads=WKV4_THREADS)]
+    (given, blocks), headers = arguments.wkv4(span, WKV4_THREADS), [header("ragged.cuh")]
+    return [named_launch("wkv4", source, given, blocks, threads=WKV4_THREADS, headers=headers)]

@@ -2,9 +2,16 @@
 // group runs each token's row programs, and between them the whole block advances the state. With one token
 // there is no loop, and the matmuls' weights load together with the state.
 const int HEADS = $heads, TILE = $tile;
+#if $ragged
+const index tokens = token_count($offsets, block / HEADS, period), row = block;
+if (tokens == 0 || ($only_short && tokens >= $fewest)) return;
+const index first_row = first_token($offsets, block / HEADS, period) * HEADS + block % HEADS;
+#else
 const index tokens = $tokens, first_row = index(block / HEADS) * tokens * HEADS + block % HEADS;
+const index row = first_row;
+#endif
 const int thread_group = thread / $group, lane = thread % $group, own = thread_group % TILE * TOKEN;
-const index row = first_row, first_column = 0;
+const index first_column = 0;
 $starts
 vec4 state[VECS];
 load_state(state, $state);

@@ -1,8 +1,9 @@
 // The selective scan. LANES threads hold one row of one head's state, and walk its tokens.
 const int WIDTH = $width, LANES = $lanes, OWN = CEIL_DIV(WIDTH, LANES);
-const index thread_group = index(block) * (THREADS / LANES) + thread / LANES, thread_groups = sequences * heads * size;
-const index own = min(thread_group, thread_groups - 1), channel = own % size, head = own / size % heads, sequence = own / size / heads;
-const index slot = clamp(index($slot), index(0), pool - 1), tokens_seen = $length;
+const index thread_group = index(block) * (THREADS / LANES) + thread / LANES, own = min(thread_group % pitch, heads * size - 1);
+const bool live = thread_group < sequences * pitch && thread_group % pitch < heads * size;
+const index channel = own % size, head = own / size, sequence = min(thread_group / pitch, sequences - 1);
+const index slot = clamp(index($slot), index(0), pool - 1), start = $start, count = $count, tokens_seen = $length;
 const index memory = ((slot * heads + head) * size + channel) * WIDTH;
 const int lane = thread % LANES;
 float row[OWN], rates[OWN];
@@ -11,8 +12,8 @@ EACH(i, OWN) {
     row[i] = read_again(state, memory + at);
     rates[i] = read_f32(A, decays == 1 ? head : head * WIDTH + at);
 }
-for (index token = 0; token < tokens; ++token) {
-    const index moment = sequence * tokens + token, place = (moment * heads + head) * size + channel;
+for (index token = 0; token < count; ++token) {
+    const index moment = start + token, place = (moment * heads + head) * size + channel;
     const index line = (moment * groups + head / (heads / groups)) * WIDTH + lane;
     const float duration = softplus(read_f32(dt, moment * heads + head)), given = duration * read_f32(x, place);
     float sum = 0;
@@ -21,7 +22,7 @@ for (index token = 0; token < tokens; ++token) {
         sum += row[i] * read_f32(C, line + i * LANES);
     }
     sum = $total;
-    if (thread_group < thread_groups && lane == 0) write_f32(result, place, sum);
+    if (live && lane == 0) write_f32(result, place, sum);
     if (LANES > SUBGROUP) barrier();
 }
-EACH(i, OWN) if (thread_group < thread_groups && i * LANES + lane < WIDTH) write_f32(state, memory + i * LANES + lane, row[i]);
+EACH(i, OWN) if (live && i * LANES + lane < WIDTH) write_f32(state, memory + i * LANES + lane, row[i]);

@@ -1,16 +1,17 @@
 // RWKV-4's average, a thread for each channel of each sequence. A token loads while the last is used.
 const index own = index(block) * THREADS + thread, channel = own % width, sequence = own / width;
 if (sequence >= sequences) return;
-const index memory = clamp(index($slot), index(0), pool - 1) * 3 * width + channel, tokens_seen = $length;
-const index start = sequence * tokens * width + channel;
+const index memory = clamp(index($slot), index(0), pool - 1) * 3 * width + channel, count = $count, tokens_seen = $length;
+if (count == 0) return;
+const index start = $start * width + channel;
 const float bonus = read_f32(tf, channel), decay = read_f32(td, channel);
 vec2 sums = vec2(read_again(state, memory), read_again(state, memory + width));  // of values and of weights
 float peak = read_again(state, memory + 2 * width);
 vec2 coming = vec2(read_f32(k, start), read_f32(v, start));
-for (index token = 0; token < tokens; ++token) {
+for (index token = 0; token < count; ++token) {
     const float key = coming.x;
     const vec2 given = vec2(coming.y, 1);
-    const index next = start + min(token + 1, tokens - 1) * width;
+    const index next = start + min(token + 1, count - 1) * width;
     coming = vec2(read_f32(k, next), read_f32(v, next));
     float average = 0;
     if (token < tokens_seen) {

@@ -7,11 +7,20 @@ import functools
 
 from ggpy import Span
 from ggpy.codegen.gpu.conditions import MAX_CHUNKED_HEAD
-from ggpy.codegen.gpu.recurrence import LANES, VEC, ChunkedKernels, RecurrenceParts, token_group
+from ggpy.codegen.gpu.recurrence import (
+    FEWEST,
+    LANES,
+    VEC,
+    ChunkedKernels,
+    RecurrenceParts,
+    other_states_seconds,
+    token_group,
+)
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import Program
 from ggpy.rounding import ceil_div, power_below, round_up
 from ggpy_vulkan.kernels.source import GlslWriter, Shader, program_launch, render
+from ggpy_vulkan.ops.recurrence import recurrent_code
 from ggpy_vulkan.runtime.launch import Code, Field, Gpu, Launch
 
 CHUNKS = (16, 8, 4)
@@ -26,13 +35,18 @@ def recurrent_seconds(span: Span) -> float:
     """An estimate for an H100: the longer of one head's serial time and all the heads' work."""
     sequences, tokens, heads, size = span.node.shape
     per_token = 2e-7 + 8e-11 * size * size
-    return 4e-6 + tokens * per_token * max(sequences * heads / 200, 1)
+    return (
+        4e-6
+        + other_states_seconds(span.node)
+        + tokens * per_token * max(sequences * heads / 200, 1)
+    )
 
 
 def chunked_seconds(span: Span) -> float:
     sequences, tokens, heads, size = span.node.shape
     rows = sequences * heads * max(size, VEC * LANES)  # a smaller head is padded
-    return 16e-6 + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 6e-12 * rows * size) + 7e-10 * rows)
+    fixed = 16e-6 + other_states_seconds(span.node)
+    return fixed + ceil_div(tokens, CHUNKS[0]) * (max(1.5e-6, 6e-12 * rows * size) + 7e-10 * rows)
 
 
 def chunked_launches(span: Span, gpu: Gpu) -> list[Launch]:
@@ -44,7 +58,7 @@ def chunked_launches(span: Span, gpu: Gpu) -> list[Launch]:
 class _Kernels(ChunkedKernels):
     def __init__(self, program: Program, gpu: Gpu) -> None:
         self._program, self._gpu = program, gpu
-        chunked = self._chunked = RecurrenceParts.of(program)
+        chunked = self.parts = RecurrenceParts.of(program)
         padded = self._padded = round_up(chunked.part.width, max(VEC * LANES, gpu.subgroup))
         vectors = 2 + chunked.rule.delta + chunked.rewrites - chunked.one_decay
         self._token_floats = vectors * padded + 1
@@ -55,8 +69,11 @@ class _Kernels(ChunkedKernels):
         self.blocks_per_head = ceil_div(chunked.part.width, PASS_ROWS)
         self.codes = self._before(), self._state_pass(), self._after()
 
+    def recurrent(self) -> Code:
+        return recurrent_code(self._program, self._gpu, only_short=self.parts.ragged)
+
     def _writer(self, threads: int, shared_floats: int) -> GlslWriter:
-        gpu, chunked = self._gpu, self._chunked
+        gpu, chunked = self._gpu, self.parts
         shader = Shader(gpu, round_up(threads, gpu.subgroup))
         shader.take(shared_floats)
         shader.fields.append(Field("scratch", "address"))
@@ -70,11 +87,15 @@ class _Kernels(ChunkedKernels):
             unrolling="dont_unroll" if gpu.software else "unroll",
             **chunked.rule._asdict(),
         )
-        shader.headers.append(header)
+        shader.headers += [
+            header,
+            render("ragged.comp"),
+            render("ragged_chunks.comp", fewest=FEWEST),
+        ]
         return GlslWriter(shader, self._program, chunked.part, token_group(self._padded))
 
     def _before(self) -> Code:
-        chunked = self._chunked
+        chunked = self.parts
         writer = self._writer(self.chunk * LANES, self.chunk * self._token_floats)
         ready = writer.compute([chunked.length])
         dots = [f"by_{name}.{kind}" for name in "kb"[: 1 + chunked.rewrites] for kind in "xy"]
@@ -83,7 +104,7 @@ class _Kernels(ChunkedKernels):
         return self._rows("chunk_before", writer, ready, body)
 
     def _after(self) -> Code:
-        chunked, writer = self._chunked, self._writer(self.chunk * LANES, 0)
+        chunked, writer = self.parts, self._writer(self.chunk * LANES, 0)
         ready = writer.compute([chunked.length])
         found = f"read_quad_f32(record, VALUES + own_token * PADDED + {writer.start})"
         body = [
@@ -94,20 +115,21 @@ class _Kernels(ChunkedKernels):
         return self._rows("chunk_after", writer, ready, "\n".join(body))
 
     def _rows(self, name: str, writer: GlslWriter, ready: str, body: str) -> Code:
-        length = writer.name(self._chunked.length)
-        source = render("chunk_rows.comp", ready=ready, length=length, body=body)
+        source = render("chunk_rows.comp", ready=ready, body=body, **self.parts.slots(writer))
         return writer.shader.finish_program(name, self._program, source)
 
     def _state_pass(self) -> Code:
-        chunked = self._chunked
+        chunked = self.parts
         most = self._padded if self._gpu.software else min(PASS_THREADS, self._gpu.max_threads)
         groups = min(power_below(max(most // self._padded, 1)), PASS_ROWS // VEC)
         writer = self._writer(groups * self._padded, PASS_ROWS * (self._padded + 2 * self.chunk))
+        state = f"p{chunked.rule.state} + address({writer.name(chunked.state)}) * 4"
         source = render(
             "chunk_pass.comp",
             own_rows=PASS_ROWS // groups,
+            advance=render("chunk_advance.comp", state=state),
             ready=writer.compute([chunked.state, chunked.length]),
-            state=f"p{chunked.rule.state} + address({writer.name(chunked.state)}) * 4",
-            length=writer.name(chunked.length),
+            most_shares=self.most_shares,
+            **chunked.slots(writer),
         )
         return writer.shader.finish_program("chunk_pass", self._program, source)

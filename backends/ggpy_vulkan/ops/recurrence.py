@@ -8,7 +8,8 @@ from ggpy.codegen.gpu.matmul import matmuls_of
 from ggpy.codegen.gpu.recurrence import RecurrenceParts
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower
-from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.codegen.ir.program import PERIOD, Program
+from ggpy.codegen.ir.recurrence import count_sequences
 from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_vulkan.kernels.source import VEC, GlslWriter, Shader, program_launch, render
 from ggpy_vulkan.ops.matmul.block_matvec import Activations, BlockMatvec, in_memory
@@ -24,9 +25,10 @@ THRESHOLDS = {"tokens": [MAX_TOKENS], "size": [16, 32, MAX_RECURRENT_HEAD]}
 
 def recurrence_launches(span: Span, gpu: Gpu) -> list[Launch]:
     lowered = lower(span)
-    tokens = lowered.sizes[PERIOD]
-    code = _generated(lowered.program, tokens == 1, gpu)
-    return [program_launch(code, lowered, lowered.sizes[ROWS] // tokens)]
+    parts = RecurrenceParts.of(lowered.program)
+    code = recurrent_code(lowered.program, gpu, lowered.sizes[PERIOD] == 1 and not parts.ragged)
+    heads = count_sequences(parts.rule, lowered.sizes) * parts.rule.heads
+    return [program_launch(code, lowered, heads)]
 
 
 def _lanes(size: int, gpu: Gpu) -> int:
@@ -51,8 +53,11 @@ def _token_group(padded: int, single_token: bool, gpu: Gpu) -> ThreadGroup:
 
 
 @functools.lru_cache(1024)
-def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
-    part, recur, rule, state, length, named = RecurrenceParts.of(program)
+def recurrent_code(
+    program: Program, gpu: Gpu, single_token: bool = False, only_short: bool = False
+) -> Code:
+    """With `only_short`, it leaves a ragged batch's long sequences to the chunked form."""
+    part, recur, rule, state, length, named = parts = RecurrenceParts.of(program)
     vectors = list(named.values())
     lanes = _lanes(part.width, gpu)
     padded = round_up(part.width, VEC * lanes)
@@ -98,7 +103,7 @@ def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
     after = [token.supply(recur, f"done + thread_group < tokens_seen ? {out} : 0.0")]
     after.append(token.compute_stores())
     header = render("head.comp", size=part.width, padded=padded, lanes=lanes, **rule._asdict())
-    shader.headers.append(header)
+    shader.headers += [header, render("ragged.comp")]
     source = render(
         "recurrence.comp",
         heads=rule.heads,
@@ -106,9 +111,10 @@ def _generated(program: Program, single_token: bool, gpu: Gpu) -> Code:
         group=group.lanes,
         tokens=1 if single_token else "period",
         state=f"p{rule.state} + address({head.name(state)}) * 4",
-        length=head.name(length),
+        only_short=only_short,
         starts="\n".join(starts),
         before="\n".join(before),
         after="\n".join(after),
+        **parts.slots(head),
     )
     return shader.finish_program("recur_once" if single_token else "recur", program, source)

@@ -1,9 +1,14 @@
 """The kernels of sorts, scans and triangular solves, which need no span program."""
 
+import math
+import operator
+
 from ggpy import Span
 from ggpy.codegen.gpu import arguments
 from ggpy.codegen.gpu.conditions import WIDEST_STATE
+from ggpy.codegen.gpu.ranges import by_range
 from ggpy.codegen.gpu.templates import float_literal
+from ggpy.graph.dims import upper
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
 from ggpy.rounding import ceil_div, power_above, power_below
 from ggpy_vulkan.kernels.source import Shader, render
@@ -26,19 +31,21 @@ def cumsum_launches(span: Span, gpu: Gpu) -> list[Launch]:
     given: arguments.Arguments = {"out": out, "x": out.inputs[0], "width": width}
     shader = Shader(gpu)
     shader.take(2 * shader.threads)
-    return [shader.launch("cumsum", render("cumsum.comp"), given, out.size // width)]
+    return [shader.launch("cumsum", render("cumsum.comp"), given, math.prod(out.shape[:-1]))]
 
 
 def sort_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    (x,) = span.node.inputs
-    rows, padded = x.size // x.shape[-1], power_above(x.shape[-1])
-    in_shared = padded <= SHARED_KEYS
-    scratch = Scratch(0 if in_shared else KEY_BYTES * rows * padded)
-    given = {**arguments.sort(span.node), "scratch": scratch}
-    shader = Shader(gpu, None if in_shared else min(power_below(gpu.max_threads), 1024))
-    shader.take(in_shared * SHARED_KEYS * KEY_BYTES // 4)
-    source = render("sort.comp", in_shared=int(in_shared))
-    return [shader.launch("sort", source, given, rows)]
+    rows, width = math.prod(span.node.shape[:-1]), span.node.inputs[0].shape[-1]
+
+    def up_to(most: int) -> list[Launch]:
+        padded, in_shared = arguments.padded_to_a_power(width, most), most <= SHARED_KEYS
+        scratch = Scratch(0 if in_shared else KEY_BYTES * upper(rows * padded))
+        given = {**arguments.sort(span.node), "padded": padded, "scratch": scratch}
+        shader = Shader(gpu, None if in_shared else min(power_below(gpu.max_threads), 1024))
+        shader.take(in_shared * SHARED_KEYS * KEY_BYTES // 4)
+        return [shader.launch("sort", render("sort.comp", in_shared=int(in_shared)), given, rows)]
+
+    return by_range(width, [SHARED_KEYS], up_to)
 
 
 def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
@@ -48,19 +55,16 @@ def solve_tri_launches(span: Span, gpu: Gpu) -> list[Launch]:
 
 
 def wkv4_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    sequences, _, width = span.node.shape
-    slots = arguments.slot_and_length(span, READ_INDEX)
+    shader, slots = Shader(gpu, WKV4_THREADS), arguments.sequence_slots(span, READ_INDEX)
+    shader.headers.append(render("ragged.comp"))
     source = render("wkv4.comp", empty=float_literal(EMPTY_MAXIMUM), **slots)
-    blocks = ceil_div(sequences * width, WKV4_THREADS)
-    return [Shader(gpu, WKV4_THREADS).launch("wkv4", source, arguments.wkv4(span), blocks)]
+    return [shader.launch("wkv4", source, *arguments.wkv4(span, WKV4_THREADS))]
 
 
 def ssm_scan_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    out, state = span.outputs
-    width, groups = state.shape[-1], out.size // out.shape[1]
-    shader = Shader(gpu)
+    shader, width = Shader(gpu), operator.index(span.node.operands["state"].shape[-1])
+    shader.headers.append(render("ragged.comp"))
     lanes = min(power_above(ceil_div(width, 4)), shader.threads if gpu.software else 32)
-    slots, total = arguments.slot_and_length(span, READ_INDEX), shader.reduce("sum", "sum", lanes)
+    slots, total = arguments.sequence_slots(span, READ_INDEX), shader.reduce("sum", "sum", lanes)
     source = render("ssm_scan.comp", width=width, lanes=lanes, total=total, **slots)
-    blocks = ceil_div(groups * lanes, shader.threads)
-    return [shader.launch("ssm_scan", source, arguments.ssm_scan(span), blocks)]
+    return [shader.launch("ssm_scan", source, *arguments.ssm_scan(span, shader.threads // lanes))]

@@ -4,6 +4,7 @@ from ggpy.codegen.gpu.weight_layout import weights_in_whole_blocks
 from ggpy.codegen.ir.lower import lower, lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.fusion.span import Span
+from ggpy.graph.dims import upper
 from ggpy.graph.op import Kind
 
 MAX_PARTS = 12
@@ -30,8 +31,9 @@ def recurrent_head_fits(span: Span) -> str | None:
 
 
 def fused_matmuls_pay_off(span: Span) -> str | None:
-    sequences, tokens, *_ = span.nodes_of(Kind.RECURRENCE)[0].shape
-    if span.nodes_of(Kind.MATMUL) and (tokens > 1 or sequences > FEW_SEQUENCES):
+    node = span.nodes_of(Kind.RECURRENCE)[0]
+    one_token = node.shape[1] == 1 and "offsets" not in node.operands
+    if span.nodes_of(Kind.MATMUL) and not (one_token and upper(node.shape[0]) <= FEW_SEQUENCES):
         return "its matmuls would read their weights again for every token"
     return None
 

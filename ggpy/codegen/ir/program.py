@@ -90,6 +90,10 @@ class Recur(NamedTuple):
         S[i][j] = S[i][j] * w[j] + v[i] * k[j] + (S[i] . a) * b[j]     out[i] = S[i] . r
 
     A token past the length changes nothing, and its output is 0.
+
+    A ragged batch has the i32 buffer `offsets`, for `sizes[sequences]` sequences. Rows then count
+    (token, head), with `sizes[PERIOD]` tokens in all, and the length means nothing. The state's
+    offset is to be computed with `sequence * heads + head` as the row.
     """
 
     state: int
@@ -97,6 +101,8 @@ class Recur(NamedTuple):
     delta: bool = True
     key_major: bool = False  # the buffer holds S[j][i]
     lagged: bool = False  # the output reads the state from before the token
+    offsets: int | None = None
+    sequences: int | None = None
 
 
 class Value(NamedTuple):

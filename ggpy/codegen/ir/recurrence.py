@@ -1,7 +1,10 @@
 """Lowers a span around a recurrence to one row program, with a `recur` value in it."""
 
+import operator
+from collections.abc import Sequence
+
 from ggpy.codegen.ir.builder import MAX_ALIGNMENT, Builder, Frame
-from ggpy.codegen.ir.index import Index, through
+from ggpy.codegen.ir.index import Atom, Index, through
 from ggpy.codegen.ir.matmul import weights_access
 from ggpy.codegen.ir.program import (
     PERIOD,
@@ -14,6 +17,7 @@ from ggpy.codegen.ir.program import (
 from ggpy.codegen.ir.scalars import Math, Scalar, Unsupported
 from ggpy.graph.op import Kind
 from ggpy.graph.ops import recurrence
+from ggpy.graph.ops.ragged import sequences_of
 from ggpy.graph.tensor import Tensor
 
 
@@ -28,22 +32,31 @@ def lower_recurrence(frame: Frame) -> RowProgram:
     frame.decompose(rule.vectors if rule.bonus is None else (*rule.vectors, rule.bonus))
     if operands["state"].base not in frame.outside:
         raise Unsupported("it computes the state that it overwrites")
-    sequences, tokens, heads, size = node.shape
-    frame.sizes[ROWS], frame.sizes[PERIOD] = sequences * tokens * heads, tokens
+    offsets = operands.get("offsets")
+    if offsets is not None and (offsets.base not in frame.outside or offsets.literal is not None):
+        raise Unsupported("a ragged recurrence needs its offsets in memory")
+    (batch, tokens), (heads, size) = node.shape[:2], map(operator.index, node.shape[2:])
+    frame.sizes[ROWS], frame.sizes[PERIOD] = batch * tokens * heads, tokens
 
     def special(builder: Builder, wanted: Tensor) -> Scalar:
         if wanted is not node:
             return _small_matmul(builder, wanted)
         token, head = divmod(builder.row, heads)
         slot = sequence = token // tokens
-        length = Index(tokens)
+        length, ragged = Index(tokens), {}
+        if offsets is not None:
+            count = sequences_of(node)
+            sequence, head = divmod(Index.of(Atom("row", count * heads - 1, False)), heads)
+            slot = sequence
+            ragged = {"offsets": frame.buffer(offsets.base), "sequences": frame.size(count)}
         if "slots" in operands:
             slot = builder.lookup(operands["slots"], sequence, state.shape[0])
         if "lengths" in operands:
             length = builder.lookup(operands["lengths"], sequence, tokens + 1)
         start = builder.index((slot * heads + head) * (size * size))
         vectors = [builder.value(x, builder.here).to("f32") for x in rule.vectors]
-        data = Recur(frame.buffer(state), heads, len(vectors) > 4, rule.key_major, rule.lagged)
+        flags = (len(vectors) > 4, rule.key_major, rule.lagged)
+        data = Recur(frame.buffer(state), heads, *flags, **ragged)
         arguments = (start, builder.index(length), *vectors)
         out = builder.values.add("recur", "f32", *arguments, data=data, wide=True)
         if rule.bonus is None:
@@ -59,6 +72,12 @@ def lower_recurrence(frame: Frame) -> RowProgram:
         if output is not state:
             builder.store(output)
     return builder.finish()
+
+
+def count_sequences(rule: Recur, sizes: Sequence[int]) -> int:
+    if rule.sequences is not None:
+        return sizes[rule.sequences]
+    return sizes[ROWS] // sizes[PERIOD] // rule.heads
 
 
 def _small_matmul(builder: Builder, node: Tensor) -> Scalar:
