@@ -11,6 +11,7 @@ from ggpy import llm
 from ggpy_cuda import CudaBackend
 from ggpy_cuda.runtime.compiler import compile_all
 from ggpy_cuda.runtime.launch import Code
+from tests import ragged
 from tests.backends.cuda.dry_run import ADA, HOPPER, TURING, DryRun
 from tests.recurrences import Recurrence
 from tests.weights import random_weight
@@ -81,6 +82,14 @@ def test_the_largest_chunks_compile_and_fit_in_shared_memory(gpu):
     backend = DryRun(gpu)
     Recurrence("wkv7", (1, 40, 2, 128)).compile(backend, form="chunked", precision="fast")
     assert compiled(backend) == {"chunk_before", "chunk_pass", "chunk_after"}
+
+
+def test_the_kernels_of_ragged_batches_compile():
+    backend = DryRun(HOPPER)
+    for layer, form in [(ragged.wkv7, "chunked"), (ragged.scan, None), (ragged.wkv4, None)]:
+        ragged.Layer(layer, backend, 1, 70, 6, form=form)
+    chunked = {"chunk_before", "chunk_pass", "chunk_after"}
+    assert compiled(backend) >= {"recur", *chunked, "ssm_scan", "wkv4"}
 
 
 @pytest.mark.parametrize(

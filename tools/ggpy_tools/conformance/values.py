@@ -83,6 +83,17 @@ def uneven_offsets(tokens: int) -> Values:
     return Values(f"uneven_offsets{tokens}", partial(_uneven_offsets, tokens=tokens))
 
 
+def _shuffled_offsets(rng: np.random.Generator, shape: Shape, of: tuple[int, ...]) -> np.ndarray:
+    return np.r_[0, rng.permutation(of).cumsum()]
+
+
+def offsets_of(lengths: tuple[int, ...]) -> Values:
+    """Those of sequences with these lengths, in any order."""
+    return Values(
+        f"offsets_of{min(lengths)}to{max(lengths)}", partial(_shuffled_offsets, of=lengths)
+    )
+
+
 def _partly_filled(rng: np.random.Generator, shape: Shape, of: Draw, rows: int) -> np.ndarray:
     pool = of(rng, shape)
     pool[:1, rows:] = pool[1:2] = np.nan

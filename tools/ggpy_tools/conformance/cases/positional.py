@@ -12,6 +12,7 @@ import ggpy as gg
 from ggpy.graph.op import OPS
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call, graph
+from ggpy_tools.conformance.cases.recurrence import RAGGED, ragged
 from ggpy_tools.conformance.operands import Data, indices, weights
 from ggpy_tools.conformance.sizes.axis import HIDDEN, VOCABULARIES, Axis
 from ggpy_tools.conformance.sizes.family import Family, family
@@ -126,6 +127,14 @@ def _convolutions() -> Iterator[Case]:
             yield call(gg.ssm_conv, **given, **kept)
             if tokens and taps == 4:
                 yield graph(OPS["SSM_CONV_STATE"], _new_state, **given, **kept)
+    for at, lengths in enumerate([*RAGGED, (0, 1, 2, 3, 4, 5)]):
+        for taps in (1, 4) if at % 2 else (2, 4):
+            sx = Data((1, 37, sum(lengths)), **{"view": "transposed"} if at != 4 else {})
+            given = {"sx": sx, "c": weights((37, taps))}
+            given |= ragged(lengths, 37, taps - 1, pooled=at % 3 != 1)
+            yield call(gg.ssm_conv, **given)
+            if taps > 1:
+                yield graph(OPS["SSM_CONV_STATE"], _new_state, **given)
 
 
 def _sparse(**usual: int) -> dict[str, Axis]:

@@ -14,6 +14,7 @@ from ggpy_patterns import matmul_program, recurrence_program, row_program, top_k
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, graph
 from ggpy_tools.conformance.cases.matmul import FEW_ROWS, MANY_ROWS, WEIGHT_TYPES
+from ggpy_tools.conformance.cases.recurrence import RAGGED, ragged
 from ggpy_tools.conformance.cases.shapes import every_shape
 from ggpy_tools.conformance.operands import Data, indices, weights
 from ggpy_tools.conformance.sizes.axis import HIDDEN, Axis
@@ -210,6 +211,12 @@ def _recurrence_programs() -> Iterator[Case]:
         if size == 64:
             low, up = Data((sequences, tokens, 24), values=SMALL), weights((3 * size, 24), "f16")
             yield graph(recurrence_program, _low_rank_decay, low=low, up=up, **shared).exact()
+    for lengths, form in product(RAGGED[2:6], ["recurrent", "chunked"]):
+        x, given = Data((1, sum(lengths), 3, 64)), ragged(lengths, 3, 64, 64)
+        case = graph(
+            recurrence_program, time_mix, r=x, k=x, v=x, decay=x, gain=weights((3, 64)), **given
+        )
+        yield replace(case, form=form)
     x, state = Data((1, 2, 3, 64), values=SMALL), Data((1, 3, 64, 64), role="state")
     yield _missed(graph(recurrence_program, _lone_recurrence, x=x, state=state))
     yield _missed(graph(recurrence_program, _input_outlives_the_norm, x=x, gain=weights((64,))))

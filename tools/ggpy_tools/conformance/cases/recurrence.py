@@ -32,6 +32,28 @@ DECAYS = [
 
 POOL = 5
 
+RAGGED = [
+    (1,),
+    (0, 0, 1, 0),
+    (1, 1, 1),
+    (130,),
+    (0, 1, 1, 3, 7, 8, 9, 15, 16, 17, 0, 63, 64, 65, 97),
+    (200, *[1] * 40),
+    (8, 9, 17) * 13,
+]
+"""The lengths of ragged batches: on both sides of each tile and chunk, a prompt beside single
+tokens, and more long sequences than a kernel takes at once."""
+
+
+def ragged(
+    lengths: tuple[int, ...], *cells: int, pooled: bool = True, **state: Any
+) -> dict[str, Data]:
+    """The offsets of a ragged batch, its state, and its slots."""
+    sequences, slots = len(lengths), len(lengths) + 2 * pooled
+    given = {"offsets": indices((sequences + 1,), values.offsets_of(lengths))}
+    given["state"] = Data((slots, *cells), role="state", **state)
+    return given | ({"slots": indices((sequences,), values.distinct(slots))} if pooled else {})
+
 
 def _wkv7(shape: Heads, decay: Values) -> dict[str, Any]:
     x, a = Data(shape), Data(shape, values=values.UNIT_ROWS)
@@ -82,6 +104,7 @@ def cases() -> Iterator[Case]:
     for op in VECTORS:
         yield from _in_common(op)
         yield from _in_each_form(op)
+        yield from _ragged(op)
     for tokens in (1, 2, 17, 65):
         yield from _delta_nets((2, tokens, 6, 32))
         yield from _scans((2, tokens, 4, 24))
@@ -120,6 +143,10 @@ def _averages() -> Iterator[Case]:
         yield _average(shape, lengths=indices((2,), values.below(tokens + 1)), state=empty)
         yield _average(shape, state=Data((2, 3, 128), values=values.POSITIVE))
         yield replace(_average(shape), threads=8)
+    for at, lengths in enumerate(RAGGED):
+        width = (128, 20, 777)[at % 3]
+        given = ragged(lengths, 3, width, pooled=at % 2 == 0, values=values.POSITIVE)
+        yield replace(_average((1, sum(lengths), width), **given), threads=8)
     yield _average((2, 0, 128))
     yield _average((1, 65, 128)).exact()
 
@@ -158,6 +185,19 @@ def _in_each_form(op: AnyOp) -> Iterator[Case]:
         listed.append(recurrence(op, shape, slots=slots, lengths=indices((2,), lengths)))
         listed.append(listed[0].exact())
         yield from (replace(case, form=form) for case in listed)
+
+
+def _ragged(op: AnyOp) -> Iterator[Case]:
+    def case(lengths: tuple[int, ...], heads: int, size: int, pooled: bool = True) -> Case:
+        given = ragged(lengths, heads, size, size, pooled=pooled)
+        return recurrence(op, (1, sum(lengths), heads, size), **given)
+
+    for form in ("recurrent", "chunked") if op in RULES else (None,):
+        listed = [case(lengths, 2, 64) for lengths in RAGGED]
+        listed += [case(RAGGED[4], 3, 20, pooled=False), case(RAGGED[4], 2, 128).exact()]
+        listed.append(replace(case(RAGGED[6], 64, 8), threads=8))
+        yield from (replace(x, form=form) for x in listed)
+    yield replace(case((2, 0, 5), 2, 16), form="decomposed")
 
 
 def _in_common(op: AnyOp) -> Iterator[Case]:
@@ -205,6 +245,9 @@ def families() -> Iterator[Family]:
     shared = {"sequences": Axis(2, 0), "tokens": Axis((5, 1, 35), 0), "size": Axis(8, 0)}
     shared |= {"groups": Axis(2, SPARSE, lean=1), "group": Axis(3, SPARSE, lean=2)}
     yield family(_shared_keys, **shared)
+    for turn, op in enumerate(VECTORS):
+        sizes = {"sequences": Axis(5, SPARSE, most=1025), "tokens": Axis(35, SPARSE, most=4097)}
+        yield family(partial(_sized_ragged, op), turn, **sizes)
     yield family(_wide_scan, **shared, state=Axis(16, 4))
     for pooled in (False, True):
         yield family(
@@ -239,6 +282,13 @@ def _sized(
     given = _in_a_pool(sequences, tokens, slots) if pooled else {}
     given["state"] = Data((slots, heads, size, size), role="state")
     return replace(recurrence(op, (sequences, tokens, heads, size), **given), form=form)
+
+
+def _sized_ragged(op: AnyOp, sequences: int, tokens: int) -> Case:
+    given = {"offsets": indices((sequences + 1,), values.uneven_offsets(tokens))}
+    given["state"] = Data((sequences, 3, 8, 8), role="state")
+    case = recurrence(op, (1, tokens, 3, 8), **given)
+    return replace(case, form="chunked" if op in RULES else None)
 
 
 def _shared_keys(sequences: int, tokens: int, size: int, groups: int, group: int) -> Case:
