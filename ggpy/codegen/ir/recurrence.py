@@ -43,20 +43,20 @@ def lower_recurrence(frame: Frame) -> RowProgram:
             return _small_matmul(builder, wanted)
         token, head = divmod(builder.row, heads)
         slot = sequence = token // tokens
-        length, ragged = Index(tokens), {}
+        length = Index(tokens)
         if offsets is not None:
             count = sequences_of(node)
             sequence, head = divmod(Index.of(Atom("row", count * heads - 1, False)), heads)
             slot = sequence
-            ragged = {"offsets": frame.buffer(offsets.base), "sequences": frame.size(count)}
         if "slots" in operands:
             slot = builder.lookup(operands["slots"], sequence, state.shape[0])
         if "lengths" in operands:
             length = builder.lookup(operands["lengths"], sequence, tokens + 1)
         start = builder.index((slot * heads + head) * (size * size))
         vectors = [builder.value(x, builder.here).to("f32") for x in rule.vectors]
-        flags = (len(vectors) > 4, rule.key_major, rule.lagged)
-        data = Recur(frame.buffer(state), heads, *flags, **ragged)
+        data = Recur(frame.buffer(state), heads, len(vectors) > 4, rule.key_major, rule.lagged)
+        if offsets is not None:
+            data = data._replace(offsets=frame.buffer(offsets.base), sequences=frame.size(count))
         arguments = (start, builder.index(length), *vectors)
         out = builder.values.add("recur", "f32", *arguments, data=data, wide=True)
         if rule.bonus is None:

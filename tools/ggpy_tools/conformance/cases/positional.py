@@ -129,7 +129,7 @@ def _convolutions() -> Iterator[Case]:
                 yield graph(OPS["SSM_CONV_STATE"], _new_state, **given, **kept)
     for at, lengths in enumerate([*RAGGED, (0, 1, 2, 3, 4, 5)]):
         for taps in (1, 4) if at % 2 else (2, 4):
-            sx = Data((1, 37, sum(lengths)), **{"view": "transposed"} if at != 4 else {})
+            sx = Data((1, 37, sum(lengths)), view="dense" if at == 4 else "transposed")
             given = {"sx": sx, "c": weights((37, taps))}
             given |= ragged(lengths, 37, taps - 1, pooled=at % 3 != 1)
             yield call(gg.ssm_conv, **given)

@@ -143,10 +143,10 @@ def _averages() -> Iterator[Case]:
         yield _average(shape, lengths=indices((2,), values.below(tokens + 1)), state=empty)
         yield _average(shape, state=Data((2, 3, 128), values=values.POSITIVE))
         yield replace(_average(shape), threads=8)
-    for at, lengths in enumerate(RAGGED):
+    for at, counts in enumerate(RAGGED):
         width = (128, 20, 777)[at % 3]
-        given = ragged(lengths, 3, width, pooled=at % 2 == 0, values=values.POSITIVE)
-        yield replace(_average((1, sum(lengths), width), **given), threads=8)
+        given = ragged(counts, 3, width, pooled=at % 2 == 0, values=values.POSITIVE)
+        yield replace(_average((1, sum(counts), width), **given), threads=8)
     yield _average((2, 0, 128))
     yield _average((1, 65, 128)).exact()
 
