@@ -45,10 +45,11 @@ class MutantBackend(gg.HostBackend):
 
     def _bound(self, span: gg.Span, buffers: Buffers) -> Callable[[], None]:
         node, previous = span.node, None
+        given = [(buffers(x.base), x.base) for x in node.inputs]
 
         def call() -> None:
             nonlocal previous
-            bases = [np.array(host_array(buffers(x.base), x.base)) for x in node.inputs]
+            bases = [np.array(host_array(*x)) for x in given]
             launch = previous = Launch(node, bases, span.options.precision == "exact", previous)
             mutant = self.mutant if self.mutant and self.mutant.applies(node) else None
             if self.mutant is None:
