@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import threading
 import types
 from collections.abc import Iterable, Iterator
@@ -99,11 +100,23 @@ def devices() -> list[Device]:
 
 
 def best_backend() -> Backend:
-    eligible = [family for family, each in backend_classes().items() if each.priority >= 0]
-    for found in _ranked(_survey(eligible)):
-        if found.priority >= 0:
-            return found
-    raise BackendError("no backend is usable; `ggpy devices` says why")
+    """Opening a GPU takes long, so no family is opened that cannot beat what has been found."""
+    found: list[Backend] = []
+    for family, each in backend_classes(filter(_may_have_device, sorted(_entry_points()))).items():
+        if each.priority < 0 or (found and each.priority <= found[0].priority):
+            break
+        found = [x for x in _ranked([*found, *_survey([family])]) if x.priority >= 0]
+    if not found:
+        raise BackendError("no backend is usable; `ggpy devices` says why")
+    return found[0]
+
+
+def _may_have_device(family: str) -> bool:
+    """An entry point's module may say that it has none, which spares importing its kernels."""
+    try:
+        return bool(importlib.import_module(_entry_points()[family].module).may_have_device())
+    except Exception:  # it does not say, or loading its class will tell what is wrong
+        return True
 
 
 def listed(names: Any) -> list[Backend]:
@@ -116,10 +129,10 @@ def listed(names: Any) -> list[Backend]:
     return list(dict.fromkeys(map(backend, names)))
 
 
-def backend_classes() -> dict[str, type[Backend]]:
+def backend_classes(families: Iterable[str] | None = None) -> dict[str, type[Backend]]:
     """Every installed backend that can be loaded, best first, whether or not its device is here."""
     classes = {}
-    for family in _entry_points():
+    for family in _entry_points() if families is None else families:
         with contextlib.suppress(BackendError):
             classes[family] = backend_class(family)
     return dict(sorted(classes.items(), key=lambda item: -item[1].priority))

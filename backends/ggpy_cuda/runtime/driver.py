@@ -39,11 +39,18 @@ def _checked(doing: str, status: Any, result: Any = None) -> Any:
     return result
 
 
-def device_count() -> int:
-    try:  # first, so that a machine with no driver imports nothing and is not told to install more
+def is_installed() -> bool:
+    try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        raise BackendError("cuda: no NVIDIA driver is installed") from None
+        return False
+    return True
+
+
+def device_count() -> int:
+    # First, so that a machine with no driver imports nothing and is not told to install more.
+    if not is_installed():
+        raise BackendError("cuda: no NVIDIA driver is installed")
     try:
         _checked("starting the driver", *bindings().cuInit(0))
     except RuntimeError as error:  # a driver that is too old for the bindings
