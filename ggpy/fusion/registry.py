@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from ggpy.errors import Error
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Span
+from ggpy.graph.dims import Undecided
 from ggpy.graph.op import AnyOp, Op
 
 Condition = Callable[[Span], str | None]
@@ -57,6 +58,8 @@ class Kernel:
     def refusal(self, span: Span) -> str | None:
         if not self.ragged and any("offsets" in x.params.get("roles", ()) for x in span.nodes):
             return "its kernel takes no offsets"
+        if not self.dims and span.has_dims:
+            raise Undecided(f"a kernel for {' '.join(span.ops)} takes only fixed shapes")
         return next(filter(None, (condition(span) for condition in self.when)), None)
 
 

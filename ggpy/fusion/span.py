@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ggpy.graph.dims import Sizes
 from ggpy.graph.op import Kind
+from ggpy.graph.specialise import alone, own_sizes, with_sizes
 from ggpy.graph.tensor import Tensor
 from ggpy.system.forks import cached_property
 
@@ -71,6 +73,28 @@ class Span:
 
     def nodes_of(self, *kinds: Kind) -> list[Tensor]:
         return [node for node in self.nodes if node.kind in kinds]
+
+    @cached_property
+    def has_dims(self) -> bool:
+        views = (source for node in self.nodes for source in node.inputs)
+        return any(own_sizes((*self.nodes, *self.inputs, *views)))
+
+    def at(self, sizes: Sizes) -> "Span":
+        """The span with fixed shapes. Its inputs and outputs stand in for these, in order."""
+        if not self.has_dims:
+            return self
+        done = {x: alone(x, sizes) for x in self.inputs}
+
+        def viewed(x: Tensor) -> Tensor:
+            return done[x] if x.base is x else with_sizes(x, [done[x.base]], sizes)
+
+        for node in self.nodes:
+            done[node] = with_sizes(node, list(map(viewed, node.inputs)), sizes)
+        binding = self.binding and replace(
+            self.binding, operands={name: viewed(x) for name, x in self.binding.operands.items()}
+        )
+        nodes, outputs = (tuple(map(done.__getitem__, x)) for x in (self.nodes, self.outputs))
+        return Span(nodes, outputs, self.options, binding)
 
     @cached_property
     def signature(self) -> Hashable:

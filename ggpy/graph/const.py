@@ -8,10 +8,11 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import arrays, dtypes
+from ggpy.graph.dims import Size, is_fixed, lower
 from ggpy.graph.layout import Layout, Shape, as_shape
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.storage import Buffer, Storage
-from ggpy.graph.tensor import Operand, Tensor
+from ggpy.graph.tensor import OPERATORS, Operand, Tensor
 from ggpy.quant.conversion import quantise
 from ggpy.system.mapped import release_pages
 
@@ -119,10 +120,17 @@ def const(
     if callable(values):
         if dtype is None or shape is None:
             raise ShapeError(f"{who}: a function needs the dtype= and shape= of its values")
-        dtype, shape = dtypes.check_dtype(who, dtype), as_shape(who, shape)
+        dtype, shape = dtypes.check_dtype(who, dtype), _fixed_shape(who, shape)
         _check_rows(who, shape, dtype)
         return Const(lambda: _called(who, values, dtype, shape), shape, dtype, name)
     return _made(who, _given(who, values), dtype, shape, name)
+
+
+def _fixed_shape(who: str, shape: Any) -> Shape:
+    sizes = as_shape(who, shape)
+    if not is_fixed(*sizes):
+        raise ShapeError(f"{who}: its shape cannot hold a dim; slice a larger const. Got {sizes}")
+    return sizes
 
 
 def _given(who: str, values: Any) -> np.ndarray:
@@ -148,7 +156,7 @@ def _made(
     keeps: bool = False,
 ) -> Const:
     dtype = dtypes.check_dtype(who, dtypes.natural_dtype(array) if dtype is None else dtype)
-    sizes = array.shape if shape is None else as_shape(who, shape)
+    sizes = array.shape if shape is None else _fixed_shape(who, shape)
     if dtype in dtypes.QUANTISED:
         if array.dtype == np.uint8 and shape is None:
             raise ShapeError(f"{who}: bytes of {dtype} need shape=, the shape of their values")
@@ -202,6 +210,8 @@ def as_tensor(who: str, value: Operand, target: str = "f32") -> Tensor:
     """
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, Size):  # a kernel that reads this has the number, and counts nothing
+        return OPERATORS["ARANGE"](lower(value), value + 1, dtype="i32")[-1]
     if isinstance(value, bool):
         raise ShapeError(f"{who}: got {value}, not a number; to compare values, use gg.equal")
     if isinstance(value, int | float | np.integer | np.floating):

@@ -122,7 +122,7 @@ class Size(_Integer):
 def dim(name: str, bound: int, *, least: int = 1) -> int:
     """A size up to `bound`, for shapes. A plan takes it from the inputs of each call.
 
-    A plan's kernels serve every size from `least` on. A smaller one gets a plan of its own.
+    A plan's kernels serve every size from `least` on. By default 0 works too, by a plan of its own.
     """
     if not isinstance(name, str) or not name:
         raise ShapeError(f"dim: the first argument is its name; got {name!r}")
@@ -131,6 +131,12 @@ def dim(name: str, bound: int, *, least: int = 1) -> int:
         wanted = f"an integer from {max(least, 1) if len(numbers) else 1} to {2**31 - 1}"
         raise ShapeError(f"dim {name!r}: its bound must be {wanted}; got {bound!r}")
     return _variable(Dim(name, int(least), int(bound)))
+
+
+def as_dim(size: Any) -> Dim | None:
+    """The dim, if that is all of the size."""
+    found = dims_in([size]) if isinstance(size, Size) else ()
+    return next((x for x in found if _variable(x) is size), None)
 
 
 def upper(size: int) -> int:
@@ -176,6 +182,12 @@ def computed(
 
 def is_fixed(*values: Any) -> bool:
     return Size not in map(type, values)
+
+
+def slope(size: int, dim: Dim) -> int | None:
+    """By how much the size grows with the dim, if that is a number other than 0."""
+    factor = _terms(size).get((dim,))
+    return factor if factor and dim not in dims_in([size - factor * _variable(dim)]) else None
 
 
 def common_factor(size: int) -> int:

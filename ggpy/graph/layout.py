@@ -1,5 +1,6 @@
 """Strided layouts: where each element of a view lies in the tensor under it."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -8,11 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggpy.errors import ShapeError
+from ggpy.graph.dims import Size, computed, is_fixed, larger, lower, smaller, surely_below, upper
+from ggpy.rounding import ceil_div
 
 Shape = tuple[int, ...]
 
 MOST_AXES = 32  # as many as NumPy broadcasts
 MOST_VALUES = 2**40
+
+
+class Steps(NamedTuple):
+    """A `range` whose numbers may be run-time sizes."""
+
+    start: int
+    length: int
+    step: int = 1
 
 
 class Layout(NamedTuple):
@@ -48,7 +59,7 @@ class Layout(NamedTuple):
 
     @property
     def contiguous(self) -> bool:
-        return self.size <= 1 or self.runs == [(self.size, 1)]
+        return self.size in (0, 1) or self.runs == [(self.size, 1)]
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -66,7 +77,7 @@ class Layout(NamedTuple):
         runs, strides = self.runs, []
         left, stride = 1, 1
         for size in reversed(shape):
-            if left == 1 and size > 1:
+            if left == 1 and size != 1:
                 left, stride = runs.pop()
             if left % size:
                 return None
@@ -93,17 +104,16 @@ class Layout(NamedTuple):
                 continue
             size, stride = next(axes)
             try:
-                picked = range(size)[item]
+                picked = picked_by(item, size)
             except (IndexError, TypeError, ValueError):
                 raise ShapeError(
                     f"index: {item!r} does not fit an axis of {size} (shape {self.shape}); "
                     "use integers in range and slices, or gg.get_rows"
                 ) from None
-            if isinstance(picked, range):
-                shape.append(len(picked))
+            if isinstance(item, slice):
+                shape.append(picked.length)
                 strides.append(picked.step * stride)
-                picked = picked.start if picked else 0
-            offset += picked * stride
+            offset += picked.start * stride
         return Layout(tuple(shape), tuple(strides), offset)
 
     def spelled_out(self, index: Any) -> list[Any]:
@@ -126,14 +136,64 @@ class Layout(NamedTuple):
         return np.ndarray(self.shape, base.dtype, memory, self.offset * base.itemsize, strides)
 
 
+def picked_by(item: Any, size: int) -> Steps:
+    """The places along an axis that an integer or a slice names, by NumPy's rules."""
+    is_slice = isinstance(item, slice)
+    if is_fixed(size, *((item.start, item.stop) if is_slice else (item,))):
+        found = range(size)[item]
+        return (
+            Steps(found.start if found else 0, len(found), found.step)
+            if is_slice
+            else Steps(found, 1)
+        )
+    if is_slice:
+        return _sliced(item, size)
+    place = _from_the_start(item, size)
+    if upper(place) < 0 or not lower(place - size) < 0:
+        raise IndexError
+    if lower(place) < 0 or not surely_below(place, size):
+        low, high = max(lower(place), 0), min(upper(place), upper(size) - 1)
+        place = computed(_inside, place, size, low=low, high=high)
+    return Steps(place, 1)
+
+
+def _sliced(item: slice, size: int) -> Steps:
+    step = 1 if item.step is None else operator.index(item.step)
+    if not step:
+        raise ValueError
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    start, stop = (
+        end if given is None else smaller(larger(_from_the_start(given, size), low), high)
+        for given, end in zip((item.start, item.stop), (low, high) if step > 0 else (high, low))
+    )
+    distance = larger(stop - start if step > 0 else start - stop, 0)
+    return Steps(larger(start, 0), ceil_div(distance, abs(step)), step)
+
+
+def _from_the_start(place: Any, size: int) -> int:
+    place = _as_size(place)
+    return place + size if place < 0 else place
+
+
+def _inside(place: int, size: int) -> int:
+    if not 0 <= place < size:
+        raise ShapeError(f"an index names place {place} of an axis of {size}")
+    return place
+
+
+def _as_size(value: Any) -> int:
+    return value if isinstance(value, Size) else operator.index(value)
+
+
 def as_shape(who: str, shape: Any, smallest: int = 0) -> Shape:
+    """A size that only some calls make negative is refused in those calls."""
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        sizes = tuple(map(_as_size, shape if np.iterable(shape) else (shape,)))
     except TypeError:
         raise ShapeError(f"{who}: a shape is a tuple of integers; got {shape!r}") from None
-    if any(size < smallest for size in sizes):
+    if any(upper(size) < smallest for size in sizes):
         raise ShapeError(f"{who}: sizes cannot be negative; got {sizes}")
-    if len(sizes) > MOST_AXES or math.prod(filter(None, sizes)) > MOST_VALUES:
+    if len(sizes) > MOST_AXES or upper(math.prod(filter(None, sizes))) > MOST_VALUES:
         raise too_large(who, sizes)
     return sizes
 
@@ -153,8 +213,9 @@ def as_axis(who: str, axis: Any, shape: Shape) -> int:
 def broadcast_shape(who: str, *shapes: Shape) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ShapeError(f"{who}: the shapes {listed} do not broadcast") from None
+    axes = [
+        set(sizes) - {1} for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    ]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise ShapeError(f"{who}: the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(sizes.pop() if sizes else 1 for sizes in reversed(axes))

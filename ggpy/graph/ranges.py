@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 
 from ggpy.graph.const import Const
+from ggpy.graph.dims import lower, upper
 from ggpy.graph.dtypes import I32, WHOLE_UP_TO
 from ggpy.graph.tensor import Tensor
 
@@ -42,7 +43,7 @@ def integer_range(tensor: Tensor) -> Range | None:
 
 def is_within(tensor: Tensor, low: int, high: int) -> bool:
     found = integer_range(tensor)
-    return found is not None and low <= found[0] and found[1] <= high
+    return found is not None and low <= found[0] and found[1] <= lower(high)
 
 
 def _held(found: Range | None, dtype: str) -> Range | None:
@@ -60,7 +61,7 @@ def _derived(node: Tensor, range_of: Callable[[Tensor], Range | None]) -> Range 
         if isinstance(node, Const):
             return int(node.data.min()), int(node.data.max())
         if (bound := node.op.bound(node)) is not None:
-            return 0, bound - 1
+            return 0, upper(bound) - 1
     if name in ("LESS", "EQUAL", "STEP", "SGN"):
         return -1 if name == "SGN" else 0, 1
     if name in _PICKING or name in _MONOTONIC or name == "ARANGE":
@@ -69,7 +70,7 @@ def _derived(node: Tensor, range_of: Callable[[Tensor], Range | None]) -> Range 
         if len(parts) < len(given):
             return None
         if name == "ARANGE":
-            ends = [parts[0][0], parts[0][0] + parts[1][0] * (node.size - 1)]
+            ends = [parts[0][0], parts[0][0] + parts[1][0] * (upper(node.size) - 1)]
         elif name in _MONOTONIC:
             ends = list(itertools.starmap(_MONOTONIC[name], itertools.product(*parts)))
         else:
@@ -94,6 +95,6 @@ def _of_one_operand(node: Tensor, low: int, high: int) -> Range | None:
         filler = int(params.get("value", 0))
         return min(low, filler), max(high, filler)
     if name in ("SUM", "SUM_ROWS", "CUMSUM"):
-        terms = node.inputs[0].size if name == "SUM" else node.inputs[0].shape[-1]
+        terms = upper(node.inputs[0].size if name == "SUM" else node.inputs[0].shape[-1])
         return min(low, low * terms), max(high, high * terms)
     return None

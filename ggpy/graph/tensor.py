@@ -9,6 +9,7 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import dtypes
+from ggpy.graph.dims import Size, upper
 from ggpy.graph.layout import MOST_AXES, MOST_VALUES, Layout, Shape, as_axis, as_shape, too_large
 from ggpy.graph.op import OPS, AnyOp, Kind, structural
 
@@ -20,7 +21,7 @@ OPERATORS: ChainMap[str, Any] = ChainMap({}, cast(dict[str, Any], OPS))
 
 Operand: TypeAlias = Union["Tensor", float, np.ndarray]
 _Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
-_VALUES = (int, float, np.generic, np.ndarray)
+_VALUES = (int, float, np.generic, np.ndarray, Size)
 
 
 def _operators(name: str) -> tuple[_Operator, _Operator]:
@@ -45,7 +46,7 @@ class Tensor:
         self.params = params
         self.size = math.prod(shape)
         self.name: str | None = None
-        if self.size > MOST_VALUES or len(shape) > MOST_AXES:
+        if upper(self.size) > MOST_VALUES or len(shape) > MOST_AXES:
             raise too_large(op.name.lower(), shape)
 
     def __repr__(self) -> str:
@@ -63,6 +64,11 @@ class Tensor:
     def nbytes(self) -> int:
         values, nbytes = dtypes.BLOCKS[self.dtype]
         return self.size // values * nbytes
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that it takes: `nbytes` with every dim at its bound."""
+        return upper(self.nbytes)
 
     @property
     def operands(self) -> dict[str, "Tensor"]:

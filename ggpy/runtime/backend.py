@@ -14,6 +14,7 @@ from ggpy.fusion.registry import Registry
 from ggpy.fusion.span import Options, Span
 from ggpy.graph import dtypes
 from ggpy.graph.const import Const
+from ggpy.graph.dims import Sizes, Undecided
 from ggpy.graph.storage import Buffer
 from ggpy.graph.tensor import Tensor
 from ggpy.rounding import round_up
@@ -34,10 +35,15 @@ class Copy(NamedTuple):
     source: Buffer
     destination: Buffer
 
+    def at(self, sizes: Sizes) -> "Copy":
+        return Copy(*(x.part(0, sizes(x.nbytes)) for x in self))
+
 
 Task = Run | Copy
 Buffers = Callable[[Tensor], Buffer]
 """Where a span's input or output lies."""
+Recording = Callable[[Sizes], Callable[[], None]]
+"""Gives the function that runs some tasks at a call's sizes. A plan keeps that for later calls."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class Backend(abc.ABC):
     """Every tensor's buffer starts at a multiple of this, from its allocation."""
     guard = 0
     """Bytes left unused after each tensor of an arena, where a stray write can be seen."""
+    growth_bytes = 0
+    """The unit in which `extend` adds memory in place, or 0 if it has to move the buffer."""
     max_span_nodes = 96
     tile_shapes: Sequence[str] = ()
     """The shapes of its matmul tiles, if it chooses among several. `compile(form=)` forces one, and
@@ -117,6 +125,25 @@ class Backend(abc.ABC):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         """A function that runs the tasks in order, each time it is called."""
+
+    def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
+        """`record`, for spans and copies whose sizes depend on dims. It compiles for all sizes.
+
+        Without this, each size gets a plan with fixed shapes.
+        """
+        raise Undecided(f"{self.name} takes only fixed shapes")
+
+    def reserve(self, nbytes: int, most: int) -> Buffer:
+        """Zeroed memory that `extend` may grow to `most` bytes."""
+        return self.allocate(nbytes)
+
+    def extend(self, buffer: Buffer, nbytes: int) -> Buffer:
+        """A reserved buffer with zeros added. It has the same `memory` if it did not move."""
+        larger = self.allocate(nbytes)
+        copy = Copy(buffer, larger.part(0, buffer.nbytes))
+        self.record([copy], lambda tensor: buffer, Options())()
+        self.read(larger.part(0, min(nbytes, 4)))  # so that the copy ends before the old one goes
+        return larger
 
     def store(self, const: Const) -> Buffer:
         """A const's one buffer here. It may be repacked, in a way that all kernels read."""

@@ -5,16 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggpy.graph.const import Const
+from ggpy.graph.dims import Sizes, is_fixed
 from ggpy.graph.state import State
+from ggpy.graph.storage import Region
 from ggpy.graph.tensor import INPUT, Tensor
 from ggpy.rounding import round_up
-from ggpy.runtime.backend import Backend, Buffer, Copy, Run, Task
+from ggpy.runtime.backend import Backend, Buffer, Copy, Recording, Run, Task
 from ggpy.runtime.budget import Budget
-from ggpy.runtime.scheduled import STORE, TRANSFER, Schedule, ScheduledSpan
+from ggpy.runtime.scheduled import STORE, TRANSFER, Memory, Schedule, ScheduledSpan
+
+KEPT_SIZES = 64
+"""For so many of its latest sizes, a plan keeps what its backends made ready."""
 
 
 class InputBlock:
@@ -23,16 +29,18 @@ class InputBlock:
     def __init__(
         self, backend: Backend, tensors: Sequence[Tensor], claim: Callable[[int], None]
     ) -> None:
-        sizes = [round_up(tensor.nbytes, backend.alignment) for tensor in tensors]
+        # The largest input with a dim comes last, so that its unused part lies past all the others.
+        tensors = sorted(tensors, key=lambda x: 0 if is_fixed(x.size) else x.held_bytes)
+        sizes = [round_up(tensor.held_bytes, backend.alignment) for tensor in tensors]
         starts = [0, *itertools.accumulate(sizes)]
         self.backend = backend
         claim(starts[-1])
         self.buffer = backend.allocate(starts[-1])
         self.staging = np.zeros(starts[-1], np.uint8)
-        self.starts = dict(zip(tensors, starts))
+        self.starts = {str(x.name): start for x, start in zip(tensors, starts)}
 
     def part(self, tensor: Tensor) -> Buffer:
-        return self.buffer.part(self.starts[tensor], tensor.nbytes)
+        return self.buffer.part(self.starts[str(tensor.name)], tensor.held_bytes)
 
 
 @dataclass(eq=False)
@@ -47,33 +55,66 @@ class Usage:
     """What a plan has on one backend."""
 
     stored: dict[Const | State, None] = field(default_factory=dict)  # in order of use
-    claims: list[Claim] = field(default_factory=list)  # its arena, inputs and scratch memory
+    arena_bytes: int = 0
+    inputs: list[Claim] = field(default_factory=list)
+    scratch: list[Claim] = field(default_factory=list)
     budget: int | None = None
+
+    @property
+    def working_bytes(self) -> int:
+        return self.arena_bytes + sum(claim.nbytes for claim in self.inputs + self.scratch)
+
+
+class Addresses(NamedTuple):
+    """Where a plan's tensors lie. A tensor with dims has the room that their bounds need."""
+
+    memory: Memory
+    arenas: dict[Backend, Region]
+    blocks: dict[Backend, InputBlock]
+
+    def buffer(self, backend: Backend, tensor: Tensor) -> Buffer:
+        owner = self.memory.owner(tensor)
+        if isinstance(owner, Const):
+            return owner.buffer(backend)
+        if isinstance(owner, State):
+            whole = owner.buffer(backend)
+            return whole.part(0, owner.nbytes) if is_fixed(owner.size) else whole
+        if owner.op is INPUT:
+            return self.blocks[backend].part(owner)
+        return self.arenas[backend].buffer.part(self.memory.offsets[owner], tensor.held_bytes)
+
+
+class Replays(NamedTuple):
+    unchecked: list[Callable[[], None]]  # those that run before the guards are checked
+    checked: list[Callable[[], None]]
 
 
 class Bound:
     """A plan's buffers and recordings."""
 
     def __init__(self, schedule: Schedule, budget: Budget) -> None:
-        _, self.spans, self._places, memory, self._options = schedule
-        self._memory = memory
+        self.spans, self._places, self._memory = schedule.spans, schedule.places, schedule.memory
+        self._options, self._budget = schedule.options, budget
         self.usage: dict[Backend, Usage] = defaultdict(Usage)
-        self._charge(budget)
-        self._arenas = {b: b.allocate(size) for b, size in memory.arena_sizes.items()}
+        self.addresses = Addresses(self._memory, self._charge(), {})
         wanted: dict[Backend, dict[Tensor, None]] = {}
         for item in self.spans:
             inputs = (tensor for tensor in item.span.inputs if tensor.op is INPUT)
             wanted.setdefault(self.backend_of(item), {}).update(dict.fromkeys(inputs))
-        self.blocks = {
-            backend: InputBlock(backend, list(tensors), partial(self._claim, budget, backend))
-            for backend, tensors in wanted.items()
-            if tensors
-        }
-        self.unchecked_calls = list(self.record(self.spans[: memory.unchecked_spans], budget))
-        self.calls = list(self.record(self.spans[memory.unchecked_spans :], budget))
+        for backend, tensors in wanted.items():
+            if tensors:
+                claim = partial(self._claim, backend, self.usage[backend].inputs)
+                self.addresses.blocks[backend] = InputBlock(backend, list(tensors), claim)
+        self._replays: dict[Sizes, Replays] = {}  # the least recently used first
+        self._recordings: list[list[Recording]] | None = None
+        states = [(x.contents, b) for x, b in self._places.items() if isinstance(x, State)]
+        for region in (*self.addresses.arenas.values(), *(x.region(b) for x, b in states)):
+            region.users.add(self)
+        self._recorded()
 
-    def _charge(self, budget: Budget) -> None:
+    def _charge(self) -> dict[Backend, Region]:
         """Charge everything first, so that a plan that does not fit loads nothing."""
+        budget = self._budget
         for item in self.spans:
             if item.span.node.op is not TRANSFER:
                 stored = (x for x in item.span.inputs if isinstance(x, Const) and x.literal is None)
@@ -82,33 +123,58 @@ class Bound:
             if isinstance(x, State):
                 self.usage[backend].stored[x] = None
         for backend, size in self._memory.arena_sizes.items():
-            self.usage[backend].claims.append(Claim(size))
+            self.usage[backend].arena_bytes = size
+        arenas = {backend: budget.arena(backend) for backend in self._memory.arena_sizes}
         for backend, usage in self.usage.items():
             usage.budget = budget.limits.get(backend)
-            owners: list[Tensor | Claim] = [*usage.stored, *usage.claims]
-            loaded = [x for x in usage.stored if x.has_buffer(backend)]
-            budget.charge(backend, {x: x.nbytes for x in owners}, loaded)
+            owners: dict[Any, Any] = {getattr(x, "contents", x): x for x in usage.stored}
+            sizes = {owner: x.held_bytes for owner, x in owners.items()}
+            loaded = {owner: sizes[owner] for owner, x in owners.items() if x.has_buffer(backend)}
+            if arena := arenas.get(backend):
+                sizes[arena], loaded[arena] = usage.arena_bytes, arena.buffer.nbytes
+            budget.charge(backend, sizes, loaded)
+        for backend, arena in arenas.items():
+            with backend.lock:
+                size = self.usage[backend].arena_bytes
+                if arena.buffer.memory is None or arena.buffer.nbytes < size:
+                    arena.replace(backend.allocate(size))
+        return arenas
 
-    def _claim(self, budget: Budget, backend: Backend, nbytes: int) -> None:
+    def _claim(self, backend: Backend, claims: list[Claim], nbytes: int) -> None:
         if nbytes:
             claim = Claim(nbytes)
-            budget.charge(backend, {claim: nbytes})
-            self.usage[backend].claims.append(claim)
+            self._budget.charge(backend, {claim: nbytes})
+            claims.append(claim)
 
     def backend_of(self, item: ScheduledSpan) -> Backend:
         return self._places[item.span.node]
 
-    def buffer(self, backend: Backend, tensor: Tensor) -> Buffer:
-        owner = self._memory.owner(tensor)
-        if isinstance(owner, Const | State):
-            return owner.buffer(backend)
-        if owner.op is INPUT:
-            return self.blocks[backend].part(owner)
-        return self._arenas[backend].part(self._memory.offsets[owner], tensor.nbytes)
+    def forget_recordings(self) -> None:
+        """Memory has moved. The old memory goes with the recordings that hold its address."""
+        self._recordings, self._replays = None, {}
+        for usage in self.usage.values():
+            usage.scratch.clear()
 
-    def record(
-        self, spans: Sequence[ScheduledSpan], budget: Budget | None = None
-    ) -> Iterator[Callable[[], None]]:
+    def replays(self, sizes: Sizes) -> Replays:
+        """The caller holds the backends' locks."""
+        kept = self._replays
+        replays = kept.pop(sizes, None)
+        if replays is None:
+            replays = Replays(*([x(sizes) for x in part] for part in self._recorded()))
+            if len(kept) >= KEPT_SIZES:
+                del kept[next(iter(kept))]
+        kept[sizes] = replays
+        return replays
+
+    def _recorded(self) -> list[list[Recording]]:
+        if self._recordings is None:
+            self.forget_recordings()  # an attempt that failed may have left claims
+            first = self._memory.unchecked_spans
+            parts = self.spans[:first], self.spans[first:]
+            self._recordings = [list(self.record(part, charged=True)) for part in parts]
+        return self._recordings
+
+    def record(self, spans: Sequence[ScheduledSpan], charged: bool = False) -> Iterator[Recording]:
         def segment(item: ScheduledSpan) -> Backend | ScheduledSpan:
             return item if item.span.node.op is TRANSFER else self.backend_of(item)
 
@@ -116,26 +182,43 @@ class Bound:
             if isinstance(key, ScheduledSpan):
                 yield self._transfer(key.span.node)
             else:
-                with key.lock:
-                    tasks = [task for item in group for task in self._tasks(key, item)]
-                    usual = key.claim_scratch
-                    key.claim_scratch = partial(self._claim, budget, key) if budget else usual
-                    try:
-                        replay = key.record(tasks, partial(self.buffer, key), self._options)
-                    finally:
-                        key.claim_scratch = usual
-                yield replay
+                yield self._record_on(key, list(group), charged)
 
-    def _transfer(self, node: Tensor) -> Callable[[], None]:
+    def _record_on(self, backend: Backend, spans: list[ScheduledSpan], charged: bool) -> Recording:
+        buffers = partial(self.addresses.buffer, backend)
+        with backend.lock:
+            tasks = [task for item in spans for task in self._tasks(backend, item)]
+            usual = backend.claim_scratch
+            if charged:
+                backend.claim_scratch = partial(self._claim, backend, self.usage[backend].scratch)
+            try:
+                if any(item.span.has_dims for item in spans):
+                    return backend.record_dims(tasks, buffers, self._options)
+                replay = backend.record(tasks, buffers, self._options)
+            finally:
+                backend.claim_scratch = usual
+        return lambda sizes: replay
+
+    def _used(self, backend: Backend, tensor: Tensor) -> Buffer:
+        return self.addresses.buffer(backend, tensor).part(0, tensor.nbytes)
+
+    def _transfer(self, node: Tensor) -> Recording:
         sender, receiver = self._places[node.inputs[0]], self._places[node]
-        source, destination = self.buffer(sender, node.inputs[0]), self.buffer(receiver, node)
-        return lambda: receiver.write(destination, sender.read(source))
+        copy = Copy(self._used(sender, node.inputs[0]), self._used(receiver, node))
+
+        def at(sizes: Sizes) -> Callable[[], None]:
+            source, destination = copy.at(sizes)
+            if not source.nbytes:
+                return lambda: None
+            return lambda: receiver.write(destination, sender.read(source))
+
+        return at
 
     def _tasks(self, backend: Backend, item: ScheduledSpan) -> Iterator[Task]:
         for output in item.span.outputs:
             if output.op.overwrites or output.op is STORE:
                 old = output.inputs[0].base
                 if self._memory.owner(old) is not self._memory.owner(output):
-                    yield Copy(self.buffer(backend, old), self.buffer(backend, output))
+                    yield Copy(self._used(backend, old), self._used(backend, output))
         if item.kernel:
             yield Run(item.span, item.kernel.build(item.span))

@@ -4,11 +4,14 @@ import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from ggpy.errors import BackendError, Error
+from ggpy.graph.contents import Contents
+from ggpy.graph.state import State
+from ggpy.graph.storage import Buffer, Region
 from ggpy.graph.tensor import Tensor
 from ggpy.runtime import discovery
 from ggpy.runtime.backend import Backend
@@ -20,7 +23,8 @@ class NoRoomError(BackendError):
 
 
 class Budget:
-    """Made from `compile`'s arguments. Plans that are given the same one share its bytes.
+    """Made from `compile`'s arguments. Plans that are given the same one share its bytes, and
+    one arena on each backend.
 
     Memory is charged before it is allocated, and stays charged until its owner is collected.
     """
@@ -43,6 +47,7 @@ class Budget:
         self.advice = ""  # appended to an out-of-memory message
         self._charges: dict[Backend, weakref.WeakKeyDictionary[Any, int]]
         self._charges = defaultdict(weakref.WeakKeyDictionary)
+        self._arenas: weakref.WeakValueDictionary[Backend, Region] = weakref.WeakValueDictionary()
 
     def _named(self, name: Any) -> Backend:
         """A listed backend may be the caller's own object."""
@@ -70,15 +75,19 @@ class Budget:
         return f"{room:,} are free"
 
     def charge(
-        self, backend: Backend, sizes: Mapping[Any, int], loaded: Iterable[Any] = ()
+        self, backend: Backend, sizes: Mapping[Any, int], loaded: Mapping[Any, int] | None = None
     ) -> None:
-        """Count bytes for each owner that has none yet, or refuse them all.
+        """Count each owner as having at least these bytes, or refuse them all.
 
-        The `loaded` owners have their memory already, and need only room in the budget.
+        What an owner has `loaded` is on the device already, and needs only room in the budget.
         """
         charges = self._charges[backend]
-        sizes = {x: backend.footprint(size) for x, size in sizes.items() if x not in charges}
-        needed, present = sum(sizes.values()), sum(sizes.get(x, 0) for x in loaded)
+        sizes = {x: backend.footprint(size) for x, size in sizes.items()}
+        sizes = {x: size for x, size in sizes.items() if size > charges.get(x, -1)}
+        counted = sum(charges.get(x, 0) for x in sizes)
+        needed = sum(sizes.values()) - counted
+        there = ((x, backend.footprint(size)) for x, size in (loaded or {}).items() if x in sizes)
+        present = sum(max(min(size, sizes[x]) - charges.get(x, 0), 0) for x, size in there)
         if self._lacks(backend, needed, present):
             self.make_room()
             gc.collect()
@@ -91,6 +100,24 @@ class Budget:
                 )
         if backend in self.limits:
             charges.update(sizes)
+
+    def arena(self, backend: Backend) -> Region:
+        """It is as large as its largest plan needs, and lasts as long as one of them does."""
+        return self._arenas.setdefault(backend, Region(Buffer(None, 0, 0)))
+
+    def grow(self, states: Collection[State], rows: int) -> None:
+        """Give all the states this many rows, or none of them if memory is short."""
+        owners: dict[Backend, list[Contents]] = defaultdict(list)
+        for state in states:
+            for backend in state.contents.regions:
+                owners[backend].append(state.contents)  # type: ignore[index]
+        for backend, own in owners.items():
+            loaded = {x: x.regions[backend].buffer.nbytes for x in own}
+            self.charge(backend, {x: x.bytes_for(rows) for x in own}, loaded)
+        for state in states:
+            state.make_room(rows)
+        for state in states:
+            state.contents.set_rows(rows)
 
     def _lacks(self, backend: Backend, needed: int, present: int) -> bool:
         # A host's consts may be arrays that it holds already, so its free memory says little.

@@ -6,7 +6,10 @@ from collections import defaultdict
 
 from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Span, extent
+from ggpy.graph.dims import AT_THE_BOUNDS, upper
+from ggpy.graph.dtypes import BLOCKS
 from ggpy.graph.op import Kind, Work
+from ggpy.graph.ops.recurrence import new_state
 from ggpy.graph.tensor import Tensor
 from ggpy.runtime.backend import Rates
 
@@ -15,7 +18,7 @@ _POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
 
 def seconds(span: Span, kernel: Kernel | None, rates: Rates) -> float:
     if kernel and kernel.cost:
-        return kernel.cost(span)
+        return kernel.cost(span.at(AT_THE_BOUNDS))
     plain, matmul = flops(span)
     computing = plain / rates.flops + matmul / rates.matmul_flops
     return rates.launch + max(traffic(span) / rates.bandwidth, computing)
@@ -33,17 +36,27 @@ def traffic(span: Span) -> float:
     for node in span.nodes:
         most = _most_read(node)
         for x in node.inputs[node.op.overwrites :]:
-            read[x.base] += min(x.size, most)
-    moved = [(x, min(read[x], x.size)) for x in span.inputs if x.size and x.literal is None]
-    moved += [(x, extent(x) if x.kind is Kind.SCATTER else x.size) for x in span.outputs]
-    return sum(count * x.nbytes / x.size for x, count in moved)
+            if node.kind is Kind.RECURRENCE and x is node.operands["state"]:
+                read[x.base] += upper(_written(new_state(node)))
+                continue
+            read[x.base] += min(upper(x.size), most)
+    moved = [(x, min(read[x], upper(x.size))) for x in span.inputs if x.literal is None]
+    moved += [(x, upper(_written(x))) for x in span.outputs]
+    return sum(count * BLOCKS[x.dtype].nbytes / BLOCKS[x.dtype].values for x, count in moved)
+
+
+def _written(node: Tensor) -> int:
+    """A pool of states changes only in the sequences' slots."""
+    if node.kind is Kind.NEW_STATE and "slots" in (operands := node.inputs[1].operands):
+        return operands["slots"].size * math.prod(node.shape[1:])
+    return extent(node) if node.kind is Kind.SCATTER else node.size
 
 
 def _most_read(node: Tensor) -> float:
     """A gather reads just the rows that it picks, and a matmul just the chosen experts."""
     if node.kind is Kind.MATMUL:
-        return node.size * node.inputs[0].shape[-1]
-    return node.size if node.kind is Kind.GATHER else math.inf
+        return upper(node.size * node.inputs[0].shape[-1])
+    return upper(node.size) if node.kind is Kind.GATHER else math.inf
 
 
 def flops(span: Span) -> tuple[float, float]:
@@ -51,14 +64,15 @@ def flops(span: Span) -> tuple[float, float]:
     computed: dict[Tensor, int] = defaultdict(int)
     plain = matmul = 0.0
     for node in reversed(span.nodes):
-        count, kind = extent(node), node.kind
+        count, kind = upper(extent(node)), node.kind
         if kind in _POINTWISE and node.shape[-1:] != (1,):
             count = max(count, computed[node])
         if kind in _POINTWISE or kind is Kind.ROW:
             for x in node.inputs:
                 computed[x.base] = max(computed[x.base], count)
         if kind is not Kind.NEW_STATE:
-            work = node.op.flops(node) if callable(node.op.flops) else node.op.flops * count
+            each = node.op.flops
+            work = upper(each(node)) if callable(each) else each * count  # type: ignore[arg-type]
             if kind is Kind.MATMUL:
                 matmul += work
             else:

@@ -68,7 +68,7 @@ class Layers:
         self,
         budget: Budget,
         spare: Callable[[float], int],
-        size: Callable[[Tensor], int] = lambda x: x.nbytes,
+        size: Callable[[Tensor], int] = lambda x: x.held_bytes,
     ) -> tuple[dict[Tensor, Backend], dict[Backend, int]]:
         """The device map of the weights and states, and the bytes that each backend needs.
 
@@ -81,7 +81,7 @@ class Layers:
             needs[backend] += backend.footprint(size(x))
         assigned: list[Backend] = []
         for backend in budget.backends:
-            loaded = sum(x.nbytes for x in everything if x.has_buffer(backend))
+            loaded = sum(x.held_bytes for x in everything if x.has_buffer(backend))
             room, held = budget.room(backend, loaded), set(pinned)
             room -= spare(room)
             for layer in self.tensors[len(assigned) :]:
@@ -118,7 +118,7 @@ def _ranked_weights(nodes: Sequence[Tensor]) -> dict[Tensor, int]:
 def _peak_live_bytes(nodes: Sequence[Tensor]) -> int:
     """The most bytes of values that live at once, if nothing is fused. States change in place."""
     last_reader = {source.base: node for node in nodes for source in node.inputs}
-    sizes = {x: x.nbytes for x in nodes if not x.op.overwrites}
+    sizes = {x: x.held_bytes for x in nodes if not x.op.overwrites}
     alive = peak = 0
     for node in nodes:
         alive += sizes.get(node, 0)

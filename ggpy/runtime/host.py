@@ -1,6 +1,8 @@
 """A base for backends whose memory is NumPy's."""
 
 import contextlib
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,6 +15,8 @@ from ggpy.graph.const import Const
 from ggpy.graph.tensor import Tensor
 from ggpy.quant.conversion import dequantise
 from ggpy.runtime.backend import Backend, Buffer, Buffers, Copy, Run, Task
+
+_MAP_NORESERVE = 0x4000  # Python names it from 3.13 on
 
 
 def host_bytes(buffer: Buffer) -> np.ndarray:
@@ -36,6 +40,7 @@ class HostBackend(Backend):
 
     host = True
     alignment = 64
+    growth_bytes = mmap.PAGESIZE if hasattr(mmap, "MAP_PRIVATE") else 0
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
@@ -44,6 +49,20 @@ class HostBackend(Backend):
         except (MemoryError, ValueError):
             raise BackendError(f"{self.name}: out of memory for {nbytes:,} bytes") from None
         return Buffer(memory, -memory.ctypes.data % self.alignment, nbytes)
+
+    def reserve(self, nbytes: int, most: int) -> Buffer:
+        """Addresses for the most, of which only the pages that are written take memory."""
+        if self.growth_bytes:
+            flags = mmap.MAP_PRIVATE | (_MAP_NORESERVE if sys.platform == "linux" else 0)
+            with contextlib.suppress(OSError):  # the address space may be limited
+                addresses = mmap.mmap(-1, most + self.alignment, flags)
+                return Buffer(np.frombuffer(addresses, np.uint8), 0, nbytes)
+        return self.allocate(nbytes)
+
+    def extend(self, buffer: Buffer, nbytes: int) -> Buffer:
+        if buffer.offset + nbytes + self.alignment <= len(buffer.memory):
+            return buffer.part(0, nbytes)
+        return super().extend(buffer, nbytes)
 
     def free_memory(self) -> int | None:
         """Known on Linux, where it includes what the page cache would give up."""

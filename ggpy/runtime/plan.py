@@ -1,29 +1,37 @@
 """The Plan: a compiled graph, ready to be called."""
 
-import contextlib
+import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ggpy.errors import Error
-from ggpy.graph import dtypes, limits
-from ggpy.graph.const import Const
-from ggpy.graph.op import Limit
-from ggpy.graph.state import State
-from ggpy.graph.tensor import INPUT, Tensor
-from ggpy.runtime.binding import Bound
-from ggpy.runtime.budget import Budget
-from ggpy.runtime.inputs import Inputs, on_the_host
+from ggpy.graph import arrays
+from ggpy.graph.dims import Sizes
+from ggpy.graph.tensor import Tensor
+from ggpy.runtime.binding import KEPT_SIZES
+from ggpy.runtime.call import Call
+from ggpy.runtime.dims import Dims
+from ggpy.runtime.executable import Executable
+from ggpy.runtime.inputs import check_names
 from ggpy.runtime.reports.dot import to_dot
 from ggpy.runtime.reports.explain import explain
-from ggpy.runtime.reports.profile import Profile, profile
-from ggpy.runtime.scheduled import Schedule, ScheduledSpan
-from ggpy.system.interrupts import Uninterrupted
+from ggpy.runtime.reports.profile import Profile
+from ggpy.runtime.scheduled import ScheduledSpan
 from ggpy.wording import counted
 
-Reader = Callable[[dict[str, Any], bool], Any]
+KEPT_EXECUTABLES = 16
+"""For so many sizes, a plan with fixed shapes keeps its spans and their memory."""
+
+_shape = operator.attrgetter("shape")
+
+
+class _Sized(NamedTuple):
+    executable: Executable
+    call: Call
+    sizes: Sizes
 
 
 class Plan:
@@ -31,37 +39,21 @@ class Plan:
 
     def __init__(
         self,
-        schedule: Schedule,
-        budget: Budget,
         inputs: Mapping[str, Tensor],
-        masks: Mapping[str, bool],
+        dims: Dims,
+        general: Executable | None,
+        specialise: Callable[[Sizes], Executable] | None,
         single: bool,
     ) -> None:
-        self.steps: Sequence[ScheduledSpan] = schedule.spans
+        """`general` serves all sizes but degenerate ones, and `specialise` builds for one."""
         self.inputs = dict(inputs)
-        self._bound = bound = Bound(schedule, budget)
-        self._graph = schedule.graph
-        self._places = schedule.places
+        self._dims, self._general, self._specialise = dims, general, specialise
         self._single = single
-        self._states = [(x, b) for x, b in schedule.places.items() if isinstance(x, State)]
-        backends = sorted(set(schedule.places.values()), key=lambda backend: backend.lock_order)
-        self._locks = [backend.lock for backend in backends]
-        self._inputs = Inputs(inputs, bound.blocks.values(), masks)
-        self._outputs = [self._reader(tensor) for tensor in self._graph.outputs]
-        self._input_checks: list[tuple[Limit, Reader]] = []
-        self._guard_checks: list[tuple[Limit, Reader]] = []
-        self._output_checks: list[tuple[Limit, Reader]] = []
-        computed = self._guard_checks if self._graph.guards else self._output_checks
-        for limit in self._graph.limits:
-            base = limit.values.base
-            if isinstance(base, Const):
-                limits.check(limit, base.data)
-            elif base.op is INPUT:
-                self._input_checks.append((limit, _as_given(base)))
-            else:
-                (computed if base.inputs else self._input_checks).append(
-                    (limit, self._reader(base))
-                )
+        self._names = [str(x.name) for x in dims.inputs]
+        self._contents = [x.contents for x in dims.states]
+        self._kept: dict[Hashable, _Sized] = {}  # the least recently used first
+        self._shown: Mapping[str, int] | None = None
+        self._only = None if dims.by_name else self._sized(Sizes({}))
 
     def __repr__(self) -> str:
         inputs = ", ".join(self.inputs) or "nothing"
@@ -81,32 +73,42 @@ class Plan:
 
         A call that fails a check, of its inputs or of what it computes, changes no state.
         """
-        values = self._inputs.accept({} if inputs is None else inputs)
-        with Uninterrupted():
-            outputs = self._replay(values, device)
+        inputs = {} if inputs is None else inputs
+        if (sized := self._only) is None:
+            inputs = self._with_shapes(inputs)
+            sized = self._sized_for(inputs)
+        outputs = sized.executable.run(sized.call, inputs, device)
         return outputs[0] if self._single else tuple(outputs)
 
-    def _replay(self, values: dict[str, Any], device: bool) -> list[Any]:
-        self._lock()
-        try:
-            for limit, read in self._input_checks:
-                limits.check(limit, read(values, False))
-            self._inputs.send(values)
-            for call in self._bound.unchecked_calls:
-                call()
-            for limit, read in self._guard_checks:
-                limits.check(limit, read(values, False))
-            for call in self._bound.calls:
-                call()
-            for limit, read in self._output_checks:
-                limits.check(limit, read(values, False))
-            return [read(values, device) for read in self._outputs]
-        finally:
-            self._unlock()
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether each size of its dims is scheduled and compiled by itself."""
+        return self._general is None or not self._dims.by_name
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The bound of each of its dims, by name."""
+        return {name: dim.high for name, dim in self._dims.by_name.items()}
+
+    def at(self, /, **sizes: int) -> "Plan":
+        """The same plan, but `steps`, `explain` and `profile` speak of these sizes."""
+        self._dims.named(sizes)
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self), _shown=sizes)
+        return plan
+
+    @property
+    def steps(self) -> Sequence[ScheduledSpan]:
+        if self._general and not self._shown:
+            return self._general.schedule.spans
+        executable, _, sizes = self._described()
+        return executable.schedule.at(sizes)
 
     def explain(self) -> str:
         """Each span with its estimated time, each refused match, and what each device holds."""
-        return explain(self.steps, self._bound.usage)
+        executable = self._general or self._described().executable
+        sizes = self._dims.named(self._shown or {})
+        return explain(self.steps, executable.bound.usage, sizes.dims)
 
     def to_dot(self) -> str:
         """The graph for Graphviz: a coloured box for each span, with repeated layers folded."""
@@ -126,53 +128,52 @@ class Plan:
             raise Error(f"profile: path names the trace's file; got a {type(path).__name__}")
         if not isinstance(repeats, int) or repeats < 1:
             raise Error(f"profile: repeats must be an integer of at least 1; got {repeats!r}")
-        with contextlib.ExitStack() as undo:
-            self._lock()
-            undo.callback(self._unlock)
-            for state in self._graph.updates:
-                undo.callback(state.write, state.read())
-            if inputs is not None:
-                self.run(inputs)
-            measured = profile(self._bound, repeats)
+        if inputs is not None and self._only is None:
+            inputs = self._with_shapes(inputs)
+            sized = self._sized_for(inputs)
+        else:
+            latest = None if self._shown else next(reversed(self._kept.values()), None)
+            sized = latest or self._described()
+        measured = sized.executable.profile(sized.call, inputs, repeats)
         if path is not None:
             measured.save(path)
         return measured
 
-    def _lock(self) -> None:
-        """Take the backends' locks, with every state on this plan's backend for it."""
-        while True:
-            for lock in self._locks:
-                lock.acquire()
-            for state, backend in self._states:
-                if state.holder is not backend:
-                    break
-            else:
-                return
-            self._unlock()  # a move waits for the state's holder
-            for state, backend in self._states:
-                state.move_to(backend)
+    def _described(self) -> _Sized:
+        if self._only:
+            return self._only
+        sizes = self._dims.named(self._shown or {})
+        shapes = tuple(sizes.within(x.shape) for x in (*self._dims.inputs, *self._dims.states))
+        return self._kept.get(shapes) or self._keep(shapes, self._sized(sizes))
 
-    def _unlock(self) -> None:
-        for lock in self._locks:
-            lock.release()
+    def _with_shapes(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The inputs, with an array in place of each value that gives a dim and is none."""
+        check_names(inputs, self.inputs)
+        for name in self._names:
+            if type(value := inputs[name]) is not np.ndarray and not arrays.is_on_a_device(value):
+                inputs = {**inputs, name: arrays.as_numbers(f"input {name!r}", value)}
+        return inputs
 
-    def _reader(self, tensor: Tensor) -> Reader:
-        """The function that gives a tensor's values, from the call's inputs and `device`."""
-        base = tensor.base
-        if not tensor.size:
-            return lambda *_: np.empty(tensor.shape, dtypes.numpy_type(tensor.dtype))
-        if base.op is INPUT:
-            given = _as_given(base)
-            return lambda values, _: given(values, False).reshape(tensor.shape).copy()
-        if isinstance(base, Const):
-            return lambda *_: base.data.reshape(tensor.shape).copy()
-        if isinstance(base, State):
-            return lambda *_: base.read().reshape(tensor.shape)
-        backend = self._places[base]
-        buffer = self._bound.buffer(backend, base)
-        return lambda _, device: (backend.export if device else backend.fetch)(buffer, tensor)
+    def _sized_for(self, inputs: Mapping[str, Any]) -> _Sized:
+        shapes = (
+            *(tuple(inputs[name].shape) for name in self._names),
+            *map(_shape, self._contents),
+        )
+        if (sized := self._kept.pop(shapes, None)) is None:
+            leaves = (*self._dims.inputs, *self._dims.states)
+            sized = self._sized(self._dims.of_call(dict(zip(leaves, shapes))))
+        return self._keep(shapes, sized)
 
+    def _keep(self, shapes: Hashable, sized: _Sized) -> _Sized:
+        kept = self._kept
+        kept[shapes] = sized
+        if len(kept) > (KEPT_SIZES if self._general else KEPT_EXECUTABLES):
+            kept.pop(list(kept)[0], None)  # noqa: RUF015  (another thread may change it)
+        return sized
 
-def _as_given(tensor: Tensor) -> Reader:
-    name = str(tensor.name)
-    return lambda values, _: on_the_host(tensor, values[name])
+    def _sized(self, sizes: Sizes) -> _Sized:
+        executable = self._general
+        if executable is None or self._dims.is_degenerate(sizes):
+            assert self._specialise
+            executable = self._specialise(sizes)
+        return _Sized(executable, executable.call(sizes), sizes)

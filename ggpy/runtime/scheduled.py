@@ -1,14 +1,16 @@
 """What the scheduler hands to the runtime: the spans in order, and where each value is stored."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Options, Span
+from ggpy.graph.dims import Sizes
 from ggpy.graph.graph import Graph
 from ggpy.graph.op import Kind, structural
 from ggpy.graph.tensor import Tensor
-from ggpy.runtime.backend import Backend
+from ggpy.runtime import cost
+from ggpy.runtime.backend import Backend, Rates
 
 TRANSFER = structural("CPY", Kind.OTHER)
 """A copy of a value from another backend."""
@@ -46,6 +48,14 @@ class ScheduledSpan:
     def ops(self) -> list[str]:
         return self.span.ops
 
+    def at(self, sizes: Sizes, rates: Rates) -> "ScheduledSpan":
+        if not self.span.has_dims:
+            return self
+        span = self.span.at(sizes)
+        share = cost.seconds(span, None, rates) / cost.seconds(self.span, None, rates)
+        seconds, unfused = self.seconds * share, self.unfused_seconds * share
+        return replace(self, span=span, seconds=seconds, unfused_seconds=unfused)
+
 
 @dataclass
 class Memory:
@@ -69,3 +79,7 @@ class Schedule(NamedTuple):
     places: dict[Tensor, Backend]
     memory: Memory
     options: Options
+
+    def at(self, sizes: Sizes) -> list[ScheduledSpan]:
+        """The spans with the shapes and the estimates of these sizes."""
+        return [x.at(sizes, self.places[x.span.node].rates) for x in self.spans]

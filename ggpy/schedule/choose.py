@@ -76,7 +76,7 @@ class Chooser:
             rates = self.placement.forms.rates(self.placement.places[span.node])
             item = self._schedule(None, span, None, cost.seconds(span, None, rates))
             sender = self.placement.places[span.inputs[0]]
-            item.note = f"{span.node.nbytes:,} bytes from {sender.name}"
+            item.note = f"{span.node.held_bytes:,} bytes from {sender.name}"
         else:
             variant = self.placement.choices[span.node].variant
             item = self._schedule(None, span, variant.kernel, variant.seconds)

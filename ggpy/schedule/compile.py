@@ -1,21 +1,26 @@
 """`gg.compile`: check the arguments, and run the passes in turn."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ggpy.errors import Error, ShapeError
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Options
 from ggpy.graph.const import as_tensor
+from ggpy.graph.dims import Sizes, Undecided
 from ggpy.graph.graph import Graph, with_limits
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.masks import masking_inputs
+from ggpy.graph.specialise import alone, specialised
 from ggpy.graph.state import State
 from ggpy.graph.tensor import INPUT, Operand, Tensor
 from ggpy.graph.walk import topological
 from ggpy.runtime import discovery
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.budget import Budget
+from ggpy.runtime.dims import Dims, too_small
+from ggpy.runtime.executable import Executable
 from ggpy.runtime.plan import Plan
 from ggpy.runtime.scheduled import Schedule, ScheduledSpan
 from ggpy.schedule.choose import Chooser, Offers
@@ -26,6 +31,7 @@ from ggpy.schedule.place import Placement, place
 from ggpy.schedule.simplify import simplify
 
 MAX_THREADS = 1024
+_log = logging.getLogger("ggpy.compile")
 
 
 def compile(
@@ -57,17 +63,39 @@ def compile(
     backends = discovery.listed(backend) if budget is budgets else budget.backends
     options = _options(precision, threads, _form(form, backends))
     graph = _graph(outputs, updates or {})
-    inputs = {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
-    masks = masking_inputs(graph.roots)
-    graph = simplify(with_limits(graph))
-    inputs |= {str(x.name): x for x in topological(graph.roots) if x.op is INPUT}
+    # A plan with dims may be scheduled again, for one size.
+    fuse = list(fuse) if isinstance(fuse, Iterator) else fuse
+    patterns = list(patterns) if isinstance(patterns, Iterator) else patterns
+    tensors = topological([*graph.roots, *graph.updates])
+    inputs, dims, masks = _inputs(tensors), Dims(tensors), masking_inputs(graph.roots)
 
-    placement, spans = chosen_spans(graph, backends, fallback, budget, options, fuse, patterns)
-    graph, places = placement.graph, placement.places
-    memory = plan_memory(spans, graph, places)
-    spans += stores(graph, places, memory, options)
-    schedule = Schedule(graph, spans, places, memory, options)
-    return Plan(schedule, budget, inputs, masks, single=isinstance(outputs, Tensor))
+    def build(graph: Graph, inputs: dict[str, Tensor]) -> Executable:
+        graph = simplify(with_limits(graph))
+        inputs = inputs | _inputs(topological(graph.roots))
+        placement, spans = chosen_spans(graph, backends, fallback, budget, options, fuse, patterns)
+        graph, places = placement.graph, placement.places
+        memory = plan_memory(spans, graph, places)
+        spans += stores(graph, places, memory, options)
+        return Executable(Schedule(graph, spans, places, memory, options), budget, inputs, masks)
+
+    def specialise(sizes: Sizes) -> Executable:
+        try:
+            fixed = specialised(graph, sizes)
+        except ShapeError as error:
+            raise too_small(sizes, error) from None
+        return build(fixed, {name: alone(x, sizes) for name, x in inputs.items()})
+
+    try:
+        general = build(graph, inputs)
+    except Undecided as reason:
+        _log.info("each size gets a plan of its own: %s", reason)
+        general = None
+    single = isinstance(outputs, Tensor)
+    return Plan(inputs, dims, general, specialise if dims.by_name else None, single)
+
+
+def _inputs(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {str(x.name): x for x in tensors if x.op is INPUT}
 
 
 def chosen_spans(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Span
+from ggpy.graph.dims import AT_THE_BOUNDS
 from ggpy.graph.op import Kind
 from ggpy.runtime import cost, tuning
 from ggpy.runtime.backend import Backend, Rates
@@ -79,7 +80,8 @@ class Forms:
         if variant.form is None:
             return variant
         known = self._tuning(backend)
-        seconds = known.seconds(span.node, span.options.precision, variant.form, variant.seconds)
+        node = span.at(AT_THE_BOUNDS).node
+        seconds = known.seconds(node, span.options.precision, variant.form, variant.seconds)
         return variant if seconds is None else variant._replace(seconds=seconds, measured=True)
 
 
@@ -94,9 +96,12 @@ def estimates(
         else:
             refusals[kernel.form] = refusal
     # A kernel without a form, such as the reference's, always beats the alternative.
-    competes = all(variant.form for variant in variants) or span.options.form == DECOMPOSED
+    # An alternative is written out for its number of tokens, so with dims it is a last resort.
+    rivals = [variant for variant in variants if span.has_dims or not variant.form]
+    competes = not rivals or span.options.form == DECOMPOSED
     if (alternative := span.node.op.alternative) and competes:
-        variants.append(Variant(DECOMPOSED, None, cost.of_work(alternative.work(span.node), rates)))
+        work = alternative.work(span.at(AT_THE_BOUNDS).node)
+        variants.append(Variant(DECOMPOSED, None, cost.of_work(work, rates)))
     return variants, refusals
 
 

@@ -91,11 +91,11 @@ def _lay_out_arenas(
             if output not in memory.owners:
                 backend = places[output]
                 arena = arenas.setdefault(backend, Arena(backend.alignment))
-                memory.offsets[output] = arena.take(output.nbytes + backend.guard)
+                memory.offsets[output] = arena.take(output.held_bytes + backend.guard)
                 freed_after[last_use[output]].append(output)
         for tensor in freed_after.pop(at, ()):
             backend = places[tensor]
-            arenas[backend].give_back(memory.offsets[tensor], tensor.nbytes + backend.guard)
+            arenas[backend].give_back(memory.offsets[tensor], tensor.held_bytes + backend.guard)
     memory.arena_sizes = {backend: arena.size for backend, arena in arenas.items()}
 
 
@@ -111,6 +111,6 @@ def stores(
             node = Tensor(STORE, state.shape, state.dtype, value)
             backend = places[node] = places[state]
             memory.owners[node] = state
-            seconds = backend.rates.launch + 2 * state.nbytes / backend.rates.bandwidth
+            seconds = backend.rates.launch + 2 * state.held_bytes / backend.rates.bandwidth
             span = Span.unfused([node], options)
             yield ScheduledSpan(backend.name, None, span, None, seconds, seconds, "stores a state")

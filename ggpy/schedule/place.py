@@ -68,7 +68,7 @@ def _preferences(
     level = levels(nodes, {x: used.index(backend) for x, backend in device_map.items()})
     found: dict[Tensor, Backend] = {}
     for node in nodes:
-        stored = sorted(stored_inputs(node), key=lambda x: -x.nbytes)
+        stored = sorted(stored_inputs(node), key=lambda x: -x.held_bytes)
         sources = {found[x.base] for x in node.inputs if x.base in found}
         if pinned := next(filter(None, map(budget.pinned, stored)), None):
             found[node] = pinned

@@ -12,6 +12,7 @@ from ggpy.fusion.pattern import Match
 from ggpy.fusion.region import Region, open_pattern
 from ggpy.fusion.span import extent
 from ggpy.graph import dtypes
+from ggpy.graph.dims import is_fixed
 from ggpy.graph.op import Kind
 from ggpy.graph.ops import recurrence
 from ggpy.graph.ops.matmul import mul_mat_id
@@ -87,7 +88,7 @@ def _can_wait(flow: Dataflow, node: Tensor) -> bool:
     """Delaying a store keeps its sources alive. One launch is not worth that for large ones."""
     sources = flow.producers[node]
     for _ in range(4):
-        if sum(x.nbytes for x in sources) > MOST_BYTES_WAITING:
+        if sum(x.held_bytes for x in sources) > MOST_BYTES_WAITING:
             return False
         sources = [x for source in sources if _moves(source) for x in flow.producers[source]]
     return True
@@ -187,7 +188,9 @@ def recurrence_program(region: Region) -> Iterator[Match]:
         if node.kind is not Kind.MATMUL or node.size != domain.size:
             return False
         w, x = node.inputs[:2]
-        narrow = w.ndim == 2 and w.shape[1] <= min(SMALL_MATMUL_K, w.shape[0] - 1)
+        narrow = (
+            w.ndim == 2 and is_fixed(w.size) and w.shape[1] <= min(SMALL_MATMUL_K, w.shape[0] - 1)
+        )
         return narrow and w.dtype in dtypes.PLAIN and x.base not in region
 
     region.grow(region.nodes, flow.producers.__getitem__, small)

@@ -8,6 +8,7 @@ high and low 16 bits, which f32 holds.
 import math
 from collections.abc import Callable
 
+from ggpy.graph.dims import upper
 from ggpy.graph.dtypes import I32, WHOLE_UP_TO
 from ggpy.graph.op import AnyOp
 from ggpy.graph.ops import elementwise
@@ -37,7 +38,7 @@ def exact_form(node: Tensor) -> Tensor | None:
 
 def _is_small(x: Tensor, terms: int = 1) -> bool:
     """Whether f32 holds the sum of so many of its values, and tells it from any larger number."""
-    most = (_EXACT - 1) // terms
+    most = (_EXACT - 1) // upper(terms)
     return is_within(x, -most, most)
 
 
@@ -70,8 +71,8 @@ def _max_rows(node: Tensor, x: Tensor) -> Tensor:
 def _sum_rows(node: Tensor, x: Tensor) -> Tensor:
     if _is_small(x, x.shape[-1]):
         return sum_rows(cast(x, "f32"))
-    while x.shape[-1] > 1:
-        terms = min(x.shape[-1], _TERMS)
+    while x.shape[-1] != 1:
+        terms = min(upper(x.shape[-1]), _TERMS)
         groups = padded(x, ((0, -x.shape[-1] % terms),)).reshape(-1, terms)
         x = _joined(*map(sum_rows, halves(groups))).reshape(*x.shape[:-1], -1)
     return x

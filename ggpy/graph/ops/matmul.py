@@ -1,17 +1,35 @@
 """Declares the matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and the `@` operator."""
 
+import functools
+import operator
+
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.dims import is_fixed, upper
 from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.op import AnyOp, Kind, op
-from ggpy.graph.ops.movement import broadcast, cast, cont, get_rows, read_slots, repeat, zeros
+from ggpy.graph.ops.movement import (
+    broadcast,
+    cast,
+    cont,
+    dense,
+    get_rows,
+    read_slots,
+    repeat,
+    zeros,
+)
+from ggpy.graph.ops.positional import padded
 from ggpy.graph.ops.rows import sum_rows
 from ggpy.graph.tensor import OPERATORS, Operand, Tensor
+from ggpy.rounding import ceil_div, power_above
 
 MAX_K = 2**16
 """The largest K that a kernel gets. A longer running sum in f32 would drift."""
 SPLIT_K = 2**12
 """A larger K uses split-K with parts of this length, which a row program then sums."""
+BLOCK, LARGEST_BLOCK = 64, 512
+"""Kernels fix a matrix's shape, so a matrix whose axis is a dim becomes a batch of such blocks."""
+FEW_PARTS = 8
 
 
 def _flops(node: Tensor) -> float:
@@ -46,10 +64,10 @@ def _product(declared: AnyOp, w: Tensor, x: Tensor, *ids: Tensor) -> Tensor:
         return zeros(shape)
     if w.dtype == "i32":
         w = cast(w, "f32")
-    elif w.layout.strides[-1] != 1 and w.shape[-1] > 1:
+    elif w.layout.strides[-1] != 1 and w.shape[-1] != 1:
         w = cont(w)  # kernels read a weight along its rows
     node = Tensor(declared, shape, "f32", w, x, *ids)
-    if w.shape[-1] <= MAX_K or not node.size:
+    if not is_fixed(w.shape[-1]) or w.shape[-1] <= MAX_K or not node.size:
         return node
     return _without_ids(node) if ids else _split_k(w, x).reshape(shape)
 
@@ -79,7 +97,36 @@ def mul_mat(w: Operand, x: Operand) -> Tensor:
 @mul_mat.decomposition
 def _over_plain_weights(node: Tensor) -> Tensor | None:
     w, x = node.inputs
+    if not is_fixed(*w.shape[-2:]):
+        rows = x.reshape(-1, x.shape[-1]) if w.ndim == 2 else x
+        in_blocks = _in_blocks_of_k if is_fixed(w.shape[-2]) else _in_blocks_of_outputs
+        return dense(in_blocks(w, rows)).reshape(node.shape)
+    if not is_fixed(w.layout.strides[-2]):
+        return mul_mat(cont(w), x)
     return None if w.base is w and w.dtype == "f32" else mul_mat(cast(w, "f32"), x)
+
+
+def _in_blocks_of_outputs(w: Tensor, x: Tensor) -> Tensor:
+    *batch, outputs, k = w.shape
+    blocks = padded(w, ((0, -outputs % BLOCK), (0, 0))).reshape(*batch, -1, BLOCK, k)
+    products = mul_mat(blocks, x[..., None, :, :]).transpose(*range(len(batch)), -2, -3, -1)
+    return products.reshape(*x.shape[:-1], -1)[..., :outputs]
+
+
+def _in_blocks_of_k(w: Tensor, x: Tensor) -> Tensor:
+    k, batch = w.shape[-1], range(w.ndim - 2)
+    block = min(max(power_above(ceil_div(upper(k), FEW_PARTS)), BLOCK), LARGEST_BLOCK)
+
+    def in_parts(rows: Tensor) -> Tensor:
+        parts = padded(rows, ((0, -k % block),)).reshape(*rows.shape[:-1], -1, block)
+        return parts.transpose(*batch, -2, -3, -1)
+
+    products = mul_mat(dense(in_parts(w)), in_parts(x))
+    count = products.shape[-3]
+    if upper(count) > FEW_PARTS:
+        return sum_rows(products.transpose(*batch, -2, -1, -3))[..., 0]
+    parts = padded(products, ((0, upper(count) - count), (0, 0), (0, 0)))
+    return functools.reduce(operator.add, (parts[..., at, :, :] for at in range(upper(count))))
 
 
 @op(Kind.MATMUL, flops=_flops)
@@ -121,7 +168,7 @@ def mul_mat_id(experts: Operand, x: Operand, ids: Operand) -> Tensor:
 def _without_ids(node: Tensor) -> Tensor:
     experts, x, ids = node.inputs
     count, outputs, inputs = experts.shape
-    if ids.size <= count:
+    if upper(ids.size) <= count:
         chosen = read_slots(experts, ids)
         return mul_mat(chosen, x[..., None, :]).reshape(node.shape)
     # A copy of an expert for each of many rows would not fit in memory.

@@ -1,5 +1,6 @@
 """Ops that depend on an element's position: `arange`, `fill`, `pad`, `diag`, `tri` and `set`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
 from ggpy.graph.const import Literal, as_tensor, const, scalar
-from ggpy.graph.layout import Layout, as_shape, broadcast_shape
+from ggpy.graph.dims import is_fixed, larger, upper
+from ggpy.graph.layout import Layout, Steps, as_shape, broadcast_shape, picked_by
 from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, less, needs_i32, where
 from ggpy.graph.ops.movement import (
@@ -25,6 +27,7 @@ from ggpy.graph.ops.movement import (
     moved_dtype,
 )
 from ggpy.graph.tensor import Operand, Tensor
+from ggpy.rounding import ceil_div
 
 Margins = tuple[tuple[int, int], ...]
 """How much lies before and after each axis."""
@@ -34,7 +37,7 @@ _TRIANGLES = ("upper_diag", "upper", "lower_diag", "lower")
 
 def _ramp_bound(node: Tensor) -> int | None:
     start, step = (x.literal or 0 for x in node.inputs)
-    ends = (start, start + step * (node.size - 1))
+    ends = (start, start + step * (upper(node.size) - 1))
     return int(max(ends)) + 1 if min(ends) >= 0 else None
 
 
@@ -43,6 +46,8 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: str 
     """`start, start + step, ...`, short of `stop`, as f32 or i32. `arange(n)` starts from 0."""
     start, stop = (0, start) if stop is None else (start, stop)
     checks.choice("arange", "dtype", dtype, {"f32": "f32", "i32": "i32"})
+    if not is_fixed(start, stop):
+        return _up_to_a_size(start, stop, step, dtype)
     given = {"start": start, "stop": stop, "step": step}
     numbers = [checks.number("arange", name, value) for name, value in given.items()]
     if not step or not all(map(math.isfinite, (*numbers, (stop - start) / step))):
@@ -59,6 +64,15 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: str 
                 f'arange: f32 cannot hold these integers; use dtype="i32"; got {given}'
             )
     return node
+
+
+def _up_to_a_size(start: Any, stop: Any, step: Any, dtype: str) -> Tensor:
+    if not all(checks.is_integer(x) for x in (start, stop, step) if is_fixed(x)) or not step:
+        raise ShapeError(f"arange: with a dim it counts in integers; got {(start, stop, step)}")
+    count, first = larger(ceil_div(stop - start, step), 0), start if is_fixed(start) else 0
+    longest = arange(first, first + upper(count) * step, step, dtype)
+    node = Tensor(arange, (count,), dtype, *longest.inputs)
+    return node if is_fixed(start) else node + start
 
 
 @arange.decomposition
@@ -104,7 +118,7 @@ def pad(x: Operand, widths: Sequence[Any], value: float = 0.0, *, circular: bool
             f"got {widths!r}"
         )
     margins = ((0, 0),) * (x.ndim - len(pairs)) + tuple(pairs)
-    if circular and any(max(pair) > size for pair, size in zip(margins, x.shape)):
+    if circular and any(n > size for pair, size in zip(margins, x.shape) for n in pair):
         raise ShapeError(f"pad: circular margins {widths!r} must not exceed the shape {x.shape}")
     dtype = moved_dtype(x)
     filler = dtypes.convert("pad", np.asarray(checks.number("pad", "value", value)), dtype).item()
@@ -183,37 +197,43 @@ def set(a: Operand, b: Operand, index: Any) -> Tensor:
     if not math.prod(shape):
         return a
     items = [item for item in a.layout.spelled_out(index) if item is not None]
-    picked = [range(size)[item] for size, item in zip(a.shape, items)]
-    ranges = tuple(at if isinstance(at, range) else range(at, at + 1) for at in picked)
-    b = broadcast(b, shape).reshape(tuple(map(len, ranges)))
+    picked = list(map(picked_by, items, a.shape))
+    b = broadcast(b, shape).reshape(tuple(x.length for x in picked))
+    if not is_fixed(*itertools.chain(*picked)):
+        return _patched(a, b, picked)
+    ranges = tuple(range(start, start + length * step, step) for start, length, step in picked)
     return Tensor(set, a.shape, moved_dtype(a), a, b, ranges=ranges)
 
 
 @set.decomposition
 def _where_the_patch_lies(node: Tensor) -> Tensor:
     a, b = node.inputs
+    return _patched(a, b, [Steps(x.start, len(x), x.step) for x in node.params["ranges"]])
+
+
+def _patched(a: Tensor, b: Tensor, places: Sequence[Steps]) -> Tensor:
     if a.dtype == "i32" and b.dtype != "i32":
         b = cast(b, "i32")
 
     def laid_over(patch: Tensor) -> Tensor:
-        for axis, picked in enumerate(node.params["ranges"]):
+        for axis, picked in enumerate(places):
             patch = _spread_along(patch, axis, picked, a.shape[axis])
         return patch
 
     chosen = where(laid_over(broadcast(Literal(1), b.shape)), laid_over(b), a)
-    return dense(chosen, node.dtype)
+    return dense(chosen, moved_dtype(a))
 
 
-def _spread_along(x: Tensor, axis: int, picked: range, size: int) -> Tensor:
+def _spread_along(x: Tensor, axis: int, picked: Steps, size: int) -> Tensor:
     """`x` at the picked places of a longer axis, with zeros between."""
     outer, inner = (slice(None),) * axis, ((0, 0),) * (x.ndim - axis - 1)
-    if picked.step < 0:
-        x, picked = x[*outer, ::-1], picked[::-1]
-    if len(picked) > 1 and picked.step > 1:
-        spaced = pad(x[*outer, :, None], ((0, picked.step - 1), *inner))
-        spaced = spaced.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
-        x = spaced[*outer, : 1 - picked.step]
-    return padded(x, ((picked[0], size - 1 - picked[-1]), *inner))
+    start, length, step = picked
+    if step < 0:
+        x, start, step = x[*outer, ::-1], larger(start + (length - 1) * step, 0), -step
+    if length != 1 and step > 1:
+        spaced = pad(x[*outer, :, None], ((0, step - 1), *inner))
+        x = spaced.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])[*outer, : 1 - step]
+    return padded(x, ((start, size - start - x.shape[axis]), *inner))
 
 
 @op(Kind.GATHER, limits=checks.ids_limit(table=1, axis=0))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
 from ggpy.graph.const import as_tensor
+from ggpy.graph.dims import upper
 from ggpy.graph.op import AnyOp, Kind, Limit, op
 from ggpy.graph.ops.elementwise import TRANSCENDENTAL, equal, exp, less, maximum, sqr, sqrt, where
 from ggpy.graph.ops.masks import additive, with_alibi
@@ -78,7 +79,7 @@ def _sum_over_width(node: Tensor) -> Tensor:
 def argmax(x: Operand) -> Tensor:
     """The i32 index of the first largest value of each row; the axis goes. NaN is skipped."""
     x = _filled_rows("argmax", x)
-    if x.shape[-1] > MAX_EXACT:
+    if upper(x.shape[-1]) > MAX_EXACT:
         raise ShapeError(f"argmax: rows may hold up to {MAX_EXACT} values; got {x.shape}")
     return Tensor(argmax, x.shape[:-1], "i32", x)
 
@@ -86,8 +87,8 @@ def argmax(x: Operand) -> Tensor:
 @argmax.decomposition
 def _first_place_of_the_largest(node: Tensor) -> Tensor:
     x = as_floats(node.inputs[0])
-    width = x.shape[-1]
-    first = -max_rows(where(equal(x, max_rows(x)), arange(0, -width, -1), -width))
+    width = upper(x.shape[-1])
+    first = -max_rows(where(equal(x, max_rows(x)), arange(0, -x.shape[-1], -1), -width))
     return cast(where(less(first, width), first, 0.0), "i32").reshape(node.shape)
 
 

@@ -2,6 +2,7 @@
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.dims import upper
 from ggpy.graph.layout import broadcast_shape
 from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, where
@@ -21,8 +22,8 @@ def cumsum(x: Operand) -> Tensor:
 def by_doubling(x: Tensor) -> Tensor:
     """The running sums, from additions alone."""
     total = x
-    for power in range((x.shape[-1] - 1).bit_length()):
-        total = total + pad(total[..., : -(2**power)], [(2**power, 0)])
+    for power in range((upper(x.shape[-1]) - 1).bit_length()):
+        total = total + pad(total, [(2**power, 0)])[..., : x.shape[-1]]
     return cont(x) if total is x else total
 
 

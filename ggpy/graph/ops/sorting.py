@@ -6,7 +6,9 @@ NaN comes last in both directions.
 
 import math
 
+from ggpy.errors import ShapeError
 from ggpy.graph import checks
+from ggpy.graph.dims import lower, upper
 from ggpy.graph.op import Kind, op
 from ggpy.graph.ops.elementwise import equal, less, where
 from ggpy.graph.ops.movement import cast, compute_dtype, dense
@@ -20,7 +22,7 @@ MAX_COMPARISONS = 2**26
 
 def _flops(node: Tensor) -> float:
     (x,) = node.inputs
-    return 4 * x.size * math.log2(x.shape[-1] + 1)
+    return 4 * x.size * math.ceil(math.log2(upper(x.shape[-1]) + 1))
 
 
 def _row_length(node: Tensor) -> int:
@@ -41,7 +43,7 @@ def argsort(x: Operand, order: str | int = "asc") -> Tensor:
 def _by_counting_predecessors(node: Tensor) -> Tensor | None:
     (x,) = node.inputs
     width = x.shape[-1]
-    if x.size * width > MAX_COMPARISONS:
+    if upper(x.size * width) > MAX_COMPARISONS:
         return None
     places, is_number = arange(width), equal(x, x)
     keys = where(is_number, -x if node.params["descending"] else x, math.inf)
@@ -58,7 +60,9 @@ def _by_counting_predecessors(node: Tensor) -> Tensor | None:
 def top_k(x: Operand, k: int) -> Tensor:
     """The i32 indices of the `k` largest values of each row, the largest first."""
     x = checks.ranked("top_k", "the input", x)
-    k = checks.integer("top_k", "k", k, 0, x.shape[-1])
+    k = checks.integer("top_k", "k", k, 0, upper(x.shape[-1]))
+    if lower(x.shape[-1]) < k:
+        raise ShapeError(f"top_k: rows of {x.shape} may be shorter than {k}; give the dim least=")
     return Tensor(top_k, (*x.shape[:-1], k), "i32", dense(x, compute_dtype(x)), k=k)
 
 

@@ -13,7 +13,9 @@ from ggpy.wording import counted
 OPS_COLUMN = 48
 
 
-def explain(spans: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage]) -> str:
+def explain(
+    spans: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage], dims: Mapping[str, int]
+) -> str:
     backend_width = max((len(item.backend) for item in spans), default=0)
     pattern_width = max((len(item.pattern or "-") for item in spans), default=0)
     lines = []
@@ -34,16 +36,17 @@ def explain(spans: Sequence[ScheduledSpan], usage: Mapping[Backend, Usage]) -> s
     lines.append(
         f"{counted(sum(len(item.ops) for item in spans), 'op')} in {counted(len(spans), 'span')}, "
         f"estimated at {fused * 1e6:.1f} us (unfused {unfused * 1e6:.1f})"
+        + "".join(f", with {name} = {size}" for name, size in dims.items())
     )
     return "\n".join(lines)
 
 
 def _placement(backend: Backend, usage: Usage, spans: Sequence[ScheduledSpan]) -> str:
-    states = sum(x.nbytes for x in usage.stored if isinstance(x, State))
+    states = sum(x.held_bytes for x in usage.stored if isinstance(x, State))
     weights = [x for x in usage.stored if not isinstance(x, State)]
     line = (
         f"{backend.name} holds {sum(x.nbytes for x in weights):,} bytes of weights, {states:,} of "
-        f"states and {sum(claim.nbytes for claim in usage.claims):,} to work in"
+        f"states and {usage.working_bytes:,} to work in"
     )
     if usage.budget is not None:
         line += f", within a budget of {usage.budget:,}"
@@ -51,7 +54,7 @@ def _placement(backend: Backend, usage: Usage, spans: Sequence[ScheduledSpan]) -
         x.span.node for x in spans if x.span.node.op is TRANSFER and x.backend == backend.name
     ]
     if copies:
-        line += f"; copies to it: {len(copies)}, of {sum(x.nbytes for x in copies):,} bytes"
+        line += f"; copies to it: {len(copies)}, of {sum(x.held_bytes for x in copies):,} bytes"
     names = dict.fromkeys(filter(None, map(layer_name, weights)))
     return f"{line}; layers: {_in_runs(names)}" if names else line
 

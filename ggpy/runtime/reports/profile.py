@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggpy.fusion.span import Options
+from ggpy.graph.dims import Sizes
 from ggpy.rounding import ceil_div
 from ggpy.runtime import cost
 from ggpy.runtime.backend import Backend, Copy
@@ -99,17 +100,18 @@ class _Clock:
         return max(time.perf_counter() - start - self.overhead, 0)
 
 
-def profile(bound: Bound, repeats: int) -> Profile:
+def profile(bound: Bound, sizes: Sizes, repeats: int) -> Profile:
     """Spans run in their order, so each finds the caches as it would in a call."""
     backends = [bound.backend_of(item) for item in bound.spans]
     if not backends:
         return Profile([], [], 0.0)
     clocks = {backend: _Clock(backend) for backend in dict.fromkeys(backends)}
-    alone = [replay for item in bound.spans for replay in bound.record([item])]
+    alone = [x(sizes) for item in bound.spans for x in bound.record([item])]
+    unchecked, checked = bound.replays(sizes)
     passes, wholes = [], []
     for _ in range(repeats + 1):
         passes.append([clocks[b].seconds(replay) for b, replay in zip(backends, alone)])
-        wholes.append(clocks[backends[-1]].seconds(*bound.unchecked_calls, *bound.calls))
+        wholes.append(clocks[backends[-1]].seconds(*unchecked, *checked))
     samples = [list(times) for times in zip(*passes[1:])]  # the first warms up
 
     for alike in _alike(bound.spans):
@@ -119,11 +121,12 @@ def profile(bound: Bound, repeats: int) -> Profile:
                 replay()
             # They alternate, since one alone would find its weights in the cache.
             spans = [bound.spans[at] for at in alike] * ceil_div(LAUNCHES, len(alike))
-            replays = list(bound.record(spans))
+            replays = [recording(sizes) for recording in bound.record(spans)]
             times = [clock.seconds(*replays) / len(spans) for _ in range(repeats + 1)]
             for at in alike:
                 samples[at] = times[1:]
-    return Profile(bound.spans, samples, statistics.median(wholes[1:]))
+    steps = [x.at(sizes, backend.rates) for x, backend in zip(bound.spans, backends)]
+    return Profile(steps, samples, statistics.median(wholes[1:]))
 
 
 def _alike(spans: Sequence[ScheduledSpan]) -> Iterable[list[int]]:

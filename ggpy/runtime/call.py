@@ -1,0 +1,95 @@
+"""One call of a plan at given sizes: sending inputs, replaying, checking and reading outputs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ggpy.graph import dtypes, limits
+from ggpy.graph.const import Const
+from ggpy.graph.dims import Sizes
+from ggpy.graph.op import Limit
+from ggpy.graph.specialise import alone
+from ggpy.graph.state import State
+from ggpy.graph.tensor import INPUT, Tensor
+from ggpy.runtime.binding import Bound
+from ggpy.runtime.inputs import Inputs, on_the_host
+from ggpy.runtime.scheduled import Schedule
+
+Reader = Callable[[dict[str, Any], bool], Any]
+
+
+class Call:
+    """All that depends on the sizes is worked out here, once, and not for each call."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        bound: Bound,
+        inputs: Mapping[str, Tensor],
+        masks: Mapping[str, bool],
+        sizes: Sizes,
+    ) -> None:
+        self.sizes, self._bound = sizes, bound
+        graph = schedule.graph
+        shaped = {name: alone(x, sizes) for name, x in inputs.items()}
+        self.inputs = Inputs(shaped, bound.addresses.blocks.values(), masks)
+        self._outputs = [_reader(x, schedule, bound, sizes) for x in graph.outputs]
+        self._input_checks: list[tuple[Limit, Reader]] = []
+        self._guard_checks: list[tuple[Limit, Reader]] = []
+        self._output_checks: list[tuple[Limit, Reader]] = []
+        computed = self._guard_checks if graph.guards else self._output_checks
+        for given in graph.limits:
+            base, limit = given.values.base, sizes.within(given)
+            limit = limit._replace(values=alone(given.values, sizes))
+            if not limit.values.size:
+                continue
+            if isinstance(base, Const):
+                limits.check(limit, base.data)
+            elif base.op is INPUT:
+                self._input_checks.append((limit, _as_given(limit.values.base)))
+            else:
+                checks = computed if base.inputs else self._input_checks
+                checks.append((limit, _reader(base, schedule, bound, sizes)))
+
+    def run(self, values: dict[str, Any], device: bool) -> list[Any]:
+        """The caller holds the backends' locks."""
+        for limit, read in self._input_checks:
+            limits.check(limit, read(values, False))
+        unchecked, checked = self._bound.replays(self.sizes)
+        self.inputs.send(values)
+        for replay in unchecked:
+            replay()
+        for limit, read in self._guard_checks:
+            limits.check(limit, read(values, False))
+        for replay in checked:
+            replay()
+        for limit, read in self._output_checks:
+            limits.check(limit, read(values, False))
+        return [read(values, device) for read in self._outputs]
+
+
+def _reader(whole: Tensor, schedule: Schedule, bound: Bound, sizes: Sizes) -> Reader:
+    """The function that gives a tensor's values, from the call's inputs and `device`."""
+    base, tensor = whole.base, alone(whole, sizes)
+    if not tensor.size:
+        return lambda *_: np.empty(tensor.shape, dtypes.numpy_type(tensor.dtype))
+    if base.op is INPUT:
+        given = _as_given(tensor.base)
+        return lambda values, _: given(values, False).reshape(tensor.shape).copy()
+    if isinstance(base, Const):
+        return lambda *_: base.data.reshape(tensor.shape).copy()
+    if isinstance(base, State):
+        return lambda *_: base.contents.fetch(0, tensor.size).reshape(tensor.shape)
+    backend, addresses, nbytes = schedule.places[base], bound.addresses, tensor.nbytes
+
+    def read(_: object, device: bool) -> Any:
+        buffer = addresses.buffer(backend, base).part(0, nbytes)
+        return (backend.export if device else backend.fetch)(buffer, tensor)
+
+    return read
+
+
+def _as_given(tensor: Tensor) -> Reader:
+    name = str(tensor.name)
+    return lambda values, _: on_the_host(tensor, values[name])
