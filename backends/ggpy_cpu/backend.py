@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import ggpy as gg
 from ggpy.fusion.span import Options
 from ggpy.graph.const import Const
+from ggpy.graph.dims import AT_THE_BOUNDS, Sizes
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Rates, Task
 from ggpy.system.forks import cached_property, pause_for_forks
 from ggpy_cpu.ops import copies
@@ -43,11 +44,21 @@ class CpuBackend(gg.HostBackend):
     def _run_once(self, launch: Launch) -> None:
         with self.lock:
             pool, nothing = self._thread_pool, self.allocate(0)
-            Recording([BoundLaunch(launch)], lambda _: nothing, self.allocate, pool, self.threads)()
+            launches = [BoundLaunch(launch)]
+            recording = Recording(launches, lambda _: nothing, self.allocate, pool, self.threads)
+            recording.at(AT_THE_BOUNDS)()
 
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
+        return self._recording(tasks, buffers, options).at(AT_THE_BOUNDS)
+
+    def record_dims(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[Sizes], Callable[[], None]]:
+        return self._recording(tasks, buffers, options).at
+
+    def _recording(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
         inputs = (x for task in tasks if not isinstance(task, Copy) for x in task.span.inputs)
         with self.lock:
             self._weights.store_together(inputs, self)

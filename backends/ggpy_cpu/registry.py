@@ -15,7 +15,7 @@ from ggpy_patterns.compiled import registry_of
 
 def _kernel(launcher: Launcher, thresholds: Thresholds | None = None) -> gg.Kernel:
     """Code is generated when a plan is recorded, as only the backend knows its target."""
-    return gg.Kernel(lambda span: launcher, thresholds=thresholds or {})
+    return gg.Kernel(lambda span: launcher, thresholds=thresholds or {}, dims=True)
 
 
 def _template(

@@ -7,22 +7,24 @@ from typing import Any, Self
 import numpy as np
 
 import ggpy as gg
+from ggpy.codegen.gpu.ranges import every
 from ggpy.codegen.gpu.weight_layout import stored_bytes
 from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
 from ggpy.graph.const import Const
+from ggpy.graph.dims import Sizes
 from ggpy.rounding import round_up
 from ggpy.runtime import tuning
-from ggpy.runtime.backend import Buffer, Buffers, Copy, Rates, Task
+from ggpy.runtime.backend import Buffer, Buffers, Copy, Rates, Run, Task
 from ggpy.system.forks import pause_for_forks
 from ggpy_cuda.ops.matmul.tiling import TILE_FLOPS
 from ggpy_cuda.registry import registry
 from ggpy_cuda.runtime import driver, weights
 from ggpy_cuda.runtime.compiler import check_supported, nvrtc
 from ggpy_cuda.runtime.device import Device, address
-from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
-from ggpy_cuda.runtime.occupancy import with_filler_blocks
-from ggpy_cuda.runtime.replay import Recorder
+from ggpy_cuda.runtime.growing import Reservation, VirtualMemory
+from ggpy_cuda.runtime.launch import Gpu
+from ggpy_cuda.runtime.replay import Recorder, Recording
 from ggpy_cuda.runtime.staging import StagingBuffers
 
 OLDEST_ARCHITECTURE = 70
@@ -79,22 +81,45 @@ class CudaBackend(gg.Backend):
         self._stream = self._device.stream
         self.recorder = Recorder(cupy, self._device, self.gpu, window_bytes)
         self._staging = StagingBuffers(cupy)
+        self._virtual = VirtualMemory(self._device, index, self.lock)
+        self.growth_bytes = self._virtual.page_bytes
         pause_for_forks(self.lock)
 
     def allocate(self, nbytes: int) -> Buffer:
         with self.lock, self._device:
+            self._virtual.release_dropped()
             try:
                 memory = self._cupy.cuda.Memory(max(nbytes, 1))
             except (self._runtime.CUDARuntimeError, OverflowError):
-                raise gg.BackendError(
-                    f"{self.name}: out of memory: {nbytes:,} bytes are needed, "
-                    f"and {self.free_memory():,} are free"
-                ) from None
+                raise self._out_of_memory(nbytes) from None
             self._runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
         return Buffer(memory, 0, nbytes)
 
+    def reserve(self, nbytes: int, most: int) -> Buffer:
+        with self.lock:
+            reservation = self._virtual.reserve(most) if self.growth_bytes else None
+            return (
+                self.extend(Buffer(reservation, 0, 0), nbytes)
+                if reservation
+                else self.allocate(nbytes)
+            )
+
+    def extend(self, buffer: Buffer, nbytes: int) -> Buffer:
+        if not isinstance(buffer.memory, Reservation):
+            return super().extend(buffer, nbytes)
+        if not self._virtual.map(buffer.memory, nbytes):
+            raise self._out_of_memory(nbytes - buffer.nbytes)
+        return buffer.part(0, nbytes)
+
+    def _out_of_memory(self, nbytes: int) -> gg.BackendError:
+        return gg.BackendError(
+            f"{self.name}: out of memory: {nbytes:,} bytes are needed, "
+            f"and {self.free_memory():,} are free"
+        )
+
     def free_memory(self) -> int:
         with self.lock, self._device:
+            self._virtual.release_dropped()
             return self._runtime.memGetInfo()[0]
 
     def footprint(self, nbytes: int) -> int:
@@ -121,7 +146,8 @@ class CudaBackend(gg.Backend):
         with self._device:
             self._device.copy(address(buffer), values.ctypes.data, buffer.nbytes)
             # Pageable memory has been read by now. Other memory may be pinned, and is read later.
-            if not values.flags.owndata:
+            owner = values.base if isinstance(values.base, np.ndarray) else values
+            if not owner.flags.owndata:
                 self._stream.synchronize()
 
     def read(self, buffer: Buffer) -> np.ndarray:
@@ -166,21 +192,31 @@ class CudaBackend(gg.Backend):
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
-        gpu = dataclasses.replace(self.gpu, tile_flops=tuple(tuning.load(self).tiles.items()))
-        work = with_filler_blocks(list(self._launches(tasks, buffers, gpu)), gpu)
-        arguments = [x for task in work if isinstance(task, Launch) for x in task.arguments]
-        scratch_bytes = max((x.nbytes for x in arguments if isinstance(x, Scratch)), default=0)
-        self.claim_scratch(scratch_bytes)
-        scratch = self.allocate(scratch_bytes)
-        held = self._hold([x for x in arguments if isinstance(x, gg.Tensor)], buffers)
-        return self.recorder.record(work, held, scratch)
+        return self._recording(tasks, buffers).captured()
 
-    def _launches(
-        self, tasks: Sequence[Task], buffers: Buffers, gpu: Gpu
-    ) -> Iterator[Launch | Copy]:
+    def record_dims(
+        self, tasks: Sequence[Task], buffers: Buffers, options: Options
+    ) -> Callable[[Sizes], Callable[[], None]]:
+        return self._recording(tasks, buffers).at
+
+    def compile_ahead(self, runs: Sequence[Run], buffers: Buffers) -> None:
+        self.recorder.load(x.code for x in every(self._launches(runs, buffers)))
+
+    def _recording(self, tasks: Sequence[Task], buffers: Buffers) -> Recording:
+        work, claim = list(self._launches(tasks, buffers)), self.claim_scratch
+
+        def allocate_scratch(nbytes: int) -> Buffer:
+            claim(nbytes)
+            return self.allocate(nbytes)
+
+        recording = Recording(self.recorder, self.gpu, work, buffers, allocate_scratch)
+        self._hold([x for x in _inputs(tasks) if x.literal is None], buffers)
+        return recording
+
+    def _launches(self, tasks: Sequence[Task], buffers: Buffers) -> Iterator[Any]:
         """Quantised consts are stored first, as their range decides what may multiply them."""
-        inputs = (x for task in tasks if not isinstance(task, Copy) for x in task.span.inputs)
-        held = self._hold([x for x in inputs if x.dtype in dtypes.QUANTISED], buffers)
+        gpu = dataclasses.replace(self.gpu, tile_flops=tuple(tuning.load(self).tiles.items()))
+        held = self._hold([x for x in _inputs(tasks) if x.dtype in dtypes.QUANTISED], buffers)
         beyond = {x for x, buffer in held.items() if isinstance(buffer, weights.BeyondF16)}
         in_f32 = dataclasses.replace(gpu, weights_fit_f16=False)
         for task in tasks:
@@ -188,3 +224,7 @@ class CudaBackend(gg.Backend):
                 yield task
             else:
                 yield from task.launch(gpu if beyond.isdisjoint(task.span.inputs) else in_f32)
+
+
+def _inputs(tasks: Sequence[Task]) -> Iterator[gg.Tensor]:
+    return (x for task in tasks if isinstance(task, Run) for x in task.span.inputs)

@@ -13,9 +13,11 @@ from ggpy_patterns import top_k_routing
 from ggpy_patterns.compiled import registry_of
 
 general = functools.partial(gpu_kernel, general=True)
-row_kernel = general(rows.row_launches, conditions.ROW_PROGRAM, thresholds=rows.THRESHOLDS)
+row_kernel = general(
+    rows.row_launches, conditions.ROW_PROGRAM, thresholds=rows.THRESHOLDS, dims=True
+)
 matmul_kernel = general(
-    matmul.matmul_launches, conditions.MATMUL_PROGRAM, thresholds=matmul.THRESHOLDS
+    matmul.matmul_launches, conditions.MATMUL_PROGRAM, thresholds=matmul.THRESHOLDS, dims=True
 )
 recurrence_kernel = general(
     recurrence.recurrence_launches,
@@ -34,7 +36,7 @@ chunked_kernel = general(
     thresholds=chunks.THRESHOLDS,
 )
 routing_kernel = general(
-    routing.routing_launches, (routing.routing_fits,), thresholds=routing.THRESHOLDS
+    routing.routing_launches, (routing.routing_fits,), thresholds=routing.THRESHOLDS, dims=True
 )
 attention_kernel = gpu_kernel(attention.attention_launches, thresholds=attention.THRESHOLDS)
 ssm_scan_kernel = gpu_kernel(scans.ssm_scan_launches, thresholds=scans.SCAN_THRESHOLDS, ragged=True)

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 import ggpy as gg
+from ggpy.codegen.gpu.ranges import every
 from ggpy.codegen.gpu.weight_layout import to_struct_of_arrays
 from ggpy.fusion.span import Options
 from ggpy.graph import dtypes
 from ggpy.graph.const import Const
-from ggpy.runtime.backend import Buffer, Buffers, Rates, Task
+from ggpy.graph.dims import AT_THE_BOUNDS, Sizes
+from ggpy.runtime.backend import Buffer, Buffers, Rates, Recording, Run, Task
 from ggpy.system.forks import pause_for_forks
 from ggpy_vulkan.ops.copy import copy_launch
 from ggpy_vulkan.registry import registry
 from ggpy_vulkan.runtime.compiler import find_compiler, limited_to_compiler
-from ggpy_vulkan.runtime.dispatches import Dispatches
+from ggpy_vulkan.runtime.dispatches import Dispatches, launches_of
 from ggpy_vulkan.runtime.driver.loader import load_binding
 from ggpy_vulkan.runtime.scales import f16_scale
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from ggpy_vulkan.runtime.driver.adapter import Adapter
     from ggpy_vulkan.runtime.driver.device import Device
 
-LARGEST_MAPPED = 4096
+LARGEST_MAPPED = 72 << 10
 """A buffer this small, such as a step's inputs, is host-visible, so writing it needs no copy."""
 
 
@@ -104,10 +106,28 @@ class VulkanBackend(gg.Backend):
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
-        dispatches = Dispatches(tasks, buffers, self.gpu, copy_launch)
-        self.claim_scratch(dispatches.scratch_bytes)
-        scratch = self._allocate(dispatches.scratch_bytes)
-        replay = self.device.record(list(dispatches.resolved(scratch)), [scratch, *dispatches.used])
-        if self.gpu.limits_loops and (written := dispatches.buffers_to_back_up()):
-            return functools.partial(self.device.run_or_undo, replay, [scratch, *written])
-        return replay
+        return self.record_dims(tasks, buffers, options)(AT_THE_BOUNDS)
+
+    def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
+        claim = self.claim_scratch
+
+        def allocate_scratch(nbytes: int) -> Buffer:
+            claim(nbytes)
+            return self._allocate(nbytes)
+
+        dispatches = Dispatches(tasks, buffers, self.gpu, copy_launch, allocate_scratch)
+
+        def at(sizes: Sizes) -> Callable[[], None]:
+            own, used, backed_up = dispatches.at(sizes)
+            replay = self.device.record(own, used)
+            return (
+                functools.partial(self.device.run_or_undo, replay, backed_up)
+                if backed_up
+                else replay
+            )
+
+        return at
+
+    def compile_ahead(self, runs: Sequence[Run], buffers: Buffers) -> None:
+        if codes := {x.code for run in runs for x in every(launches_of(run, self.gpu, buffers))}:
+            self.device.compile(codes)

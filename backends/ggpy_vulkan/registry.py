@@ -11,9 +11,11 @@ from ggpy_vulkan.ops import attention, chunks, recurrence, rows, scans
 from ggpy_vulkan.ops.matmul import launches as matmul
 
 general = functools.partial(gpu_kernel, general=True)
-row_kernel = general(rows.row_launches, conditions.ROW_PROGRAM, thresholds=rows.THRESHOLDS)
+row_kernel = general(
+    rows.row_launches, conditions.ROW_PROGRAM, thresholds=rows.THRESHOLDS, dims=True
+)
 matmul_kernel = general(
-    matmul.matmul_launches, conditions.MATMUL_PROGRAM, thresholds=matmul.THRESHOLDS
+    matmul.matmul_launches, conditions.MATMUL_PROGRAM, thresholds=matmul.THRESHOLDS, dims=True
 )
 recurrence_kernel = general(
     recurrence.recurrence_launches,

@@ -10,7 +10,8 @@ import numpy as np
 
 from ggpy.graph import dtypes
 from ggpy.graph.layout import Shape
-from ggpy.graph.storage import Region, Storage
+from ggpy.graph.storage import Buffer, Region, Storage
+from ggpy.rounding import round_up
 
 
 class Contents:
@@ -20,6 +21,7 @@ class Contents:
         self, values: np.ndarray | None, shape: Shape, dtype: str, most_bytes: int
     ) -> None:
         self.shape, self.dtype, self._most_bytes = shape, dtype, most_bytes
+        self._can_grow = self.nbytes < most_bytes
         self.holder: Any = None
         self.regions: WeakKeyDictionary[Storage, Region] = WeakKeyDictionary()
         self._host = values  # until a device holds them
@@ -36,6 +38,10 @@ class Contents:
     def bytes_for(self, rows: int) -> int:
         return dtypes.nbytes((rows, *self.shape[1:]), self.dtype)
 
+    def bytes_on(self, backend: Storage, nbytes: int) -> int:
+        """What so many bytes of it take there."""
+        return round_up(nbytes, self._can_grow * backend.growth_bytes or 1)
+
     def region(self, backend: Storage) -> Region:
         if backend not in self.regions:
             with self.locked(backend):
@@ -43,8 +49,8 @@ class Contents:
                     self.regions[backend] = Region(self._allocated(backend))
         return self.regions[backend]
 
-    def _allocated(self, backend: Storage) -> Any:
-        if self.nbytes == self._most_bytes:
+    def _allocated(self, backend: Storage) -> Buffer:
+        if not self._can_grow:
             return backend.allocate(self.nbytes)
         return backend.reserve(max(self.nbytes, 1), self._most_bytes)
 

@@ -195,6 +195,16 @@ def common_factor(size: int) -> int:
     return math.gcd(*size.terms.values()) if isinstance(size, Size) else size
 
 
+def shared_factor(a: int, b: int) -> int:
+    """A size that always divides both. For numbers, it is the greatest."""
+    if is_fixed(a, b):
+        return math.gcd(a, b)
+    for own, other in ((a, b), (b, a)):
+        if lower(own) >= 0 and not other % own:
+            return own
+    return math.gcd(common_factor(a), common_factor(b))
+
+
 def sizes_in(value: Any) -> list[Size]:
     """The sizes that a value is or holds, in tuples of any depth."""
     if isinstance(value, tuple):
@@ -313,11 +323,9 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 @_remembered
-def _quotient(a: int, b: int) -> int:
-    """Long division. What it leaves over stays a call, unless its bounds settle it."""
+def whole_part(a: int, b: int) -> int:
+    """The quotient of long division, which may leave any remainder."""
     (leading, unit), whole, rest = next(iter(_terms(b).items())), 0, a
-    if b < 0:
-        return -a // -b
     while fitting := [
         {left: factor // unit}
         for monomial, factor in _terms(rest).items()
@@ -326,6 +334,16 @@ def _quotient(a: int, b: int) -> int:
     ]:
         whole += _polynomial(fitting[0])
         rest = a - whole * b
+    return whole
+
+
+@_remembered
+def _quotient(a: int, b: int) -> int:
+    """What long division leaves over stays a call, unless its bounds settle it."""
+    if b < 0:
+        return -a // -b
+    whole = whole_part(a, b)
+    rest = a - whole * b
     for more in (0, -1):
         if rest == 0 or (lower(rest - more * b) >= 0 and surely_below(rest - more * b, b)):
             return whole + more

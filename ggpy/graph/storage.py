@@ -20,6 +20,7 @@ class Buffer(NamedTuple):
 class Storage(Protocol):
     lock: Any
     lock_order: int
+    growth_bytes: int
 
     def allocate(self, nbytes: int) -> Buffer: ...
 

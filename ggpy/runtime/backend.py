@@ -127,11 +127,14 @@ class Backend(abc.ABC):
         """A function that runs the tasks in order, each time it is called."""
 
     def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
-        """`record`, for spans and copies whose sizes depend on dims. It compiles for all sizes.
+        """`record`, for spans and copies whose sizes depend on dims.
 
         Without this, each size gets a plan with fixed shapes.
         """
         raise Undecided(f"{self.name} takes only fixed shapes")
+
+    def compile_ahead(self, runs: Sequence[Run], buffers: Buffers) -> None:  # noqa: B027
+        """Compile the kernels that only some sizes of these spans need, so that no call has to."""
 
     def reserve(self, nbytes: int, most: int) -> Buffer:
         """Zeroed memory that `extend` may grow to `most` bytes."""

@@ -89,6 +89,17 @@ class Replays(NamedTuple):
     checked: list[Callable[[], None]]
 
 
+def _bytes_on(backend: Backend, x: Tensor) -> int:
+    return x.contents.bytes_on(backend, x.contents.nbytes) if isinstance(x, State) else x.nbytes
+
+
+def _claim(budget: Budget, backend: Backend, claims: list[Claim], nbytes: int) -> None:
+    if nbytes:
+        claim = Claim(nbytes)
+        budget.charge(backend, {claim: nbytes})
+        claims.append(claim)
+
+
 class Bound:
     """A plan's buffers and recordings."""
 
@@ -103,7 +114,7 @@ class Bound:
             wanted.setdefault(self.backend_of(item), {}).update(dict.fromkeys(inputs))
         for backend, tensors in wanted.items():
             if tensors:
-                claim = partial(self._claim, backend, self.usage[backend].inputs)
+                claim = partial(_claim, budget, backend, self.usage[backend].inputs)
                 self.addresses.blocks[backend] = InputBlock(backend, list(tensors), claim)
         self._replays: dict[Sizes, Replays] = {}  # the least recently used first
         self._recordings: list[list[Recording]] | None = None
@@ -111,6 +122,15 @@ class Bound:
         for region in (*self.addresses.arenas.values(), *(x.region(b) for x, b in states)):
             region.users.add(self)
         self._recorded()
+        self._compile_ahead()
+
+    def _compile_ahead(self) -> None:
+        for backend in self.usage:
+            own = (x for x in self.spans if self.backend_of(x) is backend and x.span.has_dims)
+            distinct = {(x.kernel, x.span.signature): x for x in own if x.kernel}
+            with backend.lock:
+                runs = [Run(x.span, kernel.build(x.span)) for (kernel, _), x in distinct.items()]
+                backend.compile_ahead(runs, partial(self.addresses.buffer, backend))
 
     def _charge(self) -> dict[Backend, Region]:
         """Charge everything first, so that a plan that does not fit loads nothing."""
@@ -128,7 +148,7 @@ class Bound:
         for backend, usage in self.usage.items():
             usage.budget = budget.limits.get(backend)
             owners: dict[Any, Any] = {getattr(x, "contents", x): x for x in usage.stored}
-            sizes = {owner: x.held_bytes for owner, x in owners.items()}
+            sizes = {owner: _bytes_on(backend, x) for owner, x in owners.items()}
             loaded = {owner: sizes[owner] for owner, x in owners.items() if x.has_buffer(backend)}
             if arena := arenas.get(backend):
                 sizes[arena], loaded[arena] = usage.arena_bytes, arena.buffer.nbytes
@@ -139,12 +159,6 @@ class Bound:
                 if arena.buffer.memory is None or arena.buffer.nbytes < size:
                     arena.replace(backend.allocate(size))
         return arenas
-
-    def _claim(self, backend: Backend, claims: list[Claim], nbytes: int) -> None:
-        if nbytes:
-            claim = Claim(nbytes)
-            self._budget.charge(backend, {claim: nbytes})
-            claims.append(claim)
 
     def backend_of(self, item: ScheduledSpan) -> Backend:
         return self._places[item.span.node]
@@ -190,7 +204,8 @@ class Bound:
             tasks = [task for item in spans for task in self._tasks(backend, item)]
             usual = backend.claim_scratch
             if charged:
-                backend.claim_scratch = partial(self._claim, backend, self.usage[backend].scratch)
+                claims = self.usage[backend].scratch
+                backend.claim_scratch = partial(_claim, self._budget, backend, claims)
             try:
                 if any(item.span.has_dims for item in spans):
                     return backend.record_dims(tasks, buffers, self._options)

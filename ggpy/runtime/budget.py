@@ -112,8 +112,8 @@ class Budget:
             for backend in state.contents.regions:
                 owners[backend].append(state.contents)  # type: ignore[index]
         for backend, own in owners.items():
-            loaded = {x: x.regions[backend].buffer.nbytes for x in own}
-            self.charge(backend, {x: x.bytes_for(rows) for x in own}, loaded)
+            loaded = {x: x.bytes_on(backend, x.regions[backend].buffer.nbytes) for x in own}
+            self.charge(backend, {x: x.bytes_on(backend, x.bytes_for(rows)) for x in own}, loaded)
         for state in states:
             state.make_room(rows)
         for state in states:

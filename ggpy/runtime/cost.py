@@ -3,6 +3,7 @@ compute time."""
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 from ggpy.fusion.registry import Kernel
 from ggpy.fusion.span import Span, extent
@@ -14,6 +15,8 @@ from ggpy.graph.tensor import Tensor
 from ggpy.runtime.backend import Rates
 
 _POINTWISE = (Kind.ELEMENTWISE, Kind.GATHER)
+Number = Callable[[int], int]
+"""Gives a size's number: by default its bound, or else that of one call."""
 
 
 def seconds(span: Span, kernel: Kernel | None, rates: Rates) -> float:
@@ -30,18 +33,18 @@ def of_work(work: Work, rates: Rates) -> float:
     return work.launches * rates.launch + work.nbytes / rates.bandwidth + computing
 
 
-def traffic(span: Span) -> float:
+def traffic(span: Span, number: Number = upper) -> float:
     """The bytes that the span reads and writes, each counted once."""
     read: dict[Tensor, float] = defaultdict(int)
     for node in span.nodes:
-        most = _most_read(node)
+        most = _most_read(node, number)
         for x in node.inputs[node.op.overwrites :]:
             if node.kind is Kind.RECURRENCE and x is node.operands["state"]:
-                read[x.base] += upper(_written(new_state(node)))
+                read[x.base] += number(_written(new_state(node)))
                 continue
-            read[x.base] += min(upper(x.size), most)
-    moved = [(x, min(read[x], upper(x.size))) for x in span.inputs if x.literal is None]
-    moved += [(x, upper(_written(x))) for x in span.outputs]
+            read[x.base] += min(number(x.size), most)
+    moved = [(x, min(read[x], number(x.size))) for x in span.inputs if x.literal is None]
+    moved += [(x, number(_written(x))) for x in span.outputs]
     return sum(count * BLOCKS[x.dtype].nbytes / BLOCKS[x.dtype].values for x, count in moved)
 
 
@@ -52,19 +55,19 @@ def _written(node: Tensor) -> int:
     return extent(node) if node.kind is Kind.SCATTER else node.size
 
 
-def _most_read(node: Tensor) -> float:
+def _most_read(node: Tensor, number: Number) -> float:
     """A gather reads just the rows that it picks, and a matmul just the chosen experts."""
     if node.kind is Kind.MATMUL:
-        return upper(node.size * node.inputs[0].shape[-1])
-    return upper(node.size) if node.kind is Kind.GATHER else math.inf
+        return number(node.size * node.inputs[0].shape[-1])
+    return number(node.size) if node.kind is Kind.GATHER else math.inf
 
 
-def flops(span: Span) -> tuple[float, float]:
+def flops(span: Span, number: Number = upper) -> tuple[float, float]:
     """Flops outside matmuls, and in them. A broadcast value is computed wherever it is read."""
     computed: dict[Tensor, int] = defaultdict(int)
     plain = matmul = 0.0
     for node in reversed(span.nodes):
-        count, kind = upper(extent(node)), node.kind
+        count, kind = number(extent(node)), node.kind
         if kind in _POINTWISE and node.shape[-1:] != (1,):
             count = max(count, computed[node])
         if kind in _POINTWISE or kind is Kind.ROW:
@@ -72,7 +75,7 @@ def flops(span: Span) -> tuple[float, float]:
                 computed[x.base] = max(computed[x.base], count)
         if kind is not Kind.NEW_STATE:
             each = node.op.flops
-            work = upper(each(node)) if callable(each) else each * count  # type: ignore[arg-type]
+            work = number(each(node)) if callable(each) else each * count  # type: ignore[arg-type]
             if kind is Kind.MATMUL:
                 matmul += work
             else:

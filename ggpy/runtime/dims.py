@@ -6,6 +6,7 @@ from ggpy.errors import ShapeError
 from ggpy.graph.dims import Dim, Size, Sizes, dims_in, lower, sizes_in, slope
 from ggpy.graph.layout import Shape
 from ggpy.graph.ops.movement import concat
+from ggpy.graph.ops.positional import pad
 from ggpy.graph.specialise import own_sizes
 from ggpy.graph.state import State
 from ggpy.graph.tensor import INPUT, VIEW, Tensor
@@ -28,7 +29,7 @@ class Dims:
             for x in (tensors if sized else ())
             for source in x.inputs
             if type(source.size) is Size and lower(source.size) <= 0
-            if x.op not in (concat, VIEW)
+            if x.op not in (concat, pad, VIEW)
         }
 
     def _solving_order(self) -> dict[Dim, tuple[Tensor, int]]:

@@ -185,3 +185,18 @@ def test_plans_that_share_a_budget_share_an_arena(backend):
         for rows in (100, 400, 400, 300)
     ]
     assert [plan(x=at).sum() / 1024 for at, plan in enumerate(plans, 1)] == [100, 800, 1200, 1200]
+
+
+def test_another_scalar_compiles_nothing(tuned_backend, caplog):
+    x, ids = gg.input("x", (4, 64)), gg.input("ids", (4, 64), "i32")
+    values = {"x": RNG.standard_normal((4, 64)), "ids": np.arange(256).reshape(4, 64)}
+    for at, number in enumerate((0.7, 1.0, 1.5)):
+        if at == 1:
+            caplog.set_level(logging.INFO, "ggpy.compile")
+        clipped = gg.clamp(gg.scale(x, number + 2), -number, 9) / (number + 5)
+        outputs = [gg.soft_max(clipped, scale=number + 3), ids + (at + 2**25)]
+        weights, shifted = gg.compile(outputs, tuned_backend)(**values)
+        scores = (values["x"] * (number + 2)).clip(-number, 9) / (number + 5) * (number + 3)
+        np.testing.assert_allclose(weights, soft_max(scores), rtol=1e-5)
+        assert np.array_equal(shifted, values["ids"] + at + 2**25)
+    assert not caplog.messages

@@ -128,7 +128,10 @@ class Row:
                     start.at(column).prefetch(near=False)
 
     def _all_columns(self) -> Iterator[tuple[Value, int]]:
-        return self._code.static_blocks(self._program.width, self._code.lanes)
+        code, program = self._code, self._program
+        if program.columns is None:
+            return code.static_blocks(program.width, code.lanes)
+        return columns_to(code, code.index(0), code.field(f"size{program.columns}"))
 
     def _prepare(self, targets: Collection[int]) -> Stage:
         """Compute all that the targets need, short of the last walk along the row."""
@@ -203,6 +206,8 @@ class Row:
             return self._row
         if value.op == "size":
             return code.field(f"size{value.data}").to(element)
+        if value.op == "scalar":
+            return code.field(f"size{value.data}").to("i32").view(element)
         if value.op == "const":
             return code.constant(value.data, element)
         if value.op == "load":
@@ -244,6 +249,14 @@ def _converted(x: Value, element: str) -> Value:
         return x.to(element)
     like = x.code.constant(0, element, x.lanes)
     return x.code.call(f"llvm.fptosi.sat.{like.suffix}.{x.suffix}", [x], like)
+
+
+def columns_to(code: Code, start: Value, stop: Value) -> Iterator[tuple[Value, int]]:
+    """A run-time number of columns: whole vectors, and then ever shorter ones."""
+    for lanes in sorted({code.lanes, 4, 1}, reverse=True):
+        end = stop - (stop - start) % lanes
+        yield from ((column, lanes) for column in code.loop(start, end, lanes))
+        start = end
 
 
 def columns_between(code: Code, width: int, start: Value, stop: Value) -> Columns:

@@ -7,10 +7,11 @@ The first phase runs the prologues, which prepare the activations, and sorts the
 from ggpy import Span, Tensor, mul_mat_id
 from ggpy.codegen.ir.lower import lower
 from ggpy.codegen.ir.program import PERIOD, ROWS, Dot, RowProgram
+from ggpy.graph.dims import computed, upper
 from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
 from ggpy.quant.decoders import GROUP
-from ggpy.rounding import round_up
+from ggpy.rounding import ceil_div, round_up
 from ggpy_cpu.kernels import gemm, gemm_f32, gemm_q8, matmul
 from ggpy_cpu.kernels.matmul import Operand
 from ggpy_cpu.kernels.row_program import Slot
@@ -41,11 +42,11 @@ def whole_quantised_rows(span: Span) -> str | None:
         w = node.inputs[0]
         if w.dtype in QUANTISED and w.size:
             k_size, (*batch, stride, _) = w.base.shape[-1], w.layout.strides
-            strides = [each for each, size in zip(batch, w.shape) if size > 1]
+            strides = [each for each, size in zip(batch, w.shape) if size != 1]
             whole = w.shape[-1] == k_size and not any(
                 x % k_size for x in (w.layout.offset, *strides)
             )
-            if not whole or (w.shape[-2] > 1 and stride != k_size):
+            if not whole or (w.shape[-2] != 1 and stride != k_size):
                 return "its quantised weights are not whole, consecutive rows of their const"
     return None
 
@@ -61,6 +62,16 @@ def _choices(span: Span) -> Tensor | None:
         return None
     ids, *others = {node.inputs[2].base for node in matmuls}
     return ids if not others and ids in span.inputs else None
+
+
+def _height(rows: int, fewest_blocks: int) -> int:
+    """The rows of a block. Blocks are even, so that one more row never makes one of its own."""
+    blocks = max(ceil_div(rows, matmul.BLOCK_ROWS), fewest_blocks)
+    return max(ceil_div(rows, blocks), 1)
+
+
+def _by_height(height: int, few: int, many: int) -> int:
+    return few if height <= gemm_f32.FEW_ROWS else many
 
 
 class _Calls:
@@ -85,7 +96,7 @@ class _Calls:
 
     def _reserve(self, nbytes: int) -> Workspace:
         place = Workspace(self._workspace_bytes)
-        self._workspace_bytes += round_up(nbytes, CACHE_LINE)
+        self._workspace_bytes += round_up(upper(nbytes), CACHE_LINE)
         return place
 
     def _sort(self, ids: Tensor) -> Call:
@@ -113,16 +124,19 @@ class _Calls:
         slot, fields = Slot.of(self._program, part), dict(self._fields)
         for at, dot in slot.dots.items():
             fields.update(self._dot_fields(at, dot))
-        period, height = self._period, min(self._period, matmul.BLOCK_ROWS)
-        if self._ids is not None:
-            period, height = self._rows, min(-(-self._rows // SORTED_BLOCKS), matmul.BLOCK_ROWS)
-        columns, run = matmul.BLOCK_COLUMNS, 1
-        if height <= gemm_f32.FEW_ROWS:
-            columns, run = matmul.MATVEC_COLUMNS, matmul.MATVEC_RUN
-        across, down = -(-part.width // columns), -(-period // height)
-        fields.update(period=period, height=height, down=down)
-        fields.update(columns=columns, run=run, across=across)
-        fields.update(pitch=gemm.pitch_for(columns * run, self._target))
+        period, blocks = (self._period, 1) if self._ids is None else (self._rows, SORTED_BLOCKS)
+        height = computed(_height, period, blocks, low=1, high=matmul.BLOCK_ROWS)
+
+        def by_height(few: int, many: int) -> int:
+            low, high = sorted((few, many))
+            return computed(_by_height, height, few, many, low=low, high=high)
+
+        widths, run = (matmul.MATVEC_COLUMNS, matmul.BLOCK_COLUMNS), matmul.MATVEC_RUN
+        across = by_height(*(ceil_div(part.width, columns) for columns in widths))
+        pitches = (gemm.pitch_for(x, self._target) for x in (widths[0] * run, widths[1]))
+        down = ceil_div(period, height)
+        fields.update(period=period, height=height, down=down, pitch=by_height(*pitches))
+        fields.update(columns=by_height(*widths), run=by_height(run, 1), across=across)
         work = self._rows * part.width * sum(dot.k for dot in slot.dots.values())
         kernel = native(self._target, matmul.run_part, slot, self._ids is not None)
         return Call(kernel, fields, self._rows // period * down * across, work)

@@ -3,10 +3,12 @@
 from ggpy import Span
 from ggpy.codegen.ir.lower import MIN_WIDTH, Lowered, lower
 from ggpy.codegen.ir.program import LONGEST_SUM, ROWS, RowProgram
+from ggpy.graph.dims import smaller
 from ggpy.graph.dtypes import QUANTISED
+from ggpy.rounding import ceil_div
 from ggpy_cpu.kernels import packed
 from ggpy_cpu.kernels.row_program import LONGEST_KEPT, Slot
-from ggpy_cpu.kernels.rows import SEGMENT, count_segments, run_rows
+from ggpy_cpu.kernels.rows import SEGMENT, has_segments, run_rows
 from ggpy_cpu.runtime.compiler import native, routine_address
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
@@ -36,7 +38,8 @@ def launch(span: Span, target: Target) -> Launch:
     lowered = lower(span)
     (part,), rows = lowered.program.parts, lowered.sizes[ROWS]
     kernel = native(target, run_rows, Slot.of(lowered.program, part))
-    call = Call(
-        kernel, program_fields(lowered, target), rows * count_segments(part), work_of(part, rows)
-    )
-    return Launch([[call]])
+    width = part.width if part.columns is None else lowered.sizes[part.columns]
+    segments = ceil_div(width, SEGMENT) if has_segments(part) else smaller(width, 1)
+    fields = {**program_fields(lowered, target), "segments": segments}
+    work = work_of(part, rows) // part.width * width
+    return Launch([[Call(kernel, fields, rows * segments, work)]])

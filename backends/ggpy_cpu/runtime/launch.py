@@ -24,7 +24,7 @@ class Call(NamedTuple):
     kernel: Native
     fields: Fields
     items: int
-    work: float  # roughly, in operations on single values
+    work: int  # roughly, in operations on single values
 
 
 class Launch(NamedTuple):

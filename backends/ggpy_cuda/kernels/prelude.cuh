@@ -15,6 +15,8 @@ DEVICE word natural(int x) { return x; }
 DEVICE unsigned long long natural(int64 x) { return x; }
 
 DEVICE float float_bits(word bits) { return __uint_as_float(bits); }
+DEVICE float scalar_f32(int64 bits) { return float_bits((word)bits); }
+DEVICE int scalar_i32(int64 bits) { return (int)bits; }
 
 DEVICE float widen(f32 x) { return x; }
 DEVICE int widen(i32 x) { return x; }

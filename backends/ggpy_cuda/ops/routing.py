@@ -6,6 +6,7 @@ from ggpy import Span
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import lower, lowers_to
 from ggpy.codegen.ir.program import Form
+from ggpy.graph.dims import is_fixed
 from ggpy.graph.op import Kind
 from ggpy.rounding import ceil_div
 from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, program_launch, render
@@ -24,14 +25,20 @@ def _after_the_sort(span: Span) -> Span:
 
 def routing_fits(span: Span) -> str | None:
     (ids,), rest = span.nodes_of(Kind.OTHER), _after_the_sort(span)
-    if ids.inputs[0].shape[-1] > MAX_WIDTH or ids.shape[-1] > MAX_KEPT:
+    if not is_fixed(width := ids.inputs[0].shape[-1]):
+        return "its rows' width depends on a dim"
+    if width > MAX_WIDTH or ids.shape[-1] > MAX_KEPT:
         return f"it takes the best {MAX_KEPT} of {MAX_WIDTH:,} at most"
     if ids not in span.outputs or not rest.outputs:
         return "its ids and its weights are not both needed"
     if refusal := lowers_to(Form.ROWS)(rest):
         return refusal
     (part,) = lower(rest).program.parts
-    return None if part.width == ids.shape[-1] else "its weights are not made row by row"
+    return (
+        None
+        if (part.width, part.columns) == (ids.shape[-1], None)
+        else "its weights are not made row by row"
+    )
 
 
 def routing_launches(span: Span, gpu: Gpu) -> list[Launch]:

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import RowBody
+from ggpy.codegen.gpu.launch import RowBody, row_program_launches, tile_count
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import MIN_WIDTH, lower
-from ggpy.codegen.ir.program import ROWS, Program, RowProgram
+from ggpy.codegen.ir.program import Program, RowProgram
 from ggpy_cuda.kernels.source import CudaWriter, program_kernel, program_launch, render
 from ggpy_cuda.runtime.launch import THREADS, Code, Gpu, Launch
 
@@ -35,7 +35,7 @@ def row_body(
         "rows.cu",
         lanes=lanes,
         lane=lane,
-        tiles=tiles,
+        tiles=tile_count(part, group, width),
         tile_width=lanes * vec,
         vec=vec,
         early=writer.early(targets),
@@ -52,6 +52,4 @@ def _generated(program: Program) -> tuple[Code, RowBody]:
 
 
 def row_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    lowered = lower(span)
-    code, body = _generated(lowered.program)
-    return [program_launch(code, lowered, body.blocks(lowered.sizes[ROWS]))]
+    return row_program_launches(lower(span), _generated, program_launch)

@@ -1,6 +1,7 @@
 """A CUDA device's stream, and the context in which it is the current device."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ggpy.errors import BackendError
@@ -19,6 +20,7 @@ class Device:
         self._errors = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
         self._outer: list[int] = []
         self._process = os.getpid()
+        self.is_capturing = False
         with self:
             self.stream = cupy.cuda.Stream(non_blocking=True)
 
@@ -36,6 +38,22 @@ class Device:
             self._runtime.setDevice(outer)
         if isinstance(error, self._errors):
             raise BackendError(f"{self._name}: {error}") from error
+
+    def capture(self, enqueue: Callable[[], None]) -> Any:
+        """The CUDA graph of the work that a function puts on the stream."""
+        with self:
+            self.stream.begin_capture()
+            self.is_capturing = True
+            try:
+                enqueue()
+            finally:
+                graph = self.stream.end_capture()
+                self.is_capturing = False
+        return graph
+
+    @property
+    def is_in_a_fork(self) -> bool:
+        return os.getpid() != self._process
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         kind = self._runtime.memcpyDefault

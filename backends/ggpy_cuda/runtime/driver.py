@@ -4,13 +4,13 @@ Counting devices here spares a machine without one the import of CuPy. Kernels a
 because CuPy cannot pass launch attributes.
 """
 
+import array
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ggpy.errors import BackendError
 
@@ -31,7 +31,7 @@ def bindings() -> Any:
     return driver
 
 
-def _checked(doing: str, status: Any, result: Any = None) -> Any:
+def checked(doing: str, status: Any, result: Any = None) -> Any:
     """The bindings return a status, and then any result."""
     if status:
         _, text = bindings().cuGetErrorString(status)
@@ -52,10 +52,10 @@ def device_count() -> int:
     if not is_installed():
         raise BackendError("cuda: no NVIDIA driver is installed")
     try:
-        _checked("starting the driver", *bindings().cuInit(0))
+        checked("starting the driver", *bindings().cuInit(0))
     except RuntimeError as error:  # a driver that is too old for the bindings
         raise BackendError(f"cuda: the driver cannot be used: {error}") from None
-    return _checked("counting devices", *bindings().cuDeviceGetCount())
+    return checked("counting devices", *bindings().cuDeviceGetCount())
 
 
 def set_shared_memory(function: int, nbytes: int, max_carveout: bool) -> None:
@@ -67,33 +67,47 @@ def set_shared_memory(function: int, nbytes: int, max_carveout: bool) -> None:
     if max_carveout:
         settings[names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT] = 100
     for name, value in settings.items():
-        _checked("loading a kernel", *cuda.cuFuncSetAttribute(function, name, value))
+        checked("loading a kernel", *cuda.cuFuncSetAttribute(function, name, value))
 
 
-def launch(
-    function: int,
-    blocks: tuple[int, int],
-    threads: int,
-    shared_bytes: int,
-    stream: int,
-    arguments: Sequence[Sequence[int]],
-    pdl: bool,
-    streamed: tuple[int, int] | None,
-) -> None:
-    """Each argument is one or more 64-bit words. With `pdl` (programmatic dependent launch), the
-    kernel may start while the previous one runs, and must wait for it by itself. `streamed` is the
-    address and size of an L2 access policy window, whose bytes are evicted first."""
-    cuda = bindings()
-    attributes = ([_pdl_attribute()] if pdl else []) + ([_window(*streamed)] if streamed else [])
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, cuda.CUstream(stream)
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    words = np.array([word for argument in arguments for word in argument], np.int64)
-    starts = np.cumsum([0, *map(len, arguments[:-1])], dtype=np.int64)
-    pointers = words.ctypes.data + 8 * starts
-    _checked("a launch", *cuda.cuLaunchKernelEx(config, function, pointers.ctypes.data, 0))
+class PreparedLaunch:
+    """Each argument is one or more 64-bit `words`, which may be changed between launches.
+
+    With `pdl` (programmatic dependent launch), the kernel may start while the previous one runs,
+    and must wait for it by itself. `streamed` is the address and size of an L2 access policy
+    window, whose bytes are evicted first.
+    """
+
+    def __init__(
+        self,
+        function: int,
+        threads: int,
+        stream: int,
+        arguments: Sequence[Sequence[int]],
+        pdl: bool,
+        streamed: tuple[int, int] | None,
+    ) -> None:
+        cuda = bindings()
+        attributes = ([_pdl_attribute()] if pdl else []) + (
+            [_window(*streamed)] if streamed else []
+        )
+        config = self._config = cuda.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
+        config.hStream, config.attrs, config.numAttrs = (
+            cuda.CUstream(stream),
+            attributes,
+            len(attributes),
+        )
+        self.words = array.array("q", itertools.chain(*arguments))
+        first, _ = self.words.buffer_info()
+        starts = itertools.accumulate(map(len, arguments[:-1]), initial=0)
+        self._pointers = array.array("q", [first + 8 * start for start in starts])
+        self._call = (config, function, self._pointers.buffer_info()[0], 0)
+
+    def launch(self, wide: int, tall: int, shared_bytes: int) -> None:
+        config = self._config
+        config.gridDimX, config.gridDimY, config.sharedMemBytes = wide, tall, shared_bytes
+        checked("a launch", *bindings().cuLaunchKernelEx(*self._call))
 
 
 def _pdl_attribute() -> Any:

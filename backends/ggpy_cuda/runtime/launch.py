@@ -53,4 +53,3 @@ class Launch(NamedTuple):
     blocks: tuple[int, int]
     arguments: tuple[Tensor | Scratch | int, ...]
     reads_once: bool = False  # whether its weights should be evicted from L2 first
-    grid: tuple[int, int] | None = None  # the larger grid, if filler blocks follow `blocks`

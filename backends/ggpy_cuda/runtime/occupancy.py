@@ -9,36 +9,37 @@ which only occupy a slot.
 import itertools
 from collections.abc import Sequence
 
-from ggpy.runtime.backend import Copy
-from ggpy_cuda.runtime.launch import Gpu, Launch
+from ggpy_cuda.runtime.launch import Code, Gpu
 
 MAX_BETWEEN = 4
 """Up to this many small kernels between two half-SM kernels get filler blocks too."""
 
 
-def with_filler_blocks(work: Sequence[Launch | Copy], gpu: Gpu) -> list[Launch | Copy]:
-    def fits(task: Launch | Copy) -> bool:
-        if isinstance(task, Copy) or not (gpu.has_pdl and task.code.pdl):
-            return False
-        small = task.code.half_sm or 2 * task.code.shared_bytes <= gpu.shared_bytes
-        return small and task.blocks[0] * task.blocks[1] <= gpu.sm_count
-
-    halves = [
-        at for at, x in enumerate(work) if isinstance(x, Launch) and x.code.half_sm and fits(x)
+def with_filler_blocks(codes: Sequence[Code | None], blocks: Sequence[int], gpu: Gpu) -> set[int]:
+    """The places of the launches that get filler blocks. A copy has no code."""
+    if not gpu.has_pdl:
+        return set()
+    fits = [
+        code is not None
+        and count <= gpu.sm_count
+        and code.pdl
+        and (code.half_sm or 2 * code.shared_bytes <= gpu.shared_bytes)
+        for code, count in zip(codes, blocks)
     ]
+    halves = [at for at, code in enumerate(codes) if code and fits[at] and code.half_sm]
     chosen = set(halves)
     for first, last in itertools.pairwise(halves):
-        if last - first - 1 <= MAX_BETWEEN and all(map(fits, work[first:last])):
+        if last - first - 1 <= MAX_BETWEEN and all(fits[first:last]):
             chosen.update(range(first, last))
-    return [
-        _on_every_sm(task, gpu) if isinstance(task, Launch) and at in chosen else task
-        for at, task in enumerate(work)
-    ]
+    return chosen
 
 
-def _on_every_sm(launch: Launch, gpu: Gpu) -> Launch:
-    wide, tall = launch.blocks
-    grid = (gpu.sm_count, 1) if tall == 1 else (wide, gpu.sm_count // wide)
-    over_a_third = gpu.shared_bytes * 3 // 8
-    code = launch.code._replace(shared_bytes=max(launch.code.shared_bytes, over_a_third))
-    return launch._replace(code=code, grid=grid)
+def on_every_sm(code: Code, wide: int, tall: int, gpu: Gpu) -> tuple[int, int, int]:
+    """The grid with its filler blocks, and each block's shared memory."""
+    wide, tall = (gpu.sm_count, 1) if tall == 1 else (wide, gpu.sm_count // wide)
+    return wide, tall, filling_bytes(code, gpu)
+
+
+def filling_bytes(code: Code, gpu: Gpu) -> int:
+    """Over a third of an SM's shared memory, so that no third block fits."""
+    return max(code.shared_bytes, gpu.has_pdl * gpu.shared_bytes * 3 // 8)

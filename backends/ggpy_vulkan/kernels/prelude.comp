@@ -32,6 +32,8 @@ layout(local_size_x = THREADS) in;
 #define EACH(i, n) [[unroll]] for (int i = 0; i < (n); ++i)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define float_bits uintBitsToFloat
+#define scalar_f32(bits) intBitsToFloat(int(bits))
+#define scalar_i32 int
 #define INFINITY float_bits(0x7f800000u)
 #define NAN float_bits(0x7fc00000u)
 

@@ -9,8 +9,9 @@ from ggpy.codegen.gpu.quant_source import decoder_source, format_slots
 from ggpy.codegen.gpu.templates import float_literal, kernel_file, render_file
 from ggpy.codegen.gpu.weight_layout import array_bytes, array_starts, padded_blocks
 from ggpy.codegen.gpu.writer import RowWriter, ThreadGroup
-from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.lower import LARGE, Lowered, is_large
 from ggpy.codegen.ir.program import PERIOD, ROWS, Parameter, Program, RowProgram, Value
+from ggpy.graph.dims import Size, upper
 from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div
 from ggpy.runtime.backend import Buffer
@@ -100,9 +101,12 @@ class Shader:
         """The launch of a kernel that knows its arguments by name."""
         arguments = {"result" if key == "out" else key: x for key, x in given.items()}  # a keyword
         whole = (x.base if isinstance(x, Tensor) else x for x in arguments.values())
-        sizes = (x.nbytes for x in whole if isinstance(x, Tensor | Buffer | Scratch))
-        large = max(sizes) >= 2**31 - 2**20
-        numbers = [key for key, x in arguments.items() if isinstance(x, int)]
+        large = any(
+            is_large(x) if isinstance(x, Tensor) else upper(x.nbytes) >= LARGE
+            for x in whole
+            if isinstance(x, Tensor | Buffer | Scratch)
+        )
+        numbers = [key for key, x in arguments.items() if isinstance(x, int | Size)]
         self.fields += (Field(key, "address") for key in arguments if key not in numbers)
         self.fields += (Field(key, "int64_t" if large else "int") for key in numbers)
         return Launch(self.finish(name, body, large), blocks, arguments)

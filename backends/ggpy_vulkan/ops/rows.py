@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ggpy import Span
-from ggpy.codegen.gpu.launch import RowBody
+from ggpy.codegen.gpu.launch import RowBody, row_program_launches, tile_count
 from ggpy.codegen.gpu.writer import ThreadGroup
 from ggpy.codegen.ir.lower import MIN_WIDTH, lower
-from ggpy.codegen.ir.program import ROWS, Program, RowProgram
+from ggpy.codegen.ir.program import Program, RowProgram
 from ggpy_vulkan.kernels.source import GlslWriter, Shader, program_launch, render
 from ggpy_vulkan.runtime.launch import Code, Gpu, Launch
 
@@ -27,7 +27,8 @@ def row_body(
     group = ThreadGroup.of_row(part, width, shader.gpu.vec, shader.threads, shader.gpu.max_held)
     writer, tiles = GlslWriter(shader, program, part, group), group.tiles(width)
     body = writer.compute([*part.stored, *results], lambda: writer.stores() + use(writer))
-    source = render("rows.comp", lanes=group.lanes, tiles=tiles, vec=group.vec, body=body)
+    count = tile_count(part, group, width)
+    source = render("rows.comp", lanes=group.lanes, tiles=count, vec=group.vec, body=body)
     return RowBody(source, tiles * group.lanes, shader.threads)
 
 
@@ -39,6 +40,4 @@ def _generated(program: Program, gpu: Gpu) -> tuple[Code, RowBody]:
 
 
 def row_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    lowered = lower(span)
-    code, body = _generated(lowered.program, gpu)
-    return [program_launch(code, lowered, body.blocks(lowered.sizes[ROWS]))]
+    return row_program_launches(lower(span), lambda x: _generated(x, gpu), program_launch)

@@ -1,11 +1,13 @@
 """Turns a plan's tasks into dispatches, with resolved addresses and barriers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ggpy import Backend, BackendError, Span, Tensor
+from ggpy import BackendError, Span, Tensor
+from ggpy.codegen.gpu.ranges import picked
 from ggpy.graph import dtypes
+from ggpy.graph.dims import AT_THE_BOUNDS, Size, Sizes, lower, upper
 from ggpy.rounding import round_up
 from ggpy.runtime import cost
 from ggpy.runtime.backend import Buffer, Buffers, Copy, Run, Task
@@ -21,6 +23,7 @@ from ggpy_vulkan.runtime.launch import (
     Scratch,
 )
 
+COUNTER_BYTES = 4096
 PLAIN_FLOP = 4
 """The work of an operation outside a matmul. One inside it, or a byte moved, counts as 1."""
 
@@ -34,88 +37,147 @@ class Dispatch(NamedTuple):
     first_block: int = 0
 
 
+class _Resolved(NamedTuple):
+    """A launch with its addresses. `variables` are the values that depend on a dim."""
+
+    launch: Launch
+    values: dict[str, float]
+    variables: list[tuple[str, int]]
+    reads: list[Range]
+    writes: list[Range]
+    used: list[Buffer]
+
+
 class Dispatches:
-    """The launches of some tasks, which lack only their scratch memory."""
+    """The launches of some tasks, for any sizes. Those of a range are resolved on first use."""
 
     def __init__(
-        self, tasks: Sequence[Task], buffers: Buffers, gpu: Gpu, copy: Callable[[Copy, Gpu], Launch]
+        self,
+        tasks: Sequence[Task],
+        buffers: Buffers,
+        gpu: Gpu,
+        copy: Callable[[Copy, Gpu], Launch],
+        allocate_scratch: Callable[[int], Buffer],
     ) -> None:
-        self._buffers = buffers
-        self._launches: list[tuple[Launch, Sequence[Argument], float]] = []  # outputs, and work
-        for task in tasks:
-            if isinstance(task, Copy):
-                self._launches.append((copy(task, gpu), [task.destination], task.source.nbytes))
-            else:
-                work = _work(task.span)
-                self._launches += ((x, task.span.outputs, work) for x in self._of(task, gpu))
-        for code in (launch.code for launch, *_ in self._launches):
-            if code.shared_bytes > gpu.shared_bytes:
+        self._buffers, self._gpu, self._allocate_scratch = buffers, gpu, allocate_scratch
+        self._tasks = [
+            (x, [copy(x, gpu)] if isinstance(x, Copy) else launches_of(x, gpu, buffers))
+            for x in tasks
+        ]
+        firsts: dict[Hashable, Span] = {}
+        self._alike = {
+            x.span: firsts.setdefault(x.span.signature, x.span) for x in tasks if isinstance(x, Run)
+        }
+        self._resolved: dict[int, _Resolved] = {}  # by the launch's id
+        self._scratch, self._counter_bytes = Buffer(None, 0, -1), 0  # the counters come first
+        self._resolve(AT_THE_BOUNDS)
+
+    def at(self, sizes: Sizes) -> tuple[list[Dispatch], list[Buffer], list[Buffer]]:
+        """The dispatches, the buffers that they use, and those to back up: every written one if a
+        thread might reach MAX_LOOP_ITERATIONS, and otherwise none."""
+        works = {x: _work(x, sizes) for x in set(self._alike.values())}
+        hazards, dispatches, used = Hazards(), [], []
+        for (task, _), own in zip(self._tasks, self._resolve(sizes)):
+            work = (
+                sizes(task.source.nbytes)
+                if isinstance(task, Copy)
+                else works[self._alike[task.span]]
+            )
+            for launch, values, variables, reads, writes, buffers in own:
+                if blocks := sizes(launch.blocks):
+                    values = values | {name: sizes(size) for name, size in variables}
+                    waits, share = hazards.must_wait(reads, writes), 0 if launch.light else work
+                    dispatches.append(Dispatch(launch.code, blocks, values, waits, share))
+                    used += buffers
+        is_long = any(x.work >= MAX_LOOP_ITERATIONS * x.blocks for x in dispatches)
+        return dispatches, used, self._written() if is_long and self._gpu.limits_loops else []
+
+    def _written(self) -> list[Buffer]:
+        outputs = (x for task, _ in self._tasks for x in _outputs(task))
+        return [self._scratch, *(self._buffers(x) if isinstance(x, Tensor) else x for x in outputs)]
+
+    def _resolve(self, sizes: Sizes) -> list[list[_Resolved]]:
+        launches = [list(picked(own, sizes)) for _, own in self._tasks]
+        new = [
+            (launch, task)
+            for (task, _), own in zip(self._tasks, launches)
+            for launch in own
+            if id(launch) not in self._resolved
+        ]
+        self._provide([launch for launch, _ in new])
+        self._resolved |= {id(launch): self._placed(launch, _outputs(task)) for launch, task in new}
+        return [[self._resolved[id(launch)] for launch in own] for own in launches]
+
+    def _provide(self, launches: Sequence[Launch]) -> None:
+        """Split-K can make fewer rows need more scratch memory than the bound."""
+        for code in (launch.code for launch in launches):
+            if code.shared_bytes > self._gpu.shared_bytes:
                 raise BackendError(
                     f"vulkan: the shader {code.name} needs {code.shared_bytes:,} bytes of shared "
-                    f"memory, and this device has {gpu.shared_bytes:,}; try fuse=False"
+                    f"memory, and this device has {self._gpu.shared_bytes:,}; try fuse=False"
                 )
-        arguments = [x for launch, *_ in self._launches for x in launch.arguments.values()]
-        words = max((x.words for x in arguments if isinstance(x, Counters)), default=0)
-        self._counter_bytes = round_up(4 * words, Backend.alignment)  # they come first
-        most = max((x.stop for x in arguments if isinstance(x, Scratch)), default=0)
-        self.scratch_bytes = self._counter_bytes + most
-        self.used = [buffers(x.base) for x in arguments if isinstance(x, Tensor)]
-        self.used += (x for x in arguments if isinstance(x, Buffer))
+        arguments = [x for launch in launches for x in launch.arguments.values()]
+        words = max((upper(x.words) for x in arguments if isinstance(x, Counters)), default=0)
+        most = max((upper(x.stop) for x in arguments if isinstance(x, Scratch)), default=0)
+        room = self._scratch.nbytes - self._counter_bytes
+        if 4 * words > self._counter_bytes or most > room:
+            counter_bytes = max(
+                round_up(4 * words, COUNTER_BYTES), self._counter_bytes, COUNTER_BYTES
+            )
+            self._scratch = self._allocate_scratch(counter_bytes + most)
+            self._counter_bytes = counter_bytes
 
-    def buffers_to_back_up(self) -> list[Buffer]:
-        """Every written buffer, if a thread might reach MAX_LOOP_ITERATIONS; otherwise none."""
-        if all(work < MAX_LOOP_ITERATIONS * launch.blocks for launch, _, work in self._launches):
-            return []
-        outputs = (x for _, own, _ in self._launches for x in own)
-        written = (self._buffers(x) if isinstance(x, Tensor) else x for x in outputs)
-        return list(dict.fromkeys(x for x in written if isinstance(x, Buffer)))
+    def _placed(self, launch: Launch, outputs: Sequence[Argument]) -> _Resolved:
+        found = _Resolved(launch, {}, [], [], [], [])
+        for name, argument in launch.arguments.items():
+            if isinstance(argument, int | Size):
+                found.values[name] = argument
+            elif isinstance(argument, Scale):
+                found.values[name] = _f16_scale(argument, self._buffers)
+            else:
+                buffer, first = self._place(argument)
+                start = buffer.memory.address + buffer.offset
+                own = isinstance(argument, Scratch | Counters)
+                written = own or any(argument is x for x in outputs)
+                (found.writes if written else found.reads).append(
+                    (start, start + upper(buffer.nbytes))
+                )
+                found.values[name] = start + first
+                found.used.append(buffer)
+        found.variables.extend((name, x) for name, x in found.values.items() if isinstance(x, Size))
+        return found
 
-    def resolved(self, scratch: Buffer) -> Iterator[Dispatch]:
-        hazards = Hazards()
-        for launch, outputs, work in self._launches:
-            reads: list[Range] = []
-            writes: list[Range] = []
-            values: dict[str, float] = {}
-            for name, argument in launch.arguments.items():
-                if isinstance(argument, int):
-                    values[name] = argument
-                elif isinstance(argument, Scale):
-                    values[name] = self._f16_scale(argument)
-                else:
-                    buffer, first = self._place(argument, scratch)
-                    start = buffer.memory.address + buffer.offset
-                    own = isinstance(argument, Scratch | Counters)
-                    written = own or any(argument is x for x in outputs)
-                    (writes if written else reads).append((start, start + buffer.nbytes))
-                    values[name] = start + first
-            waits = hazards.must_wait(reads, writes)
-            yield Dispatch(launch.code, launch.blocks, values, waits, 0 if launch.light else work)
-
-    def _of(self, task: Run, gpu: Gpu) -> list[Launch]:
-        """A matmul stays in f32 if f16 cannot hold all rows of its weights."""
-        launches = task.launch(gpu)
-        scales = (x for each in launches for x in each.arguments.values() if isinstance(x, Scale))
-        if all(map(self._f16_scale, scales)):
-            return launches
-        return task.launch(replace(gpu, matrices=False))
-
-    def _f16_scale(self, scale: Scale) -> float:
-        return self._buffers(scale.weights).memory.f16_scale
-
-    def _place(
-        self, argument: Tensor | Buffer | Scratch | Counters, scratch: Buffer
-    ) -> tuple[Buffer, int]:
+    def _place(self, argument: Tensor | Buffer | Scratch | Counters) -> tuple[Buffer, int]:
         """An argument's buffer, and where its first element lies in that."""
         if isinstance(argument, Scratch):
-            return scratch.part(self._counter_bytes + argument.start, argument.nbytes), 0
+            least = lower(argument.start)
+            part = self._scratch.part(self._counter_bytes + least, argument.stop - least)
+            return part, argument.start - least
         if isinstance(argument, Counters):
-            return scratch.part(0, 4 * argument.words), 0
+            return self._scratch.part(0, 4 * argument.words), 0
         if isinstance(argument, Buffer):
             return argument, 0
         first = dtypes.nbytes((argument.layout.offset,), argument.dtype)
         return self._buffers(argument.base), first
 
 
-def _work(span: Span) -> float:
-    plain, matmul = cost.flops(span)
-    return max(PLAIN_FLOP * plain + matmul, cost.traffic(span))
+def launches_of(task: Run, gpu: Gpu, buffers: Buffers) -> list[Any]:
+    """A matmul stays in f32 if f16 cannot hold all rows of its weights."""
+    launches = task.launch(gpu)
+    arguments = (x for each in picked(launches, AT_THE_BOUNDS) for x in each.arguments.values())
+    if all(_f16_scale(x, buffers) for x in arguments if isinstance(x, Scale)):
+        return launches
+    return task.launch(replace(gpu, matrices=False))
+
+
+def _f16_scale(scale: Scale, buffers: Buffers) -> float:
+    return buffers(scale.weights).memory.f16_scale
+
+
+def _outputs(task: Task) -> Sequence[Tensor | Buffer]:
+    return [task.destination] if isinstance(task, Copy) else task.span.outputs
+
+
+def _work(span: Span, sizes: Sizes) -> float:
+    plain, matmul = cost.flops(span, sizes)
+    return max(PLAIN_FLOP * plain + matmul, cost.traffic(span, sizes))

@@ -1,5 +1,6 @@
 """The layout of a kernel's arguments. Buffers are addresses, so no descriptor limit applies."""
 
+import functools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -29,9 +30,15 @@ def divided(
     return every[:count], every[count:]
 
 
-def packed(fields: Sequence[Field], values: Mapping[str, float]) -> bytes:
+def packed(fields: tuple[Field, ...], values: Mapping[str, float]) -> bytes:
+    layout, names = _layout(fields)
+    return layout.pack(*map(values.__getitem__, names))
+
+
+@functools.lru_cache(4096)
+def _layout(fields: tuple[Field, ...]) -> tuple[struct.Struct, list[str]]:
     codes = "".join(code for code, _ in _placed(fields))
-    return struct.pack(f"={codes}", *(values[field.name] for field in fields))
+    return struct.Struct(f"={codes}"), [field.name for field in fields]
 
 
 def declarations(pushed: Sequence[Field], tabled: Sequence[Field]) -> str:

@@ -1,9 +1,14 @@
 """What the GPU backends' matmul kernels share: how threads divide K, and routing to experts."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from ggpy.codegen.ir.program import Dot, Program, RowProgram
+from ggpy.codegen.gpu.ranges import by_range
+from ggpy.codegen.ir.lower import Lowered
+from ggpy.codegen.ir.program import PERIOD, ROWS, Dot, Program, RowProgram
 from ggpy.fusion.span import Span
+from ggpy.graph.dims import smaller
 from ggpy.graph.dtypes import BLOCKS
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.matmul import mul_mat_id
@@ -19,6 +24,8 @@ MIN_BLOCK_BYTES = 8 << 10
 BLOCKS_PER_SM = 1.9
 MAX_COLUMNS = 16
 """The most columns that one thread computes."""
+MATRICES = (1, 2, 4, 8, 16, 64, 256)
+"""Where the ranges of a run-time number of matrices end."""
 
 
 def has_aligned_fragments(dot: Dot) -> bool:
@@ -73,7 +80,7 @@ class ExpertRouting(NamedTuple):
 
     @staticmethod
     def of(span: Span) -> "ExpertRouting | None":
-        """None unless all matmuls read the same ids from memory, and rows outnumber experts."""
+        """None unless all matmuls read the same ids from memory."""
         matmuls = span.nodes_of(Kind.MATMUL)
         if any(node.op is not mul_mat_id for node in matmuls):
             return None
@@ -81,12 +88,31 @@ class ExpertRouting(NamedTuple):
         w, _, ids = matmuls[0].inputs
         ids, experts = ids.reshape(-1, ids.shape[-1]), w.shape[0]
         in_memory = ids.base in span.inputs and ids.base.literal is None
-        usable = len(ways) == 1 and in_memory and ids.size > experts
-        return ExpertRouting(ids, experts) if usable else None
+        return ExpertRouting(ids, experts) if len(ways) == 1 and in_memory else None
 
     def tiles(self, tile_rows: int) -> int:
         """An upper bound, as each expert's rows may end with a partial tile."""
-        return self.ids.size // tile_rows + self.experts
+        return smaller(self.ids.size // tile_rows + self.experts, self.ids.size)
+
+
+def by_rows(
+    lowered: Lowered,
+    routing: ExpertRouting | None,
+    limits: Sequence[int],
+    build: Callable[[int, int], list[Any]],
+) -> list[Any]:
+    """The launches that `build(period, matrices)` gives for up to so many rows for each of so many
+    matrices. Ranges end where the rows for each matrix, or for each expert, reach `limits`."""
+    rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
+    counts: Sequence[int] = MATRICES
+    if routing:
+        grouped = (routing.experts * x for x in limits if x == power_above(x) or x > 32)
+        counts = sorted({*(x for x in MATRICES if x < routing.experts), *grouped})
+
+    def for_period(most: int) -> list[Any]:
+        return by_range(rows // period, counts, functools.partial(build, most))
+
+    return by_range(period, limits, for_period)
 
 
 def matmuls_of(program: Program, part: RowProgram) -> dict[int, Matmul]:

@@ -68,7 +68,7 @@ class ThreadGroup:
     @staticmethod
     def of_row(part: RowProgram, width: int, vec: int, threads: int, most: int) -> "ThreadGroup":
         """The group of a row program. Without reductions, several groups may share a row."""
-        vec = vec if width % vec == 0 else 1
+        vec = vec if width % vec == 0 and part.columns is None else 1
         lanes = min(power_above(ceil_div(width, vec)), threads)
         if part.find(*REDUCTIONS):
             return ThreadGroup.covering(width, lanes, vec, most, "first")
@@ -105,8 +105,11 @@ class RowWriter(abc.ABC):
         """The first column of vector `c`."""
         self.column = f"({self.first} + i / {group.vec} * {stride} + i % {group.vec})"
         """The column of value `i`, which may lie past the width."""
-        self.inside = f"{self.column} < {self.program.width}"
-        self.safe_column = f"min(index({self.column}), index({self.program.width - 1}))"
+        width, columns = self.program.width, self.program.columns
+        self.width = str(width) if columns is None else f"s{columns}"
+        last = width - 1 if columns is None else f"{self.width} - 1"
+        self.inside = f"{self.column} < {self.width}"
+        self.safe_column = f"min(index({self.column}), index({last}))"
 
     @abc.abstractmethod
     def literal(self, value: Value) -> str: ...
@@ -170,7 +173,8 @@ class RowWriter(abc.ABC):
             body += map(self._accumulate, stage.reductions) if stage.reductions else [use()]
             self.done.difference_update(stage.wide)
             first, stride = self.first, self.group.lanes * self.group.count
-            loop = f"index {first} = {self.group.first}; {first} < {stride * self.group.iterations}"
+            stop = stride * self.group.iterations if self.program.columns is None else self.width
+            loop = f"index {first} = {self.group.first}; {first} < {stop}"
             due = f"{first} / {stride} % {period} == 0"
             body += [f"if ({due}) {{ {x}_aside += {x}; {x} = 0.0f; }}" for x in long]
             lines += [f"for ({loop}; {first} += {stride}) {{", *body, "}"]
@@ -227,6 +231,8 @@ class RowWriter(abc.ABC):
                 return self.safe_column
             case "size":
                 return f"s{value.data}"
+            case "scalar":
+                return f"scalar_{value.type}(s{value.data})"
             case "const":
                 return self.literal(value)
             case "load":

@@ -1,15 +1,19 @@
 """Builds one row program, by evaluating each output of a span at a symbolic index."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Hashable, Iterable
+
+import numpy as np
 
 from ggpy.codegen.ir.index import Atom, Index, coordinates, through, weighted
 from ggpy.codegen.ir.program import Access, Parameter, RowProgram, Store
 from ggpy.codegen.ir.scalars import Math, Scalar, Unsupported, Values
 from ggpy.fusion.span import Span, extent
 from ggpy.graph.const import Const
+from ggpy.graph.dims import is_fixed, larger, lower, surely_below, upper
 from ggpy.graph.layout import Layout
 from ggpy.graph.op import AnyOp, Kind
-from ggpy.graph.ops import movement, positional, rows
+from ggpy.graph.ops import elementwise, movement, positional, rows
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 
@@ -28,6 +32,9 @@ class Frame:
         self.sizes = [0, 0]  # ROWS and PERIOD
         self.expansions: dict[Tensor, Tensor] = {}
         self.reductions: list[Tensor] = []
+        self.variables = {x for x in span.inputs if x.literal is not None}
+        """The literals that are the caller's numbers, and not a decomposition's own."""
+        self._scalars: dict[Hashable, int] = {}
         self._seen = set(self.outside)
         self.decompose(span.nodes)
 
@@ -42,7 +49,11 @@ class Frame:
                 expansion = node.op.decompose(node)
                 if isinstance(expansion, Tensor):
                     self.expansions[node] = expansion
-                    pending += self._fresh([expansion])
+                    pending += (fresh := self._fresh([expansion]))
+                    given = {np.float32(x) for x in node.params.values() if isinstance(x, float)}
+                    self.variables.update(
+                        x for x in fresh if x.dtype == "f32" and x.literal in given
+                    )
 
     def _fresh(self, roots: Iterable[Tensor]) -> list[Tensor]:
         fresh = topological(roots, stop=self._seen)
@@ -55,6 +66,13 @@ class Frame:
     def size(self, number: int) -> int:
         self.sizes.append(number)
         return len(self.sizes) - 1
+
+    def scalar(self, key: Hashable, number: float, type: str) -> int:
+        """The size that holds a number's 32 bits."""
+        if key not in self._scalars:
+            bits = np.array(number, np.float32 if type == "f32" else np.int32).view(np.int32)
+            self._scalars[key] = self.size(int(bits))
+        return self._scalars[key]
 
     def parameter(self, tensor: Tensor) -> Parameter:
         written = tensor not in self.outside
@@ -84,7 +102,9 @@ class Builder:
         self._depth = 0
 
     def finish(self, results: tuple[int, ...] = ()) -> RowProgram:
-        return RowProgram(self.width, tuple(self.values.list), tuple(self.stores), results)
+        columns = None if is_fixed(self.width) else self.frame.size(self.width)
+        values, stores = tuple(self.values.list), tuple(self.stores)
+        return RowProgram(upper(self.width), values, stores, results, columns)
 
     def value(self, tensor: Tensor, at: Index) -> Scalar:
         """Element `at` of the tensor, counted in its own flat order."""
@@ -102,7 +122,10 @@ class Builder:
     def _compute(self, node: Tensor, at: Index) -> Scalar:
         type = "i32" if node.dtype == "i32" else "f32"
         if node.literal is not None:
-            return self.values.const(node.literal, type)
+            given = (
+                self._variable(node, node.literal, type) if node in self.frame.variables else None
+            )
+            return given or self.values.const(node.literal, type)
         if node in self.frame.outside:
             access, offset = self.address(node, at)
             return self.values.add("load", type, offset, data=access, wide=access.stride != 0)
@@ -119,15 +142,29 @@ class Builder:
         raise Unsupported(f"it would have to compute {node.op.name} where that cannot be done")
 
     def _elementwise(self, node: Tensor, at: Index, type: str) -> Scalar:
-        operands = []
+        operands: list[Scalar] = []
         for x in node.inputs:
+            if node.op is elementwise.div and x.literal == 1 and not operands:
+                operands.append(self.values.const(1))  # a reciprocal is quicker than a division
+                continue
             spread = Layout.dense(x.shape).broadcast(node.shape)
             operand = self.value(x, at if x.size == node.size else through(spread, at))
             operands.append(operand if type == "i32" else operand.to("f32"))
         assert node.op.expression
-        result = node.op.expression(Math, *operands, **node.params).to(type)
+        params = {
+            name: (type == "f32" and self._variable((node, name), number, type)) or number
+            for name, number in node.params.items()
+        }
+        result = node.op.expression(Math, *operands, **params).to(type)
         narrows = node.dtype in ("f16", "bf16") and node.dtype != node.inputs[0].dtype
         return result.apply(f"round_{node.dtype}") if narrows else result
+
+    def _variable(self, key: Hashable, number: float, type: str) -> Scalar | None:
+        """A number that arrives at run time, so that another needs no new kernel. Zeros and
+        infinities fill and mask, and are worth folding into the code."""
+        if not number or not math.isfinite(number):
+            return None
+        return self.values.add("scalar", type, data=self.frame.scalar(key, number, type))
 
     def store(self, node: Tensor) -> None:
         size = extent(node) if node.kind is Kind.SCATTER else node.size
@@ -149,7 +186,7 @@ class Builder:
     def lookup(self, ids: Tensor, at: Index, stop: int) -> Index:
         """An i32 value as an index, clamped below `stop` whatever the buffer holds."""
         found = self.value(ids, at).to("index")
-        return Index.of(Atom("lookup", stop - 1, found.value.wide, found.at))
+        return Index.of(Atom("lookup", larger(stop - 1, 0), found.value.wide, found.at))
 
     def table_index(self, table: Tensor, ids: Tensor, at: Index) -> Index:
         """Where element `at` of the rows that `ids` name lies in the table."""
@@ -161,7 +198,7 @@ class Builder:
     def address(self, tensor: Tensor, at: Index) -> tuple[Access, Scalar]:
         uniform, wide = at.split()
         buffer = self.frame.buffer(tensor)
-        if any(atom.kind != "col" for atom in wide.terms):
+        if any(atom.kind != "col" or not is_fixed(f) for atom, f in wide.terms.items()):
             return Access(buffer, 0, 1), self.index(at)
         stride = sum(wide.terms.values())
         return Access(buffer, stride, uniform.multiple_of(MAX_ALIGNMENT)), self.index(uniform)
@@ -181,19 +218,20 @@ class Builder:
         return self._indices[index]
 
     def number(self, number: int, fixed: bool = False) -> Scalar:
-        if fixed:
+        if fixed and is_fixed(number):
             return self.values.const(number, "index")
         return self.values.add("size", "index", data=self.frame.size(number))
 
     def _term(self, atom: Atom, factor: int) -> Scalar:
         if factor != 1:
             # A row's segments may lie a distance apart that depends on the number of tokens.
-            scattered = atom.kind == "div" and factor > self.width
+            scattered = atom.kind == "div" and upper(factor) > upper(self.width)
             return self.index(Index.of(atom)) * self.number(factor, atom.wide and not scattered)
         if atom.kind in ("row", "col"):
             return self.values.add(atom.kind, "index", wide=atom.wide)
         if atom.kind in ("div", "mod"):
-            return self.index(atom.argument).apply(atom.kind, self.number(atom.divisor, atom.wide))
+            divisor = self.number(larger(atom.divisor, 1), atom.wide)  # a dim may empty an axis
+            return self.index(atom.argument).apply(atom.kind, divisor)
         looked_up = atom.kind == "lookup"
         inner = Scalar(self.values, atom.argument) if looked_up else self.index(atom.argument)
         return inner.apply("max", 0).apply("min", self.number(atom.high))
@@ -229,8 +267,10 @@ def _concat(builder: Builder, node: Tensor, at: Index) -> Scalar:
         return builder.value(x, (outer * x.shape[axis] + own) * inner + within).to(type)
 
     first = a.shape[axis]
-    if place.high < first or place.low >= first:
-        return side(a, 0) if place.high < first else side(b, first)
+    if surely_below(place.high, first):
+        return side(a, 0)
+    if lower(place.low - first) >= 0:
+        return side(b, first)
     return Math.where(builder.index(place) < builder.number(first), side(a, 0), side(b, first))
 
 
@@ -240,7 +280,7 @@ def _get_rows(builder: Builder, node: Tensor, at: Index) -> Scalar:
 
 
 def _arange(builder: Builder, node: Tensor, at: Index) -> Scalar:
-    if node.size > rows.MAX_EXACT:  # a renderer may take an index to i32 by way of f32
+    if upper(node.size) > rows.MAX_EXACT:  # a renderer may take an index to i32 by way of f32
         raise Unsupported(f"it counts past {rows.MAX_EXACT}")
     start, step = (x.literal or 0 for x in node.inputs)
     place = builder.index(at).to("i32").to(node.dtype)

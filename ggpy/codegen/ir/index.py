@@ -4,6 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ggpy.graph.dims import (
+    common_factor,
+    is_fixed,
+    larger,
+    lower,
+    shared_factor,
+    smaller,
+    surely_below,
+    upper,
+    whole_part,
+)
 from ggpy.graph.layout import Layout, Shape
 
 
@@ -45,15 +56,15 @@ class Index:
 
     @property
     def low(self) -> int:
-        return self.constant + sum(min(atom.high * f, 0) for atom, f in self.terms.items())
+        return self.constant + sum(smaller(atom.high * f, 0) for atom, f in self.terms.items())
 
     @property
     def high(self) -> int:
-        return self.constant + sum(max(atom.high * f, 0) for atom, f in self.terms.items())
+        return self.constant + sum(larger(atom.high * f, 0) for atom, f in self.terms.items())
 
     def multiple_of(self, most: int) -> int:
         """The largest divisor of `most` that always divides this index."""
-        return math.gcd(most, self.constant, *self.terms.values())
+        return math.gcd(most, *map(common_factor, (self.constant, *self.terms.values())))
 
     def split(self) -> tuple["Index", "Index"]:
         """The part that is the same along a row, and the part that varies."""
@@ -62,7 +73,7 @@ class Index:
         return Index(self.constant, uniform), Index(0, wide)
 
     def __add__(self, other: "Index | int") -> "Index":
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.constant + other, self.terms)
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
@@ -81,13 +92,14 @@ class Index:
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
         """The index must not be negative, though its terms may be."""
         quotient, rest = self._multiples(divisor)
-        if rest.low < 0:
+        if lower(rest.low) < 0:
             quotient, rest = Index(), self
-        elif rest.high < divisor:
+        elif rest.is_below(divisor):
             return quotient, rest
-        for unit in sorted({math.gcd(divisor, f) for f in rest.terms.values()}, reverse=True):
+        units = dict.fromkeys(shared_factor(divisor, f) for f in rest.terms.values())
+        for unit in sorted(units, key=upper, reverse=True):
             coarse, fine = rest._multiples(unit)
-            if 1 < unit < divisor and fine.low >= 0 and fine.high < unit:
+            if unit not in (1, divisor) and fine.is_below(unit):
                 more, remainder = divmod(coarse, divisor // unit)
                 return quotient + more, remainder * unit + fine
         more = Index.of(Atom("div", rest.high // divisor, rest.wide, rest, divisor))
@@ -97,12 +109,19 @@ class Index:
         """(a, b) such that this is `a * unit + b`."""
         whole = {atom: f // unit for atom, f in self.terms.items() if f % unit == 0}
         rest = {atom: f for atom, f in self.terms.items() if f % unit}
-        return Index(self.constant // unit, whole), Index(self.constant % unit, rest)
+        times = self.constant // unit
+        if not is_fixed(self.constant, unit) and self.constant % unit:
+            times = whole_part(self.constant, unit)
+        return Index(times, whole), Index(self.constant - times * unit, rest)
+
+    def is_below(self, stop: int) -> bool:
+        """Whether it is always from 0 to below `stop`."""
+        return lower(self.low) >= 0 and surely_below(self.high, stop)
 
     def clamped(self, high: int) -> "Index":
-        if self.low >= 0 and self.high <= high:
+        if self.is_below(high + 1):
             return self
-        return Index.of(Atom("clamp", high, self.wide, self))
+        return Index.of(Atom("clamp", larger(high, 0), self.wide, self))
 
 
 def _rejoined(constant: int, terms: dict[Atom, int]) -> Index:

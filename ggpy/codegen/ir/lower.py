@@ -19,7 +19,9 @@ from ggpy.codegen.ir.program import (
 from ggpy.codegen.ir.recurrence import lower_recurrence
 from ggpy.codegen.ir.scalars import Unsupported
 from ggpy.fusion.span import Span, extent
+from ggpy.graph.dims import upper
 from ggpy.graph.op import Kind
+from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.system.forks import pause_for_forks
 
@@ -28,6 +30,7 @@ MIN_WIDTH = 32
 MAX_REDUCTIONS = 16
 MAX_BUFFERS = 64
 REMEMBERED = 4096
+LARGE = 2**31 - 2**20
 
 
 class Lowered(NamedTuple):
@@ -109,16 +112,22 @@ def _lowered(span: Span) -> _Recipe:
     if any(len(part.find(*REDUCTIONS)) > MAX_REDUCTIONS for part in parts + prologues):
         raise Unsupported(f"it has more than {MAX_REDUCTIONS} reductions")
     touched = span.inputs + span.nodes
-    large = max(max(extent(x), x.size, x.nbytes) for x in touched) >= 2**31 - 2**20
+    large = any(is_large(x) or upper(extent(x)) >= LARGE for x in touched)
     parameters, sizes = tuple(map(frame.parameter, frame.tensors)), tuple(frame.sizes)
     program = Program(form, parameters, tuple(parts), tuple(prologues), len(sizes), large)
     tensors = span.inputs + span.outputs
     return _Recipe(program, tuple(map(tensors.index, frame.tensors)), sizes)
 
 
+def is_large(x: Tensor) -> bool:
+    """Whether its offsets need 64 bits. Those of a weight may count bytes, unlike a state's."""
+    is_state = isinstance(x, State) or x.op.overwrites
+    return upper(x.size if is_state else max(x.size, x.nbytes, key=upper)) >= LARGE
+
+
 def _rows(frame: Frame) -> RowProgram:
     outputs = frame.span.outputs
-    size = max(map(extent, (*outputs, *frame.reductions)))
+    size = max(map(extent, (*outputs, *frame.reductions)), key=upper)
     width = frame.reductions[0].inputs[0].shape[-1] if frame.reductions else _free_width(outputs)
     if size % width:
         raise Unsupported(f"its outputs do not divide into rows of {width}")
@@ -130,13 +139,13 @@ def _rows(frame: Frame) -> RowProgram:
 
 
 def _free_width(outputs: tuple[Tensor, ...]) -> int:
-    largest, smallest = max(outputs, key=extent), min(outputs, key=extent)
-    if extent(smallest) < extent(largest):
+    largest, smallest = (pick(outputs, key=lambda x: upper(extent(x))) for pick in (max, min))
+    if extent(smallest) != extent(largest):
         return extent(largest) // extent(smallest)
     shape = largest.inputs[1].shape if largest.kind is Kind.SCATTER else largest.shape
     # Narrow rows are joined, a few at a time, so that the width does not follow their number.
     size, width = math.prod(shape), shape[-1] if shape else 1
     for factor in (2, 3, 5, 7):
-        while width < MIN_WIDTH and size % (width * factor) == 0:
+        while upper(width) < MIN_WIDTH and size % (width * factor) == 0:
             width *= factor
-    return width if width * 4 >= MIN_WIDTH else size
+    return width if upper(width) * 4 >= MIN_WIDTH else size

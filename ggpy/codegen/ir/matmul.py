@@ -12,6 +12,7 @@ from ggpy.codegen.ir.program import (
 )
 from ggpy.codegen.ir.scalars import Scalar, Unsupported
 from ggpy.fusion.span import Span, extent
+from ggpy.graph.dims import is_fixed
 from ggpy.graph.op import Kind
 from ggpy.graph.ops.matmul import mul_mat_id
 from ggpy.graph.tensor import Tensor
@@ -19,6 +20,8 @@ from ggpy.graph.tensor import Tensor
 
 def lower_matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
     matmuls = frame.span.nodes_of(Kind.MATMUL)
+    if not all(is_fixed(*node.inputs[0].shape[-2:]) for node in matmuls):
+        raise Unsupported("the shape of its weights depends on a dim")
     counts = {(node.size // node.shape[-1], _period(node)) for node in matmuls}
     if len(counts) > 1:
         raise Unsupported("its matmuls have different numbers of rows")
@@ -41,7 +44,7 @@ def lower_matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
     groups, others = _groups(frame.span)
     parts = []
     for outputs in groups:
-        parts.append(Builder(frame, count, max(extent(outputs[0]) // count, 1), dot))
+        parts.append(Builder(frame, count, _width(outputs[0], count), dot))
         for output in outputs:
             parts[-1].store(output)
     for output in others:
@@ -51,6 +54,12 @@ def lower_matmuls(frame: Frame) -> tuple[list[RowProgram], list[RowProgram]]:
     if not all(results) or any(part.find(*REDUCTIONS) for part in finished):
         raise Unsupported("a reduction cannot follow its matmul")
     return finished, [b.finish(tuple(rows)) for b, rows in zip(prologues, results)]
+
+
+def _width(output: Tensor, rows: int) -> int:
+    if not is_fixed(width := extent(output) // rows):
+        raise Unsupported(f"its output {output.shape} does not fit its matmul's rows")
+    return max(width, 1)
 
 
 def _matrix(builder: Builder, matmul: Tensor) -> list[Index]:
@@ -89,5 +98,7 @@ def weights_access(builder: Builder, matmul: Tensor, start: Index) -> tuple[Acce
         raise Unsupported("a matmul's weights must be in memory")
     start += w.layout.offset
     stride = w.layout.strides[-2] if w.shape[-2] > 1 else w.shape[-1]
+    if not is_fixed(stride):
+        raise Unsupported("the stride of its weights depends on a dim")
     access = Access(builder.frame.buffer(w.base), stride, start.multiple_of(MAX_ALIGNMENT))
     return access, builder.index(start)

@@ -10,6 +10,7 @@ enough for any offset). Its `op` is one of these:
     row, col                      where we are
     size                          `sizes[data]`
     const                         `data`
+    scalar                        the f32 or i32 whose bits are in `sizes[data]`
     load                          element `args[0] + data.stride * col` of `data.buffer`, as f32 or
                                   i32 whatever its format
     add sub mul neg               for numbers of one type; i32 wraps
@@ -133,10 +134,13 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class RowProgram:
+    """Only in a row program can the width depend on a dim. `width` is then its bound."""
+
     width: int
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
     results: tuple[int, ...] = ()  # the f32 values that a prologue hands to its matmuls
+    columns: int | None = None  # the size that has the width, if that depends on a dim
 
     @cached_property
     def key(self) -> str:

@@ -304,8 +304,11 @@ def leaky_relu(x: Operand, slope: float) -> Tensor:
 
 
 def _xielu(m: Any, x: Any, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Any:
-    positive = x * x * float(np.logaddexp(0, alpha_p))
-    negative = (m.expm1(m.minimum(x, eps)) - x) * float(np.logaddexp(0, alpha_n) + beta)
+    def softened(alpha: Any) -> Any:  # a kernel gets its numbers at run time
+        return float(np.logaddexp(0, alpha)) if isinstance(alpha, float) else _softplus(m, alpha)
+
+    positive = x * x * softened(alpha_p)
+    negative = (m.expm1(m.minimum(x, eps)) - x) * (softened(alpha_n) + beta)
     return m.where(m.less(0.0, x), positive, negative) + x * beta
 
 

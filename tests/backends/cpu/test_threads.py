@@ -166,8 +166,8 @@ def test_only_spans_whose_memory_meets_have_a_barrier_between_them():
     between_barriers = []
 
     class Watched(CpuBackend):
-        def record(self, *arguments):
-            recording = super().record(*arguments)
+        def _recording(self, *arguments):
+            recording = super()._recording(*arguments)
             between_barriers.append([len(wave) for wave in recording.waves])
             return recording
 

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from ggpy.runtime import discovery
-from ggpy_cuda.runtime.replay import Recorder
+from ggpy_cuda.runtime.replay import Recording
 
 OLDER_GPUS = {
     "this GPU": {},
@@ -25,11 +25,11 @@ def gpu(request, need, monkeypatch):
 @pytest.fixture
 def launched(monkeypatch):
     """Every launch that is recorded."""
-    launches, original = [], Recorder.launch
+    launches, original = [], Recording._prepare
 
     def watched(self, launch, *rest):
         launches.append(launch)
-        original(self, launch, *rest)
+        return original(self, launch, *rest)
 
-    monkeypatch.setattr(Recorder, "launch", watched)
+    monkeypatch.setattr(Recording, "_prepare", watched)
     return launches

@@ -1,6 +1,7 @@
 """The CUDA backend without a device: it generates a plan's kernels, and runs nothing."""
 
 import ggpy as gg
+from ggpy.codegen.gpu.ranges import every
 from ggpy.runtime.backend import Buffer, Run
 from ggpy_cuda import CudaBackend
 from ggpy_cuda.runtime.launch import Gpu
@@ -30,5 +31,7 @@ class DryRun(gg.Backend):
 
     def record(self, tasks, buffers, options):
         runs = [task for task in tasks if isinstance(task, Run)]
-        self.codes |= {launch.code for run in runs for launch in run.launch(self.gpu)}
+        self.codes |= {launch.code for run in runs for launch in every(run.launch(self.gpu))}
         assert all(code.shared_bytes <= self.gpu.shared_bytes for code in self.codes)
+
+    record_dims = record

@@ -13,8 +13,8 @@ from ggpy.runtime.backend import Buffer
 from ggpy_cuda import CudaBackend
 from ggpy_cuda.ops.matmul.launches import matmul_launches
 from ggpy_cuda.ops.matmul.tiling import TILE_FLOPS
-from ggpy_cuda.runtime.launch import Code, Launch
-from ggpy_cuda.runtime.occupancy import with_filler_blocks
+from ggpy_cuda.runtime.launch import Code
+from ggpy_cuda.runtime.occupancy import on_every_sm, with_filler_blocks
 from ggpy_cuda.runtime.weights import access_policy_range, pack_together
 from ggpy_tools.conformance.standins import Planner
 from tests.backends.cuda.dry_run import ADA, HOPPER
@@ -57,26 +57,14 @@ def test_a_fast_gpu_takes_a_prompt_in_larger_steps_than_a_cpu(shared):
 
 
 def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_sm():
-    half = Launch(Code("half", "", half_sm=True), (128, 1), ())
-    small, tall = (Launch(Code("small", ""), blocks, ()) for blocks in [(1, 1), (5, 16)])
-    large = half._replace(blocks=(256, 1))
-    work = [small, half, small, tall, half, *[small] * 5, half, small, large]
-    spread = with_filler_blocks(work, HOPPER)
-    whole = (132, 1)
-    assert [x.grid for x in spread] == [
-        None,
-        whole,
-        whole,
-        (5, 26),
-        whole,
-        *[None] * 5,
-        whole,
-        None,
-        None,
-    ]
-    assert all(228 << 10 < 3 * x.code.shared_bytes < 342 << 10 for x in spread if x.grid)
-    assert [x.blocks for x in spread] == [x.blocks for x in work]
-    assert with_filler_blocks(work, ADA) == work
+    half, small = Code("half", "", half_sm=True), Code("small", "")
+    codes = [small, half, small, small, half, *[small] * 5, half, small, half, None]
+    blocks = [1, 128, 1, 80, 128, *[1] * 5, 128, 1, 256, 1]
+    assert with_filler_blocks(codes, blocks, HOPPER) == {1, 2, 3, 4, 10}
+    assert not with_filler_blocks(codes, blocks, ADA)
+    *grid, shared_bytes = on_every_sm(small, 5, 16, HOPPER)
+    assert grid == [5, 26] and 228 << 10 < 3 * shared_bytes < 342 << 10
+    assert on_every_sm(half, 128, 1, HOPPER)[:2] == (132, 1)
 
 
 def test_weights_lie_side_by_side_and_a_launch_streams_those_beside_its_largest():

@@ -57,10 +57,10 @@ def test_dropping_a_plan_frees_its_memory(cupy):
 
 def test_few_kernels_stay_loaded_but_a_plan_keeps_its_own(cupy, monkeypatch):
     monkeypatch.setattr("ggpy_cuda.runtime.replay.SPARE_KERNELS", 2)
-    plans = [compile_on("cuda", gg.input("x", 4) * (n + 0.5)) for n in range(5)]
+    plans = [compile_on("cuda", gg.input("x", 4 + n) * (n + 0.5)) for n in range(5)]
     gc.collect()
     assert len(discovery.backend("cuda").recorder.loaded) == 2
-    assert [plan(x=np.ones(4))[0] for plan in plans] == [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert [plan(x=np.ones(4 + n))[0] for n, plan in enumerate(plans)] == [0.5, 1.5, 2.5, 3.5, 4.5]
 
 
 def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):

@@ -39,7 +39,7 @@ def test_a_launch_has_the_layout_and_numbers_of_cuda_h(cuda, monkeypatch, pdl, s
         return (cuda.CUresult.CUDA_SUCCESS,)
 
     monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
-    driver.launch(2**40, (5, 26), 512, 9000, 2**41, arguments, pdl, streamed)
+    driver.PreparedLaunch(2**40, 512, 2**41, arguments, pdl, streamed).launch(5, 26, 9000)
     expected = ({6: (1,)} if pdl else {}) | ({1: (*streamed, 1.0, 1, 1)} if streamed else {})
     assert seen == [([5, 26, 1, 512, 1, 1, 9000], 2**41, expected, 2**40, arguments, 0)]
 

@@ -8,6 +8,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy.codegen.gpu.ranges import every
 from ggpy.runtime.backend import Buffer, Run
 from ggpy_vulkan import VulkanBackend
 from ggpy_vulkan.runtime.compiler import find_compiler, spirv
@@ -34,13 +35,17 @@ class DryRun(gg.Backend):
         return self.allocate(const.nbytes)
 
     def record(self, tasks, buffers, options):
-        codes = [x.code for task in tasks if isinstance(task, Run) for x in task.launch(self.gpu)]
+        codes = [
+            x.code for run in tasks if isinstance(run, Run) for x in every(run.launch(self.gpu))
+        ]
         validate = ctypes.CDLL(str(self.compiler)).glslang_validateSPIRV
         validate.restype = ctypes.c_bool
         for code in set(codes) - self.binaries.keys():
             binary = self.binaries[code] = spirv(code, self.compiler)
             assert code.shared_bytes <= self.gpu.shared_bytes
             assert validate(binary, len(binary) // 4)
+
+    record_dims = record
 
 
 @pytest.fixture

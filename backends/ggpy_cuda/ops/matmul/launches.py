@@ -1,16 +1,19 @@
 """Chooses between the matvec kernel and the GEMM for a matmul program, and sizes the launches."""
 
-from ggpy import Span, Tensor
-from ggpy.codegen.gpu.matmul import ExpertRouting, matmuls_of
+import functools
+
+from ggpy import Options, Span, Tensor
+from ggpy.codegen.gpu.matmul import ExpertRouting, by_rows, matmuls_of
 from ggpy.codegen.gpu.quant_source import decoder_source
 from ggpy.codegen.ir.lower import Lowered, lower
 from ggpy.codegen.ir.program import PERIOD, ROWS, Program
+from ggpy.graph.dims import upper
 from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
 from ggpy_cuda.ops.matmul.gemm import gemm_kernels
 from ggpy_cuda.ops.matmul.matvec import matvec_kernel
-from ggpy_cuda.ops.matmul.tiling import COUNTERS, TILE_ROWS, Problem, tiling_of
+from ggpy_cuda.ops.matmul.tiling import COUNTERS, TILE_ROWS, Problem, Tiling, tiling_of
 from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
 
 FEW_ROWS = 2
@@ -20,24 +23,45 @@ CHEAP_OPERATIONS, MOST_COSTLY_WEIGHTS = 48, 32e6
 MAX_CONCURRENT_ROWS = 16
 """A matvec divides the SMs among up to this many rows."""
 MAX_EXPERTS = 8192
+RANGES = (1, 2, 4, 8, *range(16, 161, 16), *range(192, 321, 32), *range(384, 641, 64))
+RANGES += (*range(768, 1281, 128), 1536, 1792, 2048, 3072, 4096, 8192)
+"""A run-time number of rows gets the tiles that are best for the next of these."""
 THRESHOLDS = {"rows": [FEW_ROWS, *TILE_ROWS], "experts": [MAX_EXPERTS]}
 
 
 def matmul_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    lowered, fast = lower(span), span.options.precision == "fast"
-    rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
-    routing = _routing(span)
+    lowered, routing = lower(span), ExpertRouting.of(span)
+    build = functools.partial(_up_to, lowered, routing, span.options, gpu)
+    return by_rows(lowered, routing, RANGES, build)
+
+
+def _up_to(
+    lowered: Lowered,
+    routing: ExpertRouting | None,
+    options: Options,
+    gpu: Gpu,
+    period: int,
+    matrices: int,
+) -> list[Launch]:
+    rows, fast = lowered.sizes[ROWS], options.precision == "fast"
+    routing = routing if routing and _sorts(routing, matrices) else None
     tensor_cores = fast and gpu.architecture >= 80 and gpu.weights_fit_f16
     most = 1 if tensor_cores and _slow_to_decode(lowered.program) else FEW_ROWS
     if period <= most and routing is None:
-        concurrent_rows = min(power_above(rows), MAX_CONCURRENT_ROWS)
+        concurrent_rows = min(power_above(period * matrices), MAX_CONCURRENT_ROWS)
         code, blocks, scratch = matvec_kernel(lowered.program, fast, gpu, concurrent_rows)
         if code.shared_bytes <= gpu.shared_bytes:
-            launch = program_launch(code, lowered, blocks * rows, scratch=scratch * rows)
+            scratch *= period * matrices
+            launch = program_launch(code, lowered, blocks * rows, scratch=scratch)
             return [launch._replace(reads_once=True)]
-    return _gemm_launches(lowered, tensor_cores, gpu, span.options.form, routing)
+    problem = Problem(period, matrices, grouped=False)
+    if routing:
+        problem = Problem(ceil_div(matrices, routing.experts), routing.experts, grouped=True)
+    tiling = tiling_of(lowered.program, tensor_cores, gpu, problem, options.form)
+    return _gemm_launches(lowered, gpu, tiling, problem, routing)
 
 
+@functools.lru_cache(1024)
 def _slow_to_decode(program: Program) -> bool:
     """Whether decoding the weights again for a second row costs more than a GEMM's extra kernel."""
     costly = (
@@ -49,42 +73,36 @@ def _slow_to_decode(program: Program) -> bool:
     return sum(costly) > MOST_COSTLY_WEIGHTS
 
 
-def _routing(span: Span) -> ExpertRouting | None:
-    """The routing, if its rows are too many for a matvec and the sorting kernel can hold it."""
-    found = ExpertRouting.of(span)
-    if found and MAX_CONCURRENT_ROWS < found.ids.size < 2**28 and found.experts <= MAX_EXPERTS:
-        return found
-    return None
+def _sorts(routing: ExpertRouting, rows: int) -> bool:
+    """Whether the rows are too many for a matvec, and the sorting kernel can hold them."""
+    few = max(MAX_CONCURRENT_ROWS, routing.experts)
+    return few < rows < 2**28 and routing.experts <= MAX_EXPERTS
 
 
 def _gemm_launches(
-    lowered: Lowered,
-    tensor_cores: bool,
-    gpu: Gpu,
-    form: str | None,
-    routing: ExpertRouting | None,
+    lowered: Lowered, gpu: Gpu, tiling: Tiling, most: Problem, routing: ExpertRouting | None
 ) -> list[Launch]:
-    program, rows, grouped = lowered.program, lowered.sizes[ROWS], routing is not None
-    period = ceil_div(rows, routing.experts) if routing else lowered.sizes[PERIOD]
-    matrices = routing.experts if routing else rows // period
-    tiling = tiling_of(program, tensor_cores, gpu, Problem(period, matrices, grouped), form)
-    gemm, tile_rows = gemm_kernels(program, gpu, tiling.tiles, grouped), tiling.tiles.rows
-    row_tiles = routing.tiles(tile_rows) if routing else ceil_div(period, tile_rows) * matrices
-    blocks, numbers = row_tiles * tiling.blocks_per_row_tile(program), (row_tiles, *tiling.splits)
-    grouping, spare_words = [], blocks * gemm.block_floats if max(tiling.splits) > 1 else 0
+    program, rows, period = lowered.program, lowered.sizes[ROWS], lowered.sizes[PERIOD]
+    gemm, tile_rows = gemm_kernels(program, gpu, tiling.tiles, most.grouped), tiling.tiles.rows
+    row_tiles = ceil_div(period, tile_rows) * (rows // period)
+    across, grouping, spare_words = tiling.blocks_per_row_tile(program), [], 0
     if routing:
+        row_tiles = routing.tiles(tile_rows)
         grouping = [_sort_by_expert(*routing, tile_rows, row_tiles)]
         spare_words = 2 * rows + 2 * row_tiles
+    elif max(tiling.splits) > 1:
+        spare_words = ceil_div(most.period, tile_rows) * most.matrices * across * gemm.block_floats
     activations_at = round_up(4 * (COUNTERS + spare_words), 256)
-    scratch = activations_at + rows * gemm.row_bytes
-    prologue_blocks, tall = max(body.blocks(rows) for body in gemm.bodies), len(gemm.bodies)
-    tiles = program_launch(gemm.tiles, lowered, blocks, activations_at, *numbers, scratch=scratch)
+    scratch = activations_at + min(upper(rows), most.period * most.matrices) * gemm.row_bytes
+    prologue_blocks = max(gemm.bodies, key=lambda body: body.row_threads).blocks(rows)
+    numbers, tall = (activations_at, row_tiles, *tiling.splits), len(gemm.bodies)
+    tiles = program_launch(gemm.tiles, lowered, row_tiles * across, *numbers, scratch=scratch)
     return [
         *grouping,
         program_launch(
             gemm.prologue, lowered, prologue_blocks, activations_at, tall=tall, scratch=scratch
         ),
-        tiles._replace(reads_once=row_tiles == 1),
+        tiles._replace(reads_once=most.matrices == 1 and most.period <= tile_rows),
     ]
 
 

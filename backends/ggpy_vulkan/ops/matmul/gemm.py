@@ -87,18 +87,25 @@ def _tile(program: Program, gpu: Gpu, matrices: bool, short: bool) -> Tile:
 
 
 def gemm_launches(
-    lowered: Lowered, routing: ExpertRouting | None, fast: bool, gpu: Gpu
+    lowered: Lowered,
+    routing: ExpertRouting | None,
+    fast: bool,
+    gpu: Gpu,
+    most_period: int,
+    most_matrices: int,
 ) -> list[Launch]:
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
-    short = (rows // routing.experts if routing else period) <= SHORT
+    short = (most_matrices // routing.experts if routing else most_period) <= SHORT
     matrices = fast and gpu.matrices and _scales_hold(lowered)
     gemm = _Gemm(lowered.program, matrices, short, bool(routing), gpu)
     tile = gemm.tile
     row_tiles = routing.tiles(tile.rows) if routing else ceil_div(period, tile.rows)
     tiles = row_tiles * gemm.column_tiles * (1 if routing else rows // period)
-    most = min(gemm.max_splits, SM_THREADS * gpu.sm_count // (tiles * tile.threads))
-    splits = max(most, 1)
-    split_tiles = tiles * (splits > 1)
+    most_tiles = ceil_div(most_period, tile.rows) * most_matrices * gemm.column_tiles
+    if routing:
+        most_tiles = (most_matrices // tile.rows + routing.experts) * gemm.column_tiles
+    splits = max(min(gemm.max_splits, SM_THREADS * gpu.sm_count // (most_tiles * tile.threads)), 1)
+    split_tiles = most_tiles * (splits > 1)
     tile_bytes = 4 * tile.rows * tile.columns * _most_dots(lowered.program)
     parts = Scratch(split_tiles * splits * tile_bytes, rows * gemm.layout.row_bytes)
     more: dict[str, Argument] = {"row_tiles": row_tiles, "splits": splits, "parts": parts}

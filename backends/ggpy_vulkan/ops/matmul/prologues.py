@@ -41,7 +41,8 @@ class Prologues:
         """This kernel's launch, if it has work, and then that of the other."""
         rows = lowered.sizes[ROWS]
         scratch = rows * self._layout.row_bytes
-        own = max((body.blocks(rows) for body in self._bodies), default=0) * len(self._bodies)
+        widest = max(self._bodies, key=lambda body: body.row_threads, default=None)
+        own = widest.blocks(rows) * len(self._bodies) if widest else 0
         first = program_launch(self._code, lowered, own, scratch, **more)._replace(light=True)
         return [first] * bool(own) + [program_launch(code, lowered, blocks, scratch, **more)]
 

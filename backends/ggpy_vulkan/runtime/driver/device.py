@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +128,10 @@ class Device:
             f"{MAX_LOOP_ITERATIONS:,} iterations, and this call needs more; "
             "use shorter rows or the cpu backend"
         )
+
+    def compile(self, codes: Collection[Code]) -> None:
+        with self._lock, self._guard:
+            self._pipelines.of(codes)
 
     def record(self, dispatches: Sequence[Dispatch], used: Sequence[Buffer]) -> Callable[[], None]:
         with self._lock, self._guard:

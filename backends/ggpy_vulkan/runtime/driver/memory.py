@@ -16,7 +16,7 @@ from ggpy_vulkan.runtime.driver.instance import chained, check
 ALIGNMENT = 256
 BLOCK_BYTES = 256 << 20
 WHOLE_SIZE = 2**64 - 1
-MAPPED_BLOCK_BYTES = 1 << 20
+MAPPED_BLOCK_BYTES = 4 << 20
 _USAGE = (
     vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
