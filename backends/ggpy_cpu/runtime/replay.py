@@ -43,8 +43,8 @@ def waves(launches: Iterable[BoundLaunch]) -> list[list[Call]]:
         reads, writes = _extents(bound.reads), _extents(bound.writes)
         if bound.launch.workspace_bytes:
             writes.append((-1, 0))  # stands for the one workspace
-        for calls in bound.launch.stages:  # all have the same writes, so each waits for the last
-            if hazards.must_wait(reads, writes):
+        for stage, calls in enumerate(bound.launch.stages):
+            if hazards.must_wait(reads, writes) or stage:
                 found.append([])
             found[-1] += calls
     return found

@@ -44,7 +44,7 @@ def attention_options(node: Tensor, read: str) -> dict[str, str]:
 
 def vectorised(x: Tensor, vec: int) -> bool:
     """Whether every row starts and ends at a multiple of `vec`, as vector loads need."""
-    strides = [stride for size, stride in zip(x.shape[:-1], x.layout.strides) if size > 1]
+    strides = [stride for size, stride in zip(x.shape[:-1], x.layout.strides) if size != 1]
     return not any(number % vec for number in (x.layout.offset, x.shape[-1], *strides))
 
 

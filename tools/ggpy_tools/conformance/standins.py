@@ -11,7 +11,7 @@ import ggpy as gg
 from ggpy.fusion.pattern import Pattern
 from ggpy.fusion.span import Options
 from ggpy.graph.const import Const
-from ggpy.runtime.backend import Buffer, Buffers, Task
+from ggpy.runtime.backend import Buffer, Buffers, Recording, Run, Task
 from ggpy_tools.conformance.case import Case
 
 
@@ -44,7 +44,9 @@ class Planner(StandIn):
 
         planner = cls("fallback", Everything)
         planner.registry.ops = _EveryOp()
-        planner.registry.fuses(*patterns, kernel=gg.Kernel(_nothing, general=True))
+        planner.registry.fuses(
+            *patterns, kernel=gg.Kernel(_nothing, general=True, dims=True, ragged=True)
+        )
         return planner
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -64,6 +66,9 @@ class Planner(StandIn):
     ) -> Callable[[], None]:
         return _nothing
 
+    def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
+        return lambda sizes: _nothing
+
 
 def matches(case: Case) -> bool:
     """Whether the matcher finds the case's pattern in its graph."""
@@ -80,7 +85,7 @@ class _EveryOp(dict[Any, list[gg.Kernel]]):
     """Also has a kernel for the ops that no backend can declare."""
 
     def get(self, op: Any, default: Any = None) -> list[gg.Kernel]:
-        return [gg.Kernel(_nothing)]
+        return [gg.Kernel(_nothing, dims=True, ragged=True)]
 
 
 def _nothing(*arguments: Any) -> None:
@@ -119,3 +124,9 @@ class Forwarder(StandIn):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         return self.original.record(tasks, buffers, options)
+
+    def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
+        return self.original.record_dims(tasks, buffers, options)
+
+    def compile_ahead(self, runs: Sequence[Run], buffers: Buffers) -> None:
+        self.original.compile_ahead(runs, buffers)
