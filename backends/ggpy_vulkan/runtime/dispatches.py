@@ -24,6 +24,7 @@ from ggpy_vulkan.runtime.launch import (
 )
 
 COUNTER_BYTES = 4096
+"""Counters get room in units of this, so that another range seldom needs more."""
 PLAIN_FLOP = 4
 """The work of an operation outside a matmul. One inside it, or a byte moved, counts as 1."""
 
@@ -121,9 +122,7 @@ class Dispatches:
         most = max((upper(x.stop) for x in arguments if isinstance(x, Scratch)), default=0)
         room = self._scratch.nbytes - self._counter_bytes
         if 4 * words > self._counter_bytes or most > room:
-            counter_bytes = max(
-                round_up(4 * words, COUNTER_BYTES), self._counter_bytes, COUNTER_BYTES
-            )
+            counter_bytes = max(round_up(4 * words, COUNTER_BYTES), self._counter_bytes)
             self._scratch = self._allocate_scratch(counter_bytes + most)
             self._counter_bytes = counter_bytes
 
