@@ -59,10 +59,10 @@ LAYERS = {
 class Layer:
     """A plan of a layer on `[batch, tokens]`, which is ragged if it is given `sequences`."""
 
-    def __init__(self, layer, backend, batch, tokens, sequences=None, pool=9, **options):
+    def __init__(self, layer, backend, batch, tokens, sequences=None, rows=None, **options):
         self.layer, self.rng, self.ragged = layer, np.random.default_rng(0), sequences is not None
         self.shapes, cells = LAYERS[layer]
-        self.pool = gg.state(self.rng.random((pool, *cells)) + 0.1)
+        self.pool = gg.state(self.rng.random((9, *cells)) + 0.1, rows=rows)
         operands = [gg.input(f"x{at}", (batch, tokens, *x)) for at, x in enumerate(self.shapes)]
         given = {"slots": gg.input("slots", (sequences or batch,), "i32")}
         if self.ragged:

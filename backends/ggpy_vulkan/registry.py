@@ -11,6 +11,7 @@ from ggpy_vulkan.ops import attention, chunks, recurrence, rows, scans
 from ggpy_vulkan.ops.matmul import launches as matmul
 
 general = functools.partial(gpu_kernel, general=True)
+scan = functools.partial(gpu_kernel, dims=True)
 row_kernel = general(
     rows.row_launches, conditions.ROW_PROGRAM, thresholds=rows.THRESHOLDS, dims=True
 )
@@ -22,6 +23,7 @@ recurrence_kernel = general(
     conditions.RECURRENCE_PROGRAM,
     cost=chunks.recurrent_seconds,
     form="recurrent",
+    dims=True,
     ragged=True,
     thresholds=recurrence.THRESHOLDS,
 )
@@ -30,15 +32,16 @@ chunked_kernel = general(
     conditions.CHUNKED_PROGRAM,
     cost=chunks.chunked_seconds,
     form="chunked",
+    dims=True,
     ragged=True,
     thresholds=chunks.THRESHOLDS,
 )
 attention_kernel = gpu_kernel(attention.attention_launches, thresholds=attention.THRESHOLDS)
-ssm_scan_kernel = gpu_kernel(scans.ssm_scan_launches, thresholds=scans.SCAN_THRESHOLDS, ragged=True)
-wkv4_kernel = gpu_kernel(scans.wkv4_launches, thresholds=scans.WKV4_THRESHOLDS, ragged=True)
-cumsum_kernel = gpu_kernel(scans.cumsum_launches, thresholds=scans.ROW_THRESHOLDS)
-sort_kernel = gpu_kernel(scans.sort_launches, thresholds=scans.SORT_THRESHOLDS)
-solve_tri_kernel = gpu_kernel(scans.solve_tri_launches, thresholds=scans.ROW_THRESHOLDS)
+ssm_scan_kernel = scan(scans.ssm_scan_launches, thresholds=scans.SCAN_THRESHOLDS, ragged=True)
+wkv4_kernel = scan(scans.wkv4_launches, thresholds=scans.WKV4_THRESHOLDS, ragged=True)
+cumsum_kernel = scan(scans.cumsum_launches, thresholds=scans.ROW_THRESHOLDS)
+sort_kernel = scan(scans.sort_launches, thresholds=scans.SORT_THRESHOLDS)
+solve_tri_kernel = scan(scans.solve_tri_launches, thresholds=scans.ROW_THRESHOLDS)
 
 registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
 registry.runs(gg.flash_attn_ext, kernel=attention_kernel, when=attention_head_fits)

@@ -16,9 +16,21 @@ FORMS = [
 
 @pytest.mark.parametrize(("layer", "form"), FORMS)
 def test_each_sequence_gets_what_it_gets_alone(backend, layer, form):
-    case = Layer(layer, backend, 1, 70, 6, form=form, precision="exact")
-    for lengths in ([1, 0, 37, 7, 8, 17], [0, 0, 70, 0, 0, 0], [16, 2, 3, 48, 1, 0]):
+    sizes = (1, gg.dim("tokens", 100), gg.dim("sequences", 9), gg.dim("slots", 1000))
+    case = Layer(layer, backend, *sizes, form=form, precision="exact")
+    assert not case.plan.has_fixed_shapes
+    for lengths in ([1, 0, 37, 7, 8, 17], [100], [1], [7], [0, 8], [1] * 9, [9, 16, 8] * 3):
         case.check(lengths)
+
+
+@pytest.mark.parametrize(("layer", "form"), [*FORMS[:2], *FORMS[-4:]])
+def test_one_plan_serves_padded_batches_of_any_size(tuned_backend, layer, form):
+    sequences = gg.dim("sequences", 9)
+    for tokens, counts in [(1, [1]), (gg.dim("tokens", 40), [1, 7, 8, 40])]:
+        case = Layer(layer, tuned_backend, sequences, tokens, form=form, precision="exact")
+        assert not case.plan.has_fixed_shapes
+        for count, batch in itertools.product(counts, [1, 4]):
+            case.check([count] * batch)
 
 
 class WithoutOffsets(NumpyBackend):
@@ -70,7 +82,8 @@ def test_a_ragged_batch_that_does_not_fit_is_refused(layer, batch, given, fault)
 
 @pytest.mark.parametrize(("layer", "form"), [(wkv7, "recurrent"), (wkv7, "chunked"), (conv, None)])
 def test_a_ragged_layer_fuses_as_a_padded_one_does(tuned_backend, layer, form):
-    padded = Layer(layer, tuned_backend, 1, 70, form=form, precision="exact").plan
-    ragged = Layer(layer, tuned_backend, 1, 70, 6, form=form, precision="exact").plan
+    sizes = (1, gg.dim("tokens", 100), gg.dim("sequences", 9), gg.dim("slots", 1000))
+    padded = Layer(layer, tuned_backend, 1, 100, form=form, precision="exact").plan
+    ragged = Layer(layer, tuned_backend, *sizes, form=form, precision="exact").plan
     assert [(x.ops, x.form) for x in ragged.steps] == [(x.ops, x.form) for x in padded.steps]
     assert len(ragged.steps) == (1 if form else 3)
