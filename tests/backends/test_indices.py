@@ -6,6 +6,7 @@ import pytest
 import ggpy as gg
 from ggpy.runtime import discovery
 from ggpy_tools.conformance.guards import Guarded
+from tests import ragged
 from tests.graphs import compile_on
 
 
@@ -65,3 +66,17 @@ def test_a_wild_index_that_the_graph_computes_is_an_error_and_harms_nothing(back
             plan(x=[0, wild])
     assert not device.faults
     np.testing.assert_equal(plan(x=[0, 1]), before)
+
+
+@pytest.mark.parametrize("layer", [ragged.wkv6, ragged.scan, ragged.wkv4, ragged.conv])
+def test_wild_offsets_that_the_graph_computes_are_an_error_and_harm_nothing(backend, layer):
+    device, (shapes, cells) = Guarded(discovery.backend(backend)), ragged.LAYERS[layer]
+    offsets = gg.cast(gg.input("x", (4,)), "i32")
+    results = layer(*(ones(1, 40, *x) for x in shapes), ones(3, *cells), offsets=offsets)
+    plan = compile_on(device, results, form="chunked")
+    before = plan(x=[0, 1, 30, 40])
+    for wild in ([0, 40, 0, 40], [39, 2**31 - 128, -(2**31), 41], [-9, 9, 99, 999], [40] * 4):
+        with pytest.raises(gg.ShapeError, match="offsets must rise from 0 to 40"):
+            plan(x=wild)
+    assert not device.faults
+    np.testing.assert_equal(plan(x=[0, 1, 30, 40]), before)

@@ -87,7 +87,8 @@ def test_the_largest_chunks_compile_and_fit_in_shared_memory(gpu):
 def test_the_kernels_of_ragged_batches_compile():
     backend = DryRun(HOPPER)
     for layer, form in [(ragged.wkv7, "chunked"), (ragged.scan, None), (ragged.wkv4, None)]:
-        ragged.Layer(layer, backend, 1, 70, 6, form=form)
+        case = ragged.Layer(layer, backend, 1, gg.dim("t", 70), gg.dim("s", 6), form=form)
+        assert not case.plan.has_fixed_shapes
     chunked = {"chunk_before", "chunk_pass", "chunk_after"}
     assert compiled(backend) >= {"recur", *chunked, "ssm_scan", "wkv4"}
 
