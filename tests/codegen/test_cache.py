@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy.codegen import cache
-from ggpy.codegen.cache import cached
+from ggpy.codegen.cache import KERNELS, cached
 from ggpy.codegen.ir.lower import lower
+from ggpy.system import cache
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_the_least_recently_used_kernels_go_when_the_cache_is_full(folder, monke
     def stored():
         return {path.name.partition("-")[0]: path for path in folder.glob("*/*/*")}
 
-    monkeypatch.setattr(cache, "MOST_BYTES", 3 * 4096)
+    monkeypatch.setattr(KERNELS, "most_bytes", 3 * 4096)
     for age, name in enumerate("abc"):
         cached(f"backend {name}", name, "key", lambda: b"code")
         os.utime(stored()[name], (age, age))
@@ -54,7 +54,7 @@ def test_the_least_recently_used_kernels_go_when_the_cache_is_full(folder, monke
 
 def test_a_start_that_compiles_nothing_does_not_list_the_cache(folder, monkeypatch):
     cached("test", "k", "key", lambda: b"code")
-    monkeypatch.setattr(cache, "_room", {})
+    monkeypatch.setattr(KERNELS, "_room", {})
     monkeypatch.setattr(cache, "_trim", lambda *_: pytest.fail("it was listed"))
     assert cached("test", "k", "key", pytest.fail) == b"code"
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import ggpy
 from ggpy.codegen.cache import cached
+from ggpy.system import sources
 from ggpy.system.forks import pause_for_forks
 from ggpy_cpu.kernels.vector.code import Code
 from ggpy_cpu.target import Target, host_architecture
@@ -84,14 +85,11 @@ def _llvm() -> Any:
 @functools.cache
 def _toolchain() -> str:
     """A digest of all that shapes the code, but for the target and the generator's arguments."""
-    digest = hashlib.sha256(
-        repr((_llvm().llvm_version_info, _llvm().get_process_triple())).encode()
-    )
     core = Path(ggpy.__file__).parent
     folders = (core / "graph", core / "quant", core / "codegen", Path(__file__).parents[1])
-    for path in sorted([*core.glob("*.py"), *(x for f in folders for x in f.rglob("*.py"))]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    code = [sources.digest(str(core), deep=False), *(sources.digest(str(x)) for x in folders)]
+    llvm = _llvm().llvm_version_info, _llvm().get_process_triple()
+    return hashlib.sha256(repr((llvm, code)).encode()).hexdigest()
 
 
 def _machine(target: Target | None = None) -> Any:
