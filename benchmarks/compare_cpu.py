@@ -27,6 +27,8 @@ GGPY = [sys.executable, "-c", COMMAND]
 ONLY_AVX2 = "from ggpy_cpu.target import TARGETS; del TARGETS['avx512'], TARGETS['avxvnni']"
 GGPY_AVX2 = [sys.executable, "-c", f"{ONLY_AVX2}; {COMMAND}"]
 
+WARM_STARTS = 9
+
 EXACT_NMSE = 1e-8
 FAST_NMSE = 5e-3
 PEERS_NMSE = dict.fromkeys(("qwen35-0.8b-q8_0", "qwen35-0.8b-q4_0"), 1.9e-2)
@@ -95,28 +97,48 @@ def memory(args: argparse.Namespace) -> Table:
         yield [model.stem, *(f"{x / 1e6:,.0f}" for x in (size, peak, 1.15 * size + 300e6))]
 
 
-def first_token(args: argparse.Namespace, cache: str) -> float:
+def first_token(command: list[str], cache: str) -> float:
     """Seconds from starting the process to its first byte of text."""
-    command = [*GGPY, "run", "-m", args.chat_model, "-p", "Hello", "-n", "1", "--temp", "0"]
     environment = os.environ | {"GGPY_CACHE_DIR": cache}
-    start = time.perf_counter()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*command, "-b", "cpu"], env=environment, **pipes) as process:
-        process.stdout.read(1)
-        seconds = time.perf_counter() - start
-        _, errors = process.communicate()
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{errors.decode()}")
+    with tempfile.TemporaryFile("w+") as errors:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
+        start = time.perf_counter()
+        with subprocess.Popen(command, env=environment, **streams) as process:
+            first = process.stdout.read(1)
+            seconds = time.perf_counter() - start
+            process.communicate()
+        if process.returncode or not first.strip():
+            errors.seek(0)
+            sys.exit(f"{' '.join(command)} gave no text:\n{errors.read()}")
     return seconds
 
 
+def chat_model(args: argparse.Namespace) -> Path:
+    """The GGUF file that was named, or else a Q8_0 copy of the model, which is made once."""
+    if args.chat_model.endswith(".gguf"):
+        return Path(args.chat_model)
+    path = args.folder / f"{Path(args.chat_model).name}-q8_0.gguf"
+    if not path.exists():
+        args.folder.mkdir(parents=True, exist_ok=True)
+        run([*GGPY, "convert", args.chat_model, "--outtype", "q8_0", "-o", str(path)])
+    return path
+
+
 def start(args: argparse.Namespace) -> Table:
-    yield ["Start-up", "Time"]
-    run([*GGPY, "run", "-m", args.chat_model, "-p", "Hello", "-n", "0", "-b", "cpu"])  # downloads
+    """Both programs apply the chat template and choose their device. They take turns."""
+    flags = ["-m", str(chat_model(args)), "-p", "What is the capital of France?", "-n", "2"]
+    flags += ["--temp", "0", "-t", str(args.threads)]
+    commands = [[*GGPY, "run", *flags], [*GGPY, "run", *flags, "-b", "cpu"]]
+    if args.llama_completion:
+        commands.append([args.llama_completion, *flags, "--single-turn", "--no-display-prompt"])
     with tempfile.TemporaryDirectory() as cache:
-        cold, *warm = (first_token(args, cache) for _ in range(6))
-    yield ["First token, with an empty kernel cache", f"{cold:.1f} s"]
-    yield ["First token, with a warm one (median of 5)", f"{statistics.median(warm):.2f} s"]
+        cold, *warm = ([first_token(x, cache) for x in commands] for _ in range(WARM_STARTS + 1))
+    medians = [statistics.median(times) for times in zip(*warm)]
+    rows = {"Empty caches": cold[0], "Warm": medians[0], "Warm, with `-b cpu`": medians[1]}
+    yield ["To the first token", "ggpy", *(["llama.cpp", "Ratio"] if medians[2:] else [])]
+    for name, seconds in rows.items():
+        beside = (x for peer in medians[2:] for x in (f"{peer:.2f} s", f"{seconds / peer:.2f}"))
+        yield [name, f"{seconds:.2f} s", *beside]
 
 
 def call(args: argparse.Namespace) -> Table:
@@ -182,6 +204,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--only", action="append", choices=PARTS, help="may be given again")
     parser.add_argument("--llama-bench", help="built by build_llama_cpu.sh")
     parser.add_argument("--llama-bench-avx2", help="the same, built for AVX2 alone")
+    parser.add_argument("--llama-completion", help="llama.cpp's program, for the start table")
     parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("-t", "--threads", type=int, required=True)
     parser.add_argument("-p", "--n-prompt", default="512")
