@@ -60,7 +60,7 @@ class Size(_Integer):
     terms: Terms
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _polynomial, (self.terms,)
+        return of_terms, (self.terms,)
 
     def __repr__(self) -> str:
         def product(monomial: Monomial, factor: int) -> str:
@@ -284,7 +284,7 @@ def _spelling(variable: Dim | Call) -> str:
     return f"{variable!r} {variable.low} {variable.high}"
 
 
-def _polynomial(terms: Terms) -> int:
+def of_terms(terms: Terms) -> int:
     terms = {x: int(f) if f == int(f) else f for x, f in terms.items() if f}
     if terms.keys() <= {()}:
         return terms.get((), 0)
@@ -294,13 +294,13 @@ def _polynomial(terms: Terms) -> int:
 
 
 def _variable(variable: Dim | Call) -> int:
-    return _polynomial({(variable,): 1})
+    return of_terms({(variable,): 1})
 
 
 @_remembered
 def _sum(a: int, b: int) -> int:
     ours, theirs = _terms(a), _terms(b)
-    return _polynomial({x: ours.get(x, 0) + theirs.get(x, 0) for x in ours | theirs})
+    return of_terms({x: ours.get(x, 0) + theirs.get(x, 0) for x in ours | theirs})
 
 
 @_remembered
@@ -310,7 +310,7 @@ def _product(a: int, b: int) -> int:
         for theirs, g in _terms(b).items():
             monomial = tuple(sorted(ours + theirs, key=_spelling))
             terms[monomial] = terms.get(monomial, 0) + f * g
-    return _polynomial(terms)
+    return of_terms(terms)
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -332,7 +332,7 @@ def whole_part(a: int, b: int) -> int:
         if (left := _without(monomial, leading)) is not None
         if factor // unit and (factor % unit == 0 or not monomial)
     ]:
-        whole += _polynomial(fitting[0])
+        whole += of_terms(fitting[0])
         rest = a - whole * b
     return whole
 
@@ -355,6 +355,10 @@ def _quotient(a: int, b: int) -> int:
 
 def _positive_part(number: int) -> int:
     return max(number, 0)
+
+
+ARITHMETIC = (operator.floordiv, _positive_part)
+"""The functions of the calls that arithmetic on sizes makes."""
 
 
 def _bracketed(size: int) -> str:
@@ -381,7 +385,7 @@ def _reach(size: Any) -> Any:
     with_it = {_without(x, (last,)): f for x, f in size.terms.items() if last in x}
     if any(last in x for x in with_it):  # type: ignore[operator]
         return min(plain, _reach_of_powers(size))
-    factor = _polynomial(cast(Terms, with_it))
+    factor = of_terms(cast(Terms, with_it))
     rest = size - factor * _variable(last)
 
     def at(estimate: Any) -> Any:

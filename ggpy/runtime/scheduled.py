@@ -79,6 +79,7 @@ class Schedule(NamedTuple):
     places: dict[Tensor, Backend]
     memory: Memory
     options: Options
+    is_from_disk: bool = False  # then some process has compiled its kernels before
 
     def at(self, sizes: Sizes) -> list[ScheduledSpan]:
         """The spans with the shapes and the estimates of these sizes."""

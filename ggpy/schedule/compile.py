@@ -28,6 +28,8 @@ from ggpy.schedule.forms import FORMS
 from ggpy.schedule.memory import plan_memory, stores
 from ggpy.schedule.order import running_order
 from ggpy.schedule.place import Placement, place
+from ggpy.schedule.plan_cache.key import Request
+from ggpy.schedule.plan_cache.store import Decisions, remembered
 from ggpy.schedule.simplify import simplify
 
 MAX_THREADS = 1024
@@ -69,14 +71,19 @@ def compile(
     tensors = topological([*graph.roots, *graph.updates])
     inputs, dims, masks = _inputs(tensors), Dims(tensors), masking_inputs(graph.roots)
 
-    def build(graph: Graph, inputs: dict[str, Tensor]) -> Executable:
+    def decide(graph: Graph) -> Decisions:
         graph = simplify(with_limits(graph))
-        inputs = inputs | _inputs(topological(graph.roots))
         placement, spans = chosen_spans(graph, backends, fallback, budget, options, fuse, patterns)
-        graph, places = placement.graph, placement.places
+        return Decisions(placement.graph, placement.places, spans)
+
+    def build(graph: Graph, inputs: dict[str, Tensor]) -> Executable:
+        request = Request(graph, backends, fallback, budget, options, fuse, patterns)
+        graph, places, spans, is_from_disk = remembered(request, decide)
+        inputs = inputs | _inputs(topological(graph.roots))
         memory = plan_memory(spans, graph, places)
         spans += stores(graph, places, memory, options)
-        return Executable(Schedule(graph, spans, places, memory, options), budget, inputs, masks)
+        schedule = Schedule(graph, spans, places, memory, options, is_from_disk)
+        return Executable(schedule, budget, inputs, masks)
 
     def specialise(sizes: Sizes) -> Executable:
         try:

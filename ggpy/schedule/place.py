@@ -51,11 +51,16 @@ def place(
     return placer.with_transfers(graph)
 
 
+def is_split(backends: Sequence[Backend], budget: Budget) -> bool:
+    """Whether pins and a device map say where nodes go."""
+    return backends == budget.backends and (len(backends) > 1 or bool(budget.pins))
+
+
 def _preferences(
     order: Sequence[Tensor], backends: Sequence[Backend], budget: Budget
 ) -> dict[Tensor, Backend]:
     """A node runs beside its largest pinned tensor or state, or else where its layer lives."""
-    if backends != budget.backends or (len(budget.backends) == 1 and not budget.pins):
+    if not is_split(backends, budget):
         return {}
     nodes = computed(order)
     device_map = budget.device_map
