@@ -3,16 +3,18 @@
 
     compile_scale.py -b cpu
 
-Times are CPU time, the best of three, with the kernels already compiled.
+Times are CPU time, the best of three, with the kernels already compiled and no plan on disk.
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
 
 import ggpy as gg
+from ggpy.schedule.plan_cache import store
 
 WIDTH = 64
 Graph = tuple[list[gg.Tensor], dict[gg.State, gg.Tensor]]
@@ -71,6 +73,7 @@ def main() -> None:
     parser.add_argument("-b", "--backend", default="cpu")
     parser.add_argument("--nodes", type=int, default=4000, help="in the smaller graphs")
     args = parser.parse_args()
+    store.FEWEST_TENSORS = sys.maxsize
     sizes = (args.nodes, 10 * args.nodes)
     print(f"| Graph | {sizes[0]:,} nodes | {sizes[1]:,} nodes | Ratio |\n|---|--:|--:|--:|")
     for build in (chain, layers, branches, outputs):
