@@ -86,7 +86,9 @@ class Span:
         done = {x: alone(x, sizes) for x in self.inputs}
 
         def viewed(x: Tensor) -> Tensor:
-            return done[x] if x.base is x else with_sizes(x, [done[x.base]], sizes)
+            if x not in done:  # a view is one object, as an operand and as a node's input
+                done[x] = with_sizes(x, [done[x.base]], sizes)
+            return done[x]
 
         for node in self.nodes:
             done[node] = with_sizes(node, list(map(viewed, node.inputs)), sizes)
