@@ -7,6 +7,7 @@ are always the same. `<` raises `Undecided` unless every call of a plan would gi
 
 import functools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
@@ -73,10 +74,10 @@ class Size(_Integer):
         return repr(self)
 
     def __add__(self, other: Any) -> int:
-        return _sum(self, _plain(other)) if _is_whole(other) else NotImplemented
+        return _sum(self, _plain(other)) if _is_whole(other) else self._with(other)
 
     def __mul__(self, other: Any) -> int:
-        return _product(self, _plain(other)) if _is_whole(other) else NotImplemented
+        return _product(self, _plain(other)) if _is_whole(other) else self._with(other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -84,7 +85,7 @@ class Size(_Integer):
         return self * -1
 
     def __sub__(self, other: Any) -> int:
-        return self + -other if _is_whole(other) else NotImplemented
+        return self + -other if _is_whole(other) else self._with(other)
 
     def __rsub__(self, other: Any) -> int:
         return -self + other
@@ -118,6 +119,12 @@ class Size(_Integer):
 
     __int__ = __float__ = __index__
 
+    def _with(self, other: Any) -> Any:
+        """Arithmetic that gives no integer is for tensors alone."""
+        return self.__index__() if isinstance(other, numbers.Number | Size) else NotImplemented
+
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _with  # type: ignore[assignment]
+
 
 def dim(name: str, bound: int, *, least: int = 1) -> int:
     """A size up to `bound`, for shapes. A plan takes it from the inputs of each call.
@@ -126,9 +133,9 @@ def dim(name: str, bound: int, *, least: int = 1) -> int:
     """
     if not isinstance(name, str) or not name:
         raise ShapeError(f"dim: the first argument is its name; got {name!r}")
-    numbers = [x for x in (least, bound) if _is_whole(x) and not isinstance(x, Size | bool)]
-    if len(numbers) < 2 or not 0 <= least <= bound or not 0 < bound < 2**31:
-        wanted = f"an integer from {max(least, 1) if len(numbers) else 1} to {2**31 - 1}"
+    given = [x for x in (least, bound) if _is_whole(x) and not isinstance(x, Size | bool)]
+    if len(given) < 2 or not 0 <= least <= bound or not 0 < bound < 2**31:
+        wanted = f"an integer from {max(least, 1) if given else 1} to {2**31 - 1}"
         raise ShapeError(f"dim {name!r}: its bound must be {wanted}; got {bound!r}")
     return _variable(Dim(name, int(least), int(bound)))
 
@@ -261,10 +268,7 @@ _remembered = functools.lru_cache(1 << 16)
 
 
 def _is_whole(value: Any) -> bool:
-    return type(value) in (int, Size, Fraction) or getattr(value, "dtype", None) in _NUMPY_INTEGERS
-
-
-_NUMPY_INTEGERS = ("int64", "int32", "uint64", "uint32")
+    return type(value) in (int, Size, Fraction) or isinstance(value, numbers.Integral)
 
 
 def _plain(value: Any) -> int:

@@ -13,6 +13,7 @@ from ggpy_tools.conformance.result import Result
 from ggpy_tools.conformance.sampling import sampled
 from ggpy_tools.conformance.script import script
 from ggpy_tools.conformance.shrinking import Failure, family_of, shrunk
+from ggpy_tools.conformance.sizes.dims import DimsCase
 from ggpy_tools.conformance.sizes.family import Sizes
 from ggpy_tools.conformance.tester import Tester
 from ggpy_tools.conformance.workers import Settings, Workers
@@ -75,7 +76,8 @@ def suite(
                 lines.append(f"{result.name}: {result.message}")
                 if settings:
                     lines.append(f"  {repeating_command(result, settings)}")
-            lines += ["", "The first, at its smallest, as a script:", smallest(failed[0])]
+            for first in [x for x in failed if not isinstance(x.case, DimsCase)][:1]:
+                lines += ["", "The first, at its smallest, as a script:", smallest(first)]
             pytest.fail("\n".join(lines), pytrace=False)
         if not any(result.passed for result in results):
             pytest.skip(f"not supported: {results[0].message}")

@@ -93,7 +93,12 @@ class Case:
         return np.random.default_rng(self.entropy(seed))
 
     def build(self, rng: np.random.Generator | None = None) -> Graph:
-        leaves = {name: x.leaf(name, rng) for name, x in self.operands.items()}
+        return self.over(self.leaves(rng))
+
+    def leaves(self, rng: np.random.Generator | None) -> dict[str, gg.Tensor]:
+        return {name: x.leaf(name, rng) for name, x in self.operands.items()}
+
+    def over(self, leaves: Mapping[str, gg.Tensor]) -> Graph:
         tensors = {name: VIEWS[x.view].take(leaves[name]) for name, x in self.operands.items()}
         results = self.function(**{**self.arguments, **tensors})
         outputs = list(results) if isinstance(results, tuple | list) else [results]

@@ -26,6 +26,7 @@ from ggpy_tools.conformance.cases import (
     templates,
 )
 from ggpy_tools.conformance.cases.layouts import in_every_layout
+from ggpy_tools.conformance.sizes.dims import with_dims
 from ggpy_tools.conformance.sizes.family import Family
 from ggpy_tools.conformance.sizes.inferred import inferred
 from ggpy_tools.conformance.sizes.thresholds import across_thresholds
@@ -57,12 +58,18 @@ def subjects(*backends: gg.Backend | type[gg.Backend]) -> list[Subject]:
 def cases_of(
     subject: Subject, backend: gg.Backend | type[gg.Backend] | None = None
 ) -> Sequence[Case]:
-    """The cases that test an op or a pattern: its base cases, and then those across sizes.
+    """The cases that test an op or a pattern: its base cases, those across sizes, and those
+    with dims.
 
     With a backend, they also cross the thresholds that its kernels declare.
     """
     crossing = across_thresholds(subject, backend.registry, families_of) if backend else ()
-    return _unique([*_common_cases_of(subject), *crossing])
+    return _unique([*_common_cases_of(subject), *crossing, *dims_cases_of(subject)])
+
+
+@functools.cache
+def dims_cases_of(subject: Subject) -> Sequence[Case]:
+    return _unique(with_dims(families_of(subject)))
 
 
 @functools.cache

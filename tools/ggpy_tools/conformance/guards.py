@@ -1,15 +1,17 @@
 """Watching a backend's memory: a run may change its outputs, and no other byte."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 import ggpy as gg
 from ggpy.fusion.span import Options
 from ggpy.graph.const import Const
+from ggpy.graph.dims import AT_THE_BOUNDS, Sizes
 from ggpy.graph.op import Kind
 from ggpy.rounding import round_up
-from ggpy.runtime.backend import Buffer, Buffers, Copy, Run, Task
+from ggpy.runtime.backend import Buffer, Buffers, Copy, Recording, Run, Task
 from ggpy_tools.conformance.standins import Forwarder
 
 GUARD_BYTES = 1024
@@ -38,29 +40,43 @@ class Guarded(Forwarder):
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:
         replay = self.original.record(tasks, buffers, options)
+        return self._watched(lambda sizes: replay, tasks, buffers)(AT_THE_BOUNDS)
+
+    def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
+        """A tensor's memory past the size of the call is poisoned and watched too."""
+        return self._watched(self.original.record_dims(tasks, buffers, options), tasks, buffers)
+
+    def _watched(self, recording: Recording, tasks: Sequence[Task], buffers: Buffers) -> Recording:
+        def used(x: gg.Tensor) -> Buffer:
+            return buffers(x) if isinstance(x, Const) else buffers(x).part(0, x.nbytes)
+
         spans = [task.span for task in tasks if isinstance(task, Run)]
         touched = (x for span in spans for x in span.inputs + span.outputs)
-        placed = {x: buffers(x) for x in touched if x.size and x.literal is None}
+        placed = {x: used(x) for x in touched if x.size and x.literal is None}
         self._given += [buffer for x, buffer in placed.items() if x.kind is Kind.LEAF]
         consts = [buffer for x, buffer in placed.items() if isinstance(x, Const)]
-        written = [buffers(x) for span in spans for x in span.outputs]
+        written = [used(x) for span in spans for x in span.outputs]
         written += [task.destination for task in tasks if isinstance(task, Copy)]
         self._written.append(written)
 
-        def watched() -> None:
+        def watched(replay: Callable[[], None], sizes: Sizes) -> None:
+            def sized(buffer: Buffer) -> Buffer:
+                return buffer.part(0, sizes(buffer.nbytes))
+
             # A plan that checks computed indices is two recordings, and each needs the other's.
             kept = self._given + [x for own in self._written if own is not written for x in own]
-            before = [self._poisoned(whole, kept) for whole in self._allocations]
+            before = [self._poisoned(whole, map(sized, kept)) for whole in self._allocations]
             before += map(self.read, consts)
             replay()
             for whole, old in zip(self._allocations + consts, before):
                 changed = self.read(whole) != old
-                for part in _parts(whole, written):
+                for part in _parts(whole, map(sized, written)):
                     changed[part] = False
                 if changed.any():
-                    self.faults.append(_described(whole, int(changed.argmax()), placed))
+                    near = {x: sized(buffer) for x, buffer in placed.items()}
+                    self.faults.append(_described(whole, int(changed.argmax()), near))
 
-        return watched
+        return lambda sizes: partial(watched, recording(sizes), sizes)
 
     def _poisoned(self, whole: Buffer, kept: Iterable[Buffer]) -> np.ndarray:
         start = 2 * 101 * next(at for at, x in enumerate(self._allocations) if x is whole)
@@ -74,7 +90,7 @@ class Guarded(Forwarder):
 def _parts(whole: Buffer, buffers: Iterable[Buffer]) -> Iterator[slice]:
     for buffer in buffers:
         start = buffer.offset - whole.offset
-        if buffer.memory is whole.memory and 0 <= start < whole.nbytes:
+        if buffer.memory is whole.memory and 0 <= start < whole.nbytes and buffer.nbytes:
             yield slice(start, start + buffer.nbytes)
 
 

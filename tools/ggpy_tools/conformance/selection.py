@@ -21,6 +21,7 @@ from ggpy_tools.conformance.random_graphs import random_case
 from ggpy_tools.conformance.result import Result
 from ggpy_tools.conformance.script import script
 from ggpy_tools.conformance.shrinking import SECONDS, Failure, shrunk
+from ggpy_tools.conformance.sizes.dims import DimsCase
 from ggpy_tools.conformance.support import Claims, claimant
 from ggpy_tools.conformance.workers import Settings, Workers
 
@@ -125,7 +126,8 @@ def scripts(failures: Iterable[Failure], settings: Settings, count: int) -> Iter
     """For the first failure of each op, up to `count`: a script of it at its smallest."""
     firsts: dict[Subject, Failure] = {}
     for failure in failures:
-        firsts.setdefault(failure.case.subject, failure)
+        if not isinstance(failure.case, DimsCase):  # its message has the sizes
+            firsts.setdefault(failure.case.subject, failure)
     with Workers(settings._replace(timeout=min(settings.timeout, SECONDS))) as workers:
         for failure in islice(firsts.values(), count):
             smallest = shrunk(failure, functools.partial(workers.resized, failure.case))

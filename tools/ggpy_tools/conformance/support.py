@@ -19,6 +19,7 @@ from ggpy.schedule.simplify import simplify
 from ggpy_tools.conformance.case import Case, Graph
 from ggpy_tools.conformance.catalogue import base_cases_of
 from ggpy_tools.conformance.result import Result
+from ggpy_tools.conformance.sizes.dims import DimsCase
 from ggpy_tools.conformance.sizes.unrolling import too_long_to_unroll
 from ggpy_tools.conformance.standins import Planner
 
@@ -29,6 +30,7 @@ class Claim(NamedTuple):
 
 
 DECOMPOSED = "decomposed into simpler ops"
+FIXED_SHAPES = "each size gets a plan of its own"
 UNDECLARED = "it is not declared"
 MOST_KNOWN = 256
 """Cases that differ only in their values are listed close together, and share one answer."""
@@ -100,6 +102,8 @@ class Claims:
         return [(op, note.removeprefix(prefix)) for op, note in notes if note.startswith(prefix)]
 
     def _asked(self, case: Case) -> Claim:
+        if isinstance(case, DimsCase):
+            return self._with_dims(case)
         if case.pattern and case.pattern not in self._patterns:
             return Claim(False, UNDECLARED)
         graph, simplified, spans = _prepared(case)
@@ -129,6 +133,15 @@ class Claims:
         if replaced := [x.op.name for x in _computed(simplified) if x.op.name not in planned]:
             return Claim(False, f"its {replaced[0]} runs decomposed")
         return Claim(True)
+
+    def _with_dims(self, case: DimsCase) -> Claim:
+        if not (fixed := self(case.calls[0][1])).supported:
+            return fixed
+        plan = compiled(case, case.build(), self.planners)
+        if plan.has_fixed_shapes or self.fallbacks(plan.steps):
+            return Claim(False, FIXED_SHAPES)
+        is_fused = case.pattern is None or fired(plan, case.pattern)
+        return fixed if is_fused else Claim(False, "it does not match with these dims")
 
     def _has_kernel(self, span: gg.Span) -> bool:
         kernels = self.planners[0].registry.ops.get(span.node.op, ())

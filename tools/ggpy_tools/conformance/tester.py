@@ -3,7 +3,7 @@
 import contextlib
 import logging.handlers
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -20,7 +20,8 @@ from ggpy_tools.conformance.case import Case, Graph
 from ggpy_tools.conformance.compare import Difference, difference, limit_for, measures
 from ggpy_tools.conformance.guards import Guarded
 from ggpy_tools.conformance.result import Result, Speed
-from ggpy_tools.conformance.support import Claims, compiled, fired
+from ggpy_tools.conformance.sizes.dims import DimsCase
+from ggpy_tools.conformance.support import FIXED_SHAPES, Claims, compiled, fired
 
 CALLS = 2
 """Each plan is called again on new inputs, to find what a recording or a state keeps stale."""
@@ -55,7 +56,9 @@ class Tester:
         result = within(0.0)
         if result.failed and self.backend.registry.allowances:
             try:
-                allowances = allowances_for(case, self.backend, self._seed, self._fuse, CALLS)
+                allowances = allowances_for(
+                    _fixed(case), self.backend, self._seed, self._fuse, CALLS
+                )
             except Exception as error:  # a condition is the backend's code too
                 return _failed(result, f"{result.message}; and its allowances raise {error!r}")
             return allowed(result, allowances, within)
@@ -93,15 +96,24 @@ class Tester:
 
     def _compared(self, case: Case, result: Result, least_limit: float) -> Result:
         rng, guarded = case.generator(self._seed), Guarded(self.backend)
-        graph = case.build(rng)
+        leaves = case.leaves(rng)
+        graph = case.over(leaves)
         plan = compiled(case, graph, guarded, self._fuse, threads=case.threads or self._threads)
-        if case.pattern and fired(plan, case.pattern) == case.near_miss:
+        calls: list[tuple[Mapping[str, int], Case, Graph]] = [({}, case, graph)] * CALLS
+        if isinstance(case, DimsCase):
+            if plan.has_fixed_shapes:
+                return replace(result, supported=False, message=FIXED_SHAPES)
+            kept = {name: x for name, x in leaves.items() if case.operands[name].role != "input"}
+            calls = [(sizes, x, x.over(x.leaves(None) | kept)) for sizes, x in case.calls]
+        elif case.pattern and fired(plan, case.pattern) == case.near_miss:
             fault = "it fired on a near miss" if case.near_miss else "it did not match"
             return _failed(result, fault)
-        usual, largest = case.tolerance or limit_for(graph.results, case.fast), 0.0
-        limit = max(usual, least_limit)
-        for call in range(1, CALLS + 1):
-            differences = _called(case, graph, plan, rng, limit)
+        largest = 0.0
+        for number, (sizes, own, graph) in enumerate(calls, 1):
+            limit = max(own.tolerance or limit_for(graph.results, own.fast), least_limit)
+            markers = {f"dim {name}": np.zeros(size) for name, size in sizes.items()}
+            call = f"{number}" + "".join(f", {name} = {size}" for name, size in sizes.items())
+            differences = _called(own, graph, plan, rng, limit, markers)
             what, found = max(differences.items(), key=lambda item: item[1].excess(limit))
             largest = max(largest, *(x.nmse for x in differences.values()))
             result = replace(result, nmse=largest, limit=limit)
@@ -141,18 +153,27 @@ def _logged_errors() -> Iterator[list[logging.LogRecord]]:
         logging.getLogger("ggpy").removeHandler(handler)
 
 
+def _fixed(case: Case) -> Case:
+    return case.calls[0][1] if isinstance(case, DimsCase) else case
+
+
 def _failed(result: Result, message: str) -> Result:
     return replace(result, passed=False, message=message)
 
 
 def _called(
-    case: Case, graph: Graph, plan: gg.Plan, rng: np.random.Generator, limit: float
+    case: Case,
+    graph: Graph,
+    plan: gg.Plan,
+    rng: np.random.Generator,
+    limit: float,
+    markers: Mapping[str, np.ndarray],
 ) -> dict[str, Difference]:
     """Call the plan once, and compare each output and each new state."""
     inputs = case.inputs(plan, rng)
     with np.errstate(all="ignore"):
         expected = evaluate(graph.results, inputs)
-    outputs = plan.run(inputs)
+    outputs = plan.run({**inputs, **markers})[: len(graph.outputs)]
     names = [f"output {at} " if len(outputs) > 1 else "output " for at in range(len(outputs))]
     actual = dict(zip(names, outputs))
     actual |= {f"state {state.name!r} ": state.read() for state in graph.updates}
