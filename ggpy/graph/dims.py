@@ -388,7 +388,7 @@ def _reach(size: Any) -> Any:
     last = max(variables, key=lambda x: (isinstance(x, Call), len(_spelling(x)), _spelling(x)))
     with_it = {_without(x, (last,)): f for x, f in size.terms.items() if last in x}
     if any(last in x for x in with_it):  # type: ignore[operator]
-        return min(plain, _reach_of_powers(size))
+        return min(plain, _reach_of_powers(size, last))
     factor = of_terms(cast(Terms, with_it))
     rest = size - factor * _variable(last)
 
@@ -406,13 +406,20 @@ def _reach(size: Any) -> Any:
     return min(found)
 
 
-def _reach_of_powers(size: Size) -> Any:
-    """With each variable counted from its least value, no term is above its value at an end."""
-    shifted: Any = 0
-    for monomial, factor in size.terms.items():
-        counted = (_variable(Dim(_spelling(x), 0, x.high - x.low)) + x.low for x in monomial)
-        shifted += math.prod(counted) * factor
-    return sum(max(_interval(*term)) for term in _terms(shifted).items())
+def _reach_of_powers(size: Size, last: Dim | Call) -> Any:
+    def replaced(new: Callable[[Dim | Call], int]) -> int:
+        return sum(math.prod(map(new, monomial)) * f for monomial, f in size.terms.items())
+
+    # With each variable counted from its least value, no term is above its value at an end.
+    shifted = replaced(lambda x: _variable(Dim(_spelling(x), 0, x.high - x.low)) + x.low)
+    found = sum(max(_interval(*term)) for term in _terms(shifted).items())
+    if isinstance(last, Call) and last.function is _positive_part:
+        cases = (
+            replaced(lambda x, y=y: y if x == last else _variable(x))
+            for y in (0, last.arguments[0])
+        )  # type: ignore[misc]
+        found = min(found, max(map(_reach, cases)))
+    return found
 
 
 def _interval(monomial: Monomial, factor: Any) -> list[Any]:
