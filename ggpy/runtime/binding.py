@@ -122,7 +122,8 @@ class Bound:
         for region in (*self.addresses.arenas.values(), *(x.region(b) for x, b in states)):
             region.users.add(self)
         self._recorded()
-        self._compile_ahead()
+        if not schedule.is_from_disk:
+            self._compile_ahead()
 
     def _compile_ahead(self) -> None:
         for backend in self.usage:
