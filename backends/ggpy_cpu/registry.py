@@ -36,9 +36,10 @@ matmul_kernel = _template(
 )
 recurrence_kernel = _form("recurrent", recurrence.launch_recurrent, recurrence.recurrent_seconds)
 chunked_kernel = _form("chunked", recurrence.launch_chunked, recurrence.chunked_seconds)
+attention_kernel = replace(_kernel(attention.launch, attention.THRESHOLDS), ragged=True)
 
 registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
-registry.runs(gg.flash_attn_ext, EXTENDED, kernel=_kernel(attention.launch, attention.THRESHOLDS))
+registry.runs(gg.flash_attn_ext, EXTENDED, gg.paged_attn, kernel=attention_kernel)
 registry.runs(gg.ssm_scan, kernel=replace(_kernel(scans.launch_ssm_scan), ragged=True))
 registry.runs(
     gg.rwkv_wkv4, kernel=replace(_kernel(scans.launch_wkv4, scans.WKV4_THRESHOLDS), ragged=True)

@@ -6,6 +6,7 @@ import ggpy as gg
 from ggpy.codegen.gpu import conditions
 from ggpy.codegen.gpu.conditions import attention_head_fits, state_fits
 from ggpy.codegen.gpu.launch import gpu_kernel
+from ggpy.graph.ops.attention import EXTENDED
 from ggpy_patterns.compiled import registry_of
 from ggpy_vulkan.ops import attention, chunks, recurrence, rows, scans
 from ggpy_vulkan.ops.matmul import launches as matmul
@@ -36,7 +37,9 @@ chunked_kernel = general(
     ragged=True,
     thresholds=chunks.THRESHOLDS,
 )
-attention_kernel = gpu_kernel(attention.attention_launches, thresholds=attention.THRESHOLDS)
+attention_kernel = gpu_kernel(
+    attention.attention_launches, thresholds=attention.THRESHOLDS, dims=True, ragged=True
+)
 ssm_scan_kernel = scan(scans.ssm_scan_launches, thresholds=scans.SCAN_THRESHOLDS, ragged=True)
 wkv4_kernel = scan(scans.wkv4_launches, thresholds=scans.WKV4_THRESHOLDS, ragged=True)
 cumsum_kernel = scan(scans.cumsum_launches, thresholds=scans.ROW_THRESHOLDS)
@@ -44,7 +47,9 @@ sort_kernel = scan(scans.sort_launches, thresholds=scans.SORT_THRESHOLDS)
 solve_tri_kernel = scan(scans.solve_tri_launches, thresholds=scans.ROW_THRESHOLDS)
 
 registry = registry_of(row_kernel, matmul_kernel, recurrence_kernel, chunked_kernel)
-registry.runs(gg.flash_attn_ext, kernel=attention_kernel, when=attention_head_fits)
+registry.runs(
+    gg.flash_attn_ext, EXTENDED, gg.paged_attn, kernel=attention_kernel, when=attention_head_fits
+)
 registry.runs(gg.ssm_scan, kernel=ssm_scan_kernel, when=state_fits)
 registry.runs(gg.rwkv_wkv4, kernel=wkv4_kernel)
 registry.runs(gg.cumsum, kernel=cumsum_kernel)

@@ -49,3 +49,17 @@ def test_each_call_reads_its_own_slots_up_to_its_own_lengths(backend, tokens):
             expected.append(attend(own, *cache[:, slot, :count].swapaxes(1, 2), causal))
         actual = plan(**inputs.values, slots=named, lengths=counts, positions=places)
         assert nmse(actual, expected) < 1e-11
+
+
+def test_one_plan_serves_any_sequences_tokens_and_keys(backend):
+    sequences, tokens, keys = gg.dim("sequences", 8), gg.dim("tokens", 256), gg.dim("keys", 4096)
+    k, v = (gg.input(name, (sequences, keys, 2, 32), "f16").transpose(0, 2, 1, 3) for name in "kv")
+    q, mask = gg.input("q", (sequences, 4, tokens, 32)), gg.input("mask", (tokens, keys))
+    plan = compile_on(backend, gg.flash_attn_ext(q, k, v, mask), precision="fast")
+    rng = np.random.default_rng(0)
+    for count, length, cached in [(1, 1, 1), (3, 2, 700), (2, 67, 90)]:
+        qs, masks = rng.standard_normal((count, 4, length, 32)), rng.random((length, cached))
+        ks, vs = rng.standard_normal((2, count, cached, 2, 32)).astype(np.float16)
+        expected = [attend(*own, masks) for own in zip(qs, ks.swapaxes(1, 2), vs.swapaxes(1, 2))]
+        assert nmse(plan(q=qs, k=ks, v=vs, mask=masks), expected) < 1e-6
+    assert not plan.has_fixed_shapes

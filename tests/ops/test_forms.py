@@ -15,7 +15,6 @@ from tests.ops.primitives import primitives
 SEVERAL_STEPS = {
     *("out_prod", "mul_mat_id", "group_norm uneven", "argsort of ties", "ssm_scan"),
     *("attention alibi", "attention capped", "ssm_conv in slots", "ssm_conv of one token"),
-    *("paged attention", "paged attention ragged", "paged attention in q8"),
 }
 
 

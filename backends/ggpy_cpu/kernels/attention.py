@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ggpy_cpu.kernels import gemm, gemm_f32
+from ggpy_cpu.kernels.kv_cache import BLOCK_KEYS, PagedRows, Rows, operand
 from ggpy_cpu.kernels.vector import functions, shuffles
 from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
 BLOCK_QUERIES = 48
-BLOCK_KEYS = 256
+DECODED_KEYS = 32
 
 
 class Variant(NamedTuple):
@@ -26,29 +27,36 @@ class Variant(NamedTuple):
     size: int
     value_size: int
     capped: bool
+    windowed: bool
+    page_size: int  # 0 without pages
+    q8_blocks: tuple[int, int]  # of keys and of values; 0 for floats
 
 
 def attention(code: Code, variant: Variant) -> None:
     for item in code.loop(*code.items()):
         block = _Block(code, variant, item)
-        fewest, most = block.begin()
-        for first, count in code.blocks(most, BLOCK_KEYS):
-            block.attend(first, count, (fewest - first).at_least(0).at_most(count))
-        block.finish()
+        with code.when(block.rows > 0):
+            fewest, most = block.begin()
+            start, shared_start = block.window_start(fewest), block.window_start(most)
+            # Few queries read each decoded row so few times that it had best stay in the L1 cache.
+            is_brief = (block.rows <= gemm_f32.FEW_ROWS) & any(variant.q8_blocks)
+            step = is_brief.select(code.index(DECODED_KEYS), BLOCK_KEYS)
+            for done, count in code.blocks(most - start, step):
+                first = start + done
+                shared = ((x - first).at_least(0).at_most(count) for x in (shared_start, fewest))
+                block.attend(first, count, *shared)
+            block.finish()
 
 
 class _Block:
     def __init__(self, code: Code, variant: Variant, item: Value) -> None:
         self.code = code
-        self.dtypes, self.size, self.value_size, self.capped = variant
-        rest, number = divmod(item, code.field("blocks"))
-        self.sequence, self.kv_head = divmod(rest, code.field("kv_heads"))
-        # Later tokens see more keys, and long items are best begun first.
-        self.first = (code.field("blocks") - 1 - number) * code.field("block")
-        queries = code.field("tokens") * code.field("group")
-        self.rows = (queries - self.first).at_most(code.field("block"))
-        slot = self._clamped("slots", self.sequence, code.field("pool") - 1, self.sequence)
-        self.keys, self.values = (self._operand(name, slot, self.kv_head) for name in "kv")
+        self.dtypes, self.size, self.value_size, self.capped, self.windowed = variant[:5]
+        self._locate(item)
+        self.keys, self.values = (
+            self._cache(name, size, variant.page_size, block)
+            for name, size, block in zip("kv", (self.size, self.value_size), variant.q8_blocks)
+        )
         self.panel = code.scratch(gemm.PANEL_FLOATS)
         self.queries = code.scratch(BLOCK_QUERIES * self.size)
         self.scores = gemm.results(code, (BLOCK_QUERIES, BLOCK_KEYS))
@@ -58,11 +66,47 @@ class _Block:
         self.maxima, self.totals = code.scratch(BLOCK_QUERIES), code.scratch(BLOCK_QUERIES)
         self.seen = code.scratch(2 * BLOCK_QUERIES).cast("i64")
 
+    def _locate(self, item: Value) -> None:
+        """Later tokens see more keys, and long items are best begun first."""
+        code = self.code
+        blocks, block, group = map(code.field, ("blocks", "block", "group"))
+        self.first_token, tokens = code.index(0), code.field("tokens")
+        if "offsets" not in self.dtypes:
+            rest, number = divmod(item, blocks)
+            self.sequence, self.kv_head = divmod(rest, code.field("kv_heads"))
+            number = blocks - 1 - number
+        else:  # `blocks` are those of all sequences, as `Attention.ragged_tiles` lays them out
+            number, self.kv_head = divmod(item, code.field("kv_heads"))
+            number = blocks - 1 - number
+
+            def offset(sequence: Value) -> Value:
+                return self._clamped("offsets", sequence, code.field("tokens"), sequence)
+
+            def first_block(sequence: Value) -> Value:
+                return (offset(sequence) * group + sequence * (block - 1)) // block
+
+            low, high = Variable(code.index(0)), Variable(code.field("sequences"))
+            with code.repeat(lambda: high.value - low.value > 1):
+                middle = (low.value + high.value) >> 1
+                is_before = first_block(middle) <= number
+                low.value = is_before.select(middle, low.value)
+                high.value = is_before.select(high.value, middle)
+            self.sequence = low.value
+            self.first_token = offset(self.sequence)
+            tokens = offset(self.sequence + 1) - self.first_token
+            number = (number - first_block(self.sequence)).at_least(0)
+        self.first = number * block
+        self.rows = (tokens * group - self.first).at_most(block)
+
+    def _cache(self, name: str, size: int, page_size: int, q8_block: int) -> Rows:
+        if page_size:
+            where = (self.sequence, self.kv_head)
+            return PagedRows(self.code, self.dtypes, name, *where, size, page_size, q8_block)
+        slot = self._clamped("slots", self.sequence, self.code.field("pool") - 1, self.sequence)
+        return Rows(self._operand(name, slot, self.kv_head), self.code.field(f"{name}_stride2"))
+
     def _operand(self, name: str, *indices: Index) -> Pointer:
-        offset = self.code.field(f"{name}_offset")
-        for axis, index in enumerate(indices):
-            offset += self.code.field(f"{name}_stride{axis}") * index
-        return self.code.buffer(name, self.dtypes[name]).at(offset)
+        return operand(self.code, self.dtypes, name, *indices)
 
     def _clamped(self, name: str, index: Value, high: Value, default: Value) -> Value:
         if name not in self.dtypes:
@@ -72,7 +116,7 @@ class _Block:
     def _query(self, row: Value) -> tuple[Value, Value]:
         """Its head and token."""
         token, member = divmod(self.first + row, self.code.field("group"))
-        return self.kv_head * self.code.field("group") + member, token
+        return self.kv_head * self.code.field("group") + member, self.first_token + token
 
     def begin(self) -> tuple[Value, Value]:
         """Fetch the queries. Returns the fewest and the most keys that any of them sees."""
@@ -98,31 +142,42 @@ class _Block:
             self.totals.at(row).store(top.equals(-math.inf).select(0, top.like(1)))
         return fewest.value, most.value
 
-    def attend(self, first: Value, count: Value, common: Value) -> None:
-        """Take in a block of keys, of which every query sees the first `common`."""
-        code = self.code
-        key_stride, value_stride = code.field("k_stride2"), code.field("v_stride2")
-        code.call_address(
-            code.field("score", "ptr"),
-            *(self.keys, first * key_stride, key_stride, self.size, count),
-            *(self.queries, self.size, self.rows, self.scores, self.score_pitch, self.panel),
-        )
-        common = (self.rows > gemm_f32.FEW_ROWS).select(common, 0)
-        if "mask" in self.dtypes:
-            values = self.values.at(first * value_stride)
-            common = values.all_finite(common, value_stride, self.value_size).select(common, 0)
-        for row in code.loop(0, self.rows):
-            seen = (self.seen.at(row).load() - first).at_most(count)
-            with code.when(seen > 0):
-                self._softmax(row, first, seen)
-                self._add_values(row, first, common, seen)
-        code.call_address(
-            code.field("weigh", "ptr"),
-            *(self.values, first * value_stride, value_stride, common, self.value_size),
-            *(self.scores, self.score_pitch, self.rows, self.sums, self.sum_pitch, self.panel),
-        )
+    def window_start(self, seen: Value) -> Value:
+        return (seen - self.code.field("window")).at_least(0) if self.windowed else seen.like(0)
 
-    def _softmax(self, row: Value, first: Value, seen: Value) -> None:
+    def attend(self, first: Value, count: Value, start: Value, stop: Value) -> None:
+        """Take in a block of keys, of which every query sees those from `start` to `stop`."""
+        code, is_large = self.code, self.rows > gemm_f32.FEW_ROWS
+        self.keys.select(first, count, is_large)
+        for key, rows, length in self.keys.runs(code.index(0), count):
+            code.call_address(
+                code.field("score", "ptr"),
+                *(rows, 0, self.keys.stride, self.size, length, self.queries, self.size),
+                *(self.rows, self.scores.at(key), self.score_pitch, self.panel),
+            )
+        self.values.select(first, count, is_large)
+        together = is_large & (start < stop)
+        if "mask" in self.dtypes:
+            checked = together.select(stop, 0)
+            together &= self.values.at(0).all_finite(checked, self.values.stride, self.value_size)
+        start, stop = together.select(start, 0), together.select(stop, 0)
+        for row in code.loop(0, self.rows):
+            all_seen = self.seen.at(row).load()
+            own_start = (self.window_start(all_seen) - first).at_least(0)
+            seen = (all_seen - first).at_most(count)
+            with code.when(seen > own_start):
+                self._softmax(row, first, own_start, seen)
+                if self.windowed:
+                    self._add_values(row, first, own_start, start)
+                self._add_values(row, first, stop.at_least(own_start), seen)
+        for key, rows, length in self.values.runs(start, stop):
+            code.call_address(
+                code.field("weigh", "ptr"),
+                *(rows, 0, self.values.stride, length, self.value_size, self.scores.at(key)),
+                *(self.score_pitch, self.rows, self.sums, self.sum_pitch, self.panel),
+            )
+
+    def _softmax(self, row: Value, first: Value, start: Value, seen: Value) -> None:
         """Turn a query's scores into weights, and rescale its sums to the new largest score."""
         code, lanes = self.code, self.code.lanes
         scores, old_max = self.scores.at(row * self.score_pitch), self.maxima.at(row).load()
@@ -138,6 +193,8 @@ class _Block:
                 mask = self._mask(row, first).gather([x * code.field("mask_stride3") for x in keys])
                 score = mask.equals(-math.inf).select(mask, score + mask)
             score = (code.counting(lanes) < (seen - key).to("i32")).select(score, -math.inf)
+            if self.windowed:
+                score = (code.counting(lanes) < (start - key).to("i32")).select(-math.inf, score)
             scores.at(key).store(score)
             maxima.value = maxima.value.at_least(score)
         top = shuffles.reduced(maxima.value, Value.at_least)
@@ -172,13 +229,12 @@ class _Block:
 
     def _add_values(self, row: Value, first_key: Value, start: Value, stop: Value) -> None:
         code = self.code
-        values = self.values.at(first_key * code.field("v_stride2"))
         weights, sums = self.scores.at(row * self.score_pitch), self.sums.at(row * self.sum_pitch)
         for first, count in code.static_blocks(self.value_size, 8 * code.lanes):
             parts = [(first + x, min(count - x, code.lanes)) for x in range(0, count, code.lanes)]
             totals = [Variable(sums.at(at).load(lanes)) for at, lanes in parts]
             for key in self._unmasked(row, first_key, start, stop):
-                value, weight = values.at(key * code.field("v_stride2")), weights.at(key).load()
+                value, weight = self.values.at(key), weights.at(key).load()
                 for total, (at, lanes) in zip(totals, parts):
                     total.value = value.at(at).load(lanes).fma(weight, total.value)
             for total, (at, _) in zip(totals, parts):
@@ -189,7 +245,9 @@ class _Block:
         heads = code.field("kv_heads") * code.field("group")
         for row in code.loop(0, self.rows):
             head, token = self._query(row)
-            place = (self.sequence * code.field("tokens") + token) * heads + head
+            if "offsets" not in self.dtypes:
+                token += self.sequence * code.field("tokens")
+            place = token * heads + head
             out, total = code.buffer("out", "f32").at(place * self.value_size), self.totals.at(row)
             factor = 1.0 / total.load().equals(0).select(1, total.load())
             for at, lanes in code.static_blocks(self.value_size, code.lanes):

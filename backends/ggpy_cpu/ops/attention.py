@@ -1,8 +1,12 @@
-"""Launches FLASH_ATTN_EXT, with a work item for each block of queries."""
+"""Launches attention, paged or not, with a work item for each block of queries."""
 
 from ggpy import Span
+from ggpy.codegen.ir.attention import Attention
+from ggpy.graph.dims import computed
+from ggpy.rounding import ceil_div
 from ggpy_cpu.kernels import gemm_f32
-from ggpy_cpu.kernels.attention import BLOCK_KEYS, BLOCK_QUERIES, Variant, attention
+from ggpy_cpu.kernels.attention import BLOCK_QUERIES, DECODED_KEYS, Variant, attention
+from ggpy_cpu.kernels.kv_cache import BLOCK_KEYS
 from ggpy_cpu.runtime.compiler import native, routine_address
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
@@ -12,30 +16,34 @@ _LARGE_GROUP = 8
 THRESHOLDS = {
     "tokens": [BLOCK_QUERIES // 2, BLOCK_QUERIES],
     "group": [_LARGE_GROUP, BLOCK_QUERIES],
-    "keys": [BLOCK_KEYS],
+    "keys": [DECODED_KEYS, BLOCK_KEYS],
 }
 
 
 def launch(span: Span, target: Target) -> Launch:
-    node, operands = span.node, span.node.operands
-    sequences, tokens, heads, value_size = node.shape
-    pool, kv_heads, keys, size = operands["k"].shape
-    group = heads // kv_heads
-    block = BLOCK_QUERIES
-    if tokens == 1 and sequences * kv_heads < _ENOUGH_ITEMS:
-        block = 1 if group < _LARGE_GROUP else 2  # smaller items, for more threads to share
-    blocks = -(-tokens * group // block)
-    numbers = {"tokens": tokens, "kv_heads": kv_heads, "group": group, "pool": pool, "keys": keys}
-    numbers |= {"block": block, "blocks": blocks}
-    numbers |= {name: node.params.get(name, 0.0) for name in ("scale", "softcap")}
-    numbers["score"] = routine_address(target, gemm_f32.plain_gemm, operands["k"].dtype)
-    numbers["weigh"] = routine_address(target, gemm_f32.transposed_gemm, operands["v"].dtype)
-    for name, x in operands.items():
-        numbers[f"{name}_offset"] = x.layout.offset
-        numbers |= {f"{name}_stride{axis}": stride for axis, stride in enumerate(x.layout.strides)}
+    node, operands, sizes = span.node, span.node.operands, Attention.of(span.node)
+    all_tokens, q8_blocks = node.shape[0] * sizes.tokens, (sizes.block("k"), sizes.block("v"))
+    counts = (all_tokens, sizes.sequences, sizes.kv_heads, sizes.group)
+    block = computed(_block_queries, *counts, low=1, high=BLOCK_QUERIES)
+    blocks = (
+        sizes.ragged_tiles(block) if sizes.ragged else ceil_div(sizes.tokens * sizes.group, block)
+    )
+    names = ("sequences", "tokens", "kv_heads", "group", "pool", "keys", "window", "softcap")
+    numbers = {name: getattr(sizes, name) for name in names} | sizes.strides()
+    numbers |= {"block": block, "blocks": blocks, "scale": node.params["scale"]}
+    k_type, v_type = ("f32" if sizes.block(name) else operands[name].dtype for name in "kv")
+    numbers["score"] = routine_address(target, gemm_f32.plain_gemm, k_type)
+    numbers["weigh"] = routine_address(target, gemm_f32.transposed_gemm, v_type)
+    numbers |= {f"{name}_offset": x.layout.offset for name, x in operands.items()}
     fields: Fields = {**numbers, **{name: x.base for name, x in operands.items()}, "out": node}
     dtypes = {name: x.dtype for name, x in operands.items()}
-    variant = Variant(dtypes, size, value_size, bool(node.params.get("softcap")))
-    kernel = native(target, attention, variant)
-    work = sequences * tokens * heads * keys * (size + value_size)
-    return Launch([[Call(kernel, fields, sequences * kv_heads * blocks, work)]])
+    options = (bool(sizes.softcap), bool(sizes.window), sizes.page_size, q8_blocks)
+    kernel = native(target, attention, Variant(dtypes, sizes.size, sizes.value_size, *options))
+    work = all_tokens * sizes.heads * sizes.reach * (sizes.size + sizes.value_size)
+    return Launch([[Call(kernel, fields, node.shape[0] * sizes.kv_heads * blocks, work)]])
+
+
+def _block_queries(tokens: int, sequences: int, kv_heads: int, group: int) -> int:
+    if tokens > sequences or sequences * kv_heads >= _ENOUGH_ITEMS:
+        return BLOCK_QUERIES
+    return 1 if group < _LARGE_GROUP else 2  # smaller items, for more threads to share

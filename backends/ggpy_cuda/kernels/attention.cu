@@ -2,17 +2,22 @@
 // one for each lane, with an online softmax. The warps' results are combined at the end.
 constexpr int SIZE = $size, VALUE_SIZE = $value_size, VEC = $vec, WARPS = THREADS / 32;
 constexpr int OWN = ceil_div(VALUE_SIZE, 32);
+constexpr int PAGE = $page_size, WINDOW = $window;
 const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-const index head = blockIdx.x % heads, token = blockIdx.x / heads % tokens, sequence = blockIdx.x / heads / tokens;
+const index head = blockIdx.x % heads, token = blockIdx.x / heads % tokens;
 float* const query = (float*)shared;
 float* const of_warp = query + SIZE;  // its largest score, its total, and then its values
 pdl_wait();
 
-const index slot = min(max((index)$slot, (index)0), slots - 1);
-const KeyRange<THREADS> range(max(min(min((index)$length, (index)$position + 1), keys), (index)0), blockIdx.y, splits);
+const index sequence = $ragged ? sequence_at(token, sequences, [&](index sequence) { return $offset; }) : blockIdx.x / heads / tokens;
+const index slot = clamped<index>($slot, pool - 1), kv_head = head / group;
+const index all_seen = clamped(min((index)$length, (index)$position + 1), keys);
+const KeyRange<THREADS> range(WINDOW ? max(all_seen - WINDOW, (index)0) : 0, all_seen, blockIdx.y, splits);
 const index seen = range.end;
-const auto* const own_keys = k + slot * k_stride0 + head / group * k_stride1;
-const auto* const own_values = v + slot * v_stride0 + head / group * v_stride1;
+const Cache<$k_type> key_cache{k, k_stride0, k_stride1, k_stride2};
+const Cache<$v_type> value_cache{v, v_stride0, v_stride1, v_stride2};
+const Cache<f16> key_scales{$k_scales}, value_scales{$v_scales};
+const auto row_of = [](index key) -> index { return PAGE ? (word)key % max(PAGE, 1) : key; };
 for (int i = threadIdx.x; i < SIZE; i += THREADS) {
     query[i] = widen(q[sequence * q_stride0 + head * q_stride1 + token * q_stride2 + i]) * $scale;
 }
@@ -21,12 +26,14 @@ __syncthreads();
 float top = -INFINITY_F32, total = 0, sums[OWN] = {};
 for (index first = range.first + warp * 32; first < seen; first += THREADS) {
     const index key = min(first + lane, seen - 1);
+    const index column = (word)key / max(PAGE, 1);
+    const int entry = PAGE ? clamped<index>($page, pool - 1) : slot;
     const float mask = $mask;
     float score = 0;
 #pragma unroll 8
     for (int at = 0; at < SIZE; at += VEC) {
         float x[VEC];
-        read_vector<VEC>(x, own_keys + key * k_stride2 + at);
+        read_row<VEC, $key_block>(x, key_cache.row(entry, kv_head, row_of(key)), key_scales.row(entry, kv_head, row_of(key)), at);
         EACH(i, VEC) score = fmaf(x[i], query[at + i], score);
     }
     score = first + lane < seen ? masked($has_cap ? $cap * tanhf(score / $cap) : score, mask) : -INFINITY_F32;
@@ -41,9 +48,11 @@ for (index first = range.first + warp * 32; first < seen; first += THREADS) {
 #pragma unroll 8
     for (int other = 0; other < count; ++other) {
         const float share = __shfl_sync(~0u, weight, other);
-        const auto* const values = own_values + (first + other) * v_stride2;
+        const index its_entry = PAGE ? __shfl_sync(~0u, entry, other) : slot, row = row_of(first + other);
+        const auto* const values = value_cache.row(its_entry, kv_head, row);
         EACH(i, OWN) {
-            const float value = widen(values[min(i * 32 + lane, VALUE_SIZE - 1)]);
+            float value;
+            read_row<1, $value_block>(&value, values, value_scales.row(its_entry, kv_head, row), min(i * 32 + lane, VALUE_SIZE - 1));
             if (!(hidden >> other & 1)) sums[i] = fmaf(share, value, sums[i]);
         }
     }

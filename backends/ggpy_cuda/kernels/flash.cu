@@ -1,22 +1,27 @@
-// Flash attention on tensor cores, over an f16 cache. A producer warpgroup copies tiles of keys and values to ring
-// buffers, and each consumer warpgroup takes 64 queries through them. An item of work is ROWS queries that share
+// Flash attention on tensor cores, over an f16 or Q8 cache. A producer warpgroup copies tiles of keys and values to
+// ring buffers, and each consumer warpgroup takes 64 queries through them. An item of work is ROWS queries that share
 // their keys, one split of those keys, and some of the values' columns. Queries are ordered by token, then by head
 // of the GQA group.
 constexpr int ROWS = 64 * QUERY_TILES, VALUE_TILES = VALUE_SIZE / VALUES / SHARERS;
+constexpr int PAGE = $page_size, WINDOW = $window, SHORT_TOKENS = $short_tokens;
+constexpr Takes TAKES = $takes;
 constexpr bool PLAIN = !$has_mask && !$has_cap;
 const int warp = uniform_warp(), lane = threadIdx.x % 32;
-const word queries = tokens * group, kv_heads = (word)heads / (word)group, row_tiles = ceil_div(queries, ROWS);
+const word kv_heads = (word)heads / (word)group;
 
 struct Item {
     int sequence, kv_head, first_row, split, first_value;
     int first_key, end;
+    word first_token, queries;  // of the sequence
 };
-const auto token_of = [&](word row) -> int { return min(row, queries - 1) / (word)group; };
-const auto head_of = [&](const Item& item, word row) -> int { return item.kv_head * (word)group + min(row, queries - 1) % (word)group; };
-const auto seen_by = [&](int sequence, int token) -> int { return max(min(min((index)$length, (index)$position + 1), keys), (index)0); };
+const auto token_of = [&](const Item& item, word row) -> int { return item.first_token + min(row, item.queries - 1) / (word)group; };
+const auto head_of = [&](const Item& item, word row) -> int { return item.kv_head * (word)group + min(row, item.queries - 1) % (word)group; };
+const auto seen_by = [&](int sequence, int token) -> int { return clamped(min((index)$length, (index)$position + 1), keys); };
 const auto query_of = [&](const Item& item, word row) {
-    return q + item.sequence * q_stride0 + head_of(item, row) * q_stride1 + token_of(row) * q_stride2;
+    return q + item.sequence * q_stride0 + head_of(item, row) * q_stride1 + token_of(item, row) * q_stride2;
 };
+const auto offset_of = [&](int sequence) -> word { return clamped<int>($offset, tokens); };
+const auto first_tile_of = [&](int sequence) -> word { return (offset_of(sequence) * (word)group + sequence * (ROWS - 1)) / ROWS; };
 
 // The last queries see the most keys, so they go first. A block that takes several items goes to and fro, which
 // evens out the blocks' work.
@@ -27,12 +32,23 @@ const auto each_item = [&](auto run) {
         const auto digit = [&](word base) -> int { const word own = number % base; return number /= base, own; };
         Item item;
         item.first_value = digit(VALUE_TILES) * VALUES * SHARERS, item.kv_head = digit(kv_heads), item.split = digit(splits);
-        item.first_row = (row_tiles - 1 - digit(row_tiles)) * ROWS, item.sequence = number;
-        int most = 0;
-        for (int token = token_of(item.first_row) + lane; token <= token_of(item.first_row + ROWS - 1); token += 32) {
-            most = max(most, seen_by(item.sequence, token));
+        word row_tile = (word)row_tiles - 1 - digit(row_tiles);
+        item.sequence = number, item.first_token = 0, item.queries = tokens * group;
+        if constexpr (TAKES == LONG) item.sequence = sequence_at(row_tile, sequences, first_tile_of), row_tile -= first_tile_of(item.sequence);
+        item.first_row = row_tile * ROWS;
+        if constexpr (TAKES != ALL) {
+            item.first_token = offset_of(item.sequence);
+            const int count = offset_of(item.sequence + 1) - item.first_token;
+            item.queries = max(count, 0) * (word)group;
+            if ((count <= SHORT_TOKENS) != (TAKES == SHORT) || (word)item.first_row >= item.queries) continue;
         }
-        const KeyRange<KEYS, word> range(__reduce_max_sync(~0u, most), item.split, splits);
+        int fewest = keys, most = 0;
+        for (int token = token_of(item, item.first_row) + lane; token <= token_of(item, item.first_row + ROWS - 1); token += 32) {
+            const int seen = seen_by(item.sequence, token);
+            fewest = min(fewest, seen), most = max(most, seen);
+        }
+        const int start = WINDOW ? max(__reduce_min_sync(~0u, fewest) - WINDOW, 0) / 16 * 16 : 0;
+        const KeyRange<KEYS, word> range(start, __reduce_max_sync(~0u, most), item.split, splits, PAGE ? fewest_keys : 0);
         item.first_key = range.first, item.end = range.end;
         run(item);
     }
@@ -47,28 +63,56 @@ word tile = 0;  // counts on through the block's items
 // A value that is not finite shows in its column of every query's sums. Only then is the work done again, with care.
 if (warp >= 4 * CONSUMERS) {
     Cores::take_registers<false>();
+    const Cache<$k_type> key_cache{k, k_stride0, k_stride1, k_stride2};
+    const Cache<$v_type> value_cache{v, v_stride0, v_stride1, v_stride2};
+    const Cache<f16> key_scales{$k_scales}, value_scales{$v_scales};
+    const auto hand_over = [](auto tile, word barrier) { tile.decode(), Cores::publish(), barrier_arrive(barrier); };
     for (bool careful = false;; careful = true) {
         each_item([&](const Item& item) {
             const int sequence = item.sequence;
-            const index slot = min(max((index)$slot, (index)0), slots - 1);
-            const f16* const own_keys = k + slot * k_stride0 + item.kv_head * k_stride1;
-            const f16* const own_values = v + slot * v_stride0 + item.kv_head * v_stride1 + item.first_value;
+            const index slot = clamped<index>($slot, pool - 1);
+            const auto page_at = [&](int first) -> int {
+                const int column = (word)max(min(first + 16 * (lane % 8), item.end - 1), 0) / (PAGE + !PAGE);
+                return $page;
+            };
+            int next_page = page_at(item.first_key);
             pdl_wait();
             if (tile > 0) {  // the consumers are still at the previous item
                 for (int row = threadIdx.x % 128; row < ROWS; row += 128) prefetch_to_l2<SIZE>(query_of(item, item.first_row + row));
             }
 #pragma unroll 1
             for (int first = item.first_key; first < item.end; first += KEYS, ++tile) {
+                const TilePages<PAGE> pages{item.kv_head, clamped<int>(next_page, pool - 1), (word)first};
+                next_page = page_at(first + KEYS);
+                // A tile of Q8 is decoded while the next one is on its way.
+                const auto after_load = [&](word barrier, auto previous, word its_barrier) {
+                    if constexpr (Q8) {
+                        cp_async_commit();
+                        if (first > item.first_key) cp_async_wait<2 - VALUES_IN_KEYS>(), hand_over(previous, its_barrier);
+                    } else {
+                        cp_async_arrive(barrier);
+                    }
+                };
                 if (tile >= STAGES) KeyBarriers::wait_empty(tile - STAGES);
-                key_tile(tile).load(own_keys + first * k_stride2, k_stride2, item.end - first);
-                if (!careful) cp_async_arrive(KeyBarriers::full(tile));
+#if $page_size
+                key_tile(tile).load<$key_block>(pages, key_cache, key_scales, 0, item.end - first);
+#else
+                key_tile(tile).load(key_cache.row(slot, item.kv_head, first), k_stride2, item.end - first);
+#endif
+                if (!careful) after_load(KeyBarriers::full(tile), key_tile(tile - 1), KeyBarriers::full(tile - 1));
                 if constexpr (!VALUES_IN_KEYS) {
                     if (tile >= STAGES) ValueBarriers::wait_empty(tile - STAGES);
-                    value_tile(tile, 0).load(own_values + first * v_stride2, v_stride2, item.end - first);
-                    if (!careful) cp_async_arrive(ValueBarriers::full(tile));
+#if $page_size
+                    value_tile(tile, 0).load<$value_block>(pages, value_cache, value_scales, item.first_value, item.end - first);
+#else
+                    value_tile(tile, 0).load(value_cache.row(slot, item.kv_head, first) + item.first_value, v_stride2, item.end - first);
+#endif
+                    if (!careful) after_load(ValueBarriers::full(tile), value_tile(tile - 1, 0), ValueBarriers::full(tile - 1));
                 }
                 if (careful) {
                     cp_async_commit(), cp_async_wait<0>();
+                    if constexpr (Q8) key_tile(tile).decode();
+                    if constexpr (Q8 && !VALUES_IN_KEYS) value_tile(tile, 0).decode();
                     named_barrier(PRODUCERS, 128);
                     move_nan_to_keys(key_tile(tile), value_tile(tile, item.first_value));
                     Cores::publish();
@@ -76,7 +120,13 @@ if (warp >= 4 * CONSUMERS) {
                     if constexpr (!VALUES_IN_KEYS) barrier_arrive(ValueBarriers::full(tile));
                 }
             }
+            if (Q8 && !careful && item.first_key < item.end) {
+                cp_async_wait<0>();
+                hand_over(key_tile(tile - 1), KeyBarriers::full(tile - 1));
+                if constexpr (!VALUES_IN_KEYS) hand_over(value_tile(tile - 1, 0), ValueBarriers::full(tile - 1));
+            }
         });
+        if constexpr (TAKES != ALL) pdl_wait();  // the block may have had no item
         if (careful || !any_in_block(false)) return;
     }
 }
@@ -92,9 +142,10 @@ for (bool careful = false;; careful = true) {
     each_item([&](const Item& item) {
         const int sequence = item.sequence, first_value = item.first_value + consumer % SHARERS * VALUES;
         const int first_row = item.first_row + 64 * own_queries + warp % 4 * 16, rows[] = {first_row + lane / 4, first_row + lane / 4 + 8};
-        const int seen[] = {seen_by(sequence, token_of(rows[0])), seen_by(sequence, token_of(rows[1]))};
+        const int seen[] = {seen_by(sequence, token_of(item, rows[0])), seen_by(sequence, token_of(item, rows[1]))};
         const int seen_by_all = __reduce_min_sync(~0u, min(seen[0], seen[1]));
-        const bool has_queries = first_row < queries, works = has_queries || !Cores::SKIPS;
+        const int in_every_window = WINDOW ? __reduce_max_sync(~0u, max(seen[0], seen[1])) - WINDOW : 0;
+        const bool has_queries = first_row < item.queries, works = has_queries || !Cores::SKIPS;
         OnlineSoftmax<PLAIN> softmax;
         pdl_wait();
         if constexpr (SHARERS > 1) named_barrier(OWN + own_queries, 128 * SHARERS);
@@ -119,13 +170,15 @@ for (bool careful = false;; careful = true) {
             if (!has_queries) return;
             if constexpr (!PLAIN) {
                 EACH(i, KEYS / 2) {
-                    const int half = half_of(i), key = first + column_of(i), token = token_of(rows[half]), head = head_of(item, rows[half]);
+                    const int half = half_of(i), key = first + column_of(i), token = token_of(item, rows[half]), head = head_of(item, rows[half]);
                     const float score = scores[i] * factor[half];
-                    scores[i] = key < seen[half] ? masked($has_cap ? $cap * tanh_fast(score * (1 / $cap)) : score, $mask) : -INFINITY_F32;
+                    const bool sees = key < seen[half] && (!WINDOW || key >= seen[half] - WINDOW);
+                    scores[i] = sees ? masked($has_cap ? $cap * tanh_fast(score * (1 / $cap)) : score, $mask) : -INFINITY_F32;
                 }
                 softmax.advance(scores, {1, 1});
             } else {
                 if (first + KEYS > seen_by_all) { EACH(i, KEYS / 2) if (column_of(i) >= seen[half_of(i)] - first) scores[i] = -INFINITY_F32; }
+                if (WINDOW && first < in_every_window) { EACH(i, KEYS / 2) if (column_of(i) < seen[half_of(i)] - WINDOW - first) scores[i] = -INFINITY_F32; }
                 softmax.advance(scores, factor);
             }
         };
@@ -162,13 +215,14 @@ for (bool careful = false;; careful = true) {
 
         EACH(half, 2) {
             float top = softmax.natural_top(half), total = reduce<Sum, 4>(softmax.total[half]), share = 1, marks = 0;
-            if (rows[half] >= queries) continue;
-            const int head = head_of(item, rows[half]);
-            const index row = (sequence * tokens + token_of(rows[half])) * heads + head;
+            if (rows[half] >= item.queries) continue;
+            const int head = head_of(item, rows[half]), token = token_of(item, rows[half]);
+            const index row = ((TAKES == ALL ? sequence * tokens : 0) + token) * heads + head;
             if ($has_sinks && item.split == 0) share = add_sink(top, total, $sink);
             float* to = out + row * VALUE_SIZE;
             if (splits > 1) {
-                auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, row, splits)[item.split];
+                const index partial_row = TAKES == SHORT ? (sequence * SHORT_TOKENS + token - item.first_token) * heads + head : row;
+                auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, partial_row, splits)[item.split];
                 if (lane % 4 == 0 && first_value == 0) partial_softmax.top = top, partial_softmax.total = total;
                 if (total == 0 && item.first_key == item.end) continue;
                 to = partial_softmax.sums;

@@ -5,6 +5,16 @@ enum { WHOLE_BLOCK, PRODUCERS, TURN, OWN = TURN + CONSUMERS };
 
 constexpr int QUERY_TILES = CONSUMERS / SHARERS;
 
+// Where the rows of a tile lie in a pool of pages. Lane i of each warp holds the page of the 16 rows from 16 * i.
+template <int PAGE> struct TilePages {
+    int kv_head, page;
+    word first;  // the first key, a multiple of 16
+
+    template <class T> DEVICE const T* row(const Cache<T>& cache, word sixteen, word row) const {
+        return cache.row(__shfl_sync(~0u, page, sixteen), kv_head, (first / 16 + sixteen) % ceil_div(PAGE + !PAGE, 16) * 16 + row);
+    }
+};
+
 // A matrix of f16 in shared memory, in slices of 64 columns. A row has a swizzled line of 128 bytes in each.
 template <int ROWS, int COLUMNS> struct SwizzledTile {
     static constexpr int SLICES = ceil_div(COLUMNS, 64), SLICE_BYTES = ROWS * 128, BYTES = SLICES * SLICE_BYTES;
@@ -27,6 +37,65 @@ template <int ROWS, int COLUMNS> struct SwizzledTile {
             }
             if (row + 16 * (i + 1) < count) from += 16 * stride;
         }
+    }
+
+    // The same from pages, and from their column `start`.
+    template <int BLOCK, int PAGE> DEVICE void load(TilePages<PAGE> pages, const Cache<f16>& cache, const Cache<f16>&, int start, int count) const {
+        const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
+        unsigned char* const to = (unsigned char*)at(row, column);
+        EACH(i, ROWS / 16) {
+            const f16* const from = pages.row(cache, i, row) + start + column;
+            EACH(slice, SLICES) if (COLUMNS % 64 == 0 || 64 * slice + column < COLUMNS) {
+                cp_async_16(to + slice * SLICE_BYTES + i * 16 * 128, from + 64 * slice, row + 16 * i < count);
+            }
+        }
+    }
+
+    // Q8 is decoded in place, 16 values at a time, by the thread that copied them. Their quants wait where the first
+    // 8 will be. Where the others will be, there is the word around their scale, and the byte_perm that picks it, or 0.
+    template <int BLOCK, int PAGE> DEVICE void load(TilePages<PAGE> pages, const Cache<i32>& quants, const Cache<f16>& scales, int start, int count) const {
+        each_q8_row([&](word row) {
+            const i32* const own_quants = pages.row(quants, row / 16, row % 16);
+            const f16* const own_scales = pages.row(scales, row / 16, row % 16);
+            each_q8_column([&](word column) {
+                const int64 scale = (int64)(own_scales + (start + column) / BLOCK);
+                word* const spare = (word*)at(row, column + 8);
+                cp_async_16(at(row, column), own_quants + (start + column) / 4, true);
+                cp_async<4>(spare, (const void*)(scale & ~3ll));
+                spare[1] = (int)row >= count ? 0x4444 : scale & 2 ? 0x3232 : 0x1010;
+            });
+        });
+    }
+
+    // A block whose values f16 may not hold becomes NaN, as an infinite key could pass for a hidden one.
+    DEVICE void decode() const {
+        constexpr word ONES = 0x3c003c00, MINUS_1152 = 0xe480e480, LARGEST_SCALE = 0x6007;
+        each_q8_row([&](word row) {
+            each_q8_column([&](word column) {
+                Pack<word, 4>* const to[] = {(Pack<word, 4>*)at(row, column), (Pack<word, 4>*)at(row, column + 8)};
+                const Pack<word, 4> quants = *to[0];
+                word scale = __byte_perm(to[1]->at[0], 0, to[1]->at[1]);
+                if ((scale & 0x7fff) > LARGEST_SCALE) scale = 0x7fff7fff;
+                EACH(half, 2) {
+                    Pack<word, 4> pairs;
+                    EACH(i, 4) {  // under the byte 0x64, a byte b is 1024 + b in f16
+                        const word biased = __byte_perm(quants.at[2 * half + i / 2] ^ 0x80808080, 0x64, i % 2 ? 0x4342 : 0x4140);
+                        pairs.at[i] = fma_pairs<false>(fma_pairs<false>(biased, ONES, MINUS_1152), scale, 0);
+                    }
+                    *to[half] = pairs;
+                }
+            });
+        });
+    }
+
+    template <class Run> static DEVICE void each_q8_row(Run run) {
+#pragma unroll 1
+        for (word row = threadIdx.x % 128 / 4; row < ROWS; row += 32) run(row);
+    }
+
+    template <class Run> static DEVICE void each_q8_column(Run run) {
+        const word column = threadIdx.x % 4 * 16;
+        EACH(slice, SLICES) if (COLUMNS % 64 == 0 || 64 * slice + column < COLUMNS) run(64 * slice + column);
     }
 };
 

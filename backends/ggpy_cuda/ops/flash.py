@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ggpy import Tensor
 from ggpy.codegen.gpu.arguments import vectorised
+from ggpy.codegen.ir.attention import Attention
+from ggpy.graph.dims import upper
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, render
 from ggpy_cuda.kernels.wgmma import wgmma_instruction
@@ -27,6 +28,7 @@ class FlashShape(NamedTuple):
     value_size: int
     values: int  # the columns of V that a warpgroup covers
     values_in_keys: bool  # whether V is the start of K, as in MLA, so that one copy serves both
+    q8: bool  # whether the producer decodes the cache
     wgmma: bool
     consumers: int  # warpgroups of 64 queries
     sharers: int  # of those, how many take the same queries, and different columns of V
@@ -80,23 +82,37 @@ class FlashShape(NamedTuple):
         ]
 
 
-def flash_shape(node: Tensor, gpu: Gpu) -> FlashShape | None:
-    """None if the tensor cores cannot take the node."""
-    k, v = node.operands["k"], node.operands["v"]
-    _, tokens, heads, value_size = node.shape
-    _, kv_heads, capacity, size = k.shape
-    value_tiles = ceil_div(value_size, MAX_VALUES)
-    if any(x.dtype != "f16" or not vectorised(x, 8) for x in (k, v)):
+def flash_shape(attention: Attention, tokens: int, gpu: Gpu) -> FlashShape | None:
+    """For sequences of up to so many tokens. None if the tensor cores cannot take the node."""
+    size, value_size, operands = attention.size, attention.value_size, attention.node.operands
+    value_tiles, q8 = ceil_div(value_size, MAX_VALUES), attention.block("k") > 0
+    if q8 and any(attention.block(x) < 16 or not vectorised(operands[x], 4) for x in "kv"):
         return None
-    if size % 16 or value_size % (16 * value_tiles) or max(capacity, node.size // 16) >= 2**30:
+    if not q8 and any(operands[x].dtype != "f16" or not vectorised(operands[x], 8) for x in "kv"):
         return None
-    values, queries = value_size // value_tiles, tokens * heads // kv_heads
-    starts_keys = v.base is k.base and v.layout[1:] == k.layout[1:] and value_size < size
-    rows = min(max(power_above(queries), 16), WARPGROUP_QUERIES)
-    shape = FlashShape(
-        size, value_size, values, starts_keys and values % 64 == 0, gpu.wgmma, 1, 1, rows, 0, 0
+    if size % 16 or value_size % (16 * value_tiles) or attention.page_size % 16:
+        return None
+    counts = (
+        attention.keys,
+        attention.node.size // 16,
+        attention.sequences * attention.kv_heads * 256,
     )
+    if max(map(upper, counts[: 2 + attention.ragged])) >= 2**30:
+        return None
+    values, queries = value_size // value_tiles, tokens * attention.group
+    shared = values % 64 == 0 and _values_start_the_keys(attention)
+    rows = min(max(power_above(queries), 16), WARPGROUP_QUERIES)
+    shape = FlashShape(size, value_size, values, shared, q8, gpu.wgmma, 1, 1, rows, 0, 0)
     return next(_fitting(shape, queries, gpu), None)
+
+
+def _values_start_the_keys(attention: Attention) -> bool:
+    operands = attention.node.operands
+    pairs = [(operands[f"k{x}"], operands[f"v{x}"]) for x in ("", "_scales") if f"k{x}" in operands]
+    is_shorter = attention.value_size < attention.size and attention.block("k") == attention.block(
+        "v"
+    )
+    return is_shorter and all(v.base is k.base and v.layout[1:] == k.layout[1:] for k, v in pairs)
 
 
 def _fitting(shape: FlashShape, queries: int, gpu: Gpu) -> Iterator[FlashShape]:
@@ -113,7 +129,8 @@ def _fitting(shape: FlashShape, queries: int, gpu: Gpu) -> Iterator[FlashShape]:
             if keys < fewest_keys or (decodes and keys > DECODE_KEYS):
                 continue
             # A tile is read while the next is, so one that holds both keys and values stays longer.
-            for stages in range(MAX_STAGES, 1 + shape.values_in_keys, -1):
+            # So does one that is decoded.
+            for stages in range(MAX_STAGES, 1 + (shape.values_in_keys or shape.q8), -1):
                 own = warpgroups._replace(keys=keys, stages=stages)
                 if own.fits_registers and own.shared_bytes <= budget:
                     yield own

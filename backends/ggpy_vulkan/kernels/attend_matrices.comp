@@ -1,4 +1,4 @@
-// Attention's two products on cooperative matrices, for 64 keys of f16 and slices of 64 values.
+// Attention's two products on cooperative matrices, for 64 keys of f16 or Q8 and slices of 64 values.
 // Shared memory has a line for each query or its weights, one for each key or its value, and then
 // one of f32 for each row of a product. A subgroup computes ACROSS matrices of that, side by side.
 const int PITCH = 9, KEY_LINES = ROWS * PITCH, RESULTS = KEY_LINES + KEYS * PITCH, RESULT_PITCH = 17;
@@ -11,6 +11,11 @@ int group_column(int n) { return (thread / SUBGROUP * ACROSS % 4 + n) * 16; }
 
 void share_halves(int line, uvec2 halves) { EACH(i, 2) quads[line * PITCH + lane / 2][lane % 2 * 2 + i] = halves[i]; }
 uvec2 narrowed(vec4 x) { return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw)); }
+
+// A block of Q8 whose values f16 may not hold becomes NaN, as narrowing might clip them.
+uvec2 as_halves(uvec4 bits, bool q8) {
+    return !q8 ? bits.xy : is_finite(q8_scale(bits)) && abs(q8_scale(bits)) <= 515.5 ? narrowed(widen_q8(bits)) : uvec2(0x7e007e00u);
+}
 
 #define MULTIPLY(totals, LOAD_RIGHT) \
     EACH(sixteen, 4) { \
@@ -35,7 +40,7 @@ float query_scales[OWN_ROWS];
 void share_keys(int slice, uvec4 queries[OWN_ROWS], uvec4 keys[LOADS]) {
     const bool inside = QUADS % LANES == 0 || slice * LANES + lane < QUADS;
     EACH_ROW share_halves(r * THREAD_GROUPS + thread_group, inside ? narrowed(widen_query(queries[r]) * query_scales[r]) : uvec2(0));
-    EACH(i, LOADS) share_halves(ROWS + i * THREAD_GROUPS + thread_group, inside ? keys[i].xy : uvec2(0));
+    EACH(i, LOADS) share_halves(ROWS + i * THREAD_GROUPS + thread_group, inside ? as_halves(keys[i], $key_block > 0) : uvec2(0));
 }
 
 void score(int slice, inout Scores scores[SCORES]) {
@@ -55,7 +60,7 @@ void share_weights(int r, vec4 weights, bvec4 hidden) {
     share_halves(r * THREAD_GROUPS + thread_group, narrowed(weights * WEIGHT_SCALE) | marks.xz | marks.yw << 16);
 }
 
-void share_values(uvec4 values[LOADS]) { EACH(i, LOADS) share_halves(ROWS + i * THREAD_GROUPS + thread_group, values[i].xy); }
+void share_values(uvec4 values[LOADS]) { EACH(i, LOADS) share_halves(ROWS + i * THREAD_GROUPS + thread_group, as_halves(values[i], $value_block > 0)); }
 
 // This thread's quad of a product again, over only the keys that its query sees.
 vec4 seen_values(int r) {

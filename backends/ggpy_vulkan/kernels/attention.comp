@@ -4,43 +4,69 @@
 thread_group = thread / LANES;
 lane = thread % LANES;
 const int own_split = block % int(splits), tile = block / int(splits);
-const index queries = tokens * group, row_tiles = CEIL_DIV(queries, ROWS), key_heads = heads / group;
-const index key_head = tile % key_heads, sequence = tile / key_heads / row_tiles;
+const index key_heads = heads / group, key_head = tile % key_heads;
 // The last tokens see the most keys, so they start first.
-const index first_row = (row_tiles - 1 - tile / key_heads % row_tiles) * ROWS + thread_group;
+index row_tile = row_tiles - 1 - tile / key_heads % row_tiles, own_sequence = tile / key_heads / row_tiles;
+index first_token = 0, own_tokens = tokens;
+#define OFFSET clamp(index($offset), index(0), tokens)
+#define FIRST_TILE index((int64_t(OFFSET) * group + int64_t(sequence) * (ROWS - 1)) / ROWS)
+if (TAKES == LONG) {
+    for (index high = sequences; high - own_sequence > 1;) {
+        const index sequence = (own_sequence + high) / 2;
+        if (FIRST_TILE <= row_tile) own_sequence = sequence; else high = sequence;
+    }
+}
+const index sequence = own_sequence;
+if (TAKES == LONG) row_tile -= FIRST_TILE;
+if (TAKES != ALL) {
+    first_token = OFFSET;
+    {
+        const index sequence = own_sequence + 1;
+        own_tokens = OFFSET - first_token;
+    }
+    if ((own_tokens <= SHORT_TOKENS) != (TAKES == SHORT) || row_tile < 0 || row_tile * ROWS >= own_tokens * group) return;
+}
+const index queries = own_tokens * group, first_row = row_tile * ROWS + thread_group;
 #define QUERY \
-    const index row = min(first_row + r * THREAD_GROUPS, queries - 1), token = row / group, head = key_head * group + row % group;
+    const index row = min(first_row + r * THREAD_GROUPS, queries - 1), token = first_token + row / group, head = key_head * group + row % group;
 
-const index slot = clamp(index($slot), index(0), slots - 1);
-const index own_keys = slot * k_stride0 + key_head * k_stride1, own_values = slot * v_stride0 + key_head * v_stride1;
+const index slot = clamp(index($slot), index(0), pool - 1);
 index own_queries[OWN_ROWS];
-int seen[OWN_ROWS], max_seen = 0;
+int seen[OWN_ROWS], min_seen = int(keys), max_seen = 0;
 EACH_ROW {
     QUERY
     own_queries[r] = sequence * q_stride0 + head * q_stride1 + token * q_stride2;
     seen[r] = int(max(min(min(index($length), index($position) + 1), keys), index(0)));
-    max_seen = max(max_seen, seen[r]);
+    min_seen = min(min_seen, seen[r]), max_seen = max(max_seen, seen[r]);
 }
 // From one place in shared memory, so that the compiler sees that all threads loop together.
-if (thread == 0) quads[0].x = 0;
+if (thread == 0) quads[0].xy = uvec2(0, ~0u);
 barrier();
 if (lane == 0) atomicMax(quads[0].x, uint(max_seen));
+if (lane == 0 && WINDOW > 0) atomicMin(quads[0].y, uint(min_seen));
 barrier();
-const int reach = int(quads[0].x);
-const int active_splits = clamp(CEIL_DIV(reach, KEYS), 1, int(splits));
+const int reach = int(quads[0].x), start = WINDOW > 0 ? max(int(quads[0].y) - WINDOW, 0) : 0;
+const int split_keys = PAGE > 0 ? max(int(fewest_keys), KEYS) : KEYS;
+const int active_splits = clamp(CEIL_DIV(reach - start, split_keys), 1, int(splits)), first_key = start + own_split * KEYS;
 if (own_split >= active_splits || REDUCING && (own_split > 0 || active_splits == 1)) return;
 
-// Each slice is prefetched while the previous one is multiplied.
+// Each slice is prefetched while the previous one is multiplied, and a tile's pages during the tile before.
 uvec4 fetched[LOADS], fetched_queries[OWN_ROWS];
+int pages[LOADS], next_pages[LOADS];
 #define COLUMN(slice, size) const int at = min((slice) * LANES + lane, (size - 1) / 4) * 4, left = size - at;
-#define EACH_LINE(first) EACH(i, LOADS) { const index line = min(first + i * THREAD_GROUPS + thread_group, reach - 1);
+#define LINE(first) const uint line = uint(min(first + i * THREAD_GROUPS + thread_group, reach - 1));
+#define FETCH_PAGES(first) if (PAGE > 0) EACH(i, LOADS) { LINE(first) const index column = index(line / max(PAGE, 1)); next_pages[i] = $page; }
+#define TAKE_PAGES if (PAGE > 0) EACH(i, LOADS) pages[i] = clamp(next_pages[i], 0, int(pool) - 1);
+#define EACH_LINE(first) EACH(i, LOADS) { \
+    LINE(first) \
+    const index entry = PAGE > 0 ? pages[i] : slot, head = key_head, row = index(PAGE > 0 ? line % max(PAGE, 1) : line);
 #define FETCH_KEYS(first, slice) { \
     COLUMN(slice, SIZE) \
-    EACH_ROW fetched_queries[r] = $fetch_q(q, own_queries[r] + at, left); \
-    EACH_LINE(first) fetched[i] = $fetch_k(k, own_keys + line * k_stride2 + at, left); } }
+    EACH_ROW fetched_queries[r] = $fetch_q; \
+    EACH_LINE(first) fetched[i] = $fetch_k; } }
 #define FETCH_VALUES(first, slice) { \
     COLUMN(slice, VALUE_SIZE) \
-    EACH_LINE(first) fetched[i] = $fetch_v(v, own_values + line * v_stride2 + at, left); } }
+    EACH_LINE(first) fetched[i] = $fetch_v; } }
 
 float top[OWN_ROWS], total[OWN_ROWS];
 vec4 sums[VALUE_SLICES][OWN_ROWS];
@@ -56,14 +82,19 @@ EACH_ROW {
     float best = 0;
     for (int slice = 0; slice < SLICES; ++slice) {
         COLUMN(slice, SIZE)
-        const vec4 x = abs(widen_query($fetch_q(q, own_queries[r] + at, left)));
+        const vec4 x = abs(widen_query($fetch_q));
         EACH(i, 4) if (x[i] > best) best = x[i];
     }
     query_scales[r] = f16_scale($group_max);
 }
 #endif
-if (reach > 0) FETCH_KEYS(own_split * KEYS, 0)
-for (int first = own_split * KEYS; first < reach && !REDUCING; first += active_splits * KEYS) {
+if (reach > 0) {
+    FETCH_PAGES(first_key)
+    TAKE_PAGES
+    FETCH_KEYS(first_key, 0)
+}
+for (int first = first_key; first < reach && !REDUCING; first += active_splits * KEYS) {
+    FETCH_PAGES(first + active_splits * KEYS)
     Scores scores[SCORES];
     EACH(i, SCORES) scores[i] = NO_SCORES;
     [[dont_unroll]] for (int slice = 0; slice < SLICES; ++slice) {
@@ -84,7 +115,8 @@ for (int first = own_split * KEYS; first < reach && !REDUCING; first += active_s
         EACH(j, OWN_KEYS) {
             const index key = min(first + own_key(j), reach - 1);
             const float mask = $mask;
-            hidden[j] = first + own_key(j) >= seen[r] || MASKED && mask == -INFINITY;
+            hidden[j] = first + own_key(j) >= seen[r] || MASKED && mask == -INFINITY || WINDOW > 0 && key < seen[r] - WINDOW;
+            if ($has_cap) weights[r][j] = $cap * tanh_f32(weights[r][j] * divide(1.0, $cap));
             // An infinite key must not pass for a hidden one, by a score of minus infinity.
             weights[r][j] = hidden[j] ? -INFINITY : is_finite(weights[r][j]) ? weights[r][j] + mask : NAN;
             if (!is_nan(weights[r][j])) best = max(best, weights[r][j]);
@@ -107,7 +139,10 @@ for (int first = own_split * KEYS; first < reach && !REDUCING; first += active_s
         share_values(fetched);
         barrier();
         if (slice + 1 < VALUE_SLICES) FETCH_VALUES(first, slice + 1)
-        else if (first + active_splits * KEYS < reach) FETCH_KEYS(first + active_splits * KEYS, 0)
+        else if (first + active_splits * KEYS < reach) {
+            TAKE_PAGES
+            FETCH_KEYS(first + active_splits * KEYS, 0)
+        }
         vec4 own[OWN_ROWS];
         EACH_ROW own[r] = vec4(0);
         if (busy) weigh_values(own, own_seen);
@@ -152,10 +187,16 @@ if ($joins && active_splits > 1) {
 
 EACH_ROW if (first_row + r * THREAD_GROUPS < queries) {
     QUERY
-    const float factor = total[r] == 0 ? 0.0 : divide(1.0, total[r]);
+    float share = 1;
+    if ($has_sinks) {  // a sink is one more score, without a value
+        const float sink = $sink, best = max(top[r], sink), shift = best == -INFINITY ? 0.0 : best;
+        share = exp_f32(top[r] - shift);
+        total[r] = total[r] * share + exp_f32(sink - shift);
+    }
+    const float factor = total[r] == 0 ? 0.0 : divide(share, total[r]);
     EACH_SLICE {
         const int at = (slice * LANES + lane) * 4;
-        const index place = ((sequence * tokens + token) * heads + head) * VALUE_SIZE + at;
+        const index place = (((TAKES == ALL ? sequence * tokens : 0) + token) * heads + head) * VALUE_SIZE + at;
         const vec4 x = total[r] == 0 ? vec4(0) : sums[slice][r] * factor;
         if (VALUE_SIZE % 4 == 0 && at < VALUE_SIZE) write_quad_f32(result, place, x);
         EACH(i, 4) if (VALUE_SIZE % 4 != 0 && at + i < VALUE_SIZE) write_f32(result, place + i, x[i]);

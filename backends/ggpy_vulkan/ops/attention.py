@@ -1,17 +1,27 @@
-"""The kernel of FLASH_ATTN_EXT: tiles of queries that share their keys, against tiles of keys."""
+"""Attention, paged or not: tiles of queries that share their keys, against tiles of keys."""
 
 from typing import NamedTuple
 
-from ggpy import Span, Tensor
-from ggpy.codegen.gpu.arguments import attention_arguments, attention_options, vectorised
+from ggpy import Span
+from ggpy.codegen.gpu.arguments import vectorised
+from ggpy.codegen.gpu.attention import (
+    FEW_QUERIES,
+    UNEVEN_KEYS,
+    Part,
+    Splits,
+    attention_slots,
+    by_part,
+    even_splits,
+    for_uneven_lengths,
+)
 from ggpy.codegen.gpu.conditions import MAX_ATTENTION_HEAD
-from ggpy.codegen.gpu.templates import float_literal
+from ggpy.codegen.ir.attention import Attention
+from ggpy.graph.dims import upper
 from ggpy.rounding import ceil_div
 from ggpy_vulkan.kernels.source import VEC, Shader, render
 from ggpy_vulkan.ops.split_k import use_split_k, with_reduction
 from ggpy_vulkan.runtime.launch import Argument, Counters, Gpu, Launch, Scratch
 
-FEW_QUERIES = 16
 MAX_SUMS = 64
 """The floats of its results that a thread keeps in registers."""
 HALF_PITCH = 36
@@ -21,7 +31,7 @@ MAX_SPLITS = 64
 THRESHOLDS = {
     "tokens": [FEW_QUERIES // 2, 16, 32],  # with two heads to a key head
     "group": [FEW_QUERIES],
-    "keys": [16, 64, 64 * MAX_SPLITS],
+    "keys": [16, 64, UNEVEN_KEYS, 64 * MAX_SPLITS],
     "size": [64, MAX_ATTENTION_HEAD],
     "value_size": [4 * MAX_SUMS, 8 * MAX_SUMS],
 }
@@ -59,37 +69,49 @@ def _tile(gpu: Gpu, few: bool, matrices: bool, size: int, value_size: int) -> Ti
     return next(filter(fits, tiles), Tile(8, 1, 32))
 
 
-def _readers(name: str, x: Tensor) -> dict[str, str]:
-    aligned = vectorised(x, VEC)
-    return {
-        f"fetch_{name}": f"fetch_{'vec' if aligned else 'any'}_{x.dtype}",
-        f"widen_{name}": f"widen_vec_{x.dtype if aligned else 'f32'}",
-    }
+def _readers(attention: Attention, name: str) -> dict[str, str]:
+    """How a quad is fetched, from column `at` of a `row` of a `head` in an `entry`, and widened."""
+
+    def place(name: str) -> str:
+        return f"entry * {name}_stride0 + head * {name}_stride1 + row * {name}_stride2"
+
+    x = attention.node.operands[name]
+    if block := attention.block(name):
+        scale = f"{name}_scales_at, {place(f'{name}_scales')} + at / {block}"
+        fetch, widen = f"fetch_q8({name}, {place(name)} + at / 4, {scale})", "widen_q8"
+    else:
+        start, aligned = "own_queries[r]" if name == "q" else place(name), vectorised(x, VEC)
+        fetch = f"fetch_{'vec' if aligned else 'any'}_{x.dtype}({name}, {start} + at, left)"
+        widen = f"widen_vec_{x.dtype if aligned else 'f32'}"
+    return {f"fetch_{name}": fetch, f"widen_{name}": widen}
 
 
 def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
-    node = span.node
-    q, k, v = node.inputs[:3]
-    sequences, tokens, heads, value_size = node.shape
-    _, key_heads, keys, size = k.shape
-    queries = tokens * heads // key_heads
-    few = tokens == 1 or queries <= FEW_QUERIES
-    halves = all(x.dtype == "f16" and vectorised(x, VEC) for x in (k, v))
-    rounds = halves and span.options.precision == "fast"
-    tile = _tile(gpu, few, rounds and gpu.matrices, size, value_size)
-    own_quads = tile.own_rows * (ceil_div(value_size, VEC * tile.lanes) + 1)
+    attention, operands = Attention.of(span.node), span.node.operands
+    halves = all(
+        attention.block(x) or (operands[x].dtype == "f16" and vectorised(operands[x], VEC))
+        for x in "kv"
+    )
+    matrices = halves and span.options.precision == "fast" and gpu.matrices
+    return by_part(attention, lambda part: _launches(part, matrices, gpu))
+
+
+def _launches(part: Part, matrices: bool, gpu: Gpu) -> list[Launch]:
+    attention = part.attention
+    tile = _tile(gpu, part.decodes, matrices, attention.size, attention.value_size)
+    own_quads = tile.own_rows * (ceil_div(attention.value_size, VEC * tile.lanes) + 1)
     shader = Shader(gpu)
     shader.take(tile.shared_floats(gpu))
     if tile.matrices:
         shader.use_matrices()
     slots: dict[str, object] = {**tile._asdict(), "matrices": int(tile.matrices)}
-    slots |= _readers("q", q) | _readers("k", k) | _readers("v", v)
-    scale = float_literal(node.params["scale"])
-    slots["masked"] = "mask" in node.operands
+    slots |= attention_slots(attention, "read_{dtype}({buffer}, {at})") | part.slots()
+    for name in "qkv":
+        slots |= _readers(attention, name)
     use_split_k(shader)
     shader.headers += [
-        render("attention_tile.comp", size=size, value_size=value_size, scale=scale, **slots),
-        render("attend_matrices.comp" if tile.matrices else "attend_exactly.comp"),
+        render("attention_tile.comp", **slots),
+        render("attend_matrices.comp" if tile.matrices else "attend_exactly.comp", **slots),
     ]
     source = render(
         "attention.comp",
@@ -99,17 +121,26 @@ def attention_launches(span: Span, gpu: Gpu) -> list[Launch]:
         group_max=shader.reduce("largest", "best", tile.lanes),
         group_sum=shader.reduce("sum", "total[r]", tile.lanes),
         **slots,
-        **attention_options(node, "read_{dtype}({buffer}, {at})"),
     )
-    tiles = sequences * key_heads * ceil_div(queries, tile.rows(gpu))
-    most = min(ceil_div(keys, tile.tile_keys), MAX_SPLITS // tile.own_rows**2)
-    splits = 1 if gpu.software else max(min(2 * gpu.sm_count // tiles, most), 1)
-    split_tiles = tiles * (splits > 1)
+    tiles, block_bytes = part.tiles(tile.rows(gpu)), own_quads * shader.threads * 16
+    splits = _splits(part, tile, block_bytes, gpu)
+    blocks = tiles * splits.each
     arguments: dict[str, Argument] = {
-        **attention_arguments(node),
-        "splits": splits,
-        "scratch": Scratch(split_tiles * splits * own_quads * shader.threads * 16),
-        "counters": Counters(split_tiles),
+        **part.arguments(tile.rows(gpu)),
+        "splits": splits.each,
+        "fewest_keys": splits.fewest_keys,
+        "scratch": Scratch(splits.if_split(blocks, splits.most_blocks) * block_bytes),
+        "counters": Counters(upper(splits.if_split(tiles, splits.most_blocks))),
     }
-    launch = shader.launch("attention", source, arguments, tiles * splits)
-    return with_reduction(launch, splits, gpu)
+    launch = shader.launch("attention", source, arguments, part.if_present(blocks))
+    return with_reduction(launch, upper(splits.each), gpu)
+
+
+def _splits(part: Part, tile: Tile, block_bytes: int, gpu: Gpu) -> Splits:
+    if gpu.software:
+        return Splits(1, 0, 0)
+    rows, most, blocks = tile.rows(gpu), MAX_SPLITS // tile.own_rows**2, 2 * gpu.sm_count
+    if part.takes == "SHORT":  # most have one token, and leave their other tiles empty
+        blocks *= part.row_tiles(rows) // ceil_div(part.attention.group, rows)
+    even = even_splits(blocks, part.tiles(rows), part.attention.reach, tile.tile_keys, most)
+    return for_uneven_lengths(even, part, part.tiles(rows), gpu.sm_count, block_bytes, most)

@@ -11,37 +11,6 @@ from ggpy.rounding import ceil_div, power_above, round_up
 Arguments = dict[str, Tensor | int]
 
 
-def attention_arguments(node: Tensor) -> Arguments:
-    """Operands other than q, k and v end in `_at`; each has a `_stride0` and so on."""
-    _, tokens, heads, _ = node.shape
-    slots, kv_heads, keys, _ = node.operands["k"].shape
-    numbers = {"tokens": tokens, "heads": heads, "group": heads // kv_heads}
-    numbers |= {"slots": slots, "keys": keys}
-    tensors = {"out": node}
-    for name, tensor in node.operands.items():
-        tensors[name if len(name) == 1 else f"{name}_at"] = tensor
-        numbers |= {f"{name}_stride{axis}": x for axis, x in enumerate(tensor.layout.strides)}
-    return {**tensors, **numbers}
-
-
-def attention_options(node: Tensor, read: str) -> dict[str, str]:
-    """The expression of each optional operand. `read` has the fields dtype, buffer and at."""
-
-    def given(name: str, default: str, *places: str) -> str:
-        if name not in node.operands:
-            return default
-        at = " + ".join(f"{place} * {name}_stride{axis}" for axis, place in enumerate(places))
-        return read.format(dtype=node.operands[name].dtype, buffer=f"{name}_at", at=at)
-
-    return {
-        "slot": given("slots", "sequence", "sequence"),
-        "length": given("lengths", "keys", "sequence"),
-        "position": given("positions", "keys", "sequence", "token"),
-        "mask": given("mask", "0", "sequence", "head", "token", "key"),
-        "sink": given("sinks", "0", "head"),
-    }
-
-
 def vectorised(x: Tensor, vec: int) -> bool:
     """Whether every row starts and ends at a multiple of `vec`, as vector loads need."""
     strides = [stride for size, stride in zip(x.shape[:-1], x.layout.strides) if size != 1]

@@ -46,7 +46,7 @@ def fits_in_chunks(span: Span) -> str | None:
 
 
 def attention_head_fits(span: Span) -> str | None:
-    size = max(x.shape[-1] for x in span.node.inputs[:3])
+    size = max(span.node.inputs[0].shape[-1], span.node.shape[-1])
     return f"heads larger than {MAX_ATTENTION_HEAD}" if size > MAX_ATTENTION_HEAD else None
 
 

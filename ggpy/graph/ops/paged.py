@@ -25,7 +25,7 @@ def _limits(node: Tensor) -> Iterator[Limit]:
     yield Limit(f"{_WHO}: pages", pages, pool)
     yield Limit(f"{_WHO}: positions", operands["positions"], pages.shape[1] * page_size)
     if "offsets" in operands:
-        yield Limit(f"{_WHO}: offsets", operands["offsets"], node.shape[1] + 1)
+        yield Limit(f"{_WHO}: offsets", operands["offsets"], node.shape[1] + 1, rising=True)
 
 
 def _flops(node: Tensor) -> float:

@@ -6,6 +6,7 @@ import pytest
 import ggpy as gg
 from tests.backends.cuda.launches import names
 from tests.backends.test_attention import attend
+from tests.backends.test_paged_attention import Step
 from tests.graphs import Inputs, compile_on
 from tests.measures import nmse
 
@@ -103,3 +104,14 @@ def test_sinks_and_a_soft_cap_run_in_the_attention_kernel(
     assert max(errors) < (1e-11 if precision == "exact" else 1e-5)
     first = "attention" if precision == "exact" else "flash"
     assert names(launched) == [first, "attention_join"][: 1 + (tokens == 1)]
+
+
+@pytest.mark.parametrize(("window", "q8"), [(None, False), (None, True), (3000, False)])
+def test_a_long_sequence_is_split_even_beside_a_prompt_and_many_others(gpu, launched, window, q8):
+    lengths, counts = [9000, *range(1, 700, 7), 2500], [2, *[1] * 100, 1500]
+    step = Step(lengths, counts, 3100, 1024, 128, window, q8)
+    result = compile_on(gpu, step.graph(), precision="fast")(**step.inputs)
+    assert max(map(nmse, result[0], step.expected[0])) < 1e-5
+    assert names(launched).count("flash") == 2
+    if gpu.gpu.sm_count > 60:
+        assert names(launched)[-1] == "attention_join"

@@ -13,6 +13,7 @@ from ggpy_cuda.runtime.compiler import compile_all
 from ggpy_cuda.runtime.launch import Code
 from tests import ragged
 from tests.backends.cuda.dry_run import ADA, HOPPER, TURING, DryRun
+from tests.backends.test_paged_attention import Step
 from tests.recurrences import Recurrence
 from tests.weights import random_weight
 
@@ -63,6 +64,13 @@ def test_prefill_attention_compiles_with_latents_and_with_sinks_and_a_soft_cap(g
     outputs += [gg.flash_attn_ext(q[..., :64], small, small, logit_softcap=30, sinks=sinks)]
     gg.compile(outputs, backend, fallback=False)
     assert compiled(backend) == {"flash"}
+
+
+@pytest.mark.parametrize(("gpu", "kernel"), [(HOPPER, "flash"), (TURING, "attention")])
+def test_ragged_attention_over_pages_of_q8_compiles(gpu, kernel):
+    backend, step = DryRun(gpu), Step([40, 9], [9, 1], 5, 32, window=300, q8=True)
+    gg.compile(step.graph(), backend, fallback=False)
+    assert compiled(backend) == {kernel, "attention_join"}
 
 
 def test_the_kernels_that_are_no_program_compile():

@@ -6,6 +6,7 @@ import pytest
 import ggpy as gg
 from tests import graphs
 from tests.backends.test_attention import attend
+from tests.backends.test_paged_attention import Step
 from tests.graphs import Inputs
 from tests.measures import nmse
 from tests.recurrences import Recurrence
@@ -138,6 +139,13 @@ def test_a_prompt_attends_on_matrices_and_reads_no_key_past_its_last(device):
     expected = attend(qs[0], ks[:, :150], vs[:, :150], causal)
     assert 1e-9 < nmse(inputs.run(gg.compile(out, device))[0], expected) < 1e-6  # it rounds
     assert device.ran == ["attention"]
+
+
+def test_a_prompt_and_the_short_sequences_beside_it_get_a_launch_each(device):
+    step = Step([270, 9, 100], [1, 2, 19], 30, 32, window=150, q8=True)
+    result = gg.compile(step.graph(), device, fallback=False)(**step.inputs)
+    assert nmse(result, step.expected) < (1e-6 if device.gpu.matrices else 1e-11)
+    assert (device.ran, device.splits > 1) == (["attention", *join_on(device)] * 2, True)
 
 
 @pytest.mark.parametrize("device", [8, 16, 32, 64], indirect=True)
