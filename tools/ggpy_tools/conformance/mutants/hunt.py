@@ -16,6 +16,7 @@ from ggpy_tools.conformance.mutants.backend import MutantBackend
 from ggpy_tools.conformance.mutants.derive import mutants_of
 from ggpy_tools.conformance.mutants.mutant import Launch, Mutant
 from ggpy_tools.conformance.processes import mapped
+from ggpy_tools.conformance.sizes.dims import DimsCase
 from ggpy_tools.conformance.tester import Tester
 
 
@@ -79,9 +80,9 @@ def hunted(
 
 
 def _cheapest_first(op: AnyOp, cases: Sequence[Case]) -> list[tuple[Case, list[gg.Tensor]]]:
-    """Each case, with the nodes of the op in its graph."""
+    """Each case, with the nodes of the op in its graph. A mutant runs on fixed shapes only."""
     priced = []
-    for case in cases:
+    for case in (x for x in cases if not isinstance(x, DimsCase)):
         nodes = [x for x in topological(case.build().results) if x.op.name == op.name and x.size]
         sizes = (x.size for node in nodes for x in (node, *node.inputs))
         flops = (op.flops(node) / 16 for node in nodes if callable(op.flops))
