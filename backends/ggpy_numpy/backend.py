@@ -10,7 +10,7 @@ from ggpy.graph.dims import Sizes
 from ggpy.graph.op import OPS
 from ggpy.graph.ops import attention
 from ggpy.runtime.backend import Buffers, Recording, Task
-from ggpy_numpy.interpreter import interpret
+from ggpy_numpy.interpreter import interpret, interpreted
 from ggpy_patterns import NAMED, lerp
 
 registry = gg.Registry()
@@ -38,7 +38,7 @@ class NumpyBackend(gg.HostBackend):
     description = f"NumPy {np.__version__}: the reference, in float64 within each span"
 
     def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
-        """Its kernels read their sizes from the span, so each size gets spans with fixed shapes."""
+        """The interpreter reads its sizes from the span, so each size gets fixed spans."""
 
         def at(sizes: Sizes) -> Callable[[], None]:
             fixed: list[Task] = []
@@ -49,9 +49,8 @@ class NumpyBackend(gg.HostBackend):
                     continue
                 span = task.span.at(sizes)
                 if any(x.size for x in span.outputs):
-                    fixed.append(
-                        gg.Run(span, interpret(span) if task.span.has_dims else task.launch)
-                    )
+                    interprets = getattr(task.launch, "func", None) is interpreted
+                    fixed.append(gg.Run(span, interpret(span) if interprets else task.launch))
                 ends = zip(span.inputs + span.outputs, task.span.inputs + task.span.outputs)
                 places |= {x: buffers(own).part(0, x.nbytes) for x, own in ends}
             return self.record(fixed, places.__getitem__, options)

@@ -1,5 +1,6 @@
 """Running any span, or a whole graph, one op after another."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -73,13 +74,14 @@ def _typed(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def interpret(span: Span) -> Callable[..., tuple[np.ndarray, ...]]:
-    def run(*arguments: np.ndarray) -> tuple[np.ndarray, ...]:
-        evaluation = Evaluation(dict(zip(span.arguments, arguments)))
-        for node in span.nodes:
-            evaluation.compute(node)
-        return tuple(evaluation[output] for output in span.outputs)
+    return functools.partial(interpreted, span)
 
-    return run
+
+def interpreted(span: Span, *arguments: np.ndarray) -> tuple[np.ndarray, ...]:
+    evaluation = Evaluation(dict(zip(span.arguments, arguments)))
+    for node in span.nodes:
+        evaluation.compute(node)
+    return tuple(evaluation[output] for output in span.outputs)
 
 
 def evaluate(outputs: Tensor | Sequence[Tensor], inputs: Mapping[str, Any] | None = None) -> Any:

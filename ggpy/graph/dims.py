@@ -414,10 +414,8 @@ def _reach_of_powers(size: Size, last: Dim | Call) -> Any:
     shifted = replaced(lambda x: _variable(Dim(_spelling(x), 0, x.high - x.low)) + x.low)
     found = sum(max(_interval(*term)) for term in _terms(shifted).items())
     if isinstance(last, Call) and last.function is _positive_part:
-        cases = (
-            replaced(lambda x, y=y: y if x == last else _variable(x))
-            for y in (0, last.arguments[0])
-        )  # type: ignore[misc]
+        without = replaced(lambda x: 0 if x == last else _variable(x))
+        cases = without, replaced(lambda x: last.arguments[0] if x == last else _variable(x))
         found = min(found, max(map(_reach, cases)))
     return found
 

@@ -9,12 +9,13 @@ import pytest
 import ggpy as gg
 from ggpy.errors import DeviceLimitError
 from ggpy.fusion import matcher
+from ggpy.graph.dims import Sizes
 from ggpy.runtime.host import host_bytes
-from ggpy_numpy.backend import in_f32, interpreter
+from ggpy_numpy.backend import NumpyBackend, in_f32, interpreter
 from ggpy_numpy.interpreter import interpret
 from ggpy_patterns import lerp, norm_mul, row_program
 from ggpy_tools.conformance import Tester, cases_of
-from ggpy_tools.conformance.catalogue import base_cases_of
+from ggpy_tools.conformance.catalogue import base_cases_of, dims_cases_of
 from ggpy_tools.conformance.operands import Data
 
 
@@ -323,3 +324,17 @@ def test_a_limit_of_the_device_is_a_gap_with_its_reason():
         False,
         "its loops end early",
     )
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"), [(min, "call 1, rows = 33"), (max, "it wrote past the end")]
+)
+def test_a_recording_that_ignores_a_calls_size_is_caught(wrong, message):
+    class Stuck(NumpyBackend):
+        def record_dims(self, *arguments):
+            at = super().record_dims(*arguments)
+            return lambda sizes: at(Sizes(sizes.dims | {"rows": wrong(sizes.dims["rows"], 32, 34)}))
+
+    case = dims_cases_of(gg.neg)[0]
+    assert Tester(NumpyBackend("sound")).test(case).passed
+    assert message in Tester(Stuck("stuck")).test(case).message

@@ -12,8 +12,10 @@ from ggpy.graph.tensor import Tensor
 from ggpy.runtime import discovery
 from ggpy_numpy.backend import interpreter
 from ggpy_tools.conformance import Tester, cases_of, subjects
-from ggpy_tools.conformance.catalogue import base_cases_of
+from ggpy_tools.conformance.catalogue import base_cases_of, dims_cases_of, subjects
 from ggpy_tools.conformance.sampling import sampled
+from ggpy_tools.conformance.support import Claims
+from tests.devices import BACKENDS
 
 WEIGHT_TYPES = sorted(dtypes.BLOCKS.keys() - {"i32"})
 AROUND = {2**power + side for power in range(4, 13) for side in (-1, 0, 1)}
@@ -135,3 +137,12 @@ def test_a_sample_holds_a_large_case_and_its_seed_settles_it(seed):
         assert max(max(case.operands["x"].shape) for case in chosen) > 2**16
     assert set(chosen) > set(base_cases_of(gg.soft_max))
     assert sampled(cases, seed, most=9) == sampled(cases, seed, most=9) != sampled(cases, 9, most=9)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_each_op_and_pattern_of_a_backend_has_one_plan_for_several_sizes(name):
+    kind = discovery.backend_class(name)
+    claims = Claims(name, kind)
+    for subject in subjects(kind):
+        if subject in kind.registry.ops or subject in kind.registry.patterns:
+            assert any(claims(case).supported for case in dims_cases_of(subject)), subject

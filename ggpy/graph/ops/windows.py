@@ -13,7 +13,7 @@ import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks, dtypes
-from ggpy.graph.dims import surely_below
+from ggpy.graph.dims import surely_below, upper
 from ggpy.graph.layout import Layout
 from ggpy.graph.op import Kind, Limit, op
 from ggpy.graph.ops.elementwise import less, mul, where
@@ -57,7 +57,7 @@ def _checked(who: str, x: Tensor, *windows: Window) -> tuple[Window, ...]:
             for name, value in window._asdict().items()
         ]
         checked.append(Window(*numbers))
-        if checked[-1].positions(length) < 1:
+        if upper(checked[-1].positions(length)) < 1:
             raise ShapeError(f"{who}: the input {x.shape} is too small for {checked[-1]}")
     return tuple(checked)
 

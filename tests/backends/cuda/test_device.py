@@ -75,15 +75,15 @@ def test_weights_of_an_awkward_size_share_pages_and_keep_their_values(cupy):
 
 
 def test_a_matvec_asks_that_its_weights_leave_the_cache_first(cupy, monkeypatch):
-    device, windows, launch = discovery.backend("cuda"), [], driver.launch
+    device, windows, launch = discovery.backend("cuda"), [], driver.PreparedLaunch
     if device.gpu.architecture != 90:
         pytest.skip("other GPUs may have no cache policies")
 
     def watched(*arguments, streamed, **options):
         windows.append(streamed)
-        launch(*arguments, streamed=streamed, **options)
+        return launch(*arguments, streamed=streamed, **options)
 
-    monkeypatch.setattr(driver, "launch", watched)
+    monkeypatch.setattr(driver, "PreparedLaunch", watched)
     w = gg.const(np.ones((512, 1024), np.float32))
     assert set(compile_on("cuda", gg.mul_mat(w, gg.input("x", 1024)))(x=np.ones(1024))) == {1024}
     assert windows == [(w.buffer(device).memory.ptr, 2 << 20)]
