@@ -12,7 +12,7 @@ from ggpy.graph.tensor import Tensor
 from ggpy.runtime import discovery
 from ggpy_numpy.backend import interpreter
 from ggpy_tools.conformance import Tester, cases_of, subjects
-from ggpy_tools.conformance.catalogue import base_cases_of, dims_cases_of, subjects
+from ggpy_tools.conformance.catalogue import base_cases_of, dims_cases_of
 from ggpy_tools.conformance.sampling import sampled
 from ggpy_tools.conformance.support import Claims
 from tests.devices import BACKENDS
