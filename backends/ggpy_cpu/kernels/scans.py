@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ggpy.graph.ops.recurrence import EMPTY_MAXIMUM
-from ggpy.rounding import ceil_div
 from ggpy_cpu.kernels.ragged import Item
 from ggpy_cpu.kernels.row_program import columns_between
 from ggpy_cpu.kernels.vector import functions, shuffles
@@ -23,18 +22,18 @@ def cumsum(code: Code) -> None:
             code.buffer("out", "f32").at(at).store(total.value.to("float"))
 
 
+def _columns(code: Code, width: Index, start: Value, count: int) -> Iterator[tuple[Value, int]]:
+    """If the width is not fixed, the columns past the last whole vector come one by one."""
+    if not isinstance(width, Value):
+        yield from columns_between(code, width, start, start + count)()
+        return
+    stop = (start + count).at_most(width)
+    whole = stop - stop % code.lanes
+    yield from ((column, code.lanes) for column in code.loop(start, whole, code.lanes))
+    yield from ((column, 1) for column in code.loop(whole, stop))
+
+
 def solve_tri(code: Code, fixed_width: int | None) -> None:
-    """Without a fixed width, the columns past the last whole vector are solved one by one."""
-
-    def columns(start: Value) -> Iterator[tuple[Value, int]]:
-        if fixed_width:
-            yield from columns_between(code, fixed_width, start, start + SOLVED_TOGETHER)()
-        else:
-            stop = (start + SOLVED_TOGETHER).at_most(width)
-            whole = stop - stop % code.lanes
-            yield from ((column, code.lanes) for column in code.loop(start, whole, code.lanes))
-            yield from ((column, 1) for column in code.loop(whole, stop))
-
     items, width = code.items(), fixed_width or code.field("width")
     for item in code.loop(*items):
         matrix, part = divmod(item, (width + SOLVED_TOGETHER - 1) // SOLVED_TOGETHER)
@@ -42,7 +41,7 @@ def solve_tri(code: Code, fixed_width: int | None) -> None:
         b, x = (code.buffer(name, "f32").at(matrix * size * width) for name in "bx")
         for row in code.loop(0, size):
             a = code.buffer("a", "f32").at((matrix * size + row) * size)
-            for column, lanes in columns(start):
+            for column, lanes in _columns(code, width, start, SOLVED_TOGETHER):
                 rest = Variable(b.at(row * width + column).load(lanes))
                 for known in code.loop(0, row):
                     solved = x.at(known * width + column).load(lanes)
@@ -104,16 +103,16 @@ def ssm_scan(code: Code, width: int, rates: int, indices: list[str]) -> None:
                 out.at(row).store(shuffles.reduced(total.value))
 
 
-def wkv4(code: Code, width: int, indices: list[str]) -> None:
+def wkv4(code: Code, fixed_width: int | None, indices: list[str]) -> None:
     """An item is some channels of one sequence, through all its tokens."""
-    parts = ceil_div(width, WKV4_CHANNELS)
-    for number in code.loop(*code.items()):
+    items, width = code.items(), fixed_width or code.field("width")
+    parts = (width + WKV4_CHANNELS - 1) // WKV4_CHANNELS
+    for number in code.loop(*items):
         (_, part, start, tokens), slot, length = _item(code, number, parts, indices)
         state = code.buffer("state", "f32").at(slot * 3 * width)
-        columns = columns_between(code, width, part * WKV4_CHANNELS, (part + 1) * WKV4_CHANNELS)
         for token in code.loop(0, tokens):
             row, live = (start + token) * width, token < length
-            for column, lanes in columns():
+            for column, lanes in _columns(code, width, part * WKV4_CHANNELS, WKV4_CHANNELS):
                 out = code.buffer("out", "f32").at(row + column)
                 out.store(code.zeros(lanes))
                 with code.when(live):

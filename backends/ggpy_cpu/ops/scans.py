@@ -50,9 +50,10 @@ def launch_ssm_scan(span: Span, target: Target) -> Launch:
 
 
 def launch_wkv4(span: Span, target: Target) -> Launch:
-    width, (fields, indices) = operator.index(span.node.shape[2]), _with_a_state(span)
+    width, (fields, indices) = span.node.shape[2], _with_a_state(span)
     items, work = sequences_of(span.node) * ceil_div(width, WKV4_CHANNELS), 64 * span.node.size
-    return Launch([[Call(native(target, wkv4, width, indices), fields, items, work)]])
+    kernel = native(target, wkv4, width if is_fixed(width) else None, indices)
+    return Launch([[Call(kernel, {**fields, "width": width}, items, work)]])
 
 
 def launch_sort(span: Span, target: Target) -> Launch:

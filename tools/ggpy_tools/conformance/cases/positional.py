@@ -12,7 +12,7 @@ import ggpy as gg
 from ggpy.graph.op import OPS
 from ggpy_tools.conformance import values
 from ggpy_tools.conformance.case import Case, call, graph
-from ggpy_tools.conformance.cases.recurrence import RAGGED, ragged
+from ggpy_tools.conformance.cases.recurrence import RAGGED, RAGGED_AXES, ragged
 from ggpy_tools.conformance.operands import Data, indices, weights
 from ggpy_tools.conformance.sizes.axis import HIDDEN, VOCABULARIES, Axis
 from ggpy_tools.conformance.sizes.family import Family, family
@@ -183,6 +183,8 @@ def families() -> Iterator[Family]:
             taps=Axis(4, 4, most=33),
             pool=Axis(3, SPARSE * (turn > 1)),
         )
+    for new_state in (False, True):
+        yield family(partial(_ragged_convolved, new_state), new_state, **RAGGED_AXES)
 
 
 def _ramp(dtype: str, width: int) -> Case:
@@ -222,6 +224,15 @@ def _pooled(
 ) -> Case:
     x = Data((batch, channels, rows + 1, (width - 1) * stride + taps - taps // 2 * 2 or 1))
     return call(gg.pool_2d, x=x, mode=mode, k0=taps, k1=2, s0=stride, s1=1, p0=taps // 2)
+
+
+def _ragged_convolved(new_state: bool, sequences: int, tokens: int) -> Case:
+    given = {"sx": Data((1, 37, tokens), view="transposed"), "c": weights((37, 4))}
+    given["state"] = Data((sequences, 37, 3), role="state")
+    given["offsets"] = indices((sequences + 1,), values.uneven_offsets(tokens))
+    if new_state:
+        return graph(OPS["SSM_CONV_STATE"], _new_state, **given)
+    return call(gg.ssm_conv, **given)
 
 
 def _convolved(kept: str, sequences: int, tokens: int, width: int, taps: int, pool: int) -> Case:

@@ -43,6 +43,7 @@ RAGGED = [
 ]
 """The lengths of ragged batches: on both sides of each tile and chunk, a prompt beside single
 tokens, and more long sequences than a kernel takes at once."""
+RAGGED_AXES = {"sequences": Axis(5, SPARSE, most=1025), "tokens": Axis(35, SPARSE, most=4097)}
 
 
 def ragged(
@@ -244,10 +245,9 @@ def families() -> Iterator[Family]:
             )
     shared = {"sequences": Axis(2, 0), "tokens": Axis((5, 1, 35), 0), "size": Axis(8, 0)}
     shared |= {"groups": Axis(2, SPARSE, lean=1), "group": Axis(3, SPARSE, lean=2)}
-    yield family(_shared_keys, **shared)
     for turn, op in enumerate(VECTORS):
-        sizes = {"sequences": Axis(5, SPARSE, most=1025), "tokens": Axis(35, SPARSE, most=4097)}
-        yield family(partial(_sized_ragged, op), turn, **sizes)
+        yield family(partial(_sized_ragged, op), turn, **RAGGED_AXES)
+    yield family(_shared_keys, **shared)
     yield family(_wide_scan, **shared, state=Axis(16, 4))
     for pooled in (False, True):
         yield family(
@@ -258,6 +258,7 @@ def families() -> Iterator[Family]:
             width=Axis(20, 8, models=HIDDEN),
             pool=Axis(3, SPARSE * pooled),
         )
+    yield family(_ragged_average, **RAGGED_AXES)
 
 
 def _in_a_pool(sequences: int, tokens: int, slots: int) -> dict[str, Data]:
@@ -304,6 +305,12 @@ def _wide_scan(sequences: int, tokens: int, size: int, groups: int, group: int, 
     given = {"A": weights((heads, state), values=values.logarithms(SLOW)), "B": shared, "C": shared}
     given["state"] = Data((sequences, heads, size, state), role="state")
     return recurrence(gg.ssm_scan, (sequences, tokens, heads, size), **given)
+
+
+def _ragged_average(sequences: int, tokens: int) -> Case:
+    offsets = indices((sequences + 1,), values.uneven_offsets(tokens))
+    state = Data((sequences, 3, 20), values=values.POSITIVE, role="state")
+    return _average((1, tokens, 20), offsets=offsets, state=state)
 
 
 def _sized_average(pooled: bool, sequences: int, tokens: int, width: int, pool: int) -> Case:
