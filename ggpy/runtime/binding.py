@@ -121,7 +121,7 @@ class Bound:
         states = [(x.contents, b) for x, b in self._places.items() if isinstance(x, State)]
         for region in (*self.addresses.arenas.values(), *(x.region(b) for x, b in states)):
             region.users.add(self)
-        self._recorded()
+        self.recordings()
         if not schedule.is_from_disk:
             self._compile_ahead()
 
@@ -175,13 +175,17 @@ class Bound:
         kept = self._replays
         replays = kept.pop(sizes, None)
         if replays is None:
-            replays = Replays(*([x(sizes) for x in part] for part in self._recorded()))
+            replays = Replays(*([x(sizes) for x in part] for part in self.recordings()))
             if len(kept) >= KEPT_SIZES:
                 del kept[next(iter(kept))]
         kept[sizes] = replays
         return replays
 
-    def _recorded(self) -> list[list[Recording]]:
+    @property
+    def is_recorded(self) -> bool:
+        return self._recordings is not None
+
+    def recordings(self) -> list[list[Recording]]:
         if self._recordings is None:
             self.forget_recordings()  # an attempt that failed may have left claims
             first = self._memory.unchecked_spans

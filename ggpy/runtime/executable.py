@@ -33,6 +33,14 @@ class Executable:
     def call(self, sizes: Sizes) -> Call:
         return Call(self.schedule, self.bound, self.inputs, self._masks, sizes)
 
+    def prepare(self) -> None:
+        if not self.bound.is_recorded:
+            self._lock()
+            try:
+                self.bound.recordings()
+            finally:
+                self._unlock()
+
     def run(self, call: Call, inputs: Mapping[str, Any], device: bool) -> list[Any]:
         values = call.inputs.accept(inputs)
         with Uninterrupted():

@@ -97,6 +97,13 @@ class Plan:
         vars(plan).update(vars(self), _shown=sizes)
         return plan
 
+    def prepare(self) -> None:
+        """Allocate now what the next call would, as a plan does again after its memory has moved.
+
+        A plan with fixed shapes is built for the sizes of `at`.
+        """
+        (self._general or self._described().executable).prepare()
+
     @property
     def steps(self) -> Sequence[ScheduledSpan]:
         if self._general and not self._shown:
