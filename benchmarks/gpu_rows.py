@@ -53,7 +53,7 @@ class Row(NamedTuple):
     def gigabytes(self) -> float:
         """About what its process takes of the GPU: the weights, the caches and room to work."""
         case = TESTS[self.test]
-        caches = 0.12 * case.sequences + 2.5e-4 * case.n_depth
+        caches = 0.12 * case.sequences + 1.5e-4 * case.n_depth
         return 1.5 + caches + sum(x.nbytes for x in self.tensors.values()) / 1e9
 
 
@@ -163,7 +163,7 @@ def timed(model: llm.Model, row: Row, repetitions: int, profile: bool) -> dict[s
         "samples_ts": samples,
         "launched_steps": len(plan.steps),
         "backends": sorted({each.backend for each in plan.steps}),
-        "pool_bytes": sum(x.nbytes for x in states),
+        "pool_bytes": sum(x.held_bytes for x in states),
         "state_bytes": model.sequence().state.nbytes,
     }
     return result | ({"steps": comparison.span_times(plan, 5)} if profile else {})

@@ -45,13 +45,14 @@ def churn(model: llm.Model, live: list[llm.Sequence], dice: random.Random, path:
 
 
 def warm_up(model: llm.Model) -> None:
-    """Grow the pools and build every size of step, which is growth that ends."""
+    """Grow the pools and build every kind of step, which is growth that ends."""
     live = [model.sequence(history=8) for _ in range(LIVE)]
-    for _ in range(20):
-        model.step(dict.fromkeys(live, 0))
-    for power in range(7):
-        model.step(dict.fromkeys(live[: 2**power], 0))
-        live[power].feed([0] * 2**power, logits=False)
+    for _ in range(LONGEST // 40):
+        model.step(dict.fromkeys(live, range(40)))
+    for count in range(LIVE):
+        model.step(dict.fromkeys(live[: count + 1], 0))
+    live[0].feed([0], logits=False)
+    live[0].fork().rollback(1)
 
 
 def main() -> None:

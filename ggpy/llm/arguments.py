@@ -45,9 +45,13 @@ def check_tokens(tokens: Iterable[int], vocabulary: int) -> list[int]:
         raise gg.Error(
             f"tokens: expected a flat list of integers, got {reprlib.repr(tokens)}{hint}"
         ) from None
-    if len(ids) > MOST_TOKENS:
-        raise gg.Error(f"tokens: one call takes at most {MOST_TOKENS:,}; feed them in parts")
+    check_count(len(ids))
     for token in ids:
         if not 0 <= token < vocabulary:
             raise gg.Error(f"tokens: {token} is outside the vocabulary, 0 to {vocabulary - 1}")
     return ids
+
+
+def check_count(tokens: int) -> None:
+    if tokens > MOST_TOKENS:
+        raise gg.Error(f"tokens: one call takes at most {MOST_TOKENS:,}; feed them in parts")

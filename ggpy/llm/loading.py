@@ -6,10 +6,12 @@ from typing import Any
 
 import ggpy as gg
 from ggpy.llm.arguments import check_integer, check_options
+from ggpy.llm.cache.pools import KV_DTYPES
 from ggpy.llm.checkpoint.identity import mapped_files
 from ggpy.llm.engine.placement import check_pins
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.network import set_kv_dtype
 from ggpy.llm.model import Model
 from ggpy.llm.reading import open_checkpoint
 
@@ -20,6 +22,7 @@ def load(
     *,
     context: int | None = None,
     sequences: int = 1,
+    kv_dtype: str | None = None,
     stages: int | None = None,
     cluster: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -28,15 +31,20 @@ def load(
     """Load a model from a file, a folder or a Hugging Face name.
 
     `context` caps a sequence's length. Where memory is short, room is kept for `sequences` of that
-    length. `tokenizer` names a tokenizer's file, its folder or its Hugging Face model, to use in
-    place of the model's own. With `stages`, the layers are split among that many workers of a
-    Ray `cluster`, named as "host:port", or else started here. The rest goes to `gg.compile`.
+    length. `kv_dtype` is the caches' type: "f16", "f32" or "q8_0". `tokenizer` names a
+    tokenizer's file, its folder or its Hugging Face model, to use in place of the model's own.
+    With `stages`, the layers are split among that many workers of a Ray `cluster`, named as
+    "host:port", or else started here. The rest goes to `gg.compile`.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise gg.FileError(f"load: expected a path or a Hugging Face name, got {source!r}")
     if context is not None:
         context = check_integer("context", context, least=1)
     sequences = check_integer("sequences", sequences, least=1)
+    if kv_dtype is not None and (not isinstance(kv_dtype, str) or kv_dtype not in KV_DTYPES):
+        raise gg.Error(
+            f"kv_dtype: expected None or one of {', '.join(KV_DTYPES)}; got {kv_dtype!r}"
+        )
     check_options("load", options, load, gg.compile)
     # Every plan reads these again.
     options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
@@ -53,6 +61,7 @@ def load(
     loader = Loader(checkpoint, exact=options.get("precision") == "exact")
     network = build(loader)
     loader.finish()
+    set_kv_dtype(network, loader.pools, kv_dtype)
     check_pins(options.get("pin") or (), network, loader.pools)
     if stages is None:
         runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
@@ -65,7 +74,7 @@ def load(
         path = os.path.expanduser(source)
         path = os.path.abspath(path) if os.path.exists(path) else path
         identity = (checkpoint.architecture, build, fingerprint(checkpoint))
-        spec = LoadSpec(path, *identity, context, sequences, options)
+        spec = LoadSpec(path, *identity, context, sequences, options, kv_dtype)
         address = LOCAL if cluster is None else cluster
         runner = StagedRunner(network, loader.pools, spec, stages, address)
     return Model(checkpoint, runner, tokenizer)

@@ -16,14 +16,14 @@ from ggpy.llm.cache.overflow import CacheOverflowError
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.identity import Identity, identify
 from ggpy.llm.engine import saving
-from ggpy.llm.engine.batching import decode_batch
+from ggpy.llm.engine.batching import step_batch
 from ggpy.llm.engine.multi_step import MultiStepDecoder
 from ggpy.llm.engine.reply import Reply, ReplySettings
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sampling import Sampler, check_best
 from ggpy.llm.engine.sequence import Sequence
+from ggpy.llm.engine.sequence_data import SequenceData
 from ggpy.llm.tokenizer.chat.messages import check_variables
-from ggpy.rounding import power_above
 
 _log = logging.getLogger("ggpy.generate")
 
@@ -50,7 +50,7 @@ class Model(ReplySettings):
     def sequence(self, history: int = 0) -> Sequence:
         """An empty sequence, of which `rollback` can take back the last `history` tokens."""
         history = check_integer("history", history, least=0)
-        return Sequence(self._runner, lambda: self._identity, history)
+        return Sequence(SequenceData.empty(self._runner, history), lambda: self._identity)
 
     def restore(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote, with this model on any backend."""
@@ -64,19 +64,16 @@ class Model(ReplySettings):
         with self.sequence() as sequence:
             return sequence.feed(tokens, logits="all")
 
-    def step(self, tokens: Mapping[Sequence, int]) -> dict[Sequence, np.ndarray]:
-        """Feed each sequence one token, all in one batch, and return the logits of each."""
-        return decode_batch(self._runner, tokens)
+    def step(self, tokens: Mapping[Sequence, int | Iterable[int]]) -> dict[Sequence, np.ndarray]:
+        """Feed each sequence a token or a list of them, in one batch. Returns its last logits."""
+        return step_batch(self._runner, tokens)
 
     def plan(self, tokens: int = 1, sequences: int = 1) -> gg.Plan:
-        """The plan behind such a step; for a feed of several steps, behind its last."""
+        """The plan of a step that feeds `tokens` to each sequence; of several, the last."""
         tokens = check_integer("tokens", tokens, least=1, most=MOST_TOKENS)
         sequences = check_integer("sequences", sequences, least=1)
         with self._runner.lock:
-            size = self._runner.chunk_sizes(0, tokens)[-1]
-            return self._runner.step(
-                power_above(min(sequences, self._runner.most_sequences)), power_above(size), "last"
-            ).plan
+            return self._runner.plan(tokens, sequences)
 
     def generate(
         self,

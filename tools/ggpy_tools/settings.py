@@ -17,5 +17,11 @@ class Precision(enum.StrEnum):
     EXACT = "exact"
 
 
+class CacheType(enum.StrEnum):
+    F16 = "f16"
+    F32 = "f32"
+    Q8_0 = "q8_0"
+
+
 def backends(flag: str | None) -> list[str] | str | None:
     return flag.split(",") if flag and "," in flag else flag

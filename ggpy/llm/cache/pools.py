@@ -1,106 +1,62 @@
-"""Pools of KV caches and recurrent states. Each sequence has a slot, and all plans share them."""
+"""Pools of KV caches and recurrent states, and the states that hold them for all plans."""
 
-import itertools
 import math
-import weakref
 from dataclasses import dataclass
 
 import numpy as np
 
 import ggpy as gg
-from ggpy.rounding import power_above
-from ggpy.runtime.budget import Budget
+from ggpy.rounding import ceil_div
 
-MOST_SEQUENCES = 512
-"""In one step."""
-
-
-def slots_for(sequences: int) -> int:
-    """Slots for this many sequences and for padding, so that no step has to grow the pools."""
-    most = power_above(sequences)
-    return most + max(min(most, MOST_SEQUENCES) // 2 - 1, 0)
+PAGE_SIZE = 16
+"""The tokens in a page of a KV cache."""
+KV_DTYPES = ("f16", "f32", "q8_0")
+_MOST_VALUES = 2**31 - 2**21  # in one state, as kernels index it with 32 bits
 
 
-@dataclass(frozen=True, eq=False)
+def pages_for(tokens: int) -> int:
+    return ceil_div(tokens, PAGE_SIZE)
+
+
+@dataclass(eq=False)
 class Pool:
-    """Includes slots for padding any batch, so that no step has to grow the pools."""
+    """A layer's KV cache, with a `shape` for each token, or its recurrent state for a sequence."""
 
     name: str
     shape: tuple[int, ...]
-    dtype: type[np.floating]
     per_token: bool
+    dtype: str = "f32"
+    block: int = 0  # the values that share a scale, in Q8_0
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def zeros(self, slots: int, length: int) -> np.ndarray:
-        """A broadcast view, so that it takes no host memory."""
-        leading = (slots, length) if self.per_token else (slots,)
-        return np.broadcast_to(self.dtype(0), leading + self.shape)
+    def blank(self, rows: int) -> list[np.ndarray]:
+        """Zeros for each of its states, as views that take no memory. A row is a page or a slot."""
+        leading = (rows, PAGE_SIZE) if self.per_token else (rows,)
+        parts: list[tuple[type, tuple[int, ...]]]
+        if self.dtype == "q8_0":
+            parts = [(np.int32, (self.size // 4,)), (np.float16, (self.size // self.block,))]
+        else:
+            parts = [(np.float16 if self.dtype == "f16" else np.float32, self.shape)]
+        return [np.broadcast_to(kind(0), leading + shape) for kind, shape in parts]
 
 
 DeviceMap = dict[Pool, gg.Backend]
+States = dict[Pool, list[gg.State]]
+"""A pool has one state, or in Q8_0 its quants and its scales."""
 
 
-class Pools:
-    def __init__(self, pools: list[Pool], length: int, slots: int = 1) -> None:
-        self.slots = slots
-        self.length = length
-        self.states = {pool: gg.state(pool.zeros(slots, length), name=pool.name) for pool in pools}
-        self.recurrent = [pool for pool in pools if not pool.per_token]
-        self.caches = [pool for pool in pools if pool.per_token]
-        self.recurrent_size = sum(pool.size for pool in self.recurrent)
-        self.written = [0] * slots  # for each slot, the row from which its caches are all zero
-        # The garbage collector may free a slot at any moment, through `SlotHandle`.
-        self.taken: set[int] = set()
-
-    def free_slots(self, count: int) -> list[int]:
-        """The lowest free slots; they may lie past `slots`, until `grow`."""
-        free = (slot for slot in itertools.count() if slot not in self.taken)
-        return list(itertools.islice(free, count))
-
-    def grow(self, slots: int, length: int, budget: Budget) -> None:
-        """Move to larger states. If memory runs out on the way, the old ones stay in use."""
-        states = dict(self.states)
-        for pool, old in self.states.items():
-            zeros = pool.zeros(slots, length)
-            if zeros.shape == old.shape:
-                continue
-            states[pool] = new = gg.state(zeros, name=pool.name)
-            if old.holder is not None:
-                budget.charge(old.holder, {new: new.nbytes})
-                new.buffer(old.holder)  # so that a lack of memory shows now
-                new.move_to(old.holder)
-            for slot in list(self.taken):
-                where = (slot, slice(self.written[slot])) if pool.per_token else slot
-                new.write(old.read(where), where)
-        self.written += [0] * (slots - self.slots)
-        self.states, self.slots, self.length = states, slots, length
-
-    def read_recurrent(self, slot: int) -> np.ndarray:
-        parts = [self.states[pool].read(slot).ravel() for pool in self.recurrent]
-        return np.concatenate(parts) if parts else np.zeros(0, np.float32)
-
-    def write_recurrent(self, slot: int, flat: np.ndarray) -> None:
-        if flat.shape != (self.recurrent_size,):
-            raise gg.ShapeError(f"state: expected shape ({self.recurrent_size},), got {flat.shape}")
-        for pool in self.recurrent:
-            self.states[pool].write(flat[: pool.size].reshape(pool.shape), slot)
-            flat = flat[pool.size :]
-
-    def read_caches(self, slot: int, length: int) -> list[np.ndarray]:
-        return [self.states[pool].read((slot, slice(length))) for pool in self.caches]
-
-    def write_caches(self, slot: int, caches: list[np.ndarray]) -> None:
-        for pool, rows in zip(self.caches, caches, strict=True):
-            self.written[slot] = max(self.written[slot], len(rows))
-            self.states[pool].write(rows.astype(pool.dtype, copy=False), (slot, slice(len(rows))))
+def most_rows(pools: list[Pool]) -> int:
+    """The pages or slots that these pools can ever have."""
+    largest = max((pool.size * (PAGE_SIZE if pool.per_token else 1) for pool in pools), default=1)
+    return max((_MOST_VALUES - 1) // max(largest, 1), 1)
 
 
-class SlotHandle:
-    """Frees a slot when it is garbage collected. That takes no lock."""
-
-    def __init__(self, pools: Pools, slot: int) -> None:
-        self.slot = slot
-        weakref.finalize(self, pools.taken.discard, slot)
+def new_states(pools: list[Pool], rows: int, dim: int | None = None) -> States:
+    """With a `dim`, they can grow up to its bound."""
+    return {
+        pool: [gg.state(zeros, name=pool.name, rows=dim) for zeros in pool.blank(rows)]
+        for pool in pools
+    }

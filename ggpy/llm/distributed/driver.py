@@ -1,25 +1,25 @@
-"""The driver's side of pipeline parallelism. It assigns slots, and the workers hold their contents.
+"""The driver's side of pipeline parallelism. It assigns slots and pages, which the workers hold.
 
 Calls are queued under the runner's lock and awaited outside it, so the stages overlap.
 """
 
 import collections
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.cache.pools import Pool, Pools
+from ggpy.llm.cache.pools import Pool
 from ggpy.llm.distributed import cluster
 from ggpy.llm.distributed.partition import layer_contents, partition
-from ggpy.llm.distributed.stage import Key, LoadSpec, SpanSummary
+from ggpy.llm.distributed.stage import LoadSpec, SpanSummary
 from ggpy.llm.distributed.workers import Workers
+from ggpy.llm.engine.inputs import StepInputs
 from ggpy.llm.engine.runner import Runner
-from ggpy.llm.engine.step import Logits
+from ggpy.llm.engine.step import StepKind
+from ggpy.llm.layers.batch import BatchShape
 from ggpy.llm.layers.network import Network
 
 _STEPS_IN_FLIGHT = 4  # for each stage; more would only pile activations up before a slow one
@@ -36,44 +36,30 @@ class StagedRunner(Runner):
         workers = self._workers = Workers(address, stages, spec.options["backend"])
         loads = {at: (spec, run, workers.cpus[at]) for at, run in enumerate(layer_ranges)}
         try:
-            self.largest_step = min(workers.ask("load", loads))
+            largest, gpus = zip(*workers.ask("load", loads))
         except BaseException:
             workers.close()
             raise
+        self.largest_step, self.uses_a_gpu = min(largest), any(gpus)
         owners = {
             pool: at
             for at, run in enumerate(layer_ranges)
             for x in run
             for pool in contents[x].pools
         }
-        for each in (self.pools, self.checkpoint_pool):
-            for pool in each.states:
-                state = _RemoteState(
-                    workers, owners[pool], each is self.checkpoint_pool, pools.index(pool)
-                )
-                each.states[pool] = state  # type: ignore[assignment]
-        self.slot_ops = _RemoteSlotOps(workers)  # type: ignore[assignment]
+        self._use(*(_RemoteStorage(workers, pools, owners, x) for x in (False, True)))
         self._pipeline = _Pipeline(workers, layer_ranges)
 
     @property
     def on_one_accelerator(self) -> bool:
         return False
 
-    def grow(self, pools: Pools, slots: int, length: int) -> None:
-        self._steps.clear()
-        self._workers.ask_all(
-            "grow", pools is self.checkpoint_pool, slots, length, set(pools.taken)
-        )
-        pools.written += [0] * (slots - pools.slots)
-        pools.slots, pools.length = slots, length
-
     def wait(self, result: Any) -> np.ndarray | None:
         outputs = self._workers.wait(result)
         return np.array(outputs[0]) if outputs else None  # Ray's arrays are read-only
 
-    def _new_step(self, shape: tuple[int, int], logits: Logits) -> Any:
-        self._workers.ask_all("prepare", (*shape, logits))
-        return _RemoteStep(self._pipeline, shape, logits)
+    def _new_step(self, kind: StepKind) -> Any:
+        return _RemoteStep(self._pipeline, kind, any(self._workers.ask_all("build", kind)))
 
 
 class _Lock:
@@ -98,12 +84,12 @@ class _Pipeline:
         self._count = 0
         self._in_flight: collections.deque[Any] = collections.deque()
 
-    def send(self, key: Key, inputs: tuple[list[int], list[int], list[int]]) -> Any:
+    def send(self, kind: StepKind, inputs: StepInputs) -> Any:
         if len(self._in_flight) == _STEPS_IN_FLIGHT * len(self.workers):
             self.workers.wait(self._in_flight.popleft())
         activations: Any = ()
         for stage in range(len(self.workers)):
-            activations = self.workers.send(stage, "run", self._count, key, inputs, activations)
+            activations = self.workers.send(stage, "run", self._count, kind, inputs, activations)
         self._count += 1
         self._in_flight.append(activations)
         return activations
@@ -127,48 +113,57 @@ class StagedPlan:
 
 class _RemoteStep(NamedTuple):
     pipeline: _Pipeline
-    shape: tuple[int, int]
-    logits: Logits
+    kind: StepKind
+    has_fixed_shapes: bool
     files: tuple[()] = ()  # each worker checks its own
 
-    @property
-    def plan(self) -> StagedPlan:
+    def prepare(self, sizes: BatchShape) -> None:
+        self.pipeline.workers.ask_all("prepare", self.kind, sizes)
+
+    def record(self) -> None:
+        """Each stage does that when it runs, as waiting here would drain the pipeline."""
+
+    def plan(self, sizes: BatchShape) -> StagedPlan:
         workers, steps, texts = self.pipeline.workers, [], []
-        described = workers.ask_all("describe", (*self.shape, self.logits))
+        described = workers.ask_all("describe", self.kind, sizes)
         for at, (run, (text, own)) in enumerate(zip(self.pipeline.layer_ranges, described)):
             layers = f"layers {run[0]} to {run[-1]}"
             texts.append(f"stage {at + 1}, on {workers.hosts[at]}: {layers}\n{text}")
             steps += own
         return StagedPlan(steps, "\n\n".join(texts))
 
-    def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> Any:
-        return self.pipeline.send((*self.shape, self.logits), (slots, starts, tokens))
+    def run(self, inputs: StepInputs) -> Any:
+        return self.pipeline.send(self.kind, inputs)
 
 
-class _RemoteState(NamedTuple):
-    """A proxy for a pool's state in its worker."""
+class _RemoteStorage:
+    """The slots or the pages of all stages. Each grows in its own way, and the least counts."""
 
-    workers: Workers
-    stage: int
-    is_checkpoint: bool
-    pool: int
+    def __init__(
+        self, workers: Workers, pools: list[Pool], owners: dict[Pool, int], per_token: bool
+    ) -> None:
+        self.pools = [pool for pool in pools if pool.per_token == per_token]
+        self.rows = 0
+        self._workers, self._per_token = workers, per_token
+        self._places = {pool: (owners[pool], pools.index(pool)) for pool in self.pools}
+        self._can_copy = False
 
-    def read(self, index: Any) -> np.ndarray:
-        return np.array(
-            self.workers.ask("read", {self.stage: (self.is_checkpoint, self.pool, index)})[0]
-        )
+    def grow(self, needed: int) -> None:
+        self.rows = min(self._workers.ask_all("grow", self._per_token, needed))
 
-    def write(self, values: np.ndarray, index: Any) -> None:
-        self.workers.ask("write", {self.stage: (self.is_checkpoint, self.pool, values, index)})
+    def prepare_copy(self) -> None:
+        if self.pools and not self._can_copy:  # only once, as waiting drains the pipeline
+            self._workers.ask_all("prepare_copy", self._per_token)
+            self._can_copy = True
 
+    def copy(self, source: int | None, target: int) -> None:
+        self.prepare_copy()
+        self._workers.send_all("copy", self._per_token, source, target)
 
-class _RemoteSlotOps(NamedTuple):
-    """Forwards each call to the `SlotOps` of every stage."""
+    def read(self, pool: Pool, rows: list[int]) -> list[np.ndarray]:
+        stage, index = self._places[pool]
+        return [np.array(x) for x in self._workers.ask("read", {stage: (index, rows)})[0]]
 
-    workers: Workers
-
-    def __getattr__(self, method: str) -> Callable[..., None]:
-        # Each stage prepares when its pools grow. Waiting for plans here would drain the pipeline.
-        if method.startswith("prepare"):
-            return lambda *arguments: None
-        return partial(self.workers.send_all, "slot_op", method)
+    def write(self, pool: Pool, rows: list[int], parts: list[np.ndarray]) -> None:
+        stage, index = self._places[pool]
+        self._workers.ask("write", {stage: (index, rows, parts)})

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.cache.pools import Pool, Pools
+from ggpy.llm.cache.pools import Pool
 from ggpy.llm.engine.step import ACTIVATIONS
-from ggpy.llm.layers.batch import Batch
+from ggpy.llm.layers.batch import Batch, BatchShape
 from ggpy.llm.layers.network import Network
 from ggpy.runtime.device_map import computed, stored_inputs
 
@@ -23,8 +23,7 @@ class LayerContents(NamedTuple):
 
 def layer_contents(network: Network, pools: list[Pool]) -> list[LayerContents]:
     """Traces one decode step to find which weights and pools each layer reads."""
-    blank = Pools(pools, 1)
-    batch, found = Batch(blank, 1, 1), list[LayerContents]()
+    batch, found = Batch.blank(pools, BatchShape()), list[LayerContents]()
     x, seen, left = network.embed(batch.tokens), set[Tensor](), list(pools)
     for at, layer in enumerate(network.layers, 1):
         x, is_last = layer(x, batch), at == len(network.layers)
@@ -32,7 +31,7 @@ def layer_contents(network: Network, pools: list[Pool]) -> list[LayerContents]:
         nodes = computed([*roots, *batch.updates.values()], stop=seen)
         seen.update(nodes)
         stored = {tensor for node in nodes for tensor in stored_inputs(node)}
-        own = [pool for pool in left if is_last or blank.states[pool] in stored]
+        own = [pool for pool in left if is_last or batch.states[pool][0] in stored]
         left = [pool for pool in left if pool not in own]
         found.append(LayerContents({x for x in stored if not isinstance(x, gg.State)}, own))
     return found
@@ -77,9 +76,7 @@ class StageNetwork(Network):
         if not self.own.start:
             return self.embed(batch.tokens), set()
         # The earlier layers are traced only for the shapes of their results.
-        sequences, tokens = batch.tokens.shape
-        blank = Pools(self.pools, tokens, sequences)
-        before = Batch(blank, sequences, tokens)
+        before = Batch.blank(self.pools, batch.shape)
         x = self.embed(before.tokens)
         for layer in self.layers[: self.own.start]:
             x = layer(x, before)
@@ -88,5 +85,5 @@ class StageNetwork(Network):
             gg.input(f"{ACTIVATIONS}{at}", v.shape, v.dtype) for at, v in enumerate(values)
         )
         batch.carried.update(zip(before.carried, carried))
-        theirs = {before.tokens, *blank.states.values()}
+        theirs = {before.tokens, *itertools.chain(*before.states.values())}
         return x, {node for node in computed(values) if any(x.base in theirs for x in node.inputs)}

@@ -8,21 +8,21 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.llm import reading
-from ggpy.llm.cache.pools import Pools
+from ggpy.llm.cache.storage import Storage
 from ggpy.llm.checkpoint import identity
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.distributed import heartbeat
 from ggpy.llm.distributed.partition import StageNetwork, layer_contents
+from ggpy.llm.engine.inputs import StepInputs
 from ggpy.llm.engine.runner import Runner
-from ggpy.llm.engine.step import Logits, Step
+from ggpy.llm.engine.step import Step, StepKind
+from ggpy.llm.layers.batch import BatchShape
 from ggpy.llm.layers.loader import Loader
-from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.network import Network, set_kv_dtype
 from ggpy.runtime import discovery
 
 # Smaller than one device would take, so that a prompt or a batch is in several stages at once.
 _LARGEST_HOST_STEP, _LARGEST_GPU_STEP = 64, 256
-
-Key = tuple[int, int, Logits]
 
 
 class LoadSpec(NamedTuple):
@@ -35,6 +35,7 @@ class LoadSpec(NamedTuple):
     context: int | None
     sequences: int
     options: dict[str, Any]
+    kv_dtype: str | None = None
 
 
 class SpanSummary(NamedTuple):
@@ -75,8 +76,8 @@ class Stage:
     def ping(self) -> int:
         return self._runs
 
-    def load(self, spec: LoadSpec, layers: range, cpus: int) -> int:
-        """Returns the most tokens that a step should take."""
+    def load(self, spec: LoadSpec, layers: range, cpus: int) -> tuple[int, bool]:
+        """Returns the most tokens that a step should take, and whether it uses a GPU."""
         options = dict(spec.options)
         if not options.get("threads") and cpus < (os.cpu_count() or 1):
             options["threads"] = cpus  # it shares its node
@@ -86,6 +87,7 @@ class Stage:
             raise gg.FileError(f"{spec.source}: a worker has another model there")
         loader = Loader(checkpoint, exact=options.get("precision") == "exact")
         network = spec.build(loader)
+        set_kv_dtype(network, loader.pools, spec.kv_dtype)
         contents = layer_contents(network, loader.pools)[layers.start : layers.stop]
         self._all_pools = loader.pools
         self._network = StageNetwork(**vars(network), own=layers, pools=loader.pools)
@@ -95,52 +97,55 @@ class Stage:
             self._network, pools, weights, spec.context, spec.sequences, options
         )
         runner.files = identity.mapped_files(checkpoint)
-        runner.slot_ops.prepare()
         on_a_host = discovery.listed(options["backend"])[0].host
-        return min(runner.largest_step, _LARGEST_HOST_STEP if on_a_host else _LARGEST_GPU_STEP)
+        largest = _LARGEST_HOST_STEP if on_a_host else _LARGEST_GPU_STEP
+        return min(runner.largest_step, largest), runner.uses_a_gpu
 
-    def prepare(self, key: Key) -> None:
-        self._step(key)
+    def build(self, kind: StepKind) -> bool:
+        """Returns whether each size of this kind needs a `prepare`."""
+        return self._step(kind).has_fixed_shapes
 
-    def describe(self, key: Key) -> tuple[str, list[SpanSummary]]:
-        plan = self._step(key).plan
+    def prepare(self, kind: StepKind, sizes: BatchShape) -> None:
+        self._step(kind).prepare(sizes)
+
+    def describe(self, kind: StepKind, sizes: BatchShape) -> tuple[str, list[SpanSummary]]:
+        plan = self._step(kind).plan(sizes)
         return plan.explain(), [SpanSummary(x.backend, x.pattern, x.ops) for x in plan.steps]
 
     def run(
-        self,
-        number: int,
-        key: Key,
-        inputs: tuple[list[int], list[int], list[int]],
-        activations: Sequence[np.ndarray],
+        self, number: int, kind: StepKind, inputs: StepInputs, activations: Sequence[np.ndarray]
     ) -> Any:
         if number != self._runs:  # Ray drops a call whose input was lost
             raise gg.BackendError("the activations of a step were lost on their way")
         self._runs += 1
-        step = self._step(key)
-        step.set_activations(activations)
-        return self._runner.run(step, *inputs)
+        step = self._step(kind)
+        outputs = step.run(inputs, activations)
+        for file in step.files:
+            file.check()
+        return outputs
 
-    def grow(self, is_checkpoint: bool, slots: int, length: int, taken: set[int]) -> None:
-        pools = self._pools(is_checkpoint)
-        pools.taken = taken
-        # They are larger than the driver knows if another stage once failed to grow.
-        self._runner.grow(pools, max(slots, pools.slots), max(length, pools.length))
+    def grow(self, per_token: bool, needed: int) -> int:
+        """Returns the rows that it has now."""
+        storage = self._storage(per_token)
+        storage.grow(needed)
+        return storage.rows
 
-    def slot_op(self, method: str, *arguments: Any) -> None:
-        getattr(self._runner.slot_ops, method)(*arguments)
+    def prepare_copy(self, per_token: bool) -> None:
+        self._storage(per_token).prepare_copy()
 
-    def read(self, is_checkpoint: bool, pool: int, index: Any) -> np.ndarray:
-        return self._pools(is_checkpoint).states[self._all_pools[pool]].read(index)
+    def copy(self, per_token: bool, source: int | None, target: int) -> None:
+        self._storage(per_token).copy(source, target)
 
-    def write(self, is_checkpoint: bool, pool: int, values: np.ndarray, index: Any) -> None:
-        pools = self._pools(is_checkpoint)
-        if self._all_pools[pool].per_token:
-            pools.written[index[0]] = max(pools.written[index[0]], len(values))
-        pools.states[self._all_pools[pool]].write(values, index)
+    def read(self, index: int, rows: list[int]) -> list[np.ndarray]:
+        pool = self._all_pools[index]
+        return self._storage(pool.per_token).read(pool, rows)
 
-    def _pools(self, is_checkpoint: bool) -> Pools:
-        return self._runner.checkpoint_pool if is_checkpoint else self._runner.pools
+    def write(self, index: int, rows: list[int], parts: list[np.ndarray]) -> None:
+        pool = self._all_pools[index]
+        self._storage(pool.per_token).write(pool, rows, parts)
 
-    def _step(self, key: Key) -> Step:
-        sequences, tokens, logits = key
-        return self._runner.step(sequences, tokens, logits if self._network.is_last else "all")
+    def _storage(self, per_token: bool) -> Storage:
+        return self._runner.cache.caches if per_token else self._runner.cache.states
+
+    def _step(self, kind: StepKind) -> Step:
+        return self._runner.step(kind if self._network.is_last else kind._replace(logits="all"))

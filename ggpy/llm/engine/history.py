@@ -6,18 +6,18 @@ KV caches need neither, since their rows can be dropped.
 import dataclasses
 from dataclasses import dataclass, field
 
-from ggpy.llm.cache.pools import SlotHandle
-from ggpy.llm.engine.runner import Runner
+from ggpy.llm.cache.manager import CacheManager
 
 _LONGEST_GAP = 64  # between the latest snapshots; a rollback recomputes these tokens
 _MOST_SNAPSHOTS = 4
 
 
-class Snapshot(SlotHandle):
-    """Recurrent states in the checkpoint pool. A snapshot never changes, so forks share it."""
+class Snapshot:
+    """Recurrent states in a slot of their own. A snapshot never changes, so forks share it."""
 
-    def __init__(self, runner: Runner, position: int) -> None:
-        super().__init__(runner.checkpoint_pool, runner.take_checkpoint_slot())
+    def __init__(self, cache: CacheManager, position: int) -> None:
+        self._handle = cache.take_slot()
+        self.slot = self._handle.slot
         self.position = position
         self.was_shared = False
 
@@ -40,14 +40,13 @@ class History:
             snapshot.was_shared = True
         return dataclasses.replace(self, snapshots=list(self.snapshots), tokens=list(self.tokens))
 
-    def before_steps(self, runner: Runner, count: int) -> None:
-        """Make room for the snapshots of so many steps, so that none of them can fail."""
+    def new_slots(self, steps: int) -> int:
+        """The most slots that the snapshots of so many steps can take."""
         most = 2 if self.limit <= _LONGEST_GAP else _MOST_SNAPSHOTS
         reusable = sum(not snapshot.was_shared for snapshot in self.snapshots)
-        runner.reserve_checkpoints(min(count, most - reusable))
-        runner.slot_ops.prepare_snapshot()
+        return max(min(steps, most - reusable), 0)
 
-    def before_step(self, runner: Runner, slot: int, length: int) -> None:
+    def before_step(self, cache: CacheManager, slot: int, length: int) -> None:
         """Take a snapshot if one is due."""
         snapshots = self.snapshots
         if snapshots and length - snapshots[-1].position < min(self.limit, _LONGEST_GAP):
@@ -57,8 +56,8 @@ class History:
             del snapshots[0]
         if len(snapshots) == _MOST_SNAPSHOTS:
             del snapshots[2]  # the second must stay, to take over from the first in time
-        snapshot = Snapshot(runner, length)
-        runner.slot_ops.snapshot(slot, snapshot.slot)
+        snapshot = Snapshot(cache, length)
+        cache.states.copy(slot, snapshot.slot)
         snapshots.append(snapshot)
 
     def cut(self, length: int, target: int) -> "History":

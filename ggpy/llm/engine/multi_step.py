@@ -10,6 +10,7 @@ from ggpy import Tensor
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sampling import Sampler
 from ggpy.llm.engine.sequence import Sequence
+from ggpy.llm.engine.sequence_data import advance
 from ggpy.rounding import ceil_div, power_above, power_below
 
 MOST_STEPS = 16
@@ -35,12 +36,12 @@ class MultiStepDecoder:
         few = few and not sampler.penalises  # the graph of `choose` has no penalty
         return few and vocabulary <= _MOST_IDS and self._runner.on_one_accelerator
 
-    def _prepare(self, sampler: Sampler) -> gg.Plan:
+    def _prepare(self, sampler: Sampler, length: int) -> gg.Plan:
         """Build the decode plan and the sampling plan, and return the latter."""
         runner = self._runner
         count = sampler.most_candidates(runner.network.vocabulary)
         with runner.lock:
-            runner.step(1, 1, "on_device")
+            runner.schedule([length], [1], "on_device")
             if count not in self._plans:
                 choice = choose(runner.sampler_buffers.logits[0], count)
                 chosen = gg.set_rows(self._chosen, choice[None], gg.input("place", (1,), "i32"))
@@ -52,16 +53,15 @@ class MultiStepDecoder:
         self, sequence: Sequence, token: int, sampler: Sampler, most: int
     ) -> list[tuple[int, float]]:
         """Decode up to `most` steps from `token`. Returns each new token with its best logit."""
-        runner = self._runner
+        runner, data = self._runner, sequence._data
+        assert not data.takes_snapshots  # a history needs its tokens on the host
         with runner.lock:
-            runner.reserve_length(len(sequence) + 1)
             count = min(most, self._length)
-            if runner.pools.caches:  # so they grow at the same token, whatever the runs' lengths
-                count = min(count, runner.pools.length - len(sequence))
-            plan, start = self._prepare(sampler), time.perf_counter()
+            runner.reserve([data.length], [count])
+            plan, start = self._prepare(sampler, data.length), time.perf_counter()
             runner.sampler_buffers.token.write(token)
             for place in range(count):
-                sequence._data.decode_on_device()
+                advance(runner, [data], runner.schedule_one(data.length, "on_device"), [0])
                 plan(**inputs(plan, sampler), place=np.array([place], np.int32))
             chosen = self._chosen.read(slice(count)).tolist()
             fitting = RUN_SECONDS * count / max(time.perf_counter() - start, 1e-9)

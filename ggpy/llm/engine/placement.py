@@ -4,21 +4,29 @@ import itertools
 import math
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from typing import Any
 
 import ggpy as gg
-from ggpy.llm.cache.pools import DeviceMap, Pool, Pools, slots_for
-from ggpy.llm.layers.batch import Batch
+from ggpy.llm.cache.pools import DeviceMap, Pool, States, new_states, pages_for
+from ggpy.llm.cache.storage import GROWTH_BY_MOVING, GROWTH_IN_PLACE
+from ggpy.llm.engine.chunks import MOST_DECODED, MOST_RAGGED
+from ggpy.llm.layers.batch import Batch, BatchShape
 from ggpy.llm.layers.network import Network
-from ggpy.rounding import power_above
+from ggpy.rounding import power_above, round_up
+from ggpy.runtime.binding import Claim
 from ggpy.runtime.budget import Budget
 from ggpy.runtime.device_map import Layers, computed, margin
 
 USUAL_LENGTH = 4096
 """The tokens that caches get room for, unless the caller names a context."""
+FIRST_LENGTH = 512
+"""The tokens that they start with."""
+WIDEST_TABLE = pages_for(2**18)
+"""A plan takes page tables as wide as the context, or as this. A longer sequence gets new plans."""
 _LARGEST_STEP, _LARGEST_FAST_STEP, _FAST_FLOPS = 512, 2048, 2e14
 """A fast GPU needs more tokens to fill its SMs, and above all the tiles of each expert."""
 _TRACED_TOKENS = 16
-_ARENAS = 4  # a prefill holds up to two of the largest step's arenas, and each has scratch memory
+_ARENAS = 2  # all plans share one, and each has scratch memory of its own
 _WORKING_SHARE = 1 / 4  # of a device; rather than take more, steps get smaller
 _SNAPSHOTS = 4
 
@@ -26,10 +34,11 @@ _SNAPSHOTS = 4
 def place(
     budget: Budget,
     network: Network,
-    pools: Pools,
+    pools: list[Pool],
     weights: Collection[gg.Tensor],
     sequences: int,
     length: int,
+    context: int | None,
 ) -> tuple[DeviceMap, int]:
     """Fill the budget's device map, and return that of the pools and the largest step.
 
@@ -38,37 +47,52 @@ def place(
     first = budget.backends[0]
     slowest = min(x.rates.matmul_flops for x in [*budget.backends, *budget.pins.values()])
     largest = _LARGEST_FAST_STEP if slowest >= _FAST_FLOPS else _LARGEST_STEP
-    owners: dict[gg.Tensor, Pool] = {state: pool for pool, state in pools.states.items()}
-    if len(budget.backends) == 1 and not budget.pins and not budget.limits:
-        # One device and no limits leave nothing to decide, so skip the trace.
-        _check(budget, {first: sum(first.footprint(x.nbytes) for x in [*weights, *owners])})
-        return dict.fromkeys(pools.states, first), largest
+    states = new_states(pools, 1)
+    owners: dict[gg.Tensor, Pool] = {state: pool for pool in pools for state in states[pool]}
+    units = [x.growth_bytes for x in [*budget.backends, *budget.pins.values()]]
 
-    def grown(x: gg.Tensor) -> int:
-        """Its bytes once the pools have grown. While one grows, the old one exists too."""
+    def held(
+        x: gg.Tensor, slots: int = 1, pages: int = pages_for(min(length, FIRST_LENGTH))
+    ) -> int:
+        """Its bytes when the pools have so many rows; by default, at first."""
         if x not in owners:
             return x.nbytes
-        slots, one = slots_for(sequences), x.nbytes // pools.slots
-        if owners[x].per_token:
-            return max(math.ceil(1.5 * slots * length / pools.length), 1) * one
-        return (2 * slots + _SNAPSHOTS) * one
+        return round_up(x.nbytes * (pages if owners[x].per_token else slots), max(*units, 1))
 
-    layers = _traced(network, pools)
+    if len(budget.backends) == 1 and not budget.pins and not budget.limits:
+        # One device and no limits leave nothing to decide, so skip the trace.
+        _check(budget, {first: sum(first.footprint(held(x)) for x in [*weights, *owners])})
+        return dict.fromkeys(pools, first), largest
+
+    # States move one at a time, and while one does, the old one exists too.
+    growth = 1 + (GROWTH_IN_PLACE if all(units) else GROWTH_BY_MOVING + 1 / max(len(owners), 1))
+
+    def grown(x: gg.Tensor) -> int:
+        slots, pages = sequences + _SNAPSHOTS, sequences * pages_for(length)
+        return held(x, math.ceil(growth * slots), math.ceil(growth * pages))
+
+    layers = _traced(network, states)
     token_bytes = _ARENAS * layers.working_bytes / _TRACED_TOKENS
+    width = min(pages_for(context or 2**31), WIDEST_TABLE) * any(x.per_token for x in pools)
+
+    def working_bytes(step: int) -> int:
+        tables = min(step, MOST_DECODED) + 2 * min(step, MOST_RAGGED)
+        return math.ceil(step * token_bytes) + 4 * width * tables
+
     rooms = {b: budget.room(b) for b in [*budget.backends, *budget.pins.values()]}
     # A device without room for a layer gets none, and must not shrink the others' steps.
     layer_bytes = max(sum(x.nbytes for x in layer) for layer in layers.tensors)
     smallest = min((room for room in rooms.values() if room > layer_bytes), default=math.inf)
     step = min(power_above(length * sequences), largest)
-    while step > 1 and step * token_bytes > _WORKING_SHARE * smallest:
+    while step > 1 and working_bytes(step) > _WORKING_SHARE * smallest:
         step //= 2
     steps = [step >> halvings for halvings in range(step.bit_length())]
     for headroom, step in itertools.product((True, False), steps):
 
         def spare(room: float, headroom: bool = headroom, step: int = step) -> int:
-            return math.ceil(step * token_bytes) + headroom * margin(room)
+            return working_bytes(step) + headroom * margin(room)
 
-        device_map, needs = layers.split(budget, spare, grown if headroom else lambda x: x.nbytes)
+        device_map, needs = layers.split(budget, spare, grown if headroom else held)
         if all(need <= rooms[backend] for backend, need in needs.items()):
             break
     else:
@@ -77,13 +101,38 @@ def place(
     return ({pool: device_map.get(state, first) for state, pool in owners.items()}, step)
 
 
-def _traced(network: Network, pools: Pools) -> Layers:
-    batch = Batch(pools, 1, _TRACED_TOKENS)
+class Headroom:
+    """The bytes that growing pools must leave on a device, since they never give any back.
+
+    That is room for the weights that no plan has loaded yet, and for a small plan.
+    """
+
+    def __init__(self, budget: Budget, weights: Collection[gg.Tensor]) -> None:
+        first, device_map = budget.backends[0], budget.device_map or {}
+        self._weights: dict[gg.Backend, list[Any]] = {x: [] for x in budget.backends}
+        self._weights |= {x: [] for x in budget.pins.values()}
+        for x in weights:
+            if budget.device_map is None or x in device_map:
+                self._weights[budget.pinned(x) or device_map.get(x, first)].append(x)
+        self._margins = {}
+        for device, own in self._weights.items():
+            room = budget.room(device)
+            left = max(room - sum(x.nbytes for x in own), 0)
+            self._margins[device] = int(min(margin(room), left / 2))
+
+    def __call__(self, device: gg.Backend) -> dict[Any, int]:
+        """By their owners, as a budget counts them."""
+        waiting = {x: x.nbytes for x in self._weights.get(device, ()) if not x.has_buffer(device)}
+        return waiting | {Claim(0): self._margins.get(device, 0)}
+
+
+def _traced(network: Network, states: States) -> Layers:
+    batch = Batch(states, BatchShape(tokens=_TRACED_TOKENS))
     return Layers(computed([*network.outputs(batch, "all"), *batch.updates.values()]))
 
 
 def check_pins(globs: Collection[str], network: Network, pools: list[Pool]) -> None:
-    layers = _traced(network, Pools(pools, _TRACED_TOKENS)).tensors if globs else []
+    layers = _traced(network, new_states(pools, 1)).tensors if globs else []
     names = [x.name for layer in layers for x in layer if x.name]
     for glob in globs:
         if not any(fnmatchcase(name, glob) for name in names):

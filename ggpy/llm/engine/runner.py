@@ -1,33 +1,32 @@
-"""The model runner: pads prefill and decode to a few sizes of step, and grows the pools."""
+"""The model runner: chooses the steps that feed some tokens, builds their plans and runs them."""
 
 import logging
+import operator
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.cache.pools import MOST_SEQUENCES, Pool, Pools, slots_for
-from ggpy.llm.cache.slot_ops import SlotOps
-from ggpy.llm.engine.placement import USUAL_LENGTH, place
-from ggpy.llm.engine.step import Logits, SamplerBuffers, Step
+from ggpy.llm.cache.manager import CacheManager
+from ggpy.llm.cache.pools import PAGE_SIZE, Pool, pages_for
+from ggpy.llm.cache.storage import LocalStorage, Storage
+from ggpy.llm.engine.chunks import MOST_DECODED, MOST_RAGGED, Chunk, decode_chunks, ragged_chunks
+from ggpy.llm.engine.inputs import StepInputs
+from ggpy.llm.engine.placement import FIRST_LENGTH, USUAL_LENGTH, WIDEST_TABLE, Headroom, place
+from ggpy.llm.engine.step import Logits, SamplerBuffers, Step, StepKind
+from ggpy.llm.layers.batch import BatchShape
 from ggpy.llm.layers.network import Network
-from ggpy.rounding import power_above
 from ggpy.runtime.budget import Budget, NoRoomError
 from ggpy.system.forks import pause_for_forks
 from ggpy.system.mapped import MappedFile, unchanged
 
 _log = logging.getLogger("ggpy.load")
 
-_MOST_PADDING = 64  # past this, two steps cost less than one padded step
-_FIRST_CACHE_LENGTH = 512
+_FEW_SEQUENCES = 8  # up to here, a GPU fuses a recurrence's small matmuls into its kernel
 
-
-class PrefillChunk(NamedTuple):
-    """The tokens that one step of a prefill takes."""
-
-    step: Step
-    tokens: list[int]
+Scheduled = tuple[Step, Chunk]
+_ONE_TOKEN = Chunk(slice(1), slice(1), [1], 1)
 
 
 class Runner:
@@ -44,15 +43,23 @@ class Runner:
     ) -> None:
         self._set_up(network, pools, context)
         self.sampler_buffers = SamplerBuffers(network.vocabulary)
-        self._budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
-        self._budget.make_room = self._steps.clear
-        self._budget.advice = "; load the model with the sequences= and context= that it will have"
-        self.options: dict[str, Any] = options | {"budgets": self._budget}
-        length = context or self._within_context(USUAL_LENGTH)
+        budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
+        budget.make_room = self._steps.clear
+        budget.advice = "; load the model with the sequences= and context= that it will have"
+        self._budget = budget
+        self.options: dict[str, Any] = options | {"budgets": budget}
+        length = context or min(USUAL_LENGTH, self.context or USUAL_LENGTH)
         devices, self.largest_step = place(
-            self._budget, network, self.pools, weights, sequences, length
+            budget, network, pools, weights, sequences, length, self.context
         )
-        self.slot_ops = SlotOps(self.pools, self.checkpoint_pool, devices, self.options)
+        self.uses_a_gpu = not all(x.host for x in [*budget.backends, *budget.pins.values()])
+        caches = {pool: device for pool, device in devices.items() if pool.per_token}
+        recurrent = {pool: device for pool, device in devices.items() if not pool.per_token}
+        first_pages, headroom = pages_for(min(length, FIRST_LENGTH)), Headroom(budget, weights)
+        slots = LocalStorage("slots", recurrent, 1, headroom, self.options)
+        pages = LocalStorage("pages", caches, first_pages, headroom, self.options)
+        self.states = slots.states | pages.states
+        self._use(slots, pages)
         pause_for_forks(self.lock)
 
     def _set_up(self, network: Network, pools: list[Pool], context: int | None) -> None:
@@ -62,10 +69,14 @@ class Runner:
         self.context = context or network.context
         self.lock = threading.RLock()
         self.files: list[MappedFile] = []  # the mapped files that hold the weights
-        self.pools = Pools(pools, self._within_context(_FIRST_CACHE_LENGTH))
-        self.can_overflow = any(pool.dtype is np.float16 for pool in self.pools.caches)
-        self.checkpoint_pool = Pools(self.pools.recurrent, 0)  # holds snapshots; no step reads it
-        self._steps: dict[tuple[int, int, Logits], Step] = {}
+        self.can_overflow = any(pool.dtype != "f32" for pool in pools)
+        self.is_recurrent = not all(pool.per_token for pool in pools)
+        self._steps: dict[StepKind, Step] = {}
+
+    def _use(self, states: Storage, caches: Storage) -> None:
+        self.cache = CacheManager(states, caches, self.context)
+        self._usual_table = min(self.cache.widest_table, WIDEST_TABLE)
+        self._one_token: dict[Logits, StepKind] = {}
 
     @property
     def on_one_accelerator(self) -> bool:
@@ -76,26 +87,8 @@ class Runner:
 
     @property
     def most_sequences(self) -> int:
-        """In one step."""
-        return min(self.largest_step, MOST_SEQUENCES)
-
-    def take_slot(self) -> int:
-        (slot,) = self.pools.free_slots(1)
-        self._reserve_slots(slot + 1)
-        self.slot_ops.prepare()
-        self.slot_ops.clear(slot)
-        self.pools.taken.add(slot)
-        return slot
-
-    def take_checkpoint_slot(self) -> int:
-        self.reserve_checkpoints(1)
-        (slot,) = self.checkpoint_pool.free_slots(1)
-        self.checkpoint_pool.taken.add(slot)
-        return slot
-
-    def reserve_checkpoints(self, count: int) -> None:
-        if (needed := len(self.checkpoint_pool.taken) + count) > self.checkpoint_pool.slots:
-            self.grow(self.checkpoint_pool, power_above(needed), 0)
+        """In one decode step."""
+        return min(self.largest_step, MOST_DECODED)
 
     def check_room(self, length: int, more: int) -> None:
         if self.context is not None and length + more > self.context:
@@ -104,96 +97,112 @@ class Runner:
                 "load the model with a larger context"
             )
 
-    def reserve_length(self, length: int) -> None:
-        if length > self.pools.length and self.pools.caches:
-            self.grow(self.pools, self.pools.slots, self._within_context(power_above(length)))
+    def reserve(self, starts: list[int], counts: list[int]) -> None:
+        """Make room for so many more tokens in sequences of these lengths."""
+        if self.context is not None and max(starts) + max(counts) > self.context:
+            for start, count in zip(starts, counts):
+                self.check_room(start, count)
+        self.cache.reserve_tokens(starts, counts)
 
-    def chunk_sizes(self, start: int, count: int) -> list[int]:
-        """The size of each prefill chunk. The caches grow once, for all of them."""
-        self.check_room(start, count)
-        sizes, end = [], start
-        while count:
-            width = min(power_above(count), self.largest_step)
-            # Padding is written to the caches too, so it must fit in the context.
-            overflows = self._within_context(start + width) < start + width
-            if width - count > _MOST_PADDING or (width > count and overflows):
-                width //= 2
-            sizes.append(min(width, count))
-            start, count, end = start + sizes[-1], count - sizes[-1], start + width
-        self.reserve_length(end)
-        return sizes
-
-    def prefill_chunks(self, start: int, tokens: list[int], logits: Logits) -> list[PrefillChunk]:
-        """Cut tokens into chunks and build all their plans, so the prefill cannot fail half way."""
-        chunks, done = [], 0
-        for size in self.chunk_sizes(start, len(tokens)):
-            done += size
-            wanted = "none" if logits != "all" and done < len(tokens) else logits
+    def schedule(self, starts: list[int], counts: list[int], logits: Logits) -> list[Scheduled]:
+        """The steps that feed these tokens, with all their plans built, so that none can fail."""
+        while True:
             try:
-                step = self.step(1, power_above(size), wanted)
+                return self._scheduled(starts, counts, logits)
             except NoRoomError:
-                if size == 1:
+                if self.largest_step == 1 or counts == [1]:
                     raise
-                break
-            chunks.append(PrefillChunk(step, tokens[done - size : done]))
-        else:
-            return chunks
-        self.largest_step = power_above(size) // 2
-        _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
-        chunks.clear()
-        return self.prefill_chunks(start, tokens, logits)
+            self.largest_step = (self.largest_step if max(counts) > 1 else self.most_sequences) // 2
+            self._steps.clear()
+            _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
 
-    def step(self, sequences: int, tokens: int, logits: Logits) -> Step:
-        key = (sequences, tokens, logits)
-        if key not in self._steps:
-            self._reserve_slots(sequences)
+    def _scheduled(self, starts: list[int], counts: list[int], logits: Logits) -> list[Scheduled]:
+        is_ragged, lengths, scheduled = max(counts) > 1, list(starts), []
+        if is_ragged:
+            chunks = ragged_chunks(counts, self.largest_step, self._ragged_sequences)
+        else:
+            chunks = decode_chunks(len(counts), self.most_sequences)
+        for chunk in chunks:
+            lengths[chunk.sequences] = map(operator.add, lengths[chunk.sequences], chunk.counts)
+            longest = max(lengths[chunk.sequences])
+            if logits == "none":
+                chunk = chunk._replace(finished=0)
+            step = self.step(self._kind(chunk, is_ragged, longest, logits))
+            if step.has_fixed_shapes:
+                with unchanged(step.files):
+                    step.prepare(self._sizes(step.kind, chunk, longest))
+            scheduled.append((step, chunk))
+        return scheduled
+
+    def schedule_one(self, start: int, logits: Logits) -> Scheduled:
+        """`reserve` and `schedule` for one token, with as little work as can be."""
+        self.check_room(start, 1)
+        if not start % PAGE_SIZE:
+            self.cache.reserve_pages(1)
+        step = self._steps.get(self._one_token.get(logits))  # type: ignore[arg-type]
+        if step is None or step.has_fixed_shapes or start >= step.kind.widest_table * PAGE_SIZE:
+            step, _ = self.schedule([start], [1], logits)[0]
+            self._one_token[logits] = step.kind
+        for file in step.files:
+            file.check()
+        return step, _ONE_TOKEN
+
+    @property
+    def _ragged_sequences(self) -> int:
+        return min(self.largest_step, MOST_RAGGED)
+
+    def _kind(self, chunk: Chunk, is_ragged: bool, longest: int, logits: Logits) -> StepKind:
+        table = max(self._usual_table, self.cache.table_width(longest))
+        if is_ragged and self.largest_step > 1:
+            logits = "all" if logits == "all" else "last"
+            return StepKind(logits, table, 1, self._ragged_sequences, self.largest_step)
+        count, most = len(chunk.counts), self.most_sequences
+        if count == 1:
+            logits = "last" if logits == "all" else logits if chunk.finished else "none"
+            return StepKind(logits, table)
+        few = min(_FEW_SEQUENCES, most) if self.uses_a_gpu else most
+        return StepKind(logits, table, *((2, few) if count <= few else (few + 1, most)))
+
+    def _sizes(self, kind: StepKind, chunk: Chunk, longest: int) -> BatchShape:
+        tokens = kind.most_tokens and sum(chunk.counts)
+        width = self.cache.table_width(longest)
+        return BatchShape(len(chunk.counts), tokens, chunk.finished, width)
+
+    def plan(self, tokens: int, sequences: int) -> gg.Plan:
+        """The plan of the last step that feeds so many tokens to each of these sequences."""
+        self.check_room(0, tokens)
+        count = min(sequences, self.most_sequences if tokens == 1 else self._ragged_sequences)
+        step, chunk = self.schedule([0] * count, [tokens] * count, "last")[-1]
+        return step.plan(self._sizes(step.kind, chunk, tokens))
+
+    def step(self, kind: StepKind) -> Step:
+        if kind not in self._steps:
             with unchanged(self.files):  # this uploads the weights
-                step = self._new_step((sequences, tokens), logits)
-            self._steps[key] = step
-        step = self._steps[key]
+                step = self._new_step(kind)
+            self._steps[kind] = step
+        step = self._steps[kind]
         for file in step.files:
             file.check()
         return step
 
-    def run(self, step: Step, slots: list[int], starts: list[int], tokens: list[int]) -> Any:
-        """As `Step.run`, with a batch padded by free slots. The result is for `wait`."""
-        sequences, width = step.shape
-        if spare := sequences - len(slots):
-            slots, starts = slots + self.pools.free_slots(spare), starts + [0] * spare
-        if self.pools.caches:
-            written = self.pools.written
-            for slot, start in zip(slots, starts):
-                if written[slot] < start + width:
-                    written[slot] = start + width
-        result = step.run(slots, starts, tokens)
+    def _new_step(self, kind: StepKind) -> Step:
+        step = Step(self.network, self.states, self.sampler_buffers, kind, self.options)
+        backends = (*self._budget.backends, *self._budget.pins.values())
+        if not step.backends or step.backends - {x.name for x in backends if not x.host}:
+            step.files = self.files
+        return step
+
+    def run(
+        self, scheduled: Scheduled, slots: list[int], starts: list[int], tokens: list[int]
+    ) -> Any:
+        """Run a chunk on its own sequences and tokens. The result is for `wait`."""
+        step, (_, _, counts, finished) = scheduled
+        pages = self.cache.extend(slots, list(map(operator.add, starts, counts)))
+        result = step.run(StepInputs(tokens, slots, starts, counts, finished, pages))
         for file in step.files:
             file.check()
         return result
 
     def wait(self, result: Any) -> np.ndarray | None:
-        """The logits of a run, with their padding. This alone is called without the lock."""
+        """The logits of a run. This alone is called without the lock."""
         return result[0] if result else None
-
-    def grow(self, pools: Pools, slots: int, length: int) -> None:
-        if pools is self.pools:
-            self._steps.clear()  # they hold the old states
-        self.slot_ops.forget(pools)
-        pools.grow(slots, length, self._budget)
-        if self.pools.taken:
-            self.slot_ops.prepare()
-
-    def _reserve_slots(self, sequences: int) -> None:
-        slots = slots_for(sequences)
-        if slots > self.pools.slots:
-            self.grow(self.pools, slots, self.pools.length)
-
-    def _new_step(self, shape: tuple[int, int], logits: Logits) -> Step:
-        step = Step(self.network, self.pools, self.sampler_buffers, shape, logits, self.options)
-        backends = (*self._budget.backends, *self._budget.pins.values())
-        with_copies = {backend.name for backend in backends if not backend.host}
-        if any(each.backend not in with_copies for each in step.plan.steps):
-            step.files = self.files
-        return step
-
-    def _within_context(self, length: int) -> int:
-        return length if self.context is None else min(length, self.context)

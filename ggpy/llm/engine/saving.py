@@ -46,25 +46,23 @@ def capture(data: SequenceData) -> Saved:
             history=history.limit,
             earliest=history.earliest(data.length),
             tokens=list(history.tokens),
-            state=runner.pools.read_recurrent(data.slot),
-            caches=runner.pools.read_caches(data.slot, data.length),
+            state=runner.cache.read_states(data.slot),
+            caches=runner.cache.read_caches(data.slot, data.length),
             snapshots={
-                each.position: runner.checkpoint_pool.read_recurrent(each.slot)
-                for each in history.snapshots
+                each.position: runner.cache.read_states(each.slot) for each in history.snapshots
             },
         )
 
 
 def restore_into(data: SequenceData, saved: Saved) -> None:
     """Fill a new sequence."""
-    runner, snapshots = data.runner, []
-    with runner.lock:
-        runner.reserve_length(saved.length)
-        runner.pools.write_recurrent(data.slot, saved.state)
-        runner.pools.write_caches(data.slot, saved.caches)
+    cache, snapshots = data.runner.cache, []
+    with data.runner.lock:
+        cache.write_states(data.slot, saved.state)
+        cache.write_caches(data.slot, saved.length, saved.caches)
         for position, state in saved.snapshots.items():
-            snapshots.append(Snapshot(runner, position))
-            runner.checkpoint_pool.write_recurrent(snapshots[-1].slot, state)
+            snapshots.append(Snapshot(cache, position))
+            cache.write_states(snapshots[-1].slot, state)
         data.length, data.began_at_zero = saved.length, not saved.state.any()
         data.history = History(saved.history, saved.earliest, snapshots, saved.tokens)
 
@@ -105,7 +103,7 @@ def _is_saved(file: BinaryIO) -> bool:
 def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Saved:
     """Read a sequence, and check that it fits the runner's model."""
     path = _as_path("restore", path)
-    header, arrays = _read_file(path)
+    (header, arrays), pools = _read_file(path), runner.cache.caches.pools
     if how := difference(header.values, identity):
         raise gg.FileError(f"{path}: saved from another model: {how}")
     try:
@@ -115,7 +113,7 @@ def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Sa
             earliest=header.get("earliest", int),
             tokens=arrays.pop("tokens").tolist(),
             state=arrays.pop("state"),
-            caches=[arrays.pop(f"cache.{index}") for index in range(len(runner.pools.caches))],
+            caches=[arrays.pop(f"cache.{index}") for index in range(len(pools))],
             snapshots={at: arrays.pop(f"snapshot.{at}") for at in header.get("snapshots", list)},
         )
         fits = not arrays and _fits(saved, runner)
@@ -128,10 +126,9 @@ def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Sa
             f"{path}: its {saved.length} tokens do not fit in a context of {runner.context}; "
             "load the model with a larger context"
         )
-    if not all(overflow.fits(x, pool.dtype) for x, pool in zip(saved.caches, runner.pools.caches)):
+    if not all(overflow.fits(x, pool.dtype) for x, pool in zip(saved.caches, pools)):
         raise gg.FileError(
-            f"{path}: a key or a value in it is beyond the F16 cache's limit of 65504; "
-            'load the model with precision="exact", which keeps caches in F32'
+            f"{path}: a key or a value in it is {overflow.BEYOND}; {overflow.ADVICE}"
         )
     return saved
 
@@ -159,7 +156,7 @@ def _read_file(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
 
 
 def _fits(saved: Saved, runner: Runner) -> bool:
-    pools, positions = runner.pools, list(saved.snapshots)
+    cache, positions = runner.cache, list(saved.snapshots)
     states = [saved.state, *saved.snapshots.values()]
     if positions:
         can_go_back = (
@@ -169,11 +166,15 @@ def _fits(saved: Saved, runner: Runner) -> bool:
             and len(saved.tokens) == saved.length - positions[0]
         )
     else:
-        can_go_back = not saved.tokens and (saved.earliest == saved.length or not pools.recurrent)
+        can_go_back = not saved.tokens and (
+            saved.earliest == saved.length or not runner.is_recurrent
+        )
     return (
         can_go_back
         and max(saved.length - saved.history, 0) <= saved.earliest <= saved.length
         and all(type(x) is int and 0 <= x < runner.network.vocabulary for x in saved.tokens)
-        and all(state.shape == (pools.recurrent_size,) for state in states)
-        and all(x.shape == (saved.length, *p.shape) for x, p in zip(saved.caches, pools.caches))
+        and all(state.shape == (cache.state_size,) for state in states)
+        and all(
+            x.shape == (saved.length, *p.shape) for x, p in zip(saved.caches, cache.caches.pools)
+        )
     )

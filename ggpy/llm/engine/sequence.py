@@ -1,10 +1,9 @@
 """`Sequence`, the public handle on one stream of tokens through a model."""
 
-import itertools
 import math
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self, overload
+from typing import Literal, Self, overload
 
 import numpy as np
 
@@ -12,21 +11,20 @@ import ggpy as gg
 from ggpy.llm.arguments import check_integer, check_tokens
 from ggpy.llm.cache.overflow import CacheOverflowError
 from ggpy.llm.checkpoint.identity import Identity
-from ggpy.llm.engine import saving
+from ggpy.llm.engine import feeding, saving
 from ggpy.llm.engine.history import History
-from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sequence_data import InUse, SequenceData
 from ggpy.llm.engine.step import Logits
 from ggpy.system.interrupts import Uninterrupted
 
 
 class Sequence:
-    """Holds a slot of the model's pools until it is closed or collected."""
+    """Holds a slot and pages of the model's pools until it is closed or collected."""
 
-    def __init__(self, runner: Runner, identity: Callable[[], Identity], history: int) -> None:
-        self._runner = runner
+    def __init__(self, data: SequenceData, identity: Callable[[], Identity]) -> None:
+        self._runner = data.runner
         self._identity = identity
-        self._data = SequenceData(runner, history)
+        self._data = data
 
     def __len__(self) -> int:
         return self._data.length
@@ -54,7 +52,7 @@ class Sequence:
         After it is set, the earlier tokens cannot be rolled back.
         """
         with self._runner.lock, InUse(self._data):
-            return self._runner.pools.read_recurrent(self._data.slot)
+            return self._runner.cache.read_states(self._data.slot)
 
     @state.setter
     def state(self, flat: np.ndarray) -> None:
@@ -64,7 +62,7 @@ class Sequence:
             raise gg.ShapeError(f"state: expected an array of numbers: {error}") from None
         data = self._data
         with self._runner.lock, InUse(data), Uninterrupted():
-            self._runner.pools.write_recurrent(data.slot, flat)
+            self._runner.cache.write_states(data.slot, flat)
             data.history = History(data.history.limit, floor=data.length)
             data.began_at_zero = False
 
@@ -80,46 +78,23 @@ class Sequence:
         ids = check_tokens(tokens, runner.network.vocabulary)
         if not ids:
             raise gg.Error("feed: expected at least one token, got none")
-        if data.pending and len(ids) == 1 and data.is_pending(ids[0]):
+        if data.pending and data.is_pending(ids) and (logits != "all" or len(ids) == 1):
             row = data.take_pending()
             return row[None] if logits == "all" else row if logits else None
-        with runner.lock, InUse(data):
-            wanted: Logits = "all" if logits == "all" else "last"
-            if not logits:
-                wanted = "probe" if runner.can_overflow else "none"
-            start, joined = data.length, None
-            if len(ids) == 1 and wanted != "all":  # decode, where every microsecond counts
-                runner.check_room(data.length, 1)
-                runner.reserve_length(data.length + 1)
-                results = [data.advance(runner.step(1, 1, wanted), ids)]
-            else:
-                chunks = runner.prefill_chunks(data.length, ids, wanted)
-                if wanted == "all" and chunks[0].step.shape[1] != len(ids):
-                    # Allocated before any step, so that running out of memory changes nothing.
-                    joined = np.empty((len(ids), runner.network.vocabulary), np.float32)
-                if data.takes_snapshots and len(chunks) > 1:
-                    data.history.before_steps(runner, len(chunks))
-                results = [data.advance(*chunk) for chunk in chunks]
-        if joined is not None:
-            rows = self._join(joined, results, [len(chunk.tokens) for chunk in chunks])
-        elif (padded := runner.wait(results[-1])) is not None:
-            rows = padded[0]
-        else:
+        wanted: Logits = "all" if logits == "all" else "last"
+        if not logits:
+            wanted = "probe" if runner.can_overflow else "none"
+        start, rows = feeding.feed(data, ids, wanted)
+        if rows is None:
             return None
         if runner.can_overflow and math.isnan(rows.item(-1)):
             data.undo(start, len(ids))
             raise CacheOverflowError([self])
-        return rows if logits else None
+        return rows if logits == "all" else rows[0] if logits else None
 
     def fork(self) -> "Sequence":
         """An independent copy, with the same history."""
-        data = self._data
-        with self._runner.lock, InUse(data) as (history,):
-            twin = Sequence(self._runner, self._identity, history.limit)
-            self._runner.slot_ops.fork(data.slot, twin._data.slot, data.length)
-            twin._data.length, twin._data.history = data.length, history.copy()
-            twin._data.began_at_zero = data.began_at_zero
-            return twin
+        return Sequence(self._data.fork(), self._identity)
 
     def rollback(self, count: int) -> None:
         """Take back the last `count` tokens, which must lie within the history."""
@@ -129,11 +104,3 @@ class Sequence:
         """Write the sequence and its history to a file, for `Model.restore`."""
         saved = saving.capture(self._data)
         saving.write(path, self._identity(), saved)
-
-    def _join(self, joined: np.ndarray, results: list[Any], sizes: list[int]) -> np.ndarray:
-        """Each result is dropped as it is copied, so that the logits are never held twice."""
-        for size, end in zip(sizes, itertools.accumulate(sizes)):
-            padded = self._runner.wait(results.pop(0))
-            assert padded is not None
-            joined[end - size : end] = padded[0, :size]
-        return joined

@@ -6,35 +6,48 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.cache.pools import SlotHandle
+from ggpy.llm.cache.manager import SlotHandle
 from ggpy.llm.engine.history import History
-from ggpy.llm.engine.runner import Runner
-from ggpy.llm.engine.step import Step
+from ggpy.llm.engine.runner import Runner, Scheduled
 from ggpy.system.interrupts import Uninterrupted
 
 
 class Pending(NamedTuple):
-    """A token that recurrent states consumed in a step that another sequence's overflow failed.
+    """Tokens that recurrent states consumed in a step that another sequence's overflow failed.
 
-    The states cannot go back, so these logits are returned when the token is fed again.
+    The states cannot go back, so these logits are returned when the tokens are fed again.
     """
 
-    token: int
+    tokens: list[int]
     logits: np.ndarray
 
 
 class SequenceData:
-    def __init__(self, runner: Runner, history: int) -> None:
+    def __init__(self, runner: Runner, handle: SlotHandle, history: int) -> None:
         self.runner = runner
         self.length = 0
         self.is_lost = False
         self.pending: Pending | None = None
         self.began_at_zero = True  # whether its recurrent states started as zeros
         self.history = History(history)
-        self.takes_snapshots = history > 0 and bool(runner.pools.recurrent)
+        self.takes_snapshots = history > 0 and runner.is_recurrent
+        self.slot = handle.slot
+        self.handle: SlotHandle | None = handle
+
+    @classmethod
+    def empty(cls, runner: Runner, history: int) -> "SequenceData":
         with runner.lock:
-            self.slot = runner.take_slot()
-        self.handle: SlotHandle | None = SlotHandle(runner.pools, self.slot)
+            handle = runner.cache.take_slot()
+            runner.cache.states.copy(None, handle.slot)
+        return cls(runner, handle, history)
+
+    def fork(self) -> "SequenceData":
+        runner = self.runner
+        with runner.lock, InUse(self) as (history,):
+            twin = SequenceData(runner, runner.cache.fork(self.slot, self.length), history.limit)
+            twin.length, twin.history = self.length, history.copy()
+            twin.began_at_zero = self.began_at_zero
+            return twin
 
     def rollback(self, count: int) -> None:
         runner = self.runner
@@ -51,27 +64,27 @@ class SequenceData:
             history = self.history.cut(self.length, target)
             again = history.since_last_snapshot()
             start = target - len(again)
-            chunks = runner.prefill_chunks(start, again, "none")
-            snapshot = history.snapshots[-1].slot if history.snapshots else None
-            runner.slot_ops.prepare_rewind(snapshot)
+            runner.cache.prepare_truncate(self.slot, start, target)
+            runner.cache.states.prepare_copy()
+            steps = runner.schedule([start], [len(again)], "none") if again else []
+            for step, _ in steps:
+                step.record()
             with Updating([self]):
-                runner.slot_ops.rewind(self.slot, start, snapshot)
-                for step, tokens in chunks:
-                    runner.run(step, [self.slot], [start], tokens)
-                    start += len(tokens)
+                if history.snapshots:
+                    runner.cache.states.copy(history.snapshots[-1].slot, self.slot)
+                runner.cache.truncate(self.slot, start)
+                for step, chunk in steps:
+                    at = start + chunk.tokens.start
+                    runner.run((step, chunk), [self.slot], [at], again[chunk.tokens])
                 self.length, self.history = target, history
 
-    def decode_on_device(self) -> None:
-        """Append the token in the sampler buffers. The caller holds the lock and has made room."""
-        assert not self.takes_snapshots  # a history needs its tokens on the host
-        self.advance(self.runner.step(1, 1, "on_device"), [0])
-
-    def is_pending(self, token: int) -> bool:
-        return bool(self.pending and self.handle and self.pending.token == token)
+    def is_pending(self, tokens: list[int]) -> bool:
+        return bool(self.pending and self.handle and self.pending.tokens == tokens)
 
     def take_pending(self) -> np.ndarray:
         assert self.pending
-        logits, self.pending, self.length = self.pending.logits, None, self.length + 1
+        (tokens, logits), self.pending = self.pending, None
+        self.length += len(tokens)
         return logits
 
     def can_undo(self, start: int, count: int) -> bool:
@@ -79,7 +92,7 @@ class SequenceData:
             return False
         is_blank = start == 0 and self.began_at_zero
         in_history = self.history.earliest(self.length) <= start
-        return not self.runner.pools.recurrent or is_blank or in_history
+        return not self.runner.is_recurrent or is_blank or in_history
 
     def undo(self, start: int, count: int) -> None:
         """Take back tokens that overflowed. If that is impossible, mark the sequence as lost."""
@@ -87,24 +100,37 @@ class SequenceData:
         with runner.lock, InUse(self), Updating([self]):
             if not self.can_undo(start, count):
                 self.is_lost = True
-            elif not runner.pools.recurrent:
-                runner.slot_ops.rewind(self.slot, start, None)
+            elif not runner.is_recurrent or (start == 0 and self.began_at_zero):
+                runner.cache.prepare_truncate(self.slot, start, start)
+                runner.cache.truncate(self.slot, start)
                 self.length = start
-            elif start == 0 and self.began_at_zero:
-                runner.slot_ops.clear(self.slot)
-                self.length, self.history = 0, History(self.history.limit)
+                if runner.is_recurrent:
+                    runner.cache.states.copy(None, self.slot)
+                    self.history = History(self.history.limit)
             else:
                 self.rollback(count)
 
-    def advance(self, step: Step, tokens: list[int]) -> Any:
-        if self.takes_snapshots:
-            self.history.before_step(self.runner, self.slot, self.length)
-        with Updating([self]):
-            result = self.runner.run(step, [self.slot], [self.length], tokens)
-            self.length += len(tokens)
-            if self.takes_snapshots:
-                self.history.tokens += tokens
-        return result
+
+def advance(
+    runner: Runner, batch: list[SequenceData], scheduled: Scheduled, tokens: list[int]
+) -> Any:
+    """Run one step on its sequences and tokens. The caller holds the lock, and has made room."""
+    slots, starts = [], []
+    for data in batch:
+        slots.append(data.slot)
+        starts.append(data.length)
+        if data.takes_snapshots:
+            data.history.before_step(runner.cache, data.slot, data.length)
+    scheduled[0].record()
+    counts, done = scheduled[1].counts, 0
+    with Updating(batch):
+        result = runner.run(scheduled, slots, starts, tokens)
+        for data, count in zip(batch, counts):
+            data.length += count
+            if data.takes_snapshots:
+                data.history.tokens += tokens[done : done + count]
+            done += count
+    return result
 
 
 class InUse(contextlib.nullcontext[list[History]]):
@@ -118,9 +144,11 @@ class InUse(contextlib.nullcontext[list[History]]):
         elif any(sequence.is_lost for sequence in sequences):
             problem = "the sequence's state is lost, as a step failed and could not be undone"
         elif pending := [sequence.pending for sequence in sequences if sequence.pending]:
+            tokens = pending[0].tokens
+            fed = f"token, {tokens[0]}," if len(tokens) == 1 else f"{len(tokens)} tokens"
             problem = (
                 "the sequence was in a step that overflowed, and its recurrent states cannot "
-                f"go back; feed it that step's token, {pending[0].token}, again"
+                f"go back; feed it that step's {fed} again"
             )
         else:
             return

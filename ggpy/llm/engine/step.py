@@ -1,17 +1,21 @@
-"""One forward pass: a network compiled for one batch shape, and the arrays of its inputs."""
+"""One kind of forward pass: a network compiled once, for every size of that kind."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import ggpy as gg
 from ggpy.llm.cache import overflow
-from ggpy.llm.cache.pools import Pools
-from ggpy.llm.layers.batch import Batch
+from ggpy.llm.cache.pools import States
+from ggpy.llm.engine.inputs import Arrays, OneToken, StepInputs, decode_arrays, ragged_arrays
+from ggpy.llm.layers.batch import Batch, BatchShape
 from ggpy.llm.layers.network import Network
 from ggpy.system.mapped import MappedFile
+
+_log = logging.getLogger("ggpy.load")
 
 Logits = Literal["last", "all", "none", "probe", "on_device"]
 """What a step returns. "probe" is one number, which is NaN if the last logits would be.
@@ -20,6 +24,26 @@ An "on_device" step reads its token from the sampler buffers, and leaves its log
 """
 ACTIVATIONS = "activations."
 """The prefix of the inputs that hold the previous pipeline stage's outputs."""
+_MOST_FIXED_PLANS = 32
+
+
+class StepKind(NamedTuple):
+    """The steps that share a plan. A ragged one has the logits "last" or "all"."""
+
+    logits: Logits
+    widest_table: int
+    fewest_sequences: int = 1
+    most_sequences: int = 1
+    most_tokens: int | None = None  # None for decode
+
+    def shape(self) -> BatchShape:
+        most, widest = self.most_sequences, self.widest_table
+        return BatchShape(
+            1 if most == 1 else gg.dim("sequences", most, least=self.fewest_sequences),
+            self.most_tokens and gg.dim("tokens", self.most_tokens),
+            gg.dim("logit_rows", most, least=0),
+            1 if widest == 1 else gg.dim("table_width", widest),
+        )
 
 
 class SamplerBuffers:
@@ -33,61 +57,102 @@ class SamplerBuffers:
 
 
 class Step:
+    """With `has_fixed_shapes`, each size has a plan of its own, which `prepare` builds."""
+
     def __init__(
         self,
         network: Network,
-        pools: Pools,
+        states: States,
         buffers: SamplerBuffers,
-        shape: tuple[int, int],
-        logits: Logits,
+        kind: StepKind,
         options: dict[str, Any],
     ) -> None:
-        batch = Batch(pools, *shape)
+        self.kind = kind
+        self.files: Sequence[MappedFile] = ()  # the mapped files that a run may read
+        self._network, self._states, self._buffers = network, states, buffers
+        self._options = options
+        self._shape = kind.shape()
+        self._last_width = 0
+        self._arrays: Callable[[StepInputs], Arrays] = ragged_arrays
+        if kind.most_tokens is None:
+            self._arrays = OneToken() if kind.most_sequences == 1 else decode_arrays
+        self._fixed_plans: dict[BatchShape, gg.Plan] = {}
+        try:
+            graph = self._traced(self._shape)
+        except (gg.ShapeError, TypeError) as error:  # any other mistake shows with numbers too
+            _log.info("the architecture gets a plan for each size of step: %s", error)
+            self._plan = None
+        else:
+            self._plan = self._compiled(*graph)
+        self.has_fixed_shapes = not self._plan or bool(
+            self._plan.has_fixed_shapes and self._plan.dims
+        )
+
+    @property
+    def backends(self) -> set[str] | None:
+        """Those that run it, unless that may depend on its size."""
+        return (
+            {x.backend for x in self._plan.steps}
+            if self._plan and not self.has_fixed_shapes
+            else None
+        )
+
+    def _traced(self, shape: BatchShape) -> tuple[list[gg.Tensor], Batch]:
+        network, batch, logits = self._network, Batch(self._states, shape), self.kind.logits
         if logits == "on_device":
-            batch.tokens = buffers.ids
+            batch.tokens = self._buffers.ids
         elif logits == "probe":
             network = dataclasses.replace(network, head=overflow.probe)
+        elif logits == "last" and shape.logit_rows == 0:
+            logits = "none"
         outputs = network.outputs(batch, logits)
         if logits == "on_device":
-            batch.updates[buffers.logits] = outputs.pop()
-        self.plan = gg.compile(outputs, updates=batch.updates, **options)
-        self.shape = shape
-        self.files: Sequence[MappedFile] = ()  # the mapped files that a run may read
-        self._cache_length = pools.length
-        self._offsets = np.arange(shape[1], dtype=np.int32)
-        # Made once and only for the inputs in use, as this is on the path of every token.
-        self._inputs = {
-            name: np.zeros(x.shape, np.int32)
-            for name, x in self.plan.inputs.items()
-            if not name.startswith(ACTIVATIONS)
-        }
-        self._flat = [(name, array.reshape(-1)) for name, array in self._inputs.items()]
+            batch.updates[self._buffers.logits] = outputs.pop()
+        return outputs, batch
 
-    def set_activations(self, arrays: Sequence[np.ndarray]) -> None:
-        """Give the next run the outputs of the previous stage."""
-        named = ((f"{ACTIVATIONS}{at}", array) for at, array in enumerate(arrays))
-        self._inputs.update((name, array) for name, array in named if name in self.plan.inputs)
+    def _compiled(self, outputs: list[gg.Tensor], batch: Batch) -> gg.Plan:
+        plan = gg.compile(outputs, updates=batch.updates, **self._options)
+        for name in plan.inputs.keys() - batch.input_names:
+            if not name.startswith(ACTIVATIONS):
+                raise gg.Error(f"the model has an input {name!r}, which is none of `Batch`'s")
+        return plan
 
-    def run(self, slots: list[int], starts: list[int], tokens: list[int]) -> tuple[np.ndarray, ...]:
-        """`tokens` are those of one sequence, or one for each; padding follows them."""
-        for name, array in self._flat:
-            match name:
-                case "tokens":
-                    array[:] = tokens + [0] * (len(array) - len(tokens))
-                case "slots":
-                    array[:] = slots
-                case "positions":
-                    array[:] = self._counted_from(starts)
-                case "cache_rows":
-                    rows = [slot * self._cache_length + at for slot, at in zip(slots, starts)]
-                    array[:] = self._counted_from(rows)
-                case "lengths":
-                    array[0] = len(tokens)
-                case "last_rows":
-                    array[0] = len(tokens) - 1
-                case _:
-                    raise gg.Error(f"the model has an input {name!r}, which is none of `Batch`'s")
-        return self.plan.run(self._inputs)
+    def _plan_for(self, sizes: BatchShape) -> gg.Plan:
+        if self._plan is not None:
+            return self._plan
+        shape = sizes._replace(table_width=self._shape.table_width)
+        plan = self._fixed_plans.pop(shape, None) or self._compiled(*self._traced(shape))
+        self._fixed_plans[shape] = plan
+        if len(self._fixed_plans) > _MOST_FIXED_PLANS:
+            del self._fixed_plans[next(iter(self._fixed_plans))]
+        return plan
 
-    def _counted_from(self, starts: list[int]) -> list[int] | np.ndarray:
-        return starts if len(self._offsets) == 1 else self._offsets + starts[0]
+    def prepare(self, sizes: BatchShape) -> gg.Plan:
+        """The plan at these sizes."""
+        plan, named = self._plan_for(sizes), sizes._asdict()
+        plan = plan.at(**{name: named[name] for name in plan.dims if name in named})
+        plan.prepare()
+        return plan
+
+    def record(self) -> None:
+        """After a pool or the arena has moved, a new recording may need memory."""
+        if self._plan and not self.has_fixed_shapes:
+            self._plan.prepare()
+
+    def plan(self, sizes: BatchShape) -> gg.Plan:
+        """As `prepare`. A profile runs on the last call's inputs, so it needs their page tables."""
+        return self.prepare(sizes._replace(table_width=max(sizes.table_width, self._last_width)))
+
+    def run(
+        self, inputs: StepInputs, activations: Sequence[np.ndarray] = ()
+    ) -> tuple[np.ndarray, ...]:
+        """`activations` are the outputs of the previous pipeline stage."""
+        plan, arrays = self._plan, self._arrays(inputs)
+        if plan is None:
+            tokens = self.kind.most_tokens and len(inputs.tokens)
+            plan = self._plan_for(BatchShape(len(inputs.slots), tokens, inputs.finished))
+        if inputs.pages is not None:
+            self._last_width = inputs.pages.shape[1]
+        if activations:
+            arrays = arrays | {f"{ACTIVATIONS}{at}": x for at, x in enumerate(activations)}
+        return plan.run({name: arrays[name] for name in plan.inputs})

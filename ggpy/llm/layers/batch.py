@@ -1,83 +1,129 @@
 """`Batch`: a step's inputs, and a layer's access to its KV caches and recurrent states."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.cache import overflow
-from ggpy.llm.cache.pools import Pool, Pools
+from ggpy.llm.cache import encoding
+from ggpy.llm.cache.pools import Pool, States, most_rows, new_states
+
+
+class BatchShape(NamedTuple):
+    """Any size may be a dim."""
+
+    sequences: int = 1
+    tokens: int | None = None  # of all sequences together; None is one token of each
+    logit_rows: int = 1  # in a ragged step
+    table_width: int = 1
 
 
 class Batch:
-    """The inputs of a step of `[sequences, tokens]`, and the updates that it makes.
+    """The inputs of a step, and the updates that it makes.
 
-    Slots and positions are inputs, so one plan serves any sequences at any position.
-    Padding tokens follow a sequence's real ones, and padding sequences sit in free slots.
+    Activations are `[sequences, 1, width]` in a decode step. In a ragged step they are
+    `[1, tokens, width]`, with one sequence's tokens after another's. Slots, pages and positions are
+    inputs, so one plan serves any sequences at any position.
     """
 
-    def __init__(self, pools: Pools, sequences: int, tokens: int) -> None:
-        self.tokens = gg.input("tokens", (sequences, tokens), "i32")
-        self.positions = gg.input("positions", (sequences, tokens), "i32")
-        self.slots = gg.input("slots", (sequences,), "i32")
-        self.lengths = gg.input("lengths", (sequences,), "i32") if tokens > 1 else None
+    def __init__(self, states: States, shape: BatchShape) -> None:
+        sequences, tokens = shape.sequences, shape.tokens
+        axes = (sequences, 1) if tokens is None else (1, tokens)
+        self.shape = shape
+        self.states = states
+        self.input_names: set[str] = set()
+        self.tokens = self._input("tokens", *axes)
+        self.positions = self._input("positions", *axes)
         self.carried: dict[str, Tensor] = {}  # what a layer leaves for later layers
         self.updates: dict[gg.State, Tensor] = {}
-        self._states = pools.states
-        self._last_rows = gg.input("last_rows", (sequences,), "i32")
-        self._cache_rows = gg.input("cache_rows", (sequences, tokens), "i32")
+        self.head_sizes: dict[Pool, tuple[int, ...]] = {}  # those that each cache is read with
+        self._slots = self._input("slots", sequences)
+        self._pages = self._input("pages", sequences, shape.table_width)
+        self._cache_rows = self._input("cache_rows", *axes)
+        self._offsets = None if tokens is None else self._input("offsets", sequences + 1)
+        self._last_rows = self._input("last_rows", sequences)
+        self._logit_rows = self._input("logit_rows", shape.logit_rows)
+        self._token_slots = self._input("token_slots", *axes)
+        self._previous_rows = self._input("previous_rows", *axes)
+        self._is_first = self._input("is_first", *axes, 1, dtype="f32")  # of its sequence's tokens
 
-    def last(self, x: Tensor) -> Tensor:
-        """`[sequences, width]`: the row of each sequence's last real token."""
+    def _input(self, name: str, *shape: int, dtype: str = "i32") -> Tensor:
+        self.input_names.add(name)
+        return gg.input(name, shape, dtype)
+
+    @classmethod
+    def blank(cls, pools: list[Pool], shape: BatchShape) -> "Batch":
+        """One with states of its own, for a graph that is only looked at."""
+        return cls(new_states(pools, 1, gg.dim("rows", most_rows(pools))), shape)
+
+    def logit_rows(self, x: Tensor) -> Tensor:
+        """`[rows, width]`: those whose logits are wanted, which are each sequence's last."""
         rows = x.reshape(-1, x.shape[-1])
-        return rows if x.shape[1] == 1 else gg.get_rows(rows, self._last_rows)
+        return rows if self._offsets is None else gg.get_rows(rows, self._logit_rows)
 
     def previous(self, pool: Pool, x: Tensor) -> Tensor:
         """`x` one token earlier; the pool carries the last row over to the next step."""
-        state = self._states[pool]
-        self._update(pool, gg.set_rows(state, self.last(x), self.slots))
-        remembered = gg.get_rows(state, self.slots)[:, None]
-        return remembered if x.shape[1] == 1 else gg.concat(remembered, x[:, :-1], 1)
+        state, rows = self.states[pool][0], x.reshape(-1, x.shape[-1])
+        if self._offsets is None:
+            self._update(state, gg.set_rows(state, rows, self._slots))
+            return gg.get_rows(state, self._slots)[:, None]
+        self._update(state, gg.set_rows(state, gg.get_rows(rows, self._last_rows), self._slots))
+        remembered = gg.get_rows(state, self._token_slots)
+        return gg.where(self._is_first, remembered, gg.get_rows(rows, self._previous_rows))
 
     def convolve(self, pool: Pool, x: Tensor, taps: Tensor) -> Tensor:
         """Each channel convolved with `taps[count, channels]`; the pool has `count - 1` rows."""
-        earlier = self._states[pool].mT
-        out, state = gg.ssm_conv(x.mT, taps.mT, earlier, slots=self.slots, lengths=self.lengths)
-        self._update(pool, state.mT)
+        state = self.states[pool][0]
+        out, new = gg.ssm_conv(x.mT, taps.mT, state.mT, slots=self._slots, offsets=self._offsets)
+        self._update(state, new.mT)
         return out
 
     def recur(
         self, pool: Pool, op: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor
     ) -> Tensor:
         """The output of a recurrence, such as `gg.rwkv_wkv7`, whose state is in the pool."""
-        out, state = op(*inputs, self._states[pool], slots=self.slots, lengths=self.lengths)
-        self._update(pool, state)
+        state = self.states[pool][0]
+        out, new = op(*inputs, state, slots=self._slots, offsets=self._offsets)
+        self._update(state, new)
         return out
 
     def attend(self, keys: Pool, values: Pool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention over all tokens so far, on `[sequences, tokens, heads, size]`."""
+        self.head_sizes[keys] = self.head_sizes[values] = (k.shape[-1], v.shape[-1])
         return self._attend(q, self._append(keys, k), self._append(values, v), q.shape[-1] ** -0.5)
 
     def attend_to_latents(
         self, pool: Pool, q: Tensor, k: Tensor, value_size: int, scale: float
     ) -> Tensor:
         """The same, where all heads share `k[sequences, tokens, size]`, which starts with `v`."""
-        cache = self._append(pool, k[:, :, None])
-        return self._attend(q, cache, cache[..., :value_size], scale)
+        self.head_sizes[pool] = (k.shape[-1], value_size)
+        keys = self._append(pool, k[:, :, None])
+        values = [x[..., : x.shape[-1] * value_size // k.shape[-1]] for x in keys]
+        return self._attend(q, keys, values, scale)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        q = q.transpose(0, 2, 1, 3)
-        return gg.flash_attn_ext(q, k, v, scale=scale, slots=self.slots, positions=self.positions)
+    def _attend(self, q: Tensor, k: list[Tensor], v: list[Tensor], scale: float) -> Tensor:
+        k_scales, v_scales = (x[1] if len(x) > 1 else None for x in (k, v))
+        options: dict[str, Any] = {
+            "offsets": self._offsets,
+            "k_scales": k_scales,
+            "v_scales": v_scales,
+        }
+        return gg.paged_attn(q, k[0], v[0], self._pages, self.positions, scale=scale, **options)
 
-    def _append(self, pool: Pool, x: Tensor) -> Tensor:
-        """Store the new rows, and view the whole cache as `[slots, heads, length, size]`."""
-        slots, length, width = self._states[pool].shape
-        table = self._states[pool].reshape(-1, width)
-        rows = overflow.marked(x) if table.dtype == "f16" else x
-        table = gg.set_rows(table, rows.reshape(*x.shape[:2], width), self._cache_rows)
-        self._update(pool, table.reshape(slots, length, width))
-        return table.reshape(slots, length, *x.shape[2:]).transpose(0, 2, 1, 3)
+    def _append(self, pool: Pool, x: Tensor) -> list[Tensor]:
+        """Store the new rows, and view the pool's states as `[pages, tokens, heads, size]`."""
+        views = []
+        for state, rows in zip(self.states[pool], encoding.encode(pool, x), strict=True):
+            pages, page_size, width = state.shape
+            rows = rows.reshape(*x.shape[:2], width)
+            table = gg.set_rows(state.reshape(pages * page_size, width), rows, self._cache_rows)
+            self._update(state, table.reshape(state.shape))
+            views.append(table.reshape(pages, page_size, x.shape[2], width // x.shape[2]))
+        return views
 
-    def _update(self, pool: Pool, value: Tensor) -> None:
-        if self._states[pool] in self.updates:
-            raise gg.Error(f"the pool {pool.name!r} is used twice in a step; give each use its own")
-        self.updates[self._states[pool]] = value
+    def _update(self, state: gg.State, value: Tensor) -> None:
+        if state in self.updates:
+            raise gg.Error(
+                f"the pool {state.name!r} is used twice in a step; give each use its own"
+            )
+        self.updates[state] = value

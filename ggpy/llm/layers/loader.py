@@ -70,13 +70,13 @@ class Loader:
 
     def state(self, name: str, *shape: int) -> Pool:
         """A recurrent state of this shape for each sequence, starting at zero."""
-        self.pools.append(Pool(name, shape, np.float32, per_token=False))
+        self.pools.append(Pool(name, shape, per_token=False))
         return self.pools[-1]
 
     def cache(self, name: str, width: int) -> Pool:
         """A row of `width` values for each token of each sequence."""
-        dtype = np.float32 if self._exact else np.float16
-        self.pools.append(Pool(name, (width,), dtype, per_token=True))
+        dtype = "f32" if self._exact else "f16"
+        self.pools.append(Pool(name, (width,), per_token=True, dtype=dtype))
         return self.pools[-1]
 
     def finish(self) -> None:

@@ -1,10 +1,13 @@
 """`Network`, the result of an architecture's `build`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import ggpy as gg
 from ggpy import Tensor
-from ggpy.llm.layers.batch import Batch
+from ggpy.llm.cache.pools import Pool
+from ggpy.llm.layers.batch import Batch, BatchShape
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,30 @@ class Network:
     context: int | None = None  # the longest sequence it was trained on, if that is a limit
 
     def outputs(self, batch: Batch, logits: str) -> list[Tensor]:
-        """The graph of a step, with the logits of "all" its tokens, of the "last", or "none"."""
+        """The graph of a step, with logits for "all" tokens, the "last" ones, or "none"."""
         x = self.embed(batch.tokens)
         for layer in self.layers:
             x = layer(x, batch)
         return self.ending(x, batch, logits)
 
     def ending(self, x: Tensor, batch: Batch, logits: str) -> list[Tensor]:
-        return [] if logits == "none" else [self.head(x if logits == "all" else batch.last(x))]
+        return (
+            [] if logits == "none" else [self.head(x if logits == "all" else batch.logit_rows(x))]
+        )
+
+
+def set_kv_dtype(network: Network, pools: list[Pool], dtype: str | None) -> None:
+    """A block of Q8_0 must lie within a head, and only a trace shows the heads' sizes."""
+    caches = [pool for pool in pools if pool.per_token] if dtype else []
+    if caches and dtype == "q8_0":
+        network.outputs(batch := Batch.blank(pools, BatchShape()), "none")
+        for pool in caches:
+            sizes = batch.head_sizes.get(pool, pool.shape)
+            pool.block = math.gcd(32, *sizes)
+            if pool.block < 4:
+                raise gg.Error(
+                    f'load: kv_dtype="q8_0" needs heads whose size is a multiple of 4, and those '
+                    f"of {pool.name!r} have {' and '.join(map(str, dict.fromkeys(sizes)))}"
+                )
+    for pool in caches:
+        pool.dtype = str(dtype)

@@ -53,7 +53,7 @@ def test_measured_rates_change_the_shape_of_the_tiles():
 def test_a_fast_gpu_takes_a_prompt_in_larger_steps_than_a_cpu(shared):
     for backend, tokens in [(Planner("cuda", CudaBackend), 2048), ("numpy", 512)]:
         model = llm.load(shared / "models/gguf/llama.gguf", backend=backend, context=4096)
-        assert model.plan(tokens=4096).inputs["tokens"].shape == (1, tokens)
+        assert model.plan(tokens=4096).dims["tokens"] == tokens
 
 
 def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_sm():

@@ -105,17 +105,13 @@ def test_the_kernels_of_ragged_batches_compile():
     ("name", "kernels"), [("rwkv7", {"recur_once", "chunk_pass"}), ("llama", {"flash"})]
 )
 @pytest.mark.parametrize("fuse", [True, False])
-def test_a_models_kernels_compile_and_only_tile_shapes_follow_the_step(shared, name, kernels, fuse):
+def test_a_models_kernels_compile_and_serve_every_prompt(shared, name, kernels, fuse):
     backend = DryRun(HOPPER)
     path = shared / "models" / "gguf" / f"{name}.gguf"
     model = llm.load(path, backend=backend, fuse=fuse, fallback=False)
     model.plan(tokens=1), model.plan(tokens=1024)
     assert compiled(backend) >= kernels
-    model.plan(tokens=16)  # with this, each form of a recurrence has been seen
-    before = set(backend.codes)
-    for tokens in (32, 64, 128, 256, 512):
-        model.plan(tokens=tokens)
-    assert {code.name for code in backend.codes - before} <= {"gemm", "flash"}
+    assert not model.plan(tokens=16).has_fixed_shapes
 
 
 def test_llama_8b_decodes_by_a_matvec_in_turings_shared_memory():

@@ -75,10 +75,10 @@ def test_every_format_compiles_to_matrices_and_byte_dots(gpu, compiler):
 def test_a_models_shaders_serve_every_prompt_length(shared, compiler, name, kernel):
     backend = DryRun(HOPPER, compiler)
     model = llm.load(shared / "models" / "gguf" / f"{name}.gguf", backend=backend, fallback=False)
-    model.plan(tokens=1), model.plan(tokens=16), model.plan(tokens=512)  # each form once
+    model.plan(tokens=1), model.plan(tokens=16)
     before = set(backend.binaries)
     assert kernel in {code.name for code in before}
-    model.plan(tokens=128)
+    assert not model.plan(tokens=128).has_fixed_shapes
     assert set(backend.binaries) == before
 
 

@@ -18,14 +18,14 @@ QUIET = [5, 6, 7, 8]
 MESSAGE = r'F16 cache.*precision="exact"'
 
 
-def write_llama(folder, matrix="blk.1.attn_v", loud=LOUD):
+def write_llama(folder, matrix="blk.1.attn_v", loud=LOUD, weight=1e6):
     """One channel of this matrix's result overflows, for the `loud` token alone."""
     settings, weights = tiny.llama()
     for name in ("token_embd", "blk.0.attn_output", "blk.0.ffn_down"):
         rows = weights[f"{name}.weight"]
         (rows.T if name == "token_embd" else rows)[0] = 0
     weights["token_embd.weight"][loud, 0] = 8
-    weights[f"{matrix}.weight"][15, 0] = 1e6
+    weights[f"{matrix}.weight"][15, 0] = weight
     path = write_gguf(folder / "loud.gguf", "llama", settings, weights)
     return path, lambda tokens: tiny.llama_logits(settings, weights, tokens)
 
@@ -42,6 +42,7 @@ def test_a_call_that_overflows_raises_and_moves_nothing(tmp_path, backend, matri
         lambda: sequence.feed([1, LOUD, 2], logits=False),
         lambda: sequence.feed([1, 2, LOUD], logits="all"),
         lambda: model.step({other: 1, sequence: LOUD}),
+        lambda: model.step({sequence: [LOUD, 1], other: [1, 2, 3]}),
     ]:
         with pytest.raises(CacheOverflowError, match=MESSAGE) as caught:
             call()
@@ -74,17 +75,6 @@ def test_rounding_activations_to_eight_bits_does_not_hide_an_overflow(
     assert np.isfinite(sequence.feed([1] * count)).all()
     with pytest.raises(gg.Error, match=MESSAGE):
         sequence.feed([LOUD] + [1] * (count - 1))
-
-
-def test_padding_that_overflows_is_no_error(tmp_path, backend):
-    path, true_logits = write_llama(tmp_path, loud=0)
-    model = llm.load(path, backend, fallback=False)
-    sequences = [model.sequence() for _ in range(3)]
-    for sequence in sequences:
-        sequence.feed(QUIET[:3], logits=False)
-    for logits in model.step(dict.fromkeys(sequences, QUIET[3])).values():
-        assert nmse(logits, true_logits(QUIET)[-1]) < 1e-4
-    assert nmse(model.sequence().feed(QUIET[:1]), true_logits(QUIET)[0]) < 1e-4
 
 
 def test_an_overflow_in_an_early_step_of_a_long_feed_is_seen(tmp_path):
@@ -122,15 +112,19 @@ def test_recurrent_states_go_back_where_they_can_and_the_step_can_be_tried_again
     expected = [1 + 5, 0, 5, 0]
     np.testing.assert_allclose(remembering.feed([2]), expected, 1e-3)
     twin, late = other.fork(), other.fork()
+    longer = other.fork()
     with pytest.raises(gg.Error, match=MESSAGE):
-        model.step({plain: 3, other: 2, twin: 2})
-    assert len(other) == 1
+        model.step({plain: 3, other: 2, twin: 2, longer: [2, 1]})
+    assert len(other) == len(longer) == 1
+    with pytest.raises(gg.Error, match="2 tokens again"):
+        longer.feed([2])
     with pytest.raises(gg.Error, match="token, 2, again"):
         other.feed([1])
     for logits in [other.feed([2]), *model.step({twin: 2, late: 2}).values()]:
         np.testing.assert_allclose(logits, expected, 1e-3)
     assert len(other) == len(twin) == 2
-    np.testing.assert_allclose(other.feed([1]), np.array([1, 1, 1.3, 0]) / 0.3, 1e-3)
+    for logits in (other.feed([1]), longer.feed([2, 1])):
+        np.testing.assert_allclose(logits, np.array([1, 1, 1.3, 0]) / 0.3, 1e-3)
     with pytest.raises(gg.Error, match="state is lost"):
         plain.feed([0])
     plain.close()

@@ -13,13 +13,15 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.llm.distributed import heartbeat
 from ggpy.llm.distributed.stage import LoadSpec, Stage, fingerprint
+from ggpy.llm.engine.inputs import StepInputs
+from ggpy.llm.engine.step import StepKind
 from ggpy.llm.reading import open_checkpoint
 from tests.forking import passes_in_a_fork
 from tests.formats.pth_writer import write_pth
 from tests.formats.writers import write_gguf
 from tests.llm import tiny, tiny_rwkv
 from tests.llm.cache.test_overflow import LOUD, write_llama
-from tests.llm.engine.test_interleaving import SHARED, Session
+from tests.llm.engine.test_interleaving import SHARED, Session, in_use, worst_error
 from tests.llm.splits import check_fork_and_rollback, reference
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
@@ -52,9 +54,9 @@ def test_stages_on_two_nodes_give_the_logits_of_one_process(shared, ray_cluster)
 def test_sequences_do_all_that_they_do_in_one_process(shared, ray_cluster, tmp_path):
     path = shared / "models" / "gguf" / "qwen35.gguf"  # it has both states and caches
     model, whole = load(path, ray_cluster), llm.load(path, "numpy", precision="exact", fuse=False)
-    staged, alone = (Session(each, tmp_path).play() for each in (model, whole))
-    assert max(nmse(a, b) for (_, a), (_, b) in zip(staged, alone, strict=True)) < 1e-8
-    text = TOKENS * 2  # in two steps
+    assert worst_error(path, Session(model, tmp_path).play()) < 1e-8
+    assert in_use(model) == (0, 0)
+    text = TOKENS * 2  # in several steps
     assert nmse(model.logits(text), whole.logits(text)) < 1e-8
     assert [*model.generate_tokens([1], 3, temperature=0)] == [
         *whole.generate_tokens([1], 3, temperature=0)
@@ -149,10 +151,13 @@ def test_every_architecture_can_be_cut_after_every_layer(shared, tmp_path, name)
         path = write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint(name))
     count = open_checkpoint(path)[0].settings.size("block_count")
     stages, _ = stages_here(path, [range(at, at + 1) for at in range(count)])
+    kind = StepKind("last", 2, 1, 2, 4)
     for number in range(2):
-        activations, inputs = (), ([0], [2 * number], TOKENS[2 * number :][:2])
+        tokens, pages = TOKENS[2 * number :][:2], np.zeros((1, 1), np.int32)
+        activations, inputs = (), StepInputs(tokens, [0], [2 * number], [2], 1, pages)
         for stage in stages:
-            activations = stage.run(number, (1, 2, "last"), inputs, activations)
+            activations = stage.run(number, kind, inputs, activations)
+    assert not any(stage.build(kind) for stage in stages)  # one plan serves every size
     assert nmse(activations[0][0], reference(path)(*TOKENS[:4])) < 1e-8
 
 
@@ -160,7 +165,9 @@ def test_a_stage_that_missed_a_step_gives_no_more_numbers(tmp_path):
     (stage,), _ = stages_here(tiny.write(tmp_path, "rwkv7")[0], [range(2)])
     for number in (1, 0):
         with pytest.raises(gg.BackendError, match="were lost"):
-            stage.call_async("run", number, (1, 1, "last"), ([0], [0], [5]), ())
+            stage.call_async(
+                "run", number, StepKind("last", 1), StepInputs([5], [0], [0], [1], 1, None), ()
+            )
 
 
 def test_layers_that_share_a_value_behind_the_batchs_back_are_refused(tmp_path):
@@ -174,7 +181,7 @@ def test_layers_that_share_a_value_behind_the_batchs_back_are_refused(tmp_path):
     stage = Stage()
     stage.load(spec._replace(build=build), range(1, 2), 1)
     with pytest.raises(gg.Error, match=r"batch\.carried"):
-        stage.prepare((1, 1, "last"))
+        stage.build(StepKind("last", 1))
 
 
 @pytest.mark.parametrize("name", ["blk.1.ffn_norm.weight", "blk.0.attn_q.weight"])

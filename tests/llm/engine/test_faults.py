@@ -16,11 +16,14 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm import arguments
+from ggpy.llm.cache.manager import CacheManager
+from ggpy.llm.cache.storage import LocalStorage
 from ggpy.llm.engine import runner
 from ggpy.runtime import discovery
 from ggpy.system import forks
 from tests.forking import passes_in_a_fork
 from tests.llm import tiny
+from tests.llm.engine.test_interleaving import in_use
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -39,7 +42,9 @@ def ctrl_c_raises():
 
 
 def load(path, backend):
-    return llm.load(path, backend, precision="exact", fallback=False)
+    model = llm.load(path, backend, precision="exact", fallback=False)
+    model._runner.largest_step = 4
+    return model
 
 
 def begun(model):
@@ -60,6 +65,7 @@ CALLS = {
     "decode": (lambda model, a, b: a.feed(TOKENS[4:5]), {4, 5}),
     "feed": (lambda model, a, b: a.feed(TOKENS[4:12]), {4, 8, 12}),
     "step": (lambda model, a, b: model.step({a: TOKENS[4], b: TOKENS[2]}), {4, 5}),
+    "ragged": (lambda model, a, b: model.step({b: TOKENS[2:4], a: TOKENS[4:9]}), {4, 6, 9}),
     "rollback": (lambda model, a, b: a.rollback(2), {4, 2}),
     "fork": (lambda model, a, b: a.fork(), {4}),
 }
@@ -78,11 +84,8 @@ def pressing(moment):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
 @pytest.mark.parametrize("name", CALLS)
-def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
-    written, need, monkeypatch, name
-):
+def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(written, need, name):
     (path, true_logits), (call, ends) = written, CALLS[name]
-    monkeypatch.setattr(runner.Runner, "chunk_sizes", split_in_fours(runner.Runner.chunk_sizes))
     model, logits, lengths = load(path, need("cpu")), true_logits(TOKENS[:16]), set()
     sequences = begun(model)
     assert_whole(sequences, logits)  # as after an early press, which takes a second snapshot
@@ -98,14 +101,6 @@ def test_ctrl_c_stops_between_steps_and_the_length_says_how_much_was_fed(
         lengths.add(len(sequences[0]))
         assert_whole(sequences, logits)
     assert lengths == ends
-
-
-def split_in_fours(split):
-    def in_fours(self, start, count):
-        sizes = split(self, start, count)  # which also makes room
-        return [4, 4] if count == 8 else sizes
-
-    return in_fours
 
 
 def test_a_second_ctrl_c_does_not_wait_and_the_lost_sequence_says_so(written, monkeypatch):
@@ -125,14 +120,15 @@ def test_a_second_ctrl_c_does_not_wait_and_the_lost_sequence_says_so(written, mo
     assert_whole([other], true_logits(TOKENS[:8]))
 
 
-@pytest.mark.parametrize("name", ["feed", "step", "rollback", "fork"])
+@pytest.mark.parametrize("name", ["feed", "step", "ragged", "rollback", "fork"])
 def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, name):
     (path, true_logits), (call, ends) = written, CALLS[name]
     device, logits = discovery.backend("numpy"), true_logits(TOKENS[:16])
-    monkeypatch.setattr(runner, "_FIRST_CACHE_LENGTH", 4)  # so that the caches must grow
-    monkeypatch.setattr(runner.Runner, "chunk_sizes", split_in_fours(runner.Runner.chunk_sizes))
+    monkeypatch.setattr(runner, "FIRST_LENGTH", 1)  # so that the caches must grow
+    monkeypatch.setattr(device, "growth_bytes", 0)  # by allocating
     model, allocate, refused = load(path, "numpy"), device.allocate, set()
     sequences = begun(model)
+    model._runner._steps.clear()
 
     def scarce(nbytes):
         """Refuses each allocation once. The call is made again until it gets through."""
@@ -151,7 +147,7 @@ def test_a_lack_of_memory_at_any_allocation_moves_nothing(written, monkeypatch, 
             except gg.BackendError as error:
                 assert "out of memory" in str(error)
             assert list(map(len, sequences)) == [4, 2]
-    assert refused or (name, path.stem) == ("rollback", "llama")  # which only clears rows
+    assert refused or (name, path.stem) == ("rollback", "llama")  # which only drops rows
     assert len(sequences[0]) in ends
     sequences[0].rollback(1)
     assert_whole(sequences, logits)
@@ -162,10 +158,10 @@ def test_a_dropped_generator_frees_its_slot_without_waiting_for_the_model(writte
     model = load(written[0], "numpy")
     stream = model.generate_tokens(TOKENS[:2], temperature=0)
     next(stream)
-    assert model._runner.pools.taken
+    assert in_use(model)[0] == 1
     with ThreadPoolExecutor(1) as thread, model._runner.lock:
         thread.submit(stream.close).result(timeout=20)
-        assert not model._runner.pools.taken
+        assert in_use(model) == (0, 0)
 
 
 @pytest.mark.parametrize("name", ["numpy", "cpu"])
@@ -197,13 +193,14 @@ def test_a_forked_child_can_use_a_model_that_another_thread_was_using(
 
 
 def test_a_sequence_that_is_closed_amid_its_fork_leaves_a_whole_twin(written, monkeypatch):
-    model, take = load(written[0], "numpy"), runner.Runner.take_slot
-    first, _ = begun(model)
-    monkeypatch.setattr(runner.Runner, "take_slot", lambda self: first.close() or take(self))
+    model, take = load(written[0], "numpy"), CacheManager.take_slot
+    first, second = begun(model)
+    monkeypatch.setattr(CacheManager, "take_slot", lambda self: first.close() or take(self))
     twin = first.fork()
     twin.rollback(1)
     assert_whole([twin], written[1](TOKENS[:8]))
-    assert 0 not in model._runner.pools.taken
+    twin.close(), second.close()
+    assert in_use(model) == (0, 0)
 
 
 def test_no_memory_for_a_later_snapshot_stops_a_feed_before_its_first_step(tmp_path, monkeypatch):
@@ -212,14 +209,13 @@ def test_no_memory_for_a_later_snapshot_stops_a_feed_before_its_first_step(tmp_p
 
     path, true_logits = tiny.write(tmp_path, "rwkv7")
     sequence = load(path, "numpy").sequence(history=4)
-    monkeypatch.setattr(runner.Runner, "chunk_sizes", split_in_fours(runner.Runner.chunk_sizes))
     with monkeypatch.context() as patch, pytest.raises(gg.BackendError):
-        patch.setattr(runner.Runner, "grow", no_room)
+        patch.setattr(LocalStorage, "grow", no_room)
         sequence.feed(TOKENS[:8])
     assert len(sequence) == 0
     sequence.feed(TOKENS[:8])
     sequence.feed(TOKENS[8:16])
-    assert sequence._runner.checkpoint_pool.slots == 2
+    assert sequence._runner.cache.states.rows == 3
     assert_whole([sequence], true_logits(TOKENS[:17]))
 
 

@@ -11,6 +11,7 @@ import ggpy as gg
 from ggpy import llm
 from tests.formats.writers import write_gguf
 from tests.llm import tiny
+from tests.llm.engine.test_interleaving import in_use
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -59,16 +60,16 @@ def test_a_long_walk_can_always_go_back_by_its_history_on_few_snapshots(counter,
         tokens = dice.choices(range(VOCABULARY), k=dice.choice([1] * 9 + [7, 40, 40, 600]))
         text, reach = text + tokens, min(reach + len(tokens), history)
         assert sequence.feed(tokens).tolist() == np.bincount(text, minlength=VOCABULARY).tolist()
-        assert len(counter._runner.checkpoint_pool.taken) <= 4
+        assert in_use(counter)[0] <= 1 + 4
     sequence.close()
-    assert not counter._runner.checkpoint_pool.taken
+    assert in_use(counter) == (0, 0)
 
 
 def test_without_history_nothing_is_kept_and_nothing_goes_back(written):
     model = load(written[0])
     sequence = model.sequence()
     sequence.feed(TOKENS[:4])
-    assert not model._runner.checkpoint_pool.taken
+    assert in_use(model)[0] == 1
     with pytest.raises(gg.Error, match="history=0"):
         sequence.rollback(1)
     for bad in (-1, 0.5, "1"):
@@ -91,7 +92,7 @@ def test_a_fork_keeps_the_history_and_outlives_its_parent(written):
     assert nmse(twin.feed([7]), true_logits([*TOKENS[:2], 7])[-1]) < 1e-8
 
 
-def test_a_fork_copies_a_cache_of_many_rows_up_to_an_odd_context(tmp_path, tuned_backend):
+def test_a_fork_shares_a_cache_of_many_pages_up_to_an_odd_context(tmp_path, tuned_backend):
     path, true_logits = tiny.write(tmp_path, "llama")
     tokens = np.random.default_rng(0).integers(0, 256, 600).tolist()
     parent = load(path, tuned_backend, context=600).sequence(history=3)
@@ -112,7 +113,6 @@ def test_nan_that_was_rolled_back_is_gone(tmp_path, backend, architecture):
     sequence.feed(TOKENS[:4])
     assert np.isnan(sequence.feed([poison] * 3)).any()
     sequence.rollback(3)
-    assert not any(np.isnan(state.read()).any() for state in model._runner.pools.states.values())
     assert nmse(sequence.feed(TOKENS[4:5]), expected[-1]) < 1e-8
 
 
@@ -134,32 +134,17 @@ def forbid_compiling(monkeypatch):
     monkeypatch.setattr(gg, "compile", refuse)
 
 
-def test_joining_and_leaving_a_batch_builds_no_plan(written, monkeypatch):
-    path, true_logits = written
-    model = load(path)
-    a, b, c, d = (model.sequence() for _ in range(4))
-    model.step({a: 1, b: 2, c: 3, d: 4})
-    forbid_compiling(monkeypatch)
-    model.step({d: 5, a: 6, c: 7})  # padded, while all four hold their slots
-    b.close()
-    c.close()
-    new, twin = model.sequence(), d.fork()
-    logits = model.step({new: 8, twin: 9, a: 10})
-    for sequence, text in {new: [8], twin: [4, 5, 9], a: [1, 6, 10]}.items():
-        assert nmse(logits[sequence], true_logits(text)[-1]) < 1e-8
-
-
 def test_a_call_whose_plan_cannot_be_built_moves_nothing(written, monkeypatch):
     path, true_logits = written
     sequence = load(path).sequence(history=3)
-    sequence.feed(TOKENS[:4])
-    sequence.feed(TOKENS[4:8])
-    sequence._runner.step(1, 128, "none")
-    forbid_compiling(monkeypatch)
-    with pytest.raises(gg.BackendError):
-        sequence.feed([1] * 130)  # the plan of its first chunk is there
-    with pytest.raises(gg.BackendError):
-        sequence.rollback(2)
+    for token in TOKENS[:8]:
+        sequence.feed([token])
+    with monkeypatch.context() as patch:
+        forbid_compiling(patch)
+        with pytest.raises(gg.BackendError):
+            sequence.feed([1] * 30)
+        with pytest.raises(gg.BackendError):
+            sequence.rollback(3) if sequence.state.size else sequence.fork()
     assert len(sequence) == 8
     assert nmse(sequence.feed(TOKENS[8:12]), true_logits(TOKENS[:12])[-1]) < 1e-8
 

@@ -1,26 +1,30 @@
 """Everything that sequences can do, in a seeded random order, on each architecture."""
 
+import functools
 import random
 
 import numpy as np
 import pytest
 
 from ggpy import llm
-from ggpy.llm.cache.slot_ops import SlotOps
-from ggpy.llm.engine.step import Step
+from ggpy.llm.cache.allocator import Allocator
+from ggpy.llm.cache.storage import LocalStorage
+from ggpy.llm.engine import runner
 from tests.formats.pth_writer import write_pth
-from tests.llm import tiny_rwkv
+from tests.llm import tiny, tiny_rwkv
 from tests.measures import nmse
 
 SHARED = ["kimi-linear", "llama", "qwen35", "qwen35moe", "qwen3next", "rwkv6", "rwkv7"]
-HISTORY, ROUNDS = 3, 2
+HISTORY, ROUNDS = 18, 2  # so a rollback may pass a whole page
+LARGEST_STEP = 24
 
 
 class Session:
     """Four sequences, the tokens that each should hold, and all the logits that came back."""
 
-    def __init__(self, model, folder, fresh_plans=False):
-        self.model, self.path, self.fresh_plans = model, folder / "sequence", fresh_plans
+    def __init__(self, model, folder):
+        self.model, self.path = model, folder / "sequence"
+        model._runner.largest_step = LARGEST_STEP
         self.random = random.Random(0)
         self.texts = {model.sequence(HISTORY): [] for _ in range(4)}
         self.reach = dict.fromkeys(self.texts, 0)  # how many tokens each can take back
@@ -28,36 +32,37 @@ class Session:
 
     def play(self):
         moves = [self.feed, self.swap, self.replace, self.fork, self.rollback, self.restore]
+        self.step(dict(zip(self.texts, (16, 1, 31, 7))))
         for _ in range(ROUNDS):
             for move in self.random.sample(moves, len(moves)):
-                if self.fresh_plans:
-                    self.model._runner._steps.clear()
-                    self.model._runner.slot_ops._plans.clear()
                 # Whatever the move touched takes a step, so that any harm shows.
                 touched = move(max(self.random.sample(list(self.texts), 2), key=self.reach.get))
                 others = [x for x in self.texts if x not in touched]
-                batch = touched + self.random.sample(
-                    others, self.random.randint(3, 4) - len(touched)
-                )
-                self.step(self.random.sample(batch, len(batch)))
+                batch = touched + self.random.sample(others, self.random.randint(1, len(others)))
+                self.random.shuffle(batch)
+                sizes = self.random.choice([[1], [1, 1, 2, 3], [1, 1, 5, 19]])
+                self.step({sequence: self.random.choice(sizes) for sequence in batch})
                 assert all(len(sequence) == len(text) for sequence, text in self.texts.items())
         for sequence in self.texts:
             sequence.close()
         return self.seen
 
     def note(self, sequence, tokens, logits):
-        for token, row in zip(tokens, logits, strict=True):
-            self.texts[sequence].append(token)
-            self.seen.append((tuple(self.texts[sequence]), row))
+        """`logits` are those of the last tokens."""
+        text = self.texts[sequence] = self.texts[sequence] + tokens
+        self.seen += [(tuple(text[: len(text) - at]), x) for at, x in enumerate(logits[::-1])][::-1]
         self.reach[sequence] = min(self.reach[sequence] + len(tokens), HISTORY)
 
-    def step(self, batch):
-        tokens = {sequence: self.random.randrange(256) for sequence in batch}
-        for sequence, logits in self.model.step(tokens).items():
-            self.note(sequence, [tokens[sequence]], [logits])
+    def step(self, counts):
+        tokens = {x: self.random.choices(range(256), k=count) for x, count in counts.items()}
+        given = {x: ids if len(ids) > 1 else ids[0] for x, ids in tokens.items()}
+        results = self.model.step(given)
+        assert list(results) == list(counts)
+        for sequence, logits in results.items():
+            self.note(sequence, tokens[sequence], [logits])
 
     def feed(self, sequence):
-        tokens = self.random.choices(range(256), k=self.random.randint(3, 4))
+        tokens = self.random.choices(range(256), k=self.random.choice([3, LARGEST_STEP + 1]))
         self.note(sequence, tokens, sequence.feed(tokens, "all"))
         return [sequence]
 
@@ -65,7 +70,7 @@ class Session:
         """Two sequences take turns on the plan for one."""
         pair = [sequence, self.another(sequence)]
         for each in pair * 2:
-            self.step([each])
+            self.step({each: 1})
         return pair
 
     def replace(self, sequence):
@@ -75,10 +80,12 @@ class Session:
     def fork(self, sequence):
         self.close(self.another(sequence))
         (twin,) = self.add(sequence.fork(), self.texts[sequence], self.reach[sequence])
-        return [sequence, *self.rollback(twin)]
+        self.rollback(self.random.choice([sequence, twin]))
+        return [sequence, twin]
 
     def rollback(self, sequence):
-        count = self.random.randint(min(self.reach[sequence], 1), self.reach[sequence])
+        reach = self.reach[sequence]
+        count = self.random.choice([reach, self.random.randint(min(reach, 1), reach)])
         sequence.rollback(count)
         del self.texts[sequence][len(self.texts[sequence]) - count :]
         self.reach[sequence] -= count
@@ -108,15 +115,26 @@ def load(path, backend):
     return llm.load(path, backend, precision="exact", fallback=False)
 
 
-def worst_error(model, seen):
-    """Against a new sequence for each text, with no other sequence open."""
-    alone = {}
-    for text, _ in reversed(seen):
-        if text not in alone:
-            with model.sequence() as sequence:
-                for at, token in enumerate(text):
-                    alone[text[: at + 1]] = sequence.feed([token])
-    return np.max([nmse(logits, alone[text]) for text, logits in seen])
+def in_use(model):
+    """How many slots and pages its sequences have."""
+    cache = model._runner.cache
+    cache.collect()
+    return cache.slots.used, cache.pages.used
+
+
+@functools.cache
+def alone(path, texts):
+    """The logits of each text, as the only sequence of a model on the reference backend."""
+    model, found = llm.load(path, "numpy", precision="exact", fuse=False), {}
+    for text in sorted(texts, key=len, reverse=True):
+        if text not in found:
+            found |= {text[: at + 1]: row for at, row in enumerate(model.logits(text))}
+    return found
+
+
+def worst_error(path, seen):
+    expected = alone(path, tuple(text for text, _ in seen))
+    return np.max([nmse(logits, expected[text]) for text, logits in seen])
 
 
 @pytest.fixture(scope="module", params=[*SHARED, "4", "5.2"])
@@ -130,32 +148,46 @@ def test_every_shared_architecture_is_covered(shared):
     assert sorted(path.stem for path in (shared / "models" / "gguf").glob("*.gguf")) == SHARED
 
 
-def test_each_sequence_is_as_if_alone_and_reused_plans_equal_fresh_ones(
-    tmp_path, path, tuned_backend
+def test_each_sequence_is_as_if_alone_and_leaves_no_page_or_slot(
+    tmp_path, monkeypatch, path, backend
 ):
-    model = load(path, tuned_backend)
-    reused = Session(model, tmp_path).play()
-    assert {step.backend for step in model.plan(sequences=4).steps} == {tuned_backend}
-    assert worst_error(model, reused) < 1e-8
-    fresh = Session(load(path, tuned_backend), tmp_path, fresh_plans=True).play()
-    np.testing.assert_array_equal([row for _, row in reused], [row for _, row in fresh])
+    monkeypatch.setattr(runner, "FIRST_LENGTH", 1)  # so that the caches grow too
+    model = load(path, backend)
+    seen = Session(model, tmp_path).play()
+    assert worst_error(path, seen) < 1e-8
+    assert in_use(model) == (0, 0)
+    for plan in (model.plan(), model.plan(sequences=4), model.plan(5, 2)):
+        assert {step.backend for step in plan.steps} == {backend}
+    if backend != "numpy":  # now on pages and slots that hold other values, in larger pools
+        again = Session(model, tmp_path).play()
+        np.testing.assert_array_equal([row for _, row in seen], [row for _, row in again])
 
 
-def keep_the_first_slots(monkeypatch):
-    run, first = Step.run, {}
-    monkeypatch.setattr(
-        Step, "run", lambda step, slots, *rest: run(step, first.setdefault(step, slots), *rest)
-    )
+def leave_freed_slots_as_they_are(patch):
+    copy = LocalStorage.copy
+    patch.setattr(LocalStorage, "copy", lambda x, at, to: at is None or copy(x, at, to))
 
 
-def leave_freed_slots_as_they_are(monkeypatch):
-    monkeypatch.setattr(SlotOps, "clear", lambda slot_ops, slot: None)
+def copy_no_page(patch):
+    patch.setattr(LocalStorage, "copy", lambda *_: None)
 
 
-@pytest.mark.parametrize("plant", [keep_the_first_slots, leave_freed_slots_as_they_are])
-def test_a_planted_stale_slot_is_noticed(tmp_path, monkeypatch, plant):
-    path = write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint("7"))
+def write_into_shared_pages(patch):
+    patch.setattr(Allocator, "share", lambda *_: None)
+    patch.setattr(Allocator, "release", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "plant"),
+    [
+        ("rwkv7", leave_freed_slots_as_they_are),
+        ("llama", copy_no_page),
+        ("llama", write_into_shared_pages),
+    ],
+)
+def test_a_planted_fault_is_noticed(tmp_path, monkeypatch, architecture, plant):
+    path, _ = tiny.write(tmp_path, architecture)
     with monkeypatch.context() as faulty:
         plant(faulty)
-        seen = Session(load(path, "numpy"), tmp_path).play()
-    assert worst_error(load(path, "numpy"), seen) > 1e-3
+        seen = Session(llm.load(path, "numpy", precision="exact", fuse=False), tmp_path).play()
+    assert worst_error(path, seen) > 1e-3

@@ -11,6 +11,7 @@ from ggpy.runtime import discovery
 from tests.devices import BACKENDS
 from tests.formats.writers import write_gguf
 from tests.llm import tiny
+from tests.llm.engine.test_interleaving import in_use
 
 PROMPT = [1, 2, 3]
 OPTIONS = [
@@ -94,22 +95,22 @@ def test_generators_take_turns_and_the_host_reads_once_a_run(
     assert len(reads) == len(lengths)
 
 
-def test_multi_step_runs_stop_at_an_end_token_a_growing_cache_and_the_context(
+def test_multi_step_runs_grow_the_cache_and_stop_at_an_end_token_and_the_context(
     tmp_path, lengths, monkeypatch, caplog
 ):
-    monkeypatch.setattr(runner, "_FIRST_CACHE_LENGTH", 8)
+    monkeypatch.setattr(runner, "FIRST_LENGTH", 1)
     path, true_logits = tiny.write(tmp_path, "llama")
     greedy = expected(true_logits, 18, temperature=0)
     model = llm.load(path, "numpy", precision="exact", context=20)
     assert list(model.generate_tokens(PROMPT, None, temperature=0)) == greedy
-    assert lengths == [1, 4, 8, 4]
+    assert lengths == [1, 16]
     assert "context of 20 tokens is full" in caplog.text
     for count in (0, 1, 2):
         assert list(model.generate_tokens(PROMPT, count, temperature=0)) == greedy[:count]
     monkeypatch.setattr(model, "stop_tokens", {greedy[5]})
     stopped = list(model.generate_tokens(PROMPT, temperature=0))
     assert stopped == greedy[: greedy.index(greedy[5])] != []
-    assert not model._runner.pools.taken
+    assert in_use(model) == (0, 0)
 
 
 def test_a_nan_within_a_multi_step_run_is_an_error_after_the_tokens_before_it(tmp_path, lengths):

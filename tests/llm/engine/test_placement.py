@@ -74,7 +74,7 @@ def test_a_pin_that_matches_nothing_is_an_error(tmp_path):
 class Metered(NumpyBackend):
     """Counts the bytes of its live allocations, apart from any budget. Recordings need scratch."""
 
-    host = False
+    host, growth_bytes = False, 0
 
     def __init__(self, free=1 << 30):
         super().__init__("card")
@@ -92,10 +92,10 @@ class Metered(NumpyBackend):
 
     store = gg.Backend.store
 
-    def record(self, tasks, buffers, options):
+    def record_dims(self, tasks, buffers, options):
         self.claim_scratch(24576)
-        replay = super().record(tasks, buffers, options)
-        return lambda scratch=self.allocate(24576): replay()  # noqa: B008
+        recording = super().record_dims(tasks, buffers, options)
+        return lambda sizes, scratch=self.allocate(24576): recording(sizes)  # noqa: B008
 
 
 @pytest.mark.parametrize(("architecture", "named"), [("rwkv7", True), ("llama", False)])
@@ -115,10 +115,21 @@ def test_all_of_a_models_plans_and_states_stay_within_the_device(tmp_path, archi
     logits = model.step({first: 7, second: 8})[first]
     assert nmse(logits, true_logits([*TOKENS[:16], 7])[-1]) < 1e-8
 
+    others = []
     with pytest.raises(gg.BackendError, match=r"bytes are needed, and .* sequences="):
-        list(map(model.sequence, [0] * 64))
+        for _ in range(64):
+            others.append(model.sequence())
+            others[-1].feed(TOKENS)
     assert nmse(first.feed([9]), true_logits([*TOKENS[:16], 7, 9])[-1]) < 1e-8
     assert 0.8 * limit < card.peak <= limit
+
+
+def test_a_first_prompt_that_cannot_fit_leaves_room_for_the_weights(tmp_path):
+    path, true_logits = tiny.write(tmp_path, "llama")
+    sequence = load(path, Metered(1_000_000)).sequence()
+    with pytest.raises(gg.BackendError, match="out of memory"):
+        sequence.feed([1] * 1600)  # its caches alone would fit
+    assert nmse(sequence.feed(TOKENS), true_logits(TOKENS)[-1]) < 1e-8
 
 
 def test_steps_shrink_when_sequences_have_taken_their_memory(tmp_path, caplog):

@@ -16,6 +16,7 @@ from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.engine import saving
 from tests.formats.writers import write_gguf
 from tests.llm import hybrids, tiny
+from tests.llm.engine.test_interleaving import in_use
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -187,7 +188,7 @@ def test_a_file_with_any_byte_changed_or_cut_off_is_refused(hybrid, tmp_path):
             path.write_bytes(damaged)
             with pytest.raises(gg.FileError, match="saved"):
                 hybrid.restore(path)
-    assert not hybrid._runner.pools.taken
+    assert in_use(hybrid) == (0, 0)
 
 
 def test_a_later_version_and_other_files_are_told_apart(hybrid, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import ggpy as gg
 from ggpy import llm
 from tests.formats.writers import write_gguf
 from tests.llm import tiny
+from tests.llm.engine.test_interleaving import in_use
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -28,15 +29,13 @@ def test_sequences_of_different_lengths_take_turns_on_one_plan(written, backend)
     texts = {model.sequence(): TOKENS[:13], model.sequence(): TOKENS[20:29]}
     for sequence, text in texts.items():
         assert sequence.feed(text[:-6], logits=False) is None
-    plan = model.plan()
     for _ in range(6):
         for sequence, text in texts.items():
             logits = sequence.feed([text[len(sequence)]])
             assert nmse(logits, true_logits(text[: len(sequence)])[-1]) < 1e-8
-    assert model.plan() is plan
 
 
-def test_a_batch_in_any_order_with_padding_equals_each_alone(written, backend):
+def test_a_batch_in_any_order_equals_each_alone(written, backend):
     path, true_logits = written
     model = load(path, backend)
     texts = {}
@@ -71,14 +70,13 @@ def test_nan_in_a_freed_slot_does_not_reach_its_next_owner(tmp_path, backend, ar
     poison = next(token for token in range(1, 256) if token not in TOKENS)
     weights["token_embd.weight"][poison] = np.nan
     model = load(write_gguf(tmp_path / "a.gguf", architecture, settings, weights), backend)
-    plan = model.plan(tokens=4)
     with model.sequence() as spoiled:
         for _ in range(3):
             spoiled.feed([poison] * 4)
-        pools = model._runner.pools.states.values()
+        pools = [x for own in model._runner.states.values() for x in own]
         assert any(np.isnan(state.read()).any() for state in pools)
     assert nmse(model.sequence().feed(TOKENS[:3]), expected[-1]) < 1e-8
-    assert model.plan(tokens=4) is plan  # so the pools did not grow, and it was the same slot
+    assert len(model._runner.cache.slots.references) == 1  # so it was the same slot
 
 
 def test_a_context_that_is_no_power_of_two_fills_to_its_last_token(written):
@@ -92,10 +90,9 @@ def test_a_context_that_is_no_power_of_two_fills_to_its_last_token(written):
 
 def test_a_collected_sequence_frees_its_slot(written):
     model = load(written[0])
-    plan = model.plan()
     for _ in range(3):
         model.sequence().feed([1])
-    assert model.plan() is plan
+    assert in_use(model) == (0, 0)
 
 
 def test_a_recurrent_state_carries_a_sequence_over_to_another(tmp_path):
@@ -127,7 +124,6 @@ def test_threads_may_share_a_model(written):
 def test_decoding_rwkv7_passes_only_tokens_and_slots(tmp_path):
     model = load(tiny.write(tmp_path, "rwkv7")[0])
     assert set(model.plan().inputs) == {"tokens", "slots"}
-    assert model.plan(tokens=5) is model.plan(tokens=8)
 
 
 @pytest.mark.parametrize(

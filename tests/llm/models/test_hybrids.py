@@ -1,5 +1,7 @@
 """Qwen3.5, Qwen3-Next and Kimi-Linear: their logits in every layout, and what their plans do."""
 
+from unittest.mock import Mock
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -138,26 +140,17 @@ def test_sequences_in_a_batch_go_as_each_alone_even_in_a_slot_that_held_nan(
         assert all(nmse(logits[sequences[n]], expected[n][at]) < 1e-8 for n in order)
 
 
-def _valid_ids(name, x):
-    return np.arange(x.size).reshape(x.shape) if name != "lengths" else np.ones(x.shape)
-
-
 @pytest.mark.parametrize("architecture", ["qwen35moe", "kimi-linear"])
 def test_a_step_copies_no_pool_fetches_no_ids_and_reads_only_chosen_experts(
     tmp_path, monkeypatch, backend, architecture
 ):
     device, tasks = discovery.backend(backend), []
-    fetch, fetched = device.fetch, []
-    monkeypatch.setattr(device, "record", lambda given, *_: tasks.extend(given) or (lambda: None))
-    monkeypatch.setattr(device, "fetch", lambda at, x: fetched.append(x.dtype) or fetch(at, x))
+    monkeypatch.setattr(device, "record_dims", lambda given, *_: tasks.extend(given) or Mock())
     model = load(hybrids.write(tmp_path, *hybrids.make(architecture)), backend)
     for tokens, sequences in [(1, 1), (1, 4), (64, 1)]:
-        tasks.clear()
         plan = model.plan(tokens, sequences)
         assert tasks and not any(isinstance(task, Copy) for task in tasks)
-        fetched.clear()
-        plan.run({name: _valid_ids(name, x) for name, x in plan.inputs.items()})
-        assert fetched and "i32" not in fetched  # ids that the host would check in each step
+        assert not plan._general.schedule.graph.guards  # ids that the host would fetch and check
         reads = [
             (node, x.base) for step in plan.steps for node in step.span.nodes for x in node.inputs
         ]
@@ -175,21 +168,18 @@ def test_the_convolutions_of_several_layers_store_their_inputs_together(tmp_path
 
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "kimi-linear"])
-def test_a_longer_prompt_needs_no_other_cuda_kernel_than_larger_tiles(tmp_path, architecture):
+def test_one_cuda_plan_serves_every_prompt(tmp_path, architecture):
     backend = dry_run.DryRun(dry_run.HOPPER)
     model = load(hybrids.write(tmp_path, *hybrids.make(architecture)), backend, "fast")
-    model.plan(tokens=128)  # past the change to the chunked delta rule
-    before = set(backend.codes)
-    model.plan(tokens=256)
-    assert before and {code.name for code in backend.codes - before} <= {"gemm", "flash"}
+    assert not model.plan(tokens=128).has_fixed_shapes and backend.codes
 
 
 def test_kimi_caches_one_latent_for_all_heads(tmp_path):
     plan = load(hybrids.write(tmp_path, *hybrids.make("kimi-linear"))).plan()
-    (attention,) = (step.span.node for step in plan.steps if step.ops == ["FLASH_ATTN_EXT"])
+    (attention,) = (step.span.node for step in plan.steps if step.ops == ["PAGED_ATTN"])
     keys, values = attention.inputs[1:3]
     assert keys.base is values.base
-    assert (keys.shape[1], keys.shape[3], values.shape[3]) == (1, 32 + 8, 32)
+    assert (keys.shape[2], keys.shape[3], values.shape[3]) == (1, 32 + 8, 32)
 
 
 def test_kimis_expert_weights_are_not_scaled_up_from_nearly_nothing(tmp_path):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ggpy_tools.settings import SAMPLING_FLAGS, Precision
+from ggpy_tools.settings import SAMPLING_FLAGS, CacheType, Precision
 
 Result = dict[str, Any]
 
@@ -22,6 +22,7 @@ class Job:
     tokenizer: str | None
     precision: Precision
     context: int
+    cache_type: CacheType | None = None
 
     def flags(self) -> dict[str, Any]:
         """Without the tokenizer, which is known by its content, and may move."""
@@ -31,6 +32,7 @@ class Job:
             "--system-prompt": self.system,
             "--chat-template-kwargs": self.variables,
             "--precision": self.precision,
+            "--cache-type-k": self.cache_type,
             "--ctx-size": self.context,
         }
         if self.score:

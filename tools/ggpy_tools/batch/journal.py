@@ -98,6 +98,7 @@ def _prepare(
         )
         if journal := Journal(database):
             stored = {name: json.loads(x) for name, x in database.execute("SELECT * FROM job")}
+            stored.setdefault("--cache-type-k", None)  # earlier releases had no such flag
             # A bad row costs nothing to try again, and --ignore may have mended it.
             again = [line for line, result in journal if "error" in result]
             if version == 1:

@@ -41,6 +41,7 @@ class Replica:
             backends(setup.backend),
             context=job.context or None,
             sequences=setup.parallel,
+            kv_dtype=job.cache_type and job.cache_type.value,
             tokenizer=job.tokenizer,
             fuse=not setup.no_fuse,
             precision=job.precision.value,
@@ -66,15 +67,14 @@ class Replica:
             joining = list(itertools.islice(requests, self._parallel - len(running)))
             if not joining and not running:
                 return
-            # All slots are taken before any feed, as a pool that grows builds its plans again.
-            begun = [_or_error(self._begin, request) for request in joining]
-            logits = self._step(running)
-            for request, row in zip(joining, begun):
-                if isinstance(row, dict):
+            tokens = {row.sequence: row.reply.tokens[-1:] for row in running}
+            for request in joining:
+                if isinstance(row := _or_error(self._begin, request), dict):
                     yield request.line, row
                 else:
-                    logits[row.sequence] = _or_error(row.sequence.feed, row.prompt)
+                    tokens[row.sequence] = row.prompt
                     running.append(row)
+            logits = self._step(tokens)
             for row in list(running):
                 result = logits[row.sequence]
                 if isinstance(result, dict) or (result := _or_error(self._extend, row, result)):
@@ -82,12 +82,11 @@ class Replica:
                     running.remove(row)
                     yield row.request.line, result
 
-    def _step(self, running: list[_Running]) -> dict[llm.Sequence, Any]:
+    def _step(self, tokens: dict[llm.Sequence, list[int]]) -> dict[llm.Sequence, Any]:
         """Each row's logits, or its error. One row's fault fails a step, which changes nothing."""
-        tokens = {row.sequence: row.reply.tokens[-1] for row in running}
         if "error" not in (logits := _or_error(self._model.step, tokens)):
             return logits
-        return {sequence: _or_error(sequence.feed, [token]) for sequence, token in tokens.items()}
+        return {sequence: _or_error(sequence.feed, ids) for sequence, ids in tokens.items()}
 
     def _begin(self, request: Request) -> _Running:
         prompt = self._checked(self._prompts.encode(request))

@@ -54,6 +54,7 @@ def batch(
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = Precision.FAST,
+    cache_type: options.CacheTypeOption = None,
     threads: options.ThreadsOption = None,
     context: options.ContextOption = 0,
 ) -> None:
@@ -81,7 +82,8 @@ def batch(
     if target:
         output.check(target, [file, source, tokenizer])
     raw, system, seed = generation.raw, generation.system, generation.seed
-    job = Job(score, raw, system, predict, sampling, seed, variables, tokenizer, precision, context)
+    numbers = precision, context, cache_type
+    job = Job(score, raw, system, predict, sampling, seed, variables, tokenizer, *numbers)
     setup = Setup(source, backend, no_fuse, threads, parallel)
 
     stdout, on_ray = sys.stdout, workers is not None or address is not None

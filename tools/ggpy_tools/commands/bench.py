@@ -87,6 +87,7 @@ def bench(
                     "n_threads": flags.threads,
                     "fused": not flags.no_fuse,
                     "precision": flags.precision.value,
+                    "cache_type": flags.cache_type and flags.cache_type.value,
                     "test": case.name,
                     **case._asdict(),
                     "median_ts": statistics.median(samples),

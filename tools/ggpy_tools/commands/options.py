@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Context, Option
 
-from ggpy_tools.settings import SAMPLING_FLAGS, Precision, backends
+from ggpy_tools.settings import SAMPLING_FLAGS, CacheType, Precision, backends
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -31,6 +31,10 @@ BackendOption = Annotated[
 ]
 NoFuseOption = Annotated[bool, Option("--no-fuse", help="Run each op as a span of its own.")]
 PrecisionOption = Annotated[Precision, Option(help="exact rounds nothing below F32.")]
+CacheTypeOption = Annotated[
+    CacheType | None,
+    Option("-ctk", "--cache-type-k", help="For keys and values. By default f16, or f32 if exact."),
+]
 ThreadsOption = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
 ContextOption = Annotated[
     int, Option("-c", "--ctx-size", min=0, help="The longest sequence; 0 is the model's own.")
@@ -52,6 +56,7 @@ class ModelFlags:
     backend: BackendOption = None
     no_fuse: NoFuseOption = False
     precision: PrecisionOption = Precision.FAST
+    cache_type: CacheTypeOption = None
     threads: ThreadsOption = None
     budget: Annotated[
         list[str] | None, Option("--budget", help="The most to take of a backend, as in cuda=7.5G.")
@@ -70,6 +75,7 @@ class ModelFlags:
         more |= {"budgets": _budgets(self.budget), "pin": _pins(self.pin)}
         more |= {"stages": self.stages, "cluster": self.address, "threads": self.threads}
         more |= {"fuse": not self.no_fuse, "precision": self.precision.value}
+        more |= {"kv_dtype": self.cache_type and self.cache_type.value}
         return llm.load(source, backends(self.backend), context=context or None, **more)
 
 

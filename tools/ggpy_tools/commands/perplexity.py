@@ -19,7 +19,7 @@ from ggpy_tools.console import inputs
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.perplexity import scores
 from ggpy_tools.perplexity.scores import Divergence, Estimate
-from ggpy_tools.settings import Precision
+from ggpy_tools.settings import CacheType, Precision
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -53,6 +53,9 @@ def perplexity(
     base_source: Annotated[str | None, Option("--base-model", help="The base's model.")] = None,
     base_backend: Annotated[str | None, Option(help="The base's backend.")] = None,
     base_precision: Annotated[Precision | None, Option(help="The base's precision.")] = None,
+    base_cache_type: Annotated[
+        CacheType | None, Option("--base-cache-type-k", help="The type of the base's caches.")
+    ] = None,
     base_fuse: Annotated[
         bool | None, Option("--base-fuse/--base-no-fuse", help="Whether the base fuses.")
     ] = None,
@@ -64,7 +67,8 @@ def perplexity(
     from ggpy_tools.perplexity import logits_file
 
     differs = any(
-        each is not None for each in (base_source, base_backend, base_precision, base_fuse)
+        each is not None
+        for each in (base_source, base_backend, base_precision, base_cache_type, base_fuse)
     )
     logits_path = logits_path and user_path(logits_path)
     saved = logits_file.Saved(logits_path) if compare and logits_path else None
@@ -105,6 +109,7 @@ def perplexity(
                     backend=base_backend or flags.backend,
                     no_fuse=not base_fuse,
                     precision=base_precision or flags.precision,
+                    cache_type=base_cache_type or (None if base_precision else flags.cache_type),
                     threads=flags.threads,
                 ).load(base_source or source, context)
                 base = Base(

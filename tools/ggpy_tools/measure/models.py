@@ -27,13 +27,11 @@ def tokens_per_second(model: "llm.Model", case: Case) -> float:
     """Time one run on new sequences, with the logits on the host after every step."""
     tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
     with contextlib.ExitStack() as stack:
-        sequences = [stack.enter_context(model.sequence())]
+        sequences = [stack.enter_context(model.sequence()) for _ in range(case.sequences)]
         earlier = random.Random(1).choices(range(model.vocabulary), k=case.n_depth)
-        if len(earlier) > 1:
-            sequences[0].feed(earlier[:-1], logits=False)
-        sequences += [stack.enter_context(sequences[0].fork()) for _ in range(case.sequences - 1)]
-        if earlier:  # fetching these logits waits for the device to finish the earlier steps
-            model.step(dict.fromkeys(sequences, earlier[-1]))
+        # Forks would share their pages, and so read less. The logits wait for the device.
+        for sequence in sequences if earlier else ():
+            sequence.feed(earlier)
         start = time.perf_counter()
         if case.n_prompt:
             sequences[0].feed(tokens)

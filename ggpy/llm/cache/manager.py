@@ -1,0 +1,171 @@
+"""Which slots and pages each sequence has. Callers hold the model's lock."""
+
+import collections
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.llm.cache import encoding
+from ggpy.llm.cache.allocator import Allocator
+from ggpy.llm.cache.pools import PAGE_SIZE, pages_for
+from ggpy.llm.cache.storage import Storage
+from ggpy.rounding import power_above
+from ggpy.system.interrupts import Uninterrupted
+
+_NARROWEST_TABLE = 32
+
+
+class SlotHandle:
+    """A slot and its pages are freed when this is collected. That takes no lock."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
+class CacheManager:
+    """A slot is a row of the recurrent states and a page table. A snapshot has a slot too.
+
+    Forks share full pages. A partial page has one owner, so a step never copies before it writes.
+    A `reserve` or `prepare` method may fail, and changes no sequence. The others need its room.
+    """
+
+    def __init__(self, states: Storage, caches: Storage, context: int | None) -> None:
+        self.states, self.caches = states, caches
+        self.state_size = sum(pool.size for pool in states.pools)
+        self.slots, self.pages = Allocator(), Allocator()
+        self.widest_table = pages_for(context or 2**31) if caches.pools else 1
+        # Entries past a sequence's pages are stale, and so still name valid pages.
+        self._tables = np.zeros((1, self.table_width(1)), np.int32)
+        self._held = [0]  # how many pages each slot has
+        self._owners: dict[weakref.ref[SlotHandle], int] = {}
+        self._dropped: collections.deque[weakref.ref[SlotHandle]] = collections.deque()
+
+    def collect(self) -> None:
+        """Free the slots whose handles are gone, with their pages."""
+        while self._dropped:
+            with Uninterrupted():
+                slot = self._owners.pop(self._dropped.popleft())
+                self._release(slot, 0)
+                self.slots.release([slot])
+
+    def reserve_slots(self, count: int) -> None:
+        self._reserve(self.slots, self.states, count)
+
+    def reserve_pages(self, count: int) -> None:
+        if count and self.caches.pools:
+            self._reserve(self.pages, self.caches, count)
+
+    def _reserve(self, allocator: Allocator, storage: Storage, count: int) -> None:
+        self.collect()
+        if allocator.used + count > storage.rows:
+            with Uninterrupted():
+                storage.grow(allocator.used + count)
+
+    def reserve_tokens(self, lengths: Sequence[int], counts: Sequence[int]) -> None:
+        """Room for so many more tokens in sequences of these lengths."""
+        if self.caches.pools:
+            ends = ((length - 1) % PAGE_SIZE + count for length, count in zip(lengths, counts))
+            self.reserve_pages(sum(end // PAGE_SIZE for end in ends))
+
+    def take_slot(self) -> SlotHandle:
+        """It has no pages, and its states hold anything."""
+        self.reserve_slots(1)
+        if self.slots.used == len(self._tables):
+            self._resize_tables(2 * len(self._tables), self._tables.shape[1])
+        with Uninterrupted():
+            handle = SlotHandle(self.slots.take())
+            self._owners[weakref.ref(handle, self._dropped.append)] = handle.slot
+        return handle
+
+    def table_width(self, length: int) -> int:
+        """The entries that a step gets. They change seldom, so that a GPU's recording lasts."""
+        return min(max(power_above(pages_for(length)), _NARROWEST_TABLE), self.widest_table)
+
+    def extend(self, slots: list[int], lengths: list[int]) -> np.ndarray | None:
+        """Give the slots pages for so many tokens, and return their page tables."""
+        if not self.caches.pools:
+            return None
+        width, held = self.table_width(max(lengths)), self._held
+        if width > self._tables.shape[1]:
+            self._resize_tables(len(self._tables), width)
+        for slot, length in zip(slots, lengths):
+            if length > held[slot] * PAGE_SIZE:
+                pages = [self.pages.take() for _ in range(held[slot], pages_for(length))]
+                self._tables[slot, held[slot] : pages_for(length)] = pages
+                held[slot] += len(pages)
+        return self._tables[slots if len(slots) > 1 else slice(slots[0], slots[0] + 1), :width]
+
+    def _resize_tables(self, slots: int, width: int) -> None:
+        old, tables = self._tables, np.zeros((slots, width), np.int32)
+        tables[: old.shape[0], : old.shape[1]] = old
+        self._held += [0] * (slots - len(self._held))
+        self._tables = tables
+
+    def _pages_of(self, slot: int, start: int = 0) -> list[int]:
+        return self._tables[slot, start : self._held[slot]].tolist()
+
+    def _release(self, slot: int, kept: int) -> None:
+        self.pages.release(self._pages_of(slot, kept))
+        self._held[slot] = min(self._held[slot], kept)
+
+    def fork(self, slot: int, length: int) -> SlotHandle:
+        """A new slot with the same states and tokens."""
+        is_partial = bool(self.caches.pools and length % PAGE_SIZE)
+        self.states.prepare_copy()
+        if is_partial:
+            self.reserve_pages(1)
+            self.caches.prepare_copy()
+        twin, pages = self.take_slot(), self._pages_of(slot)
+        with Uninterrupted():
+            self.states.copy(slot, twin.slot)
+            self.pages.share(pages)
+            self._tables[twin.slot, : len(pages)], self._held[twin.slot] = pages, len(pages)
+            self.truncate(twin.slot, length)
+        return twin
+
+    def prepare_truncate(self, slot: int, length: int, regrown: int) -> None:
+        """For a `truncate` to `length`, after which the sequence grows to `regrown` again."""
+        self.collect()
+        first = length // PAGE_SIZE
+        rewritten = self._pages_of(slot, first)[: pages_for(regrown) - first]
+        shared = [self.pages.references[page] > 1 for page in rewritten]
+        self.reserve_pages(sum(shared))
+        if length % PAGE_SIZE and any(shared[:1]):
+            self.caches.prepare_copy()
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Keep the first `length` tokens of the caches."""
+        self._release(slot, pages_for(length))
+        if length % PAGE_SIZE and self.caches.pools:
+            (last,) = self._pages_of(slot, length // PAGE_SIZE)
+            if self.pages.references[last] > 1:
+                self._tables[slot, length // PAGE_SIZE] = own = self.pages.take()
+                self.pages.release([last])
+                self.caches.copy(last, own)
+
+    def read_states(self, slot: int) -> np.ndarray:
+        """Layer by layer, as one flat array."""
+        parts = [self.states.read(pool, [slot])[0].ravel() for pool in self.states.pools]
+        return np.concatenate(parts) if parts else np.zeros(0, np.float32)
+
+    def write_states(self, slot: int, flat: np.ndarray) -> None:
+        if flat.shape != (self.state_size,):
+            raise gg.ShapeError(f"state: expected shape ({self.state_size},), got {flat.shape}")
+        for pool in self.states.pools:
+            self.states.write(pool, [slot], [flat[: pool.size].reshape(1, *pool.shape)])
+            flat = flat[pool.size :]
+
+    def read_caches(self, slot: int, length: int) -> list[np.ndarray]:
+        """`[length, width]` for each cache, as floats."""
+        caches, pages = self.caches, self._pages_of(slot)
+        return [encoding.from_pages(x, caches.read(x, pages), length) for x in caches.pools]
+
+    def write_caches(self, slot: int, length: int, caches: list[np.ndarray]) -> None:
+        """Fill a slot that has no pages."""
+        self.reserve_tokens([0], [length])
+        with Uninterrupted():
+            self.extend([slot], [length])
+        for pool, rows in zip(self.caches.pools, caches, strict=True):
+            self.caches.write(pool, self._pages_of(slot), encoding.to_pages(pool, rows))

@@ -1,0 +1,73 @@
+"""What one step feeds, and the arrays that `Batch`'s inputs take from it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ggpy.llm.cache.pools import PAGE_SIZE
+
+Arrays = dict[str, np.ndarray]
+
+
+class StepInputs(NamedTuple):
+    tokens: list[int]  # one sequence's after another's
+    slots: list[int]
+    starts: list[int]  # the position of each sequence's first token
+    counts: list[int]
+    finished: int  # so many of the first sequences get their last logits
+    pages: np.ndarray | None  # each sequence's page table
+
+
+class OneToken:
+    """The arrays of a step with one token. They are made once, as every microsecond counts."""
+
+    def __init__(self) -> None:
+        values = np.zeros(4, np.int32)
+        self._values = values.data
+        tokens, positions, cache_rows, slots = values.reshape(4, 1, 1)
+        self._arrays = {"tokens": tokens, "positions": positions, "cache_rows": cache_rows}
+        self._arrays["slots"] = slots[0]
+
+    def __call__(self, step: StepInputs) -> Arrays:
+        values, position = self._values, step.starts[0]
+        values[0], values[1], values[3] = step.tokens[0], position, step.slots[0]
+        if step.pages is not None:
+            values[2] = step.pages.item(position // PAGE_SIZE) * PAGE_SIZE + position % PAGE_SIZE
+            self._arrays["pages"] = step.pages
+        return self._arrays
+
+
+def decode_arrays(step: StepInputs) -> Arrays:
+    tokens, positions, slots = np.array([step.tokens, step.starts, step.slots], np.int32)
+    arrays = {"tokens": tokens[:, None], "positions": positions[:, None], "slots": slots}
+    if step.pages is not None:
+        rows = _cache_rows(step.pages, np.arange(len(slots)), positions)
+        arrays |= {"pages": step.pages, "cache_rows": rows[:, None]}
+    return arrays
+
+
+def ragged_arrays(step: StepInputs) -> Arrays:
+    slots, starts, counts = np.array([step.slots, step.starts, step.counts], np.int32)
+    offsets = np.cumsum([0, *step.counts], dtype=np.int32)
+    rows = np.arange(offsets[-1], dtype=np.int32)[None]
+    owners = np.repeat(np.arange(len(slots)), counts)[None]
+    places, last_rows = rows - offsets[owners], offsets[1:] - 1
+    arrays = {
+        "tokens": np.array([step.tokens], np.int32),
+        "positions": starts[owners] + places,
+        "slots": slots,
+        "offsets": offsets,
+        "last_rows": last_rows,
+        "logit_rows": last_rows[: step.finished],
+        "token_slots": slots[owners],
+        "previous_rows": np.maximum(rows - 1, 0),
+        "is_first": (places == 0).astype(np.float32)[..., None],
+    }
+    if step.pages is not None:
+        arrays["pages"] = step.pages
+        arrays["cache_rows"] = _cache_rows(step.pages, owners, arrays["positions"])
+    return arrays
+
+
+def _cache_rows(pages: np.ndarray, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return pages[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
