@@ -1,9 +1,10 @@
 """The model runner: chooses the steps that feed some tokens, builds their plans and runs them."""
 
 import logging
+import math
 import operator
 import threading
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -76,7 +77,8 @@ class Runner:
     def _use(self, states: Storage, caches: Storage) -> None:
         self.cache = CacheManager(states, caches, self.context)
         self._usual_table = min(self.cache.widest_table, WIDEST_TABLE)
-        self._one_token: dict[Logits, StepKind] = {}
+        self._usual_length = self._usual_table * PAGE_SIZE if caches.pools else math.inf
+        self._one_token = {x: StepKind(x, self._usual_table) for x in get_args(Logits)}
 
     @property
     def on_one_accelerator(self) -> bool:
@@ -139,10 +141,9 @@ class Runner:
         self.check_room(start, 1)
         if not start % PAGE_SIZE:
             self.cache.reserve_pages(1)
-        step = self._steps.get(self._one_token.get(logits))  # type: ignore[arg-type]
-        if step is None or step.has_fixed_shapes or start >= step.kind.widest_table * PAGE_SIZE:
-            step, _ = self.schedule([start], [1], logits)[0]
-            self._one_token[logits] = step.kind
+        step = self._steps.get(self._one_token["last" if logits == "all" else logits])
+        if step is None or step.has_fixed_shapes or start >= self._usual_length:
+            return self.schedule([start], [1], logits)[0]
         for file in step.files:
             file.check()
         return step, _ONE_TOKEN
