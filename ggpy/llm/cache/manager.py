@@ -112,12 +112,11 @@ class CacheManager:
 
     def fork(self, slot: int, length: int) -> SlotHandle:
         """A new slot with the same states and tokens."""
-        is_partial = bool(self.caches.pools and length % PAGE_SIZE)
-        self.states.prepare_copy()
-        if is_partial:
+        twin, pages = self.take_slot(), self._pages_of(slot)
+        if self.caches.pools and length % PAGE_SIZE:
             self.reserve_pages(1)
             self.caches.prepare_copy()
-        twin, pages = self.take_slot(), self._pages_of(slot)
+        self.states.prepare_copy()
         with Uninterrupted():
             self.states.copy(slot, twin.slot)
             self.pages.share(pages)

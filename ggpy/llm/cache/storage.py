@@ -55,7 +55,7 @@ class LocalStorage:
         self._headroom = headroom
         self._budget: Budget = options["budgets"]
         self._options: dict[str, Any] = {name: options.get(name) for name in ("threads", "budgets")}
-        self._copies: dict[tuple[gg.Backend, ...], list[gg.Plan]] = {}
+        self.copy_plans: dict[tuple[gg.Backend, ...], list[gg.Plan]] = {}
 
     def _devices(self) -> dict[gg.State, gg.Backend]:
         """Without empty states, such as that of a convolution with one tap."""
@@ -106,19 +106,20 @@ class LocalStorage:
         return min(min(fitting, default=rows), self._most)
 
     def prepare_copy(self) -> None:
-        self._copy_plans()
+        for plan in self._plans():
+            plan.prepare()
 
     def copy(self, source: int | None, target: int) -> None:
         inputs = {"source": [source or 0], "target": [target], "kept": [[source is not None]]}
-        for plan in self._copy_plans():
+        for plan in self._plans():
             plan.run({name: inputs[name] for name in plan.inputs})
 
-    def _copy_plans(self) -> list[gg.Plan]:
+    def _plans(self) -> list[gg.Plan]:
         """A plan for each device that holds some of the pools, as a model may be split."""
         devices = self._devices()
-        if (key := tuple(devices.values())) not in self._copies:
-            self._copies[key] = self._compile(devices)
-        return self._copies[key]
+        if (key := tuple(devices.values())) not in self.copy_plans:
+            self.copy_plans[key] = self._compile(devices)
+        return self.copy_plans[key]
 
     def _compile(self, devices: dict[gg.State, gg.Backend]) -> list[gg.Plan]:
         source, target = (gg.input(name, (1,), "i32") for name in ("source", "target"))

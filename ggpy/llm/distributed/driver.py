@@ -157,8 +157,9 @@ class _RemoteStorage:
             self._can_copy = True
 
     def copy(self, source: int | None, target: int) -> None:
-        self.prepare_copy()
-        self._workers.send_all("copy", self._per_token, source, target)
+        if self.pools:
+            self.prepare_copy()
+            self._workers.send_all("copy", self._per_token, source, target)
 
     def read(self, pool: Pool, rows: list[int]) -> list[np.ndarray]:
         stage, index = self._places[pool]

@@ -21,6 +21,7 @@ def prepare(
         remembering = (x for _, chunk in steps for x in batch[chunk.sequences] if x.takes_snapshots)
         steps_of = collections.Counter(remembering)
         runner.cache.reserve_slots(sum(x.history.new_slots(n) for x, n in steps_of.items()))
+        runner.cache.states.prepare_copy()
     return steps
 
 

@@ -28,6 +28,7 @@ class MultiStepDecoder:
         self._runner = runner
         self._chosen = gg.state(np.zeros((MOST_STEPS, 2), np.float32), name="chosen")
         self._plans: dict[int, gg.Plan] = {}
+        runner.plan_caches.append(self._plans)
         self._length = 1
 
     def suits(self, sampler: Sampler) -> bool:

@@ -1,5 +1,6 @@
 """The model runner: chooses the steps that feed some tokens, builds their plans and runs them."""
 
+import functools
 import logging
 import math
 import operator
@@ -45,7 +46,7 @@ class Runner:
         self._set_up(network, pools, context)
         self.sampler_buffers = SamplerBuffers(network.vocabulary)
         budget = Budget(options["backend"], options.get("budgets"), options.get("pin"))
-        budget.make_room = self._steps.clear
+        budget.make_room = functools.partial(_clear, self.plan_caches)
         budget.advice = "; load the model with the sequences= and context= that it will have"
         self._budget = budget
         self.options: dict[str, Any] = options | {"budgets": budget}
@@ -60,6 +61,7 @@ class Runner:
         slots = LocalStorage("slots", recurrent, 1, headroom, self.options)
         pages = LocalStorage("pages", caches, first_pages, headroom, self.options)
         self.states = slots.states | pages.states
+        self.plan_caches += [slots.copy_plans, pages.copy_plans]
         self._use(slots, pages)
         pause_for_forks(self.lock)
 
@@ -73,6 +75,8 @@ class Runner:
         self.can_overflow = any(pool.dtype != "f32" for pool in pools)
         self.is_recurrent = not all(pool.per_token for pool in pools)
         self._steps: dict[StepKind, Step] = {}
+        # When memory is short, all plans go, since any of them keeps the arena that they share.
+        self.plan_caches: list[dict[Any, Any]] = [self._steps]
 
     def _use(self, states: Storage, caches: Storage) -> None:
         self.cache = CacheManager(states, caches, self.context)
@@ -115,7 +119,7 @@ class Runner:
                 if self.largest_step == 1 or counts == [1]:
                     raise
             self.largest_step = (self.largest_step if max(counts) > 1 else self.most_sequences) // 2
-            self._steps.clear()
+            _clear(self.plan_caches)
             _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
 
     def _scheduled(self, starts: list[int], counts: list[int], logits: Logits) -> list[Scheduled]:
@@ -207,3 +211,8 @@ class Runner:
     def wait(self, result: Any) -> np.ndarray | None:
         """The logits of a run. This alone is called without the lock."""
         return result[0] if result else None
+
+
+def _clear(plan_caches: list[dict[Any, Any]]) -> None:
+    for plans in plan_caches:
+        plans.clear()

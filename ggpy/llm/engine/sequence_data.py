@@ -65,8 +65,10 @@ class SequenceData:
             again = history.since_last_snapshot()
             start = target - len(again)
             runner.cache.prepare_truncate(self.slot, start, target)
-            runner.cache.states.prepare_copy()
             steps = runner.schedule([start], [len(again)], "none") if again else []
+            if steps:  # to make room for them, the copy's plan may have gone
+                runner.cache.prepare_truncate(self.slot, start, target)
+            runner.cache.states.prepare_copy()
             for step, _ in steps:
                 step.record()
             with Updating([self]):

@@ -42,8 +42,8 @@ def test_a_split_model_gives_the_logits_of_one_backend(shared, tmp_path, device,
     if name not in SHARED:
         path = write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint(name))
     # The smallest of these budgets that takes a block, on a card that would take them all.
-    for share in (1, 1.5, 2, 3):
-        budgets = {device: share * path.stat().st_size}
+    for power in range(30):  # on CUDA, each of a block's states takes 2 MiB
+        budgets = {device: 1.25**power * path.stat().st_size}
         model = load(path, [device, "cpu"], budgets=budgets, context=8, sequences=2)
         homes = model._runner._budget.device_map
         if any("blk." in str(x.name) and home.name == device for x, home in homes.items()):
@@ -130,6 +130,15 @@ def test_a_first_prompt_that_cannot_fit_leaves_room_for_the_weights(tmp_path):
     with pytest.raises(gg.BackendError, match="out of memory"):
         sequence.feed([1] * 1600)  # its caches alone would fit
     assert nmse(sequence.feed(TOKENS), true_logits(TOKENS)[-1]) < 1e-8
+
+
+def test_pools_get_the_memory_of_a_large_steps_arena(tmp_path):
+    path, true_logits = tiny.write(tmp_path, "rwkv7")
+    card = Metered(8_000_000)
+    first = load(path, card).sequence()
+    first.feed(TOKENS[:8])
+    card.free -= card.free_memory()
+    assert nmse(first.fork().feed(TOKENS[8:12]), true_logits(TOKENS[:12])[-1]) < 1e-8
 
 
 def test_steps_shrink_when_sequences_have_taken_their_memory(tmp_path, caplog):

@@ -47,15 +47,15 @@ def test_new_sizes_and_larger_pools_build_no_plan(shared, backend, monkeypatch, 
 
     monkeypatch.setattr(gg, "compile", refuse)
     monkeypatch.setattr("ggpy.runtime.executable.Executable.__init__", refuse)
-    monkeypatch.setattr("ggpy.codegen.cache.cached", refuse, raising=False)
-    cache = model._runner.cache
-    before = cache.states.rows + cache.caches.rows
+    monkeypatch.setattr("ggpy.system.cache.FileCache.read", refuse)
+    for storage in (model._runner.cache.states, model._runner.cache.caches):
+        if storage.pools:  # even where its first unit of memory would hold what follows
+            storage.grow(storage.rows + 1)
     sequences = [first, *(first.fork() for _ in range(6))]
     second.feed(TOKENS[:33], logits=False)
     model.step(dict(zip(sequences, [[1] * 17, 2, [3, 4]])))
     for count in (1, 3, 7):
         assert np.isfinite(list(model.step(dict.fromkeys(sequences[:count], 1)).values())).all()
-    assert cache.states.rows + cache.caches.rows > before or name == "llama"
 
 
 def test_more_sequences_than_a_step_holds_are_cut_into_several(tmp_path, need):
