@@ -43,9 +43,10 @@ def recurrent_code(
     vectors = list(named.values())
     padded = round_up(part.width, 16)
     threads = padded * LANES
-    tile = 1 if single_token else min(threads // 32, MAX_TOKENS)
+    one_at_a_time = single_token or only_short  # most short sequences have one token
+    tile = 1 if one_at_a_time else min(threads // 32, MAX_TOKENS)
     # One token's row programs use more lanes, which takes fewer registers and less time.
-    lanes = padded if single_token and padded in (64, 128, 256) else 32
+    lanes = padded if one_at_a_time and padded in (64, 128, 256) else 32
     group = ThreadGroup(lanes, 1, ceil_div(padded, lanes), "lane")
     head = CudaWriter(part, program.parameters, group, "h")
     token = head if single_token else CudaWriter(part, program.parameters, group)
@@ -101,6 +102,7 @@ def recurrent_code(
         after="\n".join(after),
         **parts.slots(head),
     )
+    needs_registers = matvecs.holds or (only_short and state_bytes > HELD_STATE_BYTES)
     code = program_kernel(
         "recur_once" if single_token else "recur",
         program,
@@ -108,7 +110,7 @@ def recurrent_code(
         headers=list(map(header, ["matvec.cuh", "ragged.cuh", "recurrence.cuh"])),
         threads=threads,
         shared_bytes=matvecs.shared_bytes,
-        blocks_per_sm=(512 if matvecs.holds else 1024) // threads if lanes > 32 else 1,
+        blocks_per_sm=(512 if needs_registers else 1024) // threads if lanes > 32 else 1,
     )
     return code._replace(pdl=single_token, half_sm=single_token)
 
