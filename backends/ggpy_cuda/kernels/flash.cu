@@ -65,54 +65,61 @@ if (warp >= 4 * CONSUMERS) {
     Cores::take_registers<false>();
     const Cache<$k_type> key_cache{k, k_stride0, k_stride1, k_stride2};
     const Cache<$v_type> value_cache{v, v_stride0, v_stride1, v_stride2};
-    const Cache<f16> key_scales{$k_scales}, value_scales{$v_scales};
-    const auto hand_over = [](auto tile, word barrier) { tile.decode(), Cores::publish(), barrier_arrive(barrier); };
+    word key_marks = 0, value_marks = 0;  // of the latest tile of Q8
+    const auto decode_keys = [](word number, word marks) { if constexpr (Q8) key_tile(number).decode<$key_block + !Q8>(marks); };
+    const auto decode_values = [](word number, word marks) { if constexpr (Q8) value_tile(number, 0).decode<$value_block + !Q8>(marks); };
     for (bool careful = false;; careful = true) {
         each_item([&](const Item& item) {
             const int sequence = item.sequence;
-            const index slot = clamped<index>($slot, pool - 1);
+#if $page_size
             const auto page_at = [&](int first) -> int {
-                const int column = (word)max(min(first + 16 * (lane % 8), item.end - 1), 0) / (PAGE + !PAGE);
+                const int column = (word)max(min(first + 16 * (lane % 8), item.end - 1), 0) / PAGE;
                 return $page;
             };
             int next_page = page_at(item.first_key);
+            const OwnPart own_keys(key_cache, item.kv_head, own_column() / (Q8 ? 4 : 1));
+            const OwnPart own_values(value_cache, item.kv_head, (item.first_value + own_column()) / (Q8 ? 4 : 1));
+#if $key_block
+            const OwnPart own_key_scales(Cache<f16>{$k_scales}, item.kv_head, 0);
+            const OwnPart own_value_scales(Cache<f16>{$v_scales}, item.kv_head, item.first_value / $value_block);
+#define LOAD_KEYS load<$key_block>(pages, own_keys, own_key_scales, key_marks, item.end - first)
+#define LOAD_VALUES load<$value_block>(pages, own_values, own_value_scales, value_marks, item.end - first)
+#else
+#define LOAD_KEYS load(pages, own_keys, item.end - first)
+#define LOAD_VALUES load(pages, own_values, item.end - first)
+#endif
+#else
+            const index slot = clamped<index>($slot, pool - 1);
+#define LOAD_KEYS load(key_cache.row(slot, item.kv_head, first), k_stride2, item.end - first)
+#define LOAD_VALUES load(value_cache.row(slot, item.kv_head, first) + item.first_value, v_stride2, item.end - first)
+#endif
             pdl_wait();
             if (tile > 0) {  // the consumers are still at the previous item
                 for (int row = threadIdx.x % 128; row < ROWS; row += 128) prefetch_to_l2<SIZE>(query_of(item, item.first_row + row));
             }
 #pragma unroll 1
             for (int first = item.first_key; first < item.end; first += KEYS, ++tile) {
-                const TilePages<PAGE> pages{item.kv_head, clamped<int>(next_page, pool - 1), (word)first};
-                next_page = page_at(first + KEYS);
-                // A tile of Q8 is decoded while the next one is on its way.
-                const auto after_load = [&](word barrier, auto previous, word its_barrier) {
-                    if constexpr (Q8) {
-                        cp_async_commit();
-                        if (first > item.first_key) cp_async_wait<2 - VALUES_IN_KEYS>(), hand_over(previous, its_barrier);
-                    } else {
-                        cp_async_arrive(barrier);
-                    }
-                };
-                if (tile >= STAGES) KeyBarriers::wait_empty(tile - STAGES);
 #if $page_size
-                key_tile(tile).load<$key_block>(pages, key_cache, key_scales, 0, item.end - first);
-#else
-                key_tile(tile).load(key_cache.row(slot, item.kv_head, first), k_stride2, item.end - first);
+                const TilePages<PAGE> pages(clamped<int>(next_page, pool - 1), first);
+                next_page = page_at(first + KEYS);
 #endif
-                if (!careful) after_load(KeyBarriers::full(tile), key_tile(tile - 1), KeyBarriers::full(tile - 1));
+                // A tile of Q8 is decoded while the next one is on its way.
+                const bool follows = Q8 && !careful && first > item.first_key;
+                const word earlier_key_marks = key_marks, earlier_value_marks = value_marks;
+                if (tile >= STAGES) KeyBarriers::wait_empty(tile - STAGES);
+                key_tile(tile).LOAD_KEYS;
+                if (Q8) cp_async_commit(); else if (!careful) cp_async_arrive(KeyBarriers::full(tile));
+                if (follows) cp_async_wait<2 - VALUES_IN_KEYS>(), decode_keys(tile - 1, earlier_key_marks), barrier_arrive(KeyBarriers::full(tile - 1));
                 if constexpr (!VALUES_IN_KEYS) {
                     if (tile >= STAGES) ValueBarriers::wait_empty(tile - STAGES);
-#if $page_size
-                    value_tile(tile, 0).load<$value_block>(pages, value_cache, value_scales, item.first_value, item.end - first);
-#else
-                    value_tile(tile, 0).load(value_cache.row(slot, item.kv_head, first) + item.first_value, v_stride2, item.end - first);
-#endif
-                    if (!careful) after_load(ValueBarriers::full(tile), value_tile(tile - 1, 0), ValueBarriers::full(tile - 1));
+                    value_tile(tile, 0).LOAD_VALUES;
+                    if (Q8) cp_async_commit(); else if (!careful) cp_async_arrive(ValueBarriers::full(tile));
+                    if (follows) cp_async_wait<2>(), decode_values(tile - 1, earlier_value_marks), barrier_arrive(ValueBarriers::full(tile - 1));
                 }
                 if (careful) {
                     cp_async_commit(), cp_async_wait<0>();
-                    if constexpr (Q8) key_tile(tile).decode();
-                    if constexpr (Q8 && !VALUES_IN_KEYS) value_tile(tile, 0).decode();
+                    decode_keys(tile, key_marks);
+                    if constexpr (!VALUES_IN_KEYS) decode_values(tile, value_marks);
                     named_barrier(PRODUCERS, 128);
                     move_nan_to_keys(key_tile(tile), value_tile(tile, item.first_value));
                     Cores::publish();
@@ -122,8 +129,8 @@ if (warp >= 4 * CONSUMERS) {
             }
             if (Q8 && !careful && item.first_key < item.end) {
                 cp_async_wait<0>();
-                hand_over(key_tile(tile - 1), KeyBarriers::full(tile - 1));
-                if constexpr (!VALUES_IN_KEYS) hand_over(value_tile(tile - 1, 0), ValueBarriers::full(tile - 1));
+                decode_keys(tile - 1, key_marks), barrier_arrive(KeyBarriers::full(tile - 1));
+                if constexpr (!VALUES_IN_KEYS) decode_values(tile - 1, value_marks), barrier_arrive(ValueBarriers::full(tile - 1));
             }
         });
         if constexpr (TAKES != ALL) pdl_wait();  // the block may have had no item

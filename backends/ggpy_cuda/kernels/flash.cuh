@@ -5,13 +5,42 @@ enum { WHOLE_BLOCK, PRODUCERS, TURN, OWN = TURN + CONSUMERS };
 
 constexpr int QUERY_TILES = CONSUMERS / SHARERS;
 
-// Where the rows of a tile lie in a pool of pages. Lane i of each warp holds the page of the 16 rows from 16 * i.
-template <int PAGE> struct TilePages {
-    int kv_head, page;
-    word first;  // the first key, a multiple of 16
+// A thread of the producer copies 16 bytes of each slice of every ROW_STEP-th row. That is 8 values, or 16 in Q8.
+constexpr int ROW_STEP = Q8 ? 32 : 16, OWN_ROWS = ceil_div(KEYS, ROW_STEP);
+DEVICE word own_row() { return threadIdx.x % 128 / (128 / ROW_STEP); }
+DEVICE word own_column() { return threadIdx.x % (128 / ROW_STEP) * (ROW_STEP / 2); }
 
-    template <class T> DEVICE const T* row(const Cache<T>& cache, word sixteen, word row) const {
-        return cache.row(__shfl_sync(~0u, page, sixteen), kv_head, (first / 16 + sixteen) % ceil_div(PAGE + !PAGE, 16) * 16 + row);
+// One instruction, where the compiler would multiply in 64 bits.
+DEVICE const unsigned char* advanced(const unsigned char* from, int count, int bytes) {
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(from) : "r"(count), "r"(bytes));
+    return from;
+}
+
+// What a thread copies from a pool of pages, from some element of its rows on. An address then takes one multiply-add.
+struct OwnPart {
+    const unsigned char* start;
+    int page_bytes, row_bytes;
+
+    template <class T> DEVICE OwnPart(const Cache<T>& pool, int kv_head, word first)
+        : start(opaque((const unsigned char*)(pool.row(0, kv_head, own_row() % 16) + first))),
+          page_bytes(pool.entry_stride * sizeof(T)), row_bytes(pool.row_stride * sizeof(T)) {}
+};
+
+// The pages of a thread's rows in a tile, whose first key is a multiple of 16.
+template <int PAGE> struct TilePages {
+    int pages[OWN_ROWS];
+    word first;
+
+    // Lane i of each warp has looked up the page of the 16 rows from 16 * i.
+    DEVICE TilePages(int looked_up, word first) : first(first) {
+        EACH(i, OWN_ROWS) pages[i] = __shfl_sync(~0u, looked_up, sixteen(i));
+    }
+
+    static DEVICE word sixteen(int i) { return own_row() / 16 + i * ROW_STEP / 16; }
+
+    DEVICE const unsigned char* row(const OwnPart& part, int i) const {
+        const unsigned char* const page = advanced(part.start, pages[i], part.page_bytes);
+        return PAGE == 16 ? page : advanced(page, (first / 16 + sixteen(i)) % (PAGE / 16) * 16, part.row_bytes);
     }
 };
 
@@ -28,7 +57,7 @@ template <int ROWS, int COLUMNS> struct SwizzledTile {
     // A warpgroup copies it. Rows from `count` on become zeros: they may hold anything, and a weight of 0 would
     // not hide a NaN.
     DEVICE void load(const f16* from, int64 stride, int count) const {
-        const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
+        const int row = own_row(), column = own_column();
         unsigned char* const to = (unsigned char*)at(row, column);
         from += min(row, count - 1) * stride + column;
         EACH(i, ROWS / 16) {
@@ -39,63 +68,72 @@ template <int ROWS, int COLUMNS> struct SwizzledTile {
         }
     }
 
-    // The same from pages, and from their column `start`.
-    template <int BLOCK, int PAGE> DEVICE void load(TilePages<PAGE> pages, const Cache<f16>& cache, const Cache<f16>&, int start, int count) const {
-        const int row = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
-        unsigned char* const to = (unsigned char*)at(row, column);
-        EACH(i, ROWS / 16) {
-            const f16* const from = pages.row(cache, i, row) + start + column;
-            EACH(slice, SLICES) if (COLUMNS % 64 == 0 || 64 * slice + column < COLUMNS) {
-                cp_async_16(to + slice * SLICE_BYTES + i * 16 * 128, from + 64 * slice, row + 16 * i < count);
+    // A thread's place in the rows and slices that it copies, and whether it has one there.
+    DEVICE unsigned char* own(int i, int slice, int further = 0) const {
+        return (unsigned char*)at(own_row(), own_column() + further) + slice * SLICE_BYTES + i * ROW_STEP * 128;
+    }
+
+    static DEVICE bool owns(int i) { return ROW_STEP * (i + 1) <= ROWS || ROW_STEP * i + own_row() < ROWS; }
+    static DEVICE bool owns(int i, int slice) { return owns(i) && (64 * (slice + 1) <= COLUMNS || 64 * slice + own_column() < COLUMNS); }
+
+    template <int PAGE> DEVICE void load(const TilePages<PAGE>& pages, OwnPart values, int count) const {
+        EACH(i, OWN_ROWS) EACH(slice, SLICES) if (owns(i, slice)) {
+            cp_async_16(own(i, slice), pages.row(values, i) + 128 * slice, (int)own_row() + ROW_STEP * i < count);
+        }
+    }
+
+    // Q8 is decoded in place, by the four threads that copied a row. Its quants wait in one half of each line, side by
+    // side, or each 16 bytes would be a request to L2. The words around its scales wait in the other half, four to a line.
+    DEVICE unsigned char* raw(int i, int slice, bool scales) const {
+        const word row = own_row(), chunk = scales ? row / 2 % 4 : threadIdx.x % 4;
+        return start + slice * SLICE_BYTES + (row + i * ROW_STEP) * 128 + (row + scales) % 2 * 64 + chunk * 16;
+    }
+
+    // `marks` gets two bits for each row: whether it is past `count`, and whether its scales start within a word.
+    template <int BLOCK, int PAGE> DEVICE void load(const TilePages<PAGE>& pages, OwnPart quants, OwnPart scales, word& marks, int count) const {
+        constexpr int SCALE_BYTES = 2 * ceil_div(COLUMNS, BLOCK);
+        marks = 0;
+        EACH(i, OWN_ROWS) {
+            EACH(slice, SLICES) if (owns(i, slice)) cp_async<16>(raw(i, slice, false), pages.row(quants, i) + 64 * slice);
+            const unsigned char* const first = pages.row(scales, i);
+            const word skipped = (int64)first & 2;
+            marks |= (skipped | (int)own_row() + ROW_STEP * i >= count) << 2 * i;
+            EACH(line, ceil_div(SCALE_BYTES + 2, 16)) {
+                const word byte = 16 * line + threadIdx.x % 4 * 4;
+                if (owns(i) && byte < SCALE_BYTES + skipped) cp_async<4>(raw(i, line, true) + byte % 16, first - skipped + byte);
             }
         }
     }
 
-    // Q8 is decoded in place, 16 values at a time, by the thread that copied them. Their quants wait where the first
-    // 8 will be. Where the others will be, there is the word around their scale, and the byte_perm that picks it, or 0.
-    template <int BLOCK, int PAGE> DEVICE void load(TilePages<PAGE> pages, const Cache<i32>& quants, const Cache<f16>& scales, int start, int count) const {
-        each_q8_row([&](word row) {
-            const i32* const own_quants = pages.row(quants, row / 16, row % 16);
-            const f16* const own_scales = pages.row(scales, row / 16, row % 16);
-            each_q8_column([&](word column) {
-                const int64 scale = (int64)(own_scales + (start + column) / BLOCK);
-                word* const spare = (word*)at(row, column + 8);
-                cp_async_16(at(row, column), own_quants + (start + column) / 4, true);
-                cp_async<4>(spare, (const void*)(scale & ~3ll));
-                spare[1] = (int)row >= count ? 0x4444 : scale & 2 ? 0x3232 : 0x1010;
-            });
-        });
-    }
-
-    // A block whose values f16 may not hold becomes NaN, as an infinite key could pass for a hidden one.
-    DEVICE void decode() const {
+    // The last slice goes first, as earlier ones hold its scales. A block whose values f16 may not hold becomes NaN,
+    // since an infinite key could pass for a hidden one.
+    template <int BLOCK> DEVICE void decode(word marks) const {
         constexpr word ONES = 0x3c003c00, MINUS_1152 = 0xe480e480, LARGEST_SCALE = 0x6007;
-        each_q8_row([&](word row) {
-            each_q8_column([&](word column) {
-                Pack<word, 4>* const to[] = {(Pack<word, 4>*)at(row, column), (Pack<word, 4>*)at(row, column + 8)};
-                const Pack<word, 4> quants = *to[0];
-                word scale = __byte_perm(to[1]->at[0], 0, to[1]->at[1]);
-                if ((scale & 0x7fff) > LARGEST_SCALE) scale = 0x7fff7fff;
-                EACH(half, 2) {
-                    Pack<word, 4> pairs;
-                    EACH(i, 4) {  // under the byte 0x64, a byte b is 1024 + b in f16
-                        const word biased = __byte_perm(quants.at[2 * half + i / 2] ^ 0x80808080, 0x64, i % 2 ? 0x4342 : 0x4140);
-                        pairs.at[i] = fma_pairs<false>(fma_pairs<false>(biased, ONES, MINUS_1152), scale, 0);
-                    }
-                    *to[half] = pairs;
-                }
-            });
-        });
-    }
-
-    template <class Run> static DEVICE void each_q8_row(Run run) {
-#pragma unroll 1
-        for (word row = threadIdx.x % 128 / 4; row < ROWS; row += 32) run(row);
-    }
-
-    template <class Run> static DEVICE void each_q8_column(Run run) {
-        const word column = threadIdx.x % 4 * 16;
-        EACH(slice, SLICES) if (COLUMNS % 64 == 0 || 64 * slice + column < COLUMNS) run(64 * slice + column);
+        uint4 quants[2] = {};
+        word scales[2] = {};
+        const auto read = [&](int n) {
+            const int i = n / SLICES, slice = SLICES - 1 - n % SLICES;
+            if (i == OWN_ROWS || !owns(i, slice)) return;
+            const word byte = (marks >> 2 * i & 2) + (64 * slice + own_column()) / BLOCK * 2;
+            quants[n % 2] = *(const uint4*)raw(i, slice, false);
+            scales[n % 2] = ((const f16*)(raw(i, byte / 16, true) + byte % 16))->bits;
+        };
+        __syncwarp();
+        read(0);
+        EACH(n, OWN_ROWS * SLICES) {
+            const int i = n / SLICES, slice = SLICES - 1 - n % SLICES;
+            read(n + 1);
+            __syncwarp();
+            const word bits = scales[n % 2], scale = marks >> 2 * i & 1 ? 0 : (bits & 0x7fff) > LARGEST_SCALE ? 0x7fff7fff : bits * 0x10001;
+            const auto pair = [&](word four, word pick) {  // under the byte 0x64, a byte b is 1024 + b in f16
+                return fma_pairs<false>(fma_pairs<false>(__byte_perm(four ^ 0x80808080, 0x64646464, pick), ONES, MINUS_1152), scale, 0);
+            };
+            const auto eight = [&](word low, word high) { return uint4{pair(low, 0x4140), pair(low, 0x4342), pair(high, 0x4140), pair(high, 0x4342)}; };
+            if (owns(i, slice)) {
+                *(uint4*)own(i, slice) = eight(quants[n % 2].x, quants[n % 2].y);
+                *(uint4*)own(i, slice, 8) = eight(quants[n % 2].z, quants[n % 2].w);
+            }
+        }
     }
 };
 

@@ -21,6 +21,8 @@ WGMMA_REGISTERS, MMA_SYNC_REGISTERS = 52, 80
 """What a consumer needs beside its sums, scores and weights."""
 HOPPER_REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
 """Of a consumer and of a producer, by the number of consumers. One consumer leaves half an SM."""
+Q8_REGISTERS = {1: (184, 72), 2: (208, 88), 3: (144, 72)}
+"""The same for a producer that decodes."""
 
 
 class FlashShape(NamedTuple):
@@ -62,10 +64,16 @@ class FlashShape(NamedTuple):
         return queries + self.stages * self.keys * self.key_bytes
 
     @property
+    def registers(self) -> tuple[int, int]:
+        """On Hopper, those of a consumer and of a producer."""
+        is_roomy = self.q8 and self.values < MAX_VALUES
+        return (Q8_REGISTERS if is_roomy else HOPPER_REGISTERS)[self.consumers]
+
+    @property
     def fits_registers(self) -> bool:
         held = round_up(self.values, 64) // 2 + self.keys * 3 // 4
         if self.wgmma:
-            return held + WGMMA_REGISTERS <= HOPPER_REGISTERS[self.consumers][0]
+            return held + WGMMA_REGISTERS <= self.registers[0]
         return held + MMA_SYNC_REGISTERS <= min(SM_REGISTERS // self.threads, 255)
 
     def headers(self) -> list[str]:
@@ -73,7 +81,7 @@ class FlashShape(NamedTuple):
         common = [header("encodings.cuh"), header("pipeline.cuh"), sizes, header("flash.cuh")]
         if not self.wgmma:
             return [*common, header("flash_mma.cuh")]
-        width, (consumer, producer) = round_up(self.values, 64), HOPPER_REGISTERS[self.consumers]
+        width, (consumer, producer) = round_up(self.values, 64), self.registers
         return [
             *common,
             wgmma_instruction(self.keys, "f16", a_in_registers=False),
@@ -90,20 +98,28 @@ def flash_shape(attention: Attention, tokens: int, gpu: Gpu) -> FlashShape | Non
         return None
     if not q8 and any(operands[x].dtype != "f16" or not vectorised(operands[x], 8) for x in "kv"):
         return None
-    if size % 16 or value_size % (16 * value_tiles) or attention.page_size % 16:
+    step = max(16, attention.block("v")) * value_tiles
+    if size % 16 or value_size % step or attention.page_size % 16:
         return None
-    counts = (
-        attention.keys,
-        attention.node.size // 16,
-        attention.sequences * attention.kv_heads * 256,
-    )
-    if max(map(upper, counts[: 2 + attention.ragged])) >= 2**30:
+    if not _counts_in_32_bits(attention):
         return None
     values, queries = value_size // value_tiles, tokens * attention.group
     shared = values % 64 == 0 and _values_start_the_keys(attention)
     rows = min(max(power_above(queries), 16), WARPGROUP_QUERIES)
     shape = FlashShape(size, value_size, values, shared, q8, gpu.wgmma, 1, 1, rows, 0, 0)
     return next(_fitting(shape, queries, gpu), None)
+
+
+def _counts_in_32_bits(attention: Attention) -> bool:
+    counts = [attention.keys, attention.node.size // 16]
+    if attention.page_size:
+        pools = (x for name, x in attention.node.operands.items() if name[0] in "kv")
+        counts += [
+            sign * 4 * x for pool in pools for x in pool.layout.strides[:2] for sign in (1, -1)
+        ]
+    if attention.ragged:  # each sequence may have an empty tile
+        counts += [attention.sequences * attention.kv_heads * 4 * WARPGROUP_QUERIES]
+    return max(map(upper, counts)) < 2**30
 
 
 def _values_start_the_keys(attention: Attention) -> bool:

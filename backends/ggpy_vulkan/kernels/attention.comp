@@ -45,21 +45,24 @@ barrier();
 if (lane == 0) atomicMax(quads[0].x, uint(max_seen));
 if (lane == 0 && WINDOW > 0) atomicMin(quads[0].y, uint(min_seen));
 barrier();
-const int reach = int(quads[0].x), start = WINDOW > 0 ? max(int(quads[0].y) - WINDOW, 0) : 0;
+const int reach = int(quads[0].x), start = WINDOW > 0 ? max(int(quads[0].y) - WINDOW, 0) & ~15 : 0;
 const int split_keys = PAGE > 0 ? max(int(fewest_keys), KEYS) : KEYS;
 const int active_splits = clamp(CEIL_DIV(reach - start, split_keys), 1, int(splits)), first_key = start + own_split * KEYS;
 if (own_split >= active_splits || REDUCING && (own_split > 0 || active_splits == 1)) return;
 
 // Each slice is prefetched while the previous one is multiplied, and a tile's pages during the tile before.
 uvec4 fetched[LOADS], fetched_queries[OWN_ROWS];
-int pages[LOADS], next_pages[LOADS];
+int pages[LOADS / RUN], next_pages[LOADS / RUN];
 #define COLUMN(slice, size) const int at = min((slice) * LANES + lane, (size - 1) / 4) * 4, left = size - at;
-#define LINE(first) const uint line = uint(min(first + i * THREAD_GROUPS + thread_group, reach - 1));
-#define FETCH_PAGES(first) if (PAGE > 0) EACH(i, LOADS) { LINE(first) const index column = index(line / max(PAGE, 1)); next_pages[i] = $page; }
-#define TAKE_PAGES if (PAGE > 0) EACH(i, LOADS) pages[i] = clamp(next_pages[i], 0, int(pool) - 1);
+#define LINE(first, i) uint(min(first + (i) * THREAD_GROUPS + thread_group, reach - 1))
+#define FETCH_PAGES(first) if (PAGE > 0) EACH(i, LOADS / RUN) { \
+    const index column = index((SIXTEENS ? uint(min(first + 16 * i, reach - 1)) : LINE(first, i)) / max(PAGE, 1)); \
+    next_pages[i] = $page; }
+#define TAKE_PAGES if (PAGE > 0) EACH(i, LOADS / RUN) pages[i] = clamp(next_pages[i], 0, int(pool) - 1);
 #define EACH_LINE(first) EACH(i, LOADS) { \
-    LINE(first) \
-    const index entry = PAGE > 0 ? pages[i] : slot, head = key_head, row = index(PAGE > 0 ? line % max(PAGE, 1) : line);
+    const uint line = SIXTEENS ? (uint(first) / 16 + i / RUN) * 16 : LINE(first, i); \
+    const index entry = PAGE > 0 ? pages[i / RUN] : slot, head = key_head; \
+    const index row = index(PAGE > 0 ? line % max(PAGE, 1) : line) + (SIXTEENS ? i % RUN * THREAD_GROUPS + thread_group : 0);
 #define FETCH_KEYS(first, slice) { \
     COLUMN(slice, SIZE) \
     EACH_ROW fetched_queries[r] = $fetch_q; \

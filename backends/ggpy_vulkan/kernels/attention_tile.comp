@@ -3,6 +3,9 @@ const int SIZE = $size, VALUE_SIZE = $value_size, LANES = $lanes, OWN_ROWS = $ow
 const int THREAD_GROUPS = THREADS / LANES, ROWS = THREAD_GROUPS * OWN_ROWS, OWN_KEYS = KEYS / LANES, LOADS = KEYS / THREAD_GROUPS;
 const int QUADS = CEIL_DIV(SIZE, 4), SLICES = CEIL_DIV(QUADS, LANES), VALUE_SLICES = CEIL_DIV(VALUE_SIZE, 4 * LANES);
 const int PAGE = $page_size, WINDOW = $window;
+// In pages of whole sixteens, a tile starts at a multiple of 16, and RUN of a thread's lines share their page.
+const bool SIXTEENS = PAGE > 0 && PAGE % 16 == 0 && 16 % THREAD_GROUPS == 0;
+const int RUN = SIXTEENS ? 16 / THREAD_GROUPS : 1;
 const bool MASKED = $has_mask || WINDOW > 0;
 // The sequences that a launch takes. `Part` in attention.py explains them.
 const int ALL = 0, SHORT = 1, LONG = 2, TAKES = $takes, SHORT_TOKENS = $short_tokens;
@@ -23,12 +26,16 @@ uvec4 fetch_vec_f16(address p, index at, int left) { return Pair(p + address(at)
 #define fetch_any_f16(p, at, left) floatBitsToUint(read_loose_f16(p, at, left))
 #define fetch_any_bf16(p, at, left) floatBitsToUint(read_loose_bf16(p, at, left))
 
-// Four quants, the word around their scale, and its place in that.
+// Four quants and their scale.
 uvec4 fetch_q8(address quants, index at, address scales, index scale) {
     const address place = scales + address(scale) * 2;
-    return uvec4(Word(quants + address(at) * 4).bits, Word(place & ~3ul).bits, (uint(place) & 2) * 8, 0);
+#if STORAGE_16BIT
+    return uvec2(Word(quants + address(at) * 4).bits, uint(Short(place).bits)).xyxy;
+#else
+    return uvec2(Word(quants + address(at) * 4).bits, read_bits(place, 16)).xyxy;
+#endif
 }
-float q8_scale(uvec4 bits) { return half_bits(bits.y >> bits.z); }
+float q8_scale(uvec4 bits) { return half_bits(bits.y); }
 vec4 widen_q8(uvec4 bits) { return vec4(ivec4(bits.x) << ivec4(24, 16, 8, 0) >> 24) * q8_scale(bits); }
 
 vec4 widen_query(uvec4 bits) { return $widen_q(bits) * $scale; }

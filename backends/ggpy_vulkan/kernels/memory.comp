@@ -17,6 +17,7 @@ uint read_bits(address place, int count) {
 }
 
 #if STORAGE_16BIT
+POINTER(2) restrict readonly buffer Short { uint16_t bits; };
 POINTER(2) buffer ShortOut { uint16_t bits; };
 void write_short(address place, uint bits) { ShortOut(place).bits = uint16_t(bits); }
 #else
