@@ -74,15 +74,25 @@ class PagedRows(Rows):
     def _place(self, name: str, page: Value, row: Value) -> Value:
         return page * self.code.field(f"{name}_stride0") + row * self.code.field(f"{name}_stride2")
 
+    def _prefetch(self, row: Pointer, nbytes: int) -> None:
+        """The processor cannot foresee the next page."""
+        for line in range(0, nbytes, CACHE_LINE):
+            row.cast("i8").at(line).prefetch(near=False)
+
     def select(self, first: Value, count: Value, together: Value) -> None:
         code, stride = self.code, self.code.field(f"{self.name}_stride2")
         if self.q8_block:
             return self._decode(first, count)
-        scattered = Variable(code.constant(0, "i1"))
+        self.first = first
         for key, page, row in self._each_row(first, count):
             self.places.at(key).store(place := self._place(self.name, page, row))
-            scattered.value |= ~(place - key * stride).equals(self.places.load())
-        is_staged, staged = together & scattered.value, self.staged.cast(self.start.dtype)
+            self._prefetch(self.start.at(place), self.size * self.start.itemsize)
+        scattered = Variable(code.constant(0, "i1"))
+        for key in code.loop(0, together.select(count, 0)):
+            scattered.value |= ~(self.places.at(key).load() - key * stride).equals(
+                self.places.load()
+            )
+        is_staged, staged = scattered.value, self.staged.cast(self.start.dtype)
         with code.when(is_staged):
             for key in code.loop(0, count):
                 source = self.start.at(self.places.at(key).load())
@@ -94,9 +104,7 @@ class PagedRows(Rows):
     def _decode(self, first: Value, count: Value) -> None:
         code, lanes = self.code, min(self.q8_block, self.code.lanes)
         for _, page, row in self._each_row(first, count):
-            quants = self.start.at(self._place(self.name, page, row)).cast("i8")
-            for line in range(0, self.size, CACHE_LINE):
-                quants.at(line).prefetch()
+            self._prefetch(self.start.at(self._place(self.name, page, row)), self.size)
         for key, page, row in self._each_row(first, count):
             quants = self.start.at(self._place(self.name, page, row)).cast("i8")
             scales = self.scales.at(self._place(f"{self.name}_scales", page, row))
@@ -120,7 +128,7 @@ class PagedRows(Rows):
 
         with self.code.repeat(lambda: end.value < stop):
             key = end.value
-            end.value = key + 1
+            end.value = key + self.page_size - (self.first + key) % self.page_size
             with self.code.repeat(goes_on):
-                end.value += 1
-            yield key, self.at(key), end.value - key
+                end.value += self.page_size
+            yield key, self.at(key), end.value.at_most(stop) - key

@@ -23,7 +23,7 @@ THRESHOLDS = {
 def launch(span: Span, target: Target) -> Launch:
     node, operands, sizes = span.node, span.node.operands, Attention.of(span.node)
     all_tokens, q8_blocks = node.shape[0] * sizes.tokens, (sizes.block("k"), sizes.block("v"))
-    counts = (all_tokens, sizes.sequences, sizes.kv_heads, sizes.group)
+    counts = (all_tokens, sizes.sequences, sizes.kv_heads, sizes.group, any(q8_blocks))
     block = computed(_block_queries, *counts, low=1, high=BLOCK_QUERIES)
     blocks = (
         sizes.ragged_tiles(block) if sizes.ragged else ceil_div(sizes.tokens * sizes.group, block)
@@ -43,7 +43,9 @@ def launch(span: Span, target: Target) -> Launch:
     return Launch([[Call(kernel, fields, node.shape[0] * sizes.kv_heads * blocks, work)]])
 
 
-def _block_queries(tokens: int, sequences: int, kv_heads: int, group: int) -> int:
+def _block_queries(tokens: int, sequences: int, kv_heads: int, group: int, q8: bool) -> int:
     if tokens > sequences or sequences * kv_heads >= _ENOUGH_ITEMS:
         return BLOCK_QUERIES
+    if q8:  # each item decodes its keys and values again, which costs more than a query does
+        return min(group, gemm_f32.FEW_ROWS)
     return 1 if group < _LARGE_GROUP else 2  # smaller items, for more threads to share

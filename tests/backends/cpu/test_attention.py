@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from tests.backends.test_paged_attention import Step
 from tests.measures import nmse
 from tests.weights import FLOATS
 
@@ -44,3 +45,8 @@ def test_attention_reads_only_the_keys_that_each_token_sees(
         expected = attention(q[at], keys, values, mask, np.minimum(positions[at] + 1, lengths[at]))
         np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
         assert nmse(np.nan_to_num(actual), np.nan_to_num(expected)) < 1e-11
+
+
+def test_pages_of_q8_are_decoded_for_any_number_of_lanes(compiled):
+    step = Step([300, 40], [1, 29], 23, 32, window=70, q8=True)
+    assert nmse(compiled(step.graph())(**step.inputs), step.expected) < 1e-11
