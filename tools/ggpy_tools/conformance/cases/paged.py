@@ -101,6 +101,9 @@ def _cases() -> Iterator[Case]:
         yield from (make(dtype) for dtype in ("f32", "bf16"))
         yield from (make(page_size=page_size, keys=300) for page_size in (1, 5))
         yield from (make("q8", size=48, block=block) for block in (16, 8, 4))
+        yield make("q8", size=160, value_size=320, block=16)
+        floats = make().operands
+        yield from (make("q8").changed(**{x: floats[x], f"{x}_scales": None}) for x in "kv")
         yield make(size=10, value_size=37)
         yield make("f16", {"window": 1})
         sinks = Data((4,), values=values.normal(mean=4))
@@ -109,6 +112,9 @@ def _cases() -> Iterator[Case]:
         yield replace(make(), threads=8)
     for (sequences, tokens), keys in product([(1, 1), (1, 200), (40, 3), (130, 300)], [40, 2500]):
         yield paged(True, sequences=sequences, tokens=tokens, keys=keys)
+    narrow = {"kv_heads": 1, "size": 16}
+    yield paged(page_size=1, pool=PAST_16_BITS, **narrow)
+    yield paged(False, "f16", {"window": 9}, keys=PAST_16_BITS, **narrow)
     yield paged(tokens=0)
 
 
