@@ -9,6 +9,8 @@ Everything stays on the device. Needs torch.
 
 import argparse
 import dataclasses
+import functools
+import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -33,7 +35,8 @@ MATRICES = 4
 CHECKED = 64
 TYPES = ["f16", "q8_0", "q6_k", "q4_k", "iq4_xs", "mxfp4"]
 ROWS = [1, 2, 3, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 128, 256, 512, 1024, 2048]
-TOKENS = 8192
+ATTENTION = {"Prefill of 8,192 tokens": (8192, 8192), "Decode at 32,768 keys": (1, 32768)}
+PAGE = 16
 
 
 def by_torch(function: Callable[..., Any], *arrays: torch.Tensor) -> float:
@@ -64,24 +67,40 @@ def matmuls(dtype: str, rows: list[int]) -> list[float]:
     return times
 
 
-def attention(size: int) -> tuple[float, float]:
-    """Causal, with four heads for each of the cache's."""
+def attention(size: int, tokens: int, keys: int) -> list[float]:
+    """The times of `flash_attn_ext`, `paged_attn` over shuffled pages in F16 and Q8, and torch.
+
+    It is causal, with four heads for each of the cache's.
+    """
     rng, heads = np.random.default_rng(0), K // size
-    q = rng.standard_normal((1, heads, TOKENS, size), np.float32)
-    k, v = rng.standard_normal((2, 1, heads // 4, TOKENS, size), np.float32).astype(np.float16)
-    positions = gg.const(np.arange(TOKENS)[None])
-    out = gg.flash_attn_ext(gg.state(q), gg.state(k), gg.state(v), positions=positions)
-    ours = contest.in_place([out], "cuda")
+    q = rng.standard_normal((1, tokens, heads, size), np.float32)
+    k, v = rng.standard_normal((2, 1, keys, heads // 4, size), np.float32).astype(np.float16)
+    queries, positions = gg.state(q), gg.const(np.arange(keys - tokens, keys)[None])
+    by_head = (x.transpose(0, 2, 1, 3) for x in (queries, gg.state(k), gg.state(v)))
+    outputs = [gg.flash_attn_ext(*by_head, positions=positions)]
+
+    pages = rng.permutation(keys // PAGE)
+    pools = [x.reshape(-1, PAGE, *x.shape[2:])[pages.argsort()] for x in (k, v)]
+    offsets = gg.const([0, tokens]) if tokens > 1 else None
+    paged = functools.partial(
+        gg.paged_attn, queries, pages=gg.const(pages[None]), positions=positions, offsets=offsets
+    )
+    outputs += [paged(*map(gg.state, pools))]
+    quantise = gg.compile(gg.quantize_q8(gg.input("x", pools[0].shape, "f16")), "cuda")
+    (k_quants, k_scales), (v_quants, v_scales) = (map(gg.state, quantise(x=x)) for x in pools)
+    outputs += [paged(k_quants, v_quants, k_scales=k_scales, v_scales=v_scales)]
 
     def sdpa(*arrays: torch.Tensor) -> torch.Tensor:
         function = torch.nn.functional.scaled_dot_product_attention
-        return function(*arrays, is_causal=True, enable_gqa=True)
+        return function(*arrays, is_causal=tokens > 1, enable_gqa=True)
 
-    arrays = [torch.from_numpy(x).cuda().half() for x in (q, k, v)]
-    times = contest.median_seconds(ours), by_torch(sdpa, *arrays)
-    expected = sdpa(*arrays).transpose(1, 2)[0, -CHECKED:].cpu().numpy()
-    check(f"attention with heads of {size}", ours.results()[0][0, -CHECKED:], expected)
-    return times
+    arrays = [torch.from_numpy(x).cuda().half().transpose(1, 2).contiguous() for x in (q, k, v)]
+    expected, times = sdpa(*arrays).transpose(1, 2)[0, -CHECKED:].cpu().numpy(), []
+    for out in outputs:
+        ours = contest.in_place([out], "cuda")
+        times.append(contest.median_seconds(ours))
+        check(f"{out.op.name} with heads of {size}", ours.results()[0][0, -CHECKED:], expected)
+    return [*times, by_torch(sdpa, *arrays)]
 
 
 def check(name: str, actual: np.ndarray, expected: np.ndarray) -> None:
@@ -111,11 +130,10 @@ def main() -> None:
         micros = {name: [1e6 * x for x in own] for name, own in times.items()}
         write_text(args.svg, gpu_report.line_chart(title, "rows", args.rows, micros))
 
-    print("\n| Heads of | ggpy | torch | TFLOP/s |\n|--:|--:|--:|--:|")
-    for size in args.heads:
-        ours, theirs = attention(size)
-        rate = 2 * TOKENS**2 * K / ours / 1e12
-        print(f"| {size} | {1e6 * ours:,.0f} | {1e6 * theirs:,.0f} | {rate:.0f} |")
+    print("\n| Attention | flash_attn_ext | paged_attn | In Q8 | torch |\n|---|--:|--:|--:|--:|")
+    for (name, counts), size in itertools.product(ATTENTION.items(), args.heads):
+        cells = " | ".join(f"{1e6 * x:,.0f}" for x in attention(size, *counts))
+        print(f"| {name}, heads of {size} | {cells} |")
 
 
 if __name__ == "__main__":
