@@ -33,7 +33,7 @@ from ggpy.schedule.plan_cache.store import Decisions, remembered
 from ggpy.schedule.simplify import simplify
 
 MAX_THREADS = 1024
-_log = logging.getLogger("ggpy.compile")
+_log = logging.getLogger("ggpy.plans")
 
 
 def compile(
