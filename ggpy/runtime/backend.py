@@ -93,6 +93,8 @@ class Backend(abc.ABC):
         """To avoid deadlock, several backends' locks are taken in this order, newest first."""
         self.claim_scratch: Callable[[int], None] = lambda nbytes: None
         """`record` calls this before it allocates memory of its own, which a budget may refuse."""
+        self.favours_start = False
+        """Set by a short-lived process: an early first result is worth a little speed after it."""
 
     def __repr__(self) -> str:
         return f"<backend {self.name}>"

@@ -11,7 +11,9 @@ import pytest
 
 import ggpy as gg
 from ggpy.formats.files import map_file
+from ggpy_cpu import CpuBackend
 from ggpy_cpu.ops import weights
+from ggpy_cpu.runtime import memory
 from tests.llm import tiny
 from tests.measures import nmse
 
@@ -61,3 +63,27 @@ def test_a_run_imports_nothing_that_it_does_not_need(tmp_path):
     collects, *modules = ended.stderr.decode().splitlines()[-1].split()
     assert collects == "True" and "ggpy.llm" in modules
     assert not set(modules) & set(UNNEEDED.split())
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages"
+)
+@pytest.mark.parametrize(
+    ("favours_start", "limit", "is_small"),
+    [(True, -1, True), (True, 60, False), (False, -1, False)],
+)
+def test_only_a_start_in_a_hurry_gives_up_slow_huge_pages(
+    monkeypatch, favours_start, limit, is_small
+):
+    monkeypatch.setattr(memory, "SLOW_SECONDS", limit)
+    backend, values = CpuBackend(), np.random.default_rng(0).normal(size=(1024, 256))
+    backend.favours_start = favours_start
+    weight, x = gg.const(values, "q8_0"), values[:1]
+    plan = gg.compile(gg.mul_mat(weight, gg.input("x", x.shape)), backend)
+    assert nmse(plan(x=x), x @ values.T) < 1e-3
+    middle = weight.buffer(backend).memory.ctypes.data + memory.SLAB_BYTES // 2
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    (flags,) = (flags for low, high, flags in mappings if int(low, 16) <= middle < int(high, 16))
+    assert ("nh" in flags.split()) == is_small

@@ -8,20 +8,19 @@ import numpy as np
 from ggpy import Tensor
 from ggpy.graph.const import Const
 from ggpy.graph.dtypes import QUANTISED
-from ggpy.graph.storage import Buffer, Storage
 from ggpy.rounding import round_up
+from ggpy.runtime.backend import Backend, Buffer
 from ggpy.system.mapped import release_pages
 from ggpy_cpu.kernels.packed import repack
 from ggpy_cpu.ops.copies import copy_call
 from ggpy_cpu.runtime.compiler import native
 from ggpy_cpu.runtime.launch import Call, Launch
-from ggpy_cpu.runtime.memory import Slabs
+from ggpy_cpu.runtime.memory import HUGE_PAGE, Slabs
 from ggpy_cpu.runtime.replay import address
 from ggpy_cpu.target import Target
 
 BAND_BYTES = 16 << 20
 """So much is repacked at a time, which is all of a mapped file that need be in memory."""
-_HUGE_PAGE = 2 << 20
 _ZERO = np.zeros(1, np.uint8)
 
 
@@ -51,19 +50,19 @@ class Weights:
     def store(self, const: Const) -> Buffer:
         return self._ready.get(const) or self._repacked([const])[const]
 
-    def store_together(self, tensors: Iterable[Tensor], backend: Storage) -> None:
+    def store_together(self, tensors: Iterable[Tensor], backend: Backend) -> None:
         """Give each that is a new quantised const its buffer. Callers hold the backend's lock."""
         consts = (x for x in dict.fromkeys(tensors) if isinstance(x, Const) and is_repacked(x))
         for group in _grouped([x for x in consts if not x.has_buffer(backend)]):
             try:
-                self._ready = self._repacked(group)
+                self._ready = self._repacked(group, backend.favours_start)
                 for const in group:
                     const.buffer(backend)
             finally:
                 self._ready = {}
 
-    def _repacked(self, consts: Sequence[Const]) -> dict[Const, Buffer]:
-        buffers = {x: self._slabs.take(self._packed_bytes(x)) for x in consts}
+    def _repacked(self, consts: Sequence[Const], in_a_hurry: bool = False) -> dict[Const, Buffer]:
+        buffers = {x: self._slabs.take(self._packed_bytes(x), in_a_hurry) for x in consts}
         bands = [band for x, buffer in buffers.items() for band in self._bands(x, address(buffer))]
         # Only a const that is alone has several bands.
         for together in [bands] if len(consts) > 1 else [[band] for band in bands]:
@@ -87,8 +86,8 @@ class Weights:
         """A first write to each huge page. Threads that met on one would each clear a copy."""
         places: dict[int, int] = {}
         for _, rows, start in bands:
-            for page in range(start // _HUGE_PAGE, (start + rows.nbytes - 1) // _HUGE_PAGE + 1):
-                places.setdefault(page, max(start, page * _HUGE_PAGE))
+            for page in range(start // HUGE_PAGE, (start + rows.nbytes - 1) // HUGE_PAGE + 1):
+                places.setdefault(page, max(start, page * HUGE_PAGE))
         zero = _ZERO.ctypes.data
         return [copy_call(self._target, zero, place, 1) for place in places.values()]
 

@@ -9,10 +9,12 @@ from typing import Annotated
 from typer import Option
 
 import ggpy as gg
+from ggpy.runtime import discovery
 from ggpy.wording import counted
 from ggpy_tools.commands import options
 from ggpy_tools.console import collector, inputs
 from ggpy_tools.console.progress import Progress
+from ggpy_tools.settings import backends
 
 
 def run(
@@ -36,6 +38,8 @@ def run(
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
             model = flags.load(source, context, tokenizer=generation.tokenizer)
+            for backend in discovery.listed(backends(flags.backend)) if not flags.stages else ():
+                backend.favours_start = True
             if model.tokenizer.chat_template is not None and not generation.raw:
                 messages = [] if system is None else [{"role": "system", "content": system}]
                 messages.append({"role": "user", "content": text})
