@@ -1,5 +1,6 @@
 """The model runner: chooses the steps that feed some tokens, builds their plans and runs them."""
 
+import bisect
 import functools
 import logging
 import math
@@ -25,7 +26,8 @@ from ggpy.system.mapped import MappedFile, unchanged
 
 _log = logging.getLogger("ggpy.load")
 
-_FEW_SEQUENCES = 8  # up to here, a GPU fuses a recurrence's small matmuls into its kernel
+_GPU_DECODE_BOUNDS = (1, 8, 32, 128, MOST_DECODED)
+"""A plan is fused as suits its bound, and a GPU gains from fusing more when there are few rows."""
 
 Scheduled = tuple[Step, Chunk]
 _ONE_TOKEN = Chunk(slice(1), slice(1), [1], 1)
@@ -165,8 +167,9 @@ class Runner:
         if count == 1:
             logits = "last" if logits == "all" else logits if chunk.finished else "none"
             return StepKind(logits, table)
-        few = min(_FEW_SEQUENCES, most) if self.uses_a_gpu else most
-        return StepKind(logits, table, *((2, few) if count <= few else (few + 1, most)))
+        bounds = _GPU_DECODE_BOUNDS if self.uses_a_gpu else (1, most)
+        at = bisect.bisect_left(bounds, count)
+        return StepKind(logits, table, bounds[at - 1] + 1, min(bounds[at], most))
 
     def _sizes(self, kind: StepKind, chunk: Chunk, longest: int) -> BatchShape:
         tokens = kind.most_tokens and sum(chunk.counts)
