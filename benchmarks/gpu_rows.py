@@ -14,7 +14,7 @@ import numpy as np
 import random_gguf
 from model_shapes import MODELS, Tensor
 
-from ggpy import State, llm
+from ggpy import llm
 from ggpy.runtime import discovery
 from ggpy_tools.measure import comparison
 from ggpy_tools.measure.models import Case, tokens_per_second
@@ -157,7 +157,7 @@ def timed(model: llm.Model, row: Row, repetitions: int, profile: bool) -> dict[s
         speed(model, row)
     samples = [speed(model, row) for _ in range(repetitions)]
     plan = model.plan(case.n_prompt or 1, case.sequences)
-    states = {x for each in plan.steps for x in each.span.inputs if isinstance(x, State)}
+    states = [x for own in model._runner.states.values() for x in own]
     result = {
         "median_ts": statistics.median(samples),
         "samples_ts": samples,

@@ -50,9 +50,7 @@ def measure_memory(model: llm.Model, backend: str, longest: int, shorter: int) -
     device, dice = discovery.backend(backend), random.Random(0)
     sequences = [model.sequence() for _ in range(SHORT + 1)]  # with any recurrent states
     feed_seconds(model, 2)
-    spans = model.plan(2).steps
-    pools = {x for span in spans for x in span.span.inputs if "pages" in repr(x.shape[:1])}
-    caches = [x for x in pools if hasattr(x, "rows")]
+    caches = [x for pool, own in model._runner.states.items() if pool.per_token for x in own]
     if not caches:
         print("\nThe model has no KV cache.")
         return True

@@ -184,6 +184,13 @@ def test_a_file_name_stays_text_in_bench_tables(ggpy, tmp_path, monkeypatch):
     assert ggpy(*flags).out.splitlines()[2].startswith(r"| =a,b\|c.gguf | numpy ")
 
 
+def test_the_cache_type_reaches_the_model(ggpy, tmp_path):
+    path, _ = tiny.write(tmp_path, "llama")
+    for flags, size in [([], 2), (["-ctk", "f32"], 4), (["--cache-type-k", "q8_0"], 18 / 16)]:
+        four_caches = int(4 * 512 * 32 * size)
+        assert f" {four_caches:,} of states" in ggpy("explain", "-m", path, *flags).out
+
+
 @pytest.mark.parametrize("fuse", [True, False])
 def test_explain_prints_the_plan_of_the_step_asked_for(ggpy, tmp_path, fuse):
     path, _ = tiny.write(tmp_path, "rwkv7")

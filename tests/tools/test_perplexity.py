@@ -110,6 +110,14 @@ def test_the_base_differs_in_fusion_or_in_backend(score, monkeypatch, flags, exp
     assert loads == expected
 
 
+def test_the_base_has_the_runs_caches_unless_a_flag_says_otherwise(score, monkeypatch):
+    types, load = [], llm.load
+    monkeypatch.setattr(llm, "load", lambda *a, **k: types.append(k["kv_dtype"]) or load(*a, **k))
+    for flags in (["--kl-divergence"], ["--base-precision=exact"], ["--base-cache-type-k=f16"]):
+        score("-ctk", "q8_0", *flags)
+    assert types == ["q8_0", "q8_0", "q8_0", None, "q8_0", "f16"]
+
+
 def test_the_base_keeps_to_the_budgets_of_the_run(score, monkeypatch):
     budgets, load = [], llm.load
     monkeypatch.setattr(llm, "load", lambda *a, **k: budgets.append(k["budgets"]) or load(*a, **k))

@@ -75,6 +75,7 @@ def test_the_progress_of_each_version_is_still_taken_up(batch, added, version):
     take_up(f"version-{version}")
     assert "begun with another input;" in batch(FLAGS, ROWS[1:]).status
     assert "begun with --temp 0.0;" in batch("-n 3 -o out.jsonl", ROWS).status
+    assert "begun with --cache-type-k null;" in batch(f"{FLAGS} -ctk q8_0").status
     assert batch(FLAGS).results == expected.generated(ROWS, 3)
     assert sorted(added) == [3, 4, 5, 6, 7]
 
