@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,15 +11,13 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.llm.arguments import MOST_TOKENS, check_integer, check_limit, check_options, check_tokens
-from ggpy.llm.cache.overflow import CacheOverflowError
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.identity import Identity, identify
 from ggpy.llm.engine import saving
 from ggpy.llm.engine.batching import step_batch
-from ggpy.llm.engine.multi_step import MultiStepDecoder
 from ggpy.llm.engine.reply import Reply, ReplySettings
 from ggpy.llm.engine.runner import Runner
-from ggpy.llm.engine.sampling import Sampler, check_best
+from ggpy.llm.engine.sampling import Sampler
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.engine.sequence_data import SequenceData
 from ggpy.llm.tokenizer.chat.messages import check_variables
@@ -41,7 +38,6 @@ class Model(ReplySettings):
         self.vocabulary = runner.network.vocabulary
         self.context = runner.context
         self._runner = runner
-        self._multi_step = MultiStepDecoder(runner)
 
     @functools.cached_property
     def _identity(self) -> Identity:
@@ -137,20 +133,12 @@ class Model(ReplySettings):
     def _choices(
         self, sequence: Sequence, ids: list[int], sampler: Sampler, max_tokens: int | None
     ) -> Iterator[int]:
-        token, is_multi_step = ids[-1], self._multi_step.suits(sampler)
+        token = ids[-1]
         # The last token is never fed.
         end = sys.maxsize if max_tokens is None else len(ids) + max_tokens - 1
         stop = min(end, self.context or end)
         while max_tokens != 0 and len(sequence) < stop:
-            if is_multi_step and len(sequence):
-                chosen = self._multi_step.run(sequence, token, sampler, stop - len(sequence))
-                for token, best in chosen:
-                    if self._runner.can_overflow and not math.isfinite(best):
-                        raise CacheOverflowError
-                    check_best(best)
-                    yield token
-            else:
-                token = sampler.choose(sequence.feed([token] if len(sequence) else ids))
-                yield token
+            token = sampler.choose(sequence.feed([token] if len(sequence) else ids))
+            yield token
         if stop < end:
             _log.warning("stopped, as the context of %d tokens is full", self.context)

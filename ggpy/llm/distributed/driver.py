@@ -40,7 +40,7 @@ class StagedRunner(Runner):
         except BaseException:
             workers.close()
             raise
-        self.largest_step, self.uses_a_gpu = min(largest), any(gpus)
+        self.largest_step, self.uses_a_gpu, self.stages = min(largest), any(gpus), stages
         owners = {
             pool: at
             for at, run in enumerate(layer_ranges)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 MOST_DECODED, MOST_RAGGED = 512, 128
 """The sequences in one step of each kind."""
+MOST_LOGIT_ROWS = MOST_DECODED
+"""The rows that a step can be asked for one by one."""
 
 
 class Chunk(NamedTuple):
@@ -12,6 +14,11 @@ class Chunk(NamedTuple):
     tokens: slice  # of all the sequences' tokens, one after another
     counts: list[int]  # for each of its sequences
     finished: int  # its sequences that have no tokens left; only the last may have some
+    rows: list[int] | None = None  # the tokens that get logits, if not those sequences' last
+
+    @property
+    def logit_rows(self) -> int:
+        return self.finished if self.rows is None else len(self.rows)
 
 
 def decode_chunks(sequences: int, most: int) -> Iterator[Chunk]:

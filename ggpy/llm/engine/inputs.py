@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ggpy.llm.cache.pools import PAGE_SIZE
+from ggpy.llm.engine.chunks import MOST_LOGIT_ROWS
 
 Arrays = dict[str, np.ndarray]
+_PLACES = np.arange(MOST_LOGIT_ROWS, dtype=np.int32)
 
 
 class StepInputs(NamedTuple):
@@ -16,6 +18,11 @@ class StepInputs(NamedTuple):
     counts: list[int]
     finished: int  # so many of the first sequences get their last logits
     pages: np.ndarray | None  # each sequence's page table
+    rows: list[int] | None = None  # the tokens that get logits instead
+
+    @property
+    def logit_rows(self) -> int:
+        return self.finished if self.rows is None else len(self.rows)
 
 
 class OneToken:
@@ -26,7 +33,7 @@ class OneToken:
         self._values = values.data
         tokens, positions, cache_rows, slots = values.reshape(4, 1, 1)
         self._arrays = {"tokens": tokens, "positions": positions, "cache_rows": cache_rows}
-        self._arrays["slots"] = slots[0]
+        self._arrays |= {"slots": slots[0], "logit_places": _PLACES[:1]}
 
     def __call__(self, step: StepInputs) -> Arrays:
         values, position = self._values, step.starts[0]
@@ -40,6 +47,7 @@ class OneToken:
 def decode_arrays(step: StepInputs) -> Arrays:
     tokens, positions, slots = np.array([step.tokens, step.starts, step.slots], np.int32)
     arrays = {"tokens": tokens[:, None], "positions": positions[:, None], "slots": slots}
+    arrays["logit_places"] = _PLACES[: len(slots)]
     if step.pages is not None:
         rows = _cache_rows(step.pages, np.arange(len(slots)), positions)
         arrays |= {"pages": step.pages, "cache_rows": rows[:, None]}
@@ -58,7 +66,8 @@ def ragged_arrays(step: StepInputs) -> Arrays:
         "slots": slots,
         "offsets": offsets,
         "last_rows": last_rows,
-        "logit_rows": last_rows[: step.finished],
+        "logit_rows": last_rows[: step.finished] if step.rows is None else rows[0, step.rows],
+        "logit_places": _PLACES[: step.logit_rows],
         "token_slots": slots[owners],
         "previous_rows": np.maximum(rows - 1, 0),
         "is_first": (places == 0).astype(np.float32)[..., None],

@@ -14,12 +14,21 @@ import ggpy as gg
 from ggpy.llm.cache.manager import CacheManager
 from ggpy.llm.cache.pools import PAGE_SIZE, Pool, pages_for
 from ggpy.llm.cache.storage import LocalStorage, Storage
-from ggpy.llm.engine.chunks import MOST_DECODED, MOST_RAGGED, Chunk, decode_chunks, ragged_chunks
+from ggpy.llm.engine.chunks import (
+    MOST_DECODED,
+    MOST_LOGIT_ROWS,
+    MOST_RAGGED,
+    Chunk,
+    decode_chunks,
+    ragged_chunks,
+)
 from ggpy.llm.engine.inputs import StepInputs
 from ggpy.llm.engine.placement import FIRST_LENGTH, USUAL_LENGTH, WIDEST_TABLE, Headroom, place
-from ggpy.llm.engine.step import Logits, SamplerBuffers, Step, StepKind
+from ggpy.llm.engine.sampler_buffers import MOST_IDS, SamplerBuffers
+from ggpy.llm.engine.step import Logits, Step, StepKind
 from ggpy.llm.layers.batch import BatchShape
 from ggpy.llm.layers.network import Network
+from ggpy.rounding import power_above
 from ggpy.runtime.budget import Budget, NoRoomError
 from ggpy.system.forks import pause_for_forks
 from ggpy.system.mapped import MappedFile, unchanged
@@ -35,6 +44,9 @@ _ONE_TOKEN = Chunk(slice(1), slice(1), [1], 1)
 
 class Runner:
     """Callers hold `lock`, as all of a model's sequences share its pools and plans."""
+
+    stages = 1
+    """So many steps can run at once."""
 
     def __init__(
         self,
@@ -91,7 +103,7 @@ class Runner:
         """Whether one GPU runs the whole model. If not, the host takes part in every step."""
         budget = self._budget
         used = {budget.backends[0], *budget.pins.values(), *(budget.device_map or {}).values()}
-        return len(used) == 1 and not used.pop().host
+        return len(used) == 1 and not used.pop().host and self.network.vocabulary <= MOST_IDS
 
     @property
     def most_sequences(self) -> int:
@@ -120,14 +132,34 @@ class Runner:
             except NoRoomError:
                 if self.largest_step == 1 or counts == [1]:
                     raise
-            self.largest_step = (self.largest_step if max(counts) > 1 else self.most_sequences) // 2
-            _clear(self.plan_caches)
-            _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
+            self.halve_steps(is_ragged=max(counts) > 1)
+
+    def halve_steps(self, is_ragged: bool) -> None:
+        self.largest_step = (self.largest_step if is_ragged else self.most_sequences) // 2
+        _clear(self.plan_caches)
+        _log.warning("memory is short, so steps now take %d tokens at most", self.largest_step)
+
+    def schedule_rows(
+        self, starts: list[int], counts: list[int], rows: list[int], on_device: bool
+    ) -> Scheduled:
+        """One step, within the runner's limits, that gives logits for these of its tokens."""
+        count, total = len(counts), sum(counts)
+        if on_device:
+            rows = rows or [total - 1]  # to store no rows would need a plan for each size
+            if len(rows) > (buffer := self.sampler_buffers.logits).rows:
+                self._budget.grow([buffer], power_above(len(rows)))
+        is_ragged = total > 1 and not total == count == len(rows)
+        chunk = Chunk(slice(count), slice(total), counts, len(rows), rows if is_ragged else None)
+        longest = max(map(operator.add, starts, counts))
+        kind = self._kind(chunk, is_ragged, longest, "on_device" if on_device else "last")
+        if is_ragged and len(rows) > kind.most_sequences:
+            kind = kind._replace(most_rows=min(self.largest_step, MOST_LOGIT_ROWS))
+        return self._prepared(kind, chunk, longest)
 
     def _scheduled(self, starts: list[int], counts: list[int], logits: Logits) -> list[Scheduled]:
         is_ragged, lengths, scheduled = max(counts) > 1, list(starts), []
         if is_ragged:
-            chunks = ragged_chunks(counts, self.largest_step, self._ragged_sequences)
+            chunks = ragged_chunks(counts, self.largest_step, self.ragged_sequences)
         else:
             chunks = decode_chunks(len(counts), self.most_sequences)
         for chunk in chunks:
@@ -135,12 +167,16 @@ class Runner:
             longest = max(lengths[chunk.sequences])
             if logits == "none":
                 chunk = chunk._replace(finished=0)
-            step = self.step(self._kind(chunk, is_ragged, longest, logits))
-            if step.has_fixed_shapes:
-                with unchanged(step.files):
-                    step.prepare(self._sizes(step.kind, chunk, longest))
-            scheduled.append((step, chunk))
+            kind = self._kind(chunk, is_ragged, longest, logits)
+            scheduled.append(self._prepared(kind, chunk, longest))
         return scheduled
+
+    def _prepared(self, kind: StepKind, chunk: Chunk, longest: int) -> Scheduled:
+        step = self.step(kind)
+        if step.has_fixed_shapes:
+            with unchanged(step.files):
+                step.prepare(self._sizes(kind, chunk, longest))
+        return step, chunk
 
     def schedule_one(self, start: int, logits: Logits) -> Scheduled:
         """`reserve` and `schedule` for one token, with as little work as can be."""
@@ -155,14 +191,14 @@ class Runner:
         return step, _ONE_TOKEN
 
     @property
-    def _ragged_sequences(self) -> int:
+    def ragged_sequences(self) -> int:
         return min(self.largest_step, MOST_RAGGED)
 
     def _kind(self, chunk: Chunk, is_ragged: bool, longest: int, logits: Logits) -> StepKind:
         table = max(self._usual_table, self.cache.table_width(longest))
         if is_ragged and self.largest_step > 1:
-            logits = "all" if logits == "all" else "last"
-            return StepKind(logits, table, 1, self._ragged_sequences, self.largest_step)
+            logits = logits if logits in ("all", "on_device") else "last"
+            return StepKind(logits, table, 1, self.ragged_sequences, self.largest_step)
         count, most = len(chunk.counts), self.most_sequences
         if count == 1:
             logits = "last" if logits == "all" else logits if chunk.finished else "none"
@@ -174,12 +210,12 @@ class Runner:
     def _sizes(self, kind: StepKind, chunk: Chunk, longest: int) -> BatchShape:
         tokens = kind.most_tokens and sum(chunk.counts)
         width = self.cache.table_width(longest)
-        return BatchShape(len(chunk.counts), tokens, chunk.finished, width)
+        return BatchShape(len(chunk.counts), tokens, chunk.logit_rows, width)
 
     def plan(self, tokens: int, sequences: int) -> gg.Plan:
         """The plan of the last step that feeds so many tokens to each of these sequences."""
         self.check_room(0, tokens)
-        count = min(sequences, self.most_sequences if tokens == 1 else self._ragged_sequences)
+        count = min(sequences, self.most_sequences if tokens == 1 else self.ragged_sequences)
         step, chunk = self.schedule([0] * count, [tokens] * count, "last")[-1]
         return step.plan(self._sizes(step.kind, chunk, tokens))
 
@@ -204,9 +240,9 @@ class Runner:
         self, scheduled: Scheduled, slots: list[int], starts: list[int], tokens: list[int]
     ) -> Any:
         """Run a chunk on its own sequences and tokens. The result is for `wait`."""
-        step, (_, _, counts, finished) = scheduled
+        step, (_, _, counts, finished, rows) = scheduled
         pages = self.cache.extend(slots, list(map(operator.add, starts, counts)))
-        result = step.run(StepInputs(tokens, slots, starts, counts, finished, pages))
+        result = step.run(StepInputs(tokens, slots, starts, counts, finished, pages, rows))
         for file in step.files:
             file.check()
         return result

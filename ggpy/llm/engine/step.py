@@ -11,6 +11,7 @@ import ggpy as gg
 from ggpy.llm.cache import overflow
 from ggpy.llm.cache.pools import States
 from ggpy.llm.engine.inputs import Arrays, OneToken, StepInputs, decode_arrays, ragged_arrays
+from ggpy.llm.engine.sampler_buffers import SamplerBuffers
 from ggpy.llm.layers.batch import Batch, BatchShape
 from ggpy.llm.layers.network import Network
 from ggpy.system.mapped import MappedFile
@@ -20,7 +21,7 @@ _log = logging.getLogger("ggpy.load")
 Logits = Literal["last", "all", "none", "probe", "on_device"]
 """What a step returns. "probe" is one number, which is NaN if the last logits would be.
 
-An "on_device" step reads its token from the sampler buffers, and leaves its logits there.
+An "on_device" step leaves its logits in the sampler buffers, and may take its tokens from there.
 """
 ACTIVATIONS = "activations."
 """The prefix of the inputs that hold the previous pipeline stage's outputs."""
@@ -28,32 +29,23 @@ _MOST_FIXED_PLANS = 32
 
 
 class StepKind(NamedTuple):
-    """The steps that share a plan. A ragged one has the logits "last" or "all"."""
+    """The steps that share a plan. A ragged one has the logits "last", "all" or "on_device"."""
 
     logits: Logits
     widest_table: int
     fewest_sequences: int = 1
     most_sequences: int = 1
     most_tokens: int | None = None  # None for decode
+    most_rows: int | None = None  # of logits, if that is more than one for each sequence
 
     def shape(self) -> BatchShape:
         most, widest = self.most_sequences, self.widest_table
         return BatchShape(
             1 if most == 1 else gg.dim("sequences", most, least=self.fewest_sequences),
             self.most_tokens and gg.dim("tokens", self.most_tokens),
-            gg.dim("logit_rows", most, least=0),
+            gg.dim("logit_rows", self.most_rows or most, least=0),
             1 if widest == 1 else gg.dim("table_width", widest),
         )
-
-
-class SamplerBuffers:
-    """On the device, a step passes its logits to the sampler here, and gets the next token."""
-
-    def __init__(self, vocabulary: int) -> None:
-        self.logits = gg.state(np.broadcast_to(np.float32(0), (1, vocabulary)), name="logits")
-        self.token = gg.state(np.zeros((1, 1), np.float32), name="token")
-        # A plan fetches an id to check it, unless the graph shows that it is in range.
-        self.ids = gg.cast(gg.clamp(self.token, 0, vocabulary - 1), "i32")
 
 
 class Step:
@@ -100,14 +92,17 @@ class Step:
     def _traced(self, shape: BatchShape) -> tuple[list[gg.Tensor], Batch]:
         network, batch, logits = self._network, Batch(self._states, shape), self.kind.logits
         if logits == "on_device":
-            batch.tokens = self._buffers.ids
+            batch.tokens = self._buffers.resolved(batch.tokens)
         elif logits == "probe":
             network = dataclasses.replace(network, head=overflow.probe)
         elif logits == "last" and shape.logit_rows == 0:
             logits = "none"
         outputs = network.outputs(batch, logits)
         if logits == "on_device":
-            batch.updates[self._buffers.logits] = outputs.pop()
+            batch.input_names.add("logit_places")
+            rows, table = outputs.pop(), self._buffers.logits
+            places = gg.input("logit_places", rows.shape[:1], "i32")
+            batch.updates[table] = gg.set_rows(table, rows, places)
         return outputs, batch
 
     def _compiled(self, outputs: list[gg.Tensor], batch: Batch) -> gg.Plan:
@@ -150,7 +145,7 @@ class Step:
         plan, arrays = self._plan, self._arrays(inputs)
         if plan is None:
             tokens = self.kind.most_tokens and len(inputs.tokens)
-            plan = self._plan_for(BatchShape(len(inputs.slots), tokens, inputs.finished))
+            plan = self._plan_for(BatchShape(len(inputs.slots), tokens, inputs.logit_rows))
         if inputs.pages is not None:
             self._last_width = inputs.pages.shape[1]
         if activations:
