@@ -17,9 +17,9 @@ from ggpy.llm.engine import saving
 from ggpy.llm.engine.batching import step_batch
 from ggpy.llm.engine.reply import Reply, ReplySettings
 from ggpy.llm.engine.runner import Runner
-from ggpy.llm.engine.sampling import Sampler
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.engine.sequence_data import SequenceData
+from ggpy.llm.sampling.sampler import Sampler
 from ggpy.llm.tokenizer.chat.messages import check_variables
 
 _log = logging.getLogger("ggpy.generate")

@@ -8,7 +8,7 @@ from ggpy import llm
 from ggpy.llm import reading
 from ggpy.llm.checkpoint import generation
 from ggpy.llm.engine.reply import Reply
-from ggpy.llm.engine.sampling import Sampler
+from ggpy.llm.sampling.sampler import Sampler
 from ggpy.llm.tokenizer import GgufTokenizer
 from ggpy.llm.tokenizer.readers import token_lists
 from tests.formats.writers import write_gguf

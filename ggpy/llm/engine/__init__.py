@@ -1,4 +1,4 @@
-"""Runs sequences: the model runner, sampling, rollback and saving.
+"""Runs sequences: the model runner, rollback and saving.
 
 It may import `cache`, `layers` and `checkpoint`, and knows no architecture.
 """

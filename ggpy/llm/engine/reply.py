@@ -9,7 +9,7 @@ import ggpy as gg
 from ggpy.llm.checkpoint import generation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.side_files import SideFiles
-from ggpy.llm.engine.sampling import DEFAULTS
+from ggpy.llm.sampling.sampler import DEFAULTS
 from ggpy.llm.tokenizer import Tokenizer, open_tokenizer
 
 

@@ -11,7 +11,7 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.llm.arguments import check_tokens
 from ggpy.llm.engine.reply import Reply
-from ggpy.llm.engine.sampling import Sampler
+from ggpy.llm.sampling.sampler import Sampler
 from ggpy_tools.batch.fields import SAMPLING, Request
 from ggpy_tools.batch.identity import ModelFiles
 from ggpy_tools.batch.job import Job, Result, Setup

@@ -109,7 +109,7 @@ class GenerationFlags:
 
     def sampling(self) -> dict[str, Any]:
         """The sampling flags that were given, checked, as options of `Sampler`."""
-        from ggpy.llm.engine.sampling import Sampler
+        from ggpy.llm.sampling.sampler import Sampler
 
         given = {x: getattr(self, x) for x in SAMPLING_FLAGS if getattr(self, x) is not None}
         Sampler(**given)

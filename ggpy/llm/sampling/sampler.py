@@ -27,7 +27,10 @@ class Sampler:
         seed: int | None = None,
         repetition_penalty: float = 1.0,
         repeat_last_n: int = -1,
+        logprobs: int | None = None,
     ) -> None:
+        self.logprobs = None if logprobs is None else check_integer("logprobs", logprobs, 0, 20)
+        self.is_done = False
         self.temperature = _check_range("temperature", temperature, math.inf)
         self.top_k = check_integer("top_k", top_k, least=0)
         self.top_p = _check_range("top_p", top_p, 1)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
-from ggpy.llm.engine.sampling import Sampler
+from ggpy.llm.sampling.sampler import Sampler
 
 CHANCES = np.array([0.15, 0.5, 0.05, 0.3, 0.0])
 LOGITS = np.append(np.log(CHANCES[:4]) + 100, -np.inf).astype(np.float32)
