@@ -157,6 +157,16 @@ def test_bench_counts_every_token_of_every_sequence(ggpy, folder, monkeypatch):
     assert {(r["backend"], r["fused"]) for r in results} == {("numpy", False)}
 
 
+def test_bench_reads_different_prompts_together(ggpy, folder, monkeypatch):
+    fed, step = [], llm.Model.step
+    monkeypatch.setattr(llm.Model, "step", lambda m, x: fed.append([*x.values()]) or step(m, x))
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
+    flags = ["-p", 5, "-n", 0, "--prompt-sequences", "1,3", "-r", 1, "-o", "json"]
+    results = json.loads(ggpy("bench", "-m", folder, *flags).out)
+    assert [(r["sequences"], r["samples_ts"]) for r in results] == [(1, [5]), (3, [15])]
+    assert [len(x) for x in {*map(tuple, fed[-1])}] == [5, 5, 5]
+
+
 def test_bench_starts_its_clock_with_every_sequence_at_the_depth(ggpy, folder, monkeypatch):
     sequences, lengths, make = [], [], llm.Sequence.__init__
 

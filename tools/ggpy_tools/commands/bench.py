@@ -32,6 +32,9 @@ def bench(
     ] = "512",
     lengths: Annotated[str, Option("-n", "--n-gen", help="Tokens to generate, likewise.")] = "128",
     sequences: Annotated[str, Option(help="Sequences that generate together, as in 1,8.")] = "1",
+    prompt_sequences: Annotated[
+        str, Option(help="Prompts that are read together, likewise.")
+    ] = "1",
     depths: Annotated[
         str, Option("-d", "--depth", "--n-depth", help="Tokens fed beforehand, as in 0,4096.")
     ] = "0",
@@ -55,13 +58,17 @@ def bench(
     if profile and output is not Output.JSON:
         raise gg.Error("--profile needs -o json")
     batches = _sizes("--sequences", sequences)
-    tests = [(size, 0, 1) for size in _sizes("-p", prompts)]
+    if not (together := _sizes("--prompt-sequences", prompt_sequences)):
+        raise gg.Error("--prompt-sequences: expected a size above 0")
+    tests = [(size, 0, batch) for size in _sizes("-p", prompts) for batch in together]
     tests += [(0, size, batch) for size in _sizes("-n", lengths) for batch in batches]
     cases = [Case(*test, depth) for depth in _sizes("--depth", depths, least=0) for test in tests]
     if not cases:
         raise gg.Error("nothing to time: give -p, or -n and --sequences, a size above 0")
     if not any(case.n_gen for case in cases) and batches not in ([], [1]):
         options.refuse_flags(command, "-n 0", "sequences")
+    if not any(case.n_prompt for case in cases):
+        options.refuse_flags(command, "-p 0", "prompt_sequences")
     if not batches and "lengths" in options.given_flags(command) and _sizes("-n", lengths):
         raise gg.Error("-n needs --sequences above 0")
     results = []
@@ -69,7 +76,7 @@ def bench(
         raise gg.Error("--profile times one plan, and --stages makes several")
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = flags.load(source, context, sequences=max(batches, default=1))
+            model = flags.load(source, context, sequences=max(batches + together))
         longest = max(case.n_depth + case.n_prompt + case.n_gen for case in cases)
         if model.context is not None and longest > model.context:
             raise gg.Error(f"{longest} tokens do not fit in the context of {model.context}; see -c")

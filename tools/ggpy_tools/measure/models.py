@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Case(NamedTuple):
-    """A prefill of `n_prompt` tokens, or `n_gen` decode steps of a batch of sequences."""
+    """For each of some sequences, a prefill of `n_prompt` tokens or `n_gen` decode steps."""
 
     n_prompt: int
     n_gen: int
@@ -25,7 +25,9 @@ class Case(NamedTuple):
 
 def tokens_per_second(model: "llm.Model", case: Case) -> float:
     """Time one run on new sequences, with the logits on the host after every step."""
-    tokens = random.Random(0).choices(range(model.vocabulary), k=case.n_prompt + case.n_gen)
+    dice, length = random.Random(0), case.n_prompt + case.n_gen
+    # Different tokens for each, or they would all read the same rows.
+    tokens = [dice.choices(range(model.vocabulary), k=length) for _ in range(case.sequences)]
     with contextlib.ExitStack() as stack:
         sequences = [stack.enter_context(model.sequence()) for _ in range(case.sequences)]
         earlier = random.Random(1).choices(range(model.vocabulary), k=case.n_depth)
@@ -33,14 +35,12 @@ def tokens_per_second(model: "llm.Model", case: Case) -> float:
         for sequence in sequences if earlier else ():
             sequence.feed(earlier)
         start = time.perf_counter()
-        if case.n_prompt:
-            sequences[0].feed(tokens)
-        elif case.sequences == 1:
-            for token in tokens:
-                sequences[0].feed([token])
+        if case.sequences > 1:
+            for each in [tokens] if case.n_prompt else zip(*tokens):
+                model.step(dict(zip(sequences, each)))
+        elif case.n_prompt:
+            sequences[0].feed(tokens[0])
         else:
-            for index in range(case.n_gen):
-                # Different tokens for each, or they would all read the same rows.
-                batch = {each: tokens[(index + n) % case.n_gen] for n, each in enumerate(sequences)}
-                model.step(batch)
-        return len(tokens) * case.sequences / (time.perf_counter() - start)
+            for token in tokens[0]:
+                sequences[0].feed([token])
+        return length * case.sequences / (time.perf_counter() - start)
