@@ -165,6 +165,7 @@ class Qwen35:
     delta_head_size: int = 128
     conv_kernel: int = 4
     attention_interval: int = 4
+    mtp: bool = False  # whether the last of the layers is a multi-token prediction head
 
     @property
     def arch(self) -> str:
@@ -193,24 +194,30 @@ class Qwen35:
         writer.add_ssm_time_step_rank(self.delta_value_heads)
         writer.add_ssm_inner_size(self.delta_value_heads * self.delta_head_size)
         writer.add_full_attention_interval(self.attention_interval)
+        if self.mtp:
+            writer.add_nextn_predict_layers(1)
 
     def tensors(self, body: Type, head: Type) -> Iterator[Tensor]:
-        width = self.width
-        branch_gain = 1 / math.sqrt(self.layers)
+        width, layers = self.width, self.layers - self.mtp
+        branch_gain = 1 / math.sqrt(layers)
         yield from ends(self.vocab, width, body, head, self.tied)
         for layer in range(self.layers):
             block = f"blk.{layer}"
-            is_attention = (layer + 1) % self.attention_interval == 0
+            is_attention = (layer + 1) % self.attention_interval == 0 or layer == layers
             mixer = self.attention if is_attention else self.delta_net
             yield vector(f"{block}.attn_norm.weight", width, 1.0)
             yield from mixer(block, body, branch_gain)
             yield vector(f"{block}.post_attention_norm.weight", width, 1.0)
-            down = finer(body, layer, self.layers)
+            down = finer(body, layer, layers)
             if self.experts:
                 yield from experts(block, width, self.ffn, self.experts, body, down, branch_gain)
                 yield vector(f"{block}.ffn_gate_inp_shexp.weight", width, 0.0, width**-0.5)
             else:
                 yield from swiglu(block, width, self.ffn, body, down, branch_gain)
+        if self.mtp:
+            yield matrix(f"blk.{layers}.nextn.eh_proj", width, 2 * width, body)
+            for norm in ("enorm", "hnorm", "shared_head_norm"):
+                yield vector(f"blk.{layers}.nextn.{norm}.weight", width, 1.0)
 
     def attention(self, block: str, type: Type, gain: float) -> Iterator[Tensor]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size

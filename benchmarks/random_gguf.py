@@ -14,13 +14,14 @@ Needs numpy and gguf.
 """
 
 import argparse
+import dataclasses
 import functools
 import math
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from model_shapes import MODELS, Tensor
+from model_shapes import MODELS, Qwen35, Tensor
 
 # File type -> (label in the header, type of the large matrices, type of the output head).
 FILE_TYPES = {
@@ -67,9 +68,11 @@ def random_data(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     return pool.take(blocks % POOL_BLOCKS, axis=0)
 
 
-def write_model(name: str, file_type: str, path: str) -> list[Tensor]:
+def write_model(name: str, file_type: str, path: str, mtp: bool = False) -> list[Tensor]:
     """Write the file, one tensor in memory at a time, and return its tensors."""
     model = MODELS[name]
+    if mtp:
+        model = dataclasses.replace(model, layers=model.layers + 1, mtp=True)
     label, body, head = FILE_TYPES[file_type]
     tensors = list(model.tensors(body, head))
 
@@ -100,8 +103,11 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("type", choices=FILE_TYPES)
     parser.add_argument("output")
+    parser.add_argument("--mtp", action="store_true", help="add Qwen3.5's MTP head")
     args = parser.parse_args()
-    tensors = write_model(args.model, args.type, args.output)
+    if args.mtp and not isinstance(MODELS[args.model], Qwen35):
+        parser.error(f"--mtp: {args.model} has no MTP head")
+    tensors = write_model(args.model, args.type, args.output, args.mtp)
     parameters = sum(math.prod(tensor.shape) for tensor in tensors)
     size = sum(tensor.nbytes for tensor in tensors)
     print(f"{args.output}: {parameters / 1e6:.1f} M parameters, {size / 1e6:.1f} MB")

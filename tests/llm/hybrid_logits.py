@@ -160,19 +160,44 @@ def feed_forward(layer, x):
     return routed(part, x, scores, scores, config["num_experts_per_tok"]) + shared
 
 
+def block(layer, x):
+    is_qwen = layer.config["model_type"] != "kimi_linear"
+    y, part = layer.norm("input_layernorm", x, is_qwen), layer.under("self_attn")
+    if "linear_attn" in layer:
+        x = x + gated_delta_net(layer.under("linear_attn"), y)
+    elif is_qwen:
+        x = x + gated_attention(part, y)
+    else:
+        x = x + (latent_attention if "kv_b_proj" in part else kimi_delta_attention)(part, y)
+    return x + feed_forward(layer, layer.norm("post_attention_layernorm", x, is_qwen))
+
+
+def hidden_states(root, tokens):
+    x = root["model.embed_tokens.weight"][tokens]
+    for index in range(root.config["num_hidden_layers"]):
+        x = block(root.under(f"model.layers.{index}"), x)
+    return root.norm("model.norm", x, root.config["model_type"] != "kimi_linear")
+
+
+def output(root, hidden):
+    return root.linear("lm_head" if "lm_head" in root else "model.embed_tokens", hidden)
+
+
 def true_logits(config, weights, tokens):
     root = Part(config, weights)
-    is_qwen = config["model_type"] != "kimi_linear"
-    x = root["model.embed_tokens.weight"][tokens]
-    for index in range(config["num_hidden_layers"]):
-        layer = root.under(f"model.layers.{index}")
-        y, part = layer.norm("input_layernorm", x, is_qwen), layer.under("self_attn")
-        if "linear_attn" in layer:
-            x = x + gated_delta_net(layer.under("linear_attn"), y)
-        elif is_qwen:
-            x = x + gated_attention(part, y)
-        else:
-            x = x + (latent_attention if "kv_b_proj" in part else kimi_delta_attention)(part, y)
-        x = x + feed_forward(layer, layer.norm("post_attention_layernorm", x, is_qwen))
-    head = "lm_head" if "lm_head" in root else "model.embed_tokens"
-    return root.linear(head, root.norm("model.norm", x, is_qwen))
+    return output(root, hidden_states(root, tokens))
+
+
+def true_draft_logits(config, weights, tokens, count):
+    """The MTP head's logits for each of `count` greedy drafts after these tokens."""
+    root, tokens, logits = Part(config, weights), list(tokens), []
+    mtp = root.under("mtp")
+    before = np.pad(hidden_states(root, tokens)[:-1], [(1, 0), (0, 0)])
+    for _ in range(count):
+        embedded = mtp.norm("pre_fc_norm_embedding", root["model.embed_tokens.weight"][tokens], 1)
+        x = mtp.linear("fc", np.hstack([embedded, mtp.norm("pre_fc_norm_hidden", before, 1)]))
+        hidden = mtp.norm("norm", block(mtp.under("layers.0"), x), 1)[-1]
+        logits.append(output(root, hidden))
+        tokens.append(logits[-1].argmax())
+        before = np.vstack([before, hidden])
+    return np.array(logits)

@@ -76,7 +76,18 @@ def make(architecture, **changes):
         for name in ("input", "post_attention"):
             weights.add_vector(f"{layer}.{name}_layernorm.weight", WIDTH, is_kimi)
         (_add_kimi_layer if is_kimi else _add_qwen_layer)(weights, layer, config, index)
+    if config.get("mtp_num_hidden_layers"):
+        _add_mtp(weights, config)
     return config, {n: x.astype(ml_dtypes.bfloat16).astype(np.float32) for n, x in weights.items()}
+
+
+def _add_mtp(weights, config):
+    weights.add_matrix("mtp.fc", WIDTH, 2 * WIDTH)
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        weights.add_vector(f"mtp.{name}.weight", WIDTH)
+    for name in ("input", "post_attention"):
+        weights.add_vector(f"mtp.layers.0.{name}_layernorm.weight", WIDTH)
+    _add_qwen_layer(weights, "mtp.layers.0", config | {"layer_types": [FULL]}, 0)
 
 
 def _add_swiglu(weights, name, hidden, parts=("gate_proj", "up_proj", "down_proj")):

@@ -33,7 +33,9 @@ class CacheManager:
 
     def __init__(self, states: Storage, caches: Storage, context: int | None) -> None:
         self.states, self.caches = states, caches
-        self.state_size = sum(pool.size for pool in states.pools)
+        self.saved_states = [pool for pool in states.pools if not pool.is_draft]
+        self.saved_caches = [pool for pool in caches.pools if not pool.is_draft]
+        self.state_size = sum(pool.size for pool in self.saved_states)
         self.slots, self.pages = Allocator(), Allocator()
         self.widest_table = pages_for(context or 2**31) if caches.pools else 1
         # Entries past a sequence's pages are stale, and so still name valid pages.
@@ -146,25 +148,31 @@ class CacheManager:
 
     def read_states(self, slot: int) -> np.ndarray:
         """Layer by layer, as one flat array."""
-        parts = [self.states.read(pool, [slot])[0].ravel() for pool in self.states.pools]
+        parts = [self.states.read(pool, [slot])[0].ravel() for pool in self.saved_states]
         return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
     def write_states(self, slot: int, flat: np.ndarray) -> None:
         if flat.shape != (self.state_size,):
             raise gg.ShapeError(f"state: expected shape ({self.state_size},), got {flat.shape}")
         for pool in self.states.pools:
-            self.states.write(pool, [slot], [flat[: pool.size].reshape(1, *pool.shape)])
-            flat = flat[pool.size :]
+            if pool.is_draft:
+                self.states.write(pool, [slot], pool.blank(1))
+            else:
+                self.states.write(pool, [slot], [flat[: pool.size].reshape(1, *pool.shape)])
+                flat = flat[pool.size :]
 
     def read_caches(self, slot: int, length: int) -> list[np.ndarray]:
         """`[length, width]` for each cache, as floats."""
         caches, pages = self.caches, self._pages_of(slot)
-        return [encoding.from_pages(x, caches.read(x, pages), length) for x in caches.pools]
+        return [encoding.from_pages(x, caches.read(x, pages), length) for x in self.saved_caches]
 
     def write_caches(self, slot: int, length: int, caches: list[np.ndarray]) -> None:
         """Fill a slot that has no pages."""
         self.reserve_tokens([0], [length])
         with Uninterrupted():
             self.extend([slot], [length])
-        for pool, rows in zip(self.caches.pools, caches, strict=True):
-            self.caches.write(pool, self._pages_of(slot), encoding.to_pages(pool, rows))
+        pages, given = self._pages_of(slot), dict(zip(self.saved_caches, caches, strict=True))
+        for pool in self.caches.pools:
+            is_given = pool in given
+            parts = encoding.to_pages(pool, given[pool]) if is_given else pool.blank(len(pages))
+            self.caches.write(pool, pages, parts)

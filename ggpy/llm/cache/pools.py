@@ -27,6 +27,7 @@ class Pool:
     per_token: bool
     dtype: str = "f32"
     block: int = 0  # the values that share a scale, in Q8_0
+    is_draft: bool = False  # it affects only drafts, so a saved sequence leaves it out
 
     @property
     def size(self) -> int:

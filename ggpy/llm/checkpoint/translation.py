@@ -64,8 +64,9 @@ def _storage(tensor: StoredTensor) -> tuple[object, ...]:
 class Translation:
     """Moves tensors from the file's names to GGUF's. Errors name them as the file does."""
 
-    def __init__(self, path: Path, tensors: Tensors) -> None:
+    def __init__(self, path: Path, tensors: Tensors, floats_only: bool = True) -> None:
         self.path = path
+        self._floats_only = floats_only
         self.tensors: Tensors = {}
         self._left = dict(tensors)
 
@@ -77,7 +78,7 @@ class Translation:
         if source not in self._left:
             raise tensor_error(self.path, source, "is missing")
         tensor = self._left.pop(source)
-        if tensor.dtype not in encodings.FLOATS:
+        if self._floats_only and tensor.dtype not in encodings.FLOATS:
             raise tensor.error(f"has type {tensor.dtype}, but must hold floats")
         if shape and (math.prod(tensor.shape) != math.prod(shape) or tensor.shape[-1] % shape[-1]):
             raise tensor.error(f"has shape {tensor.shape}, but the settings call for {shape}")

@@ -18,7 +18,7 @@ from ggpy.llm.checkpoint import generation, transformers
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.gguf_file import STOP_LIST
 from ggpy.llm.convert import tensor_types
-from ggpy.llm.layers.architecture import Weight, Weights
+from ggpy.llm.layers.architecture import Build, Weight, Weights
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.tokenizer.readers import gguf_metadata, search
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
@@ -34,8 +34,8 @@ _STALE_KEYS = ("split.", "general.alignment")
 class Inventory(Loader):
     """Records the weights that `build` asks for, so that export needs no list of its own."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, exact=True)
+    def __init__(self, checkpoint: Checkpoint, mtp: bool = False) -> None:
+        super().__init__(checkpoint, exact=True, mtp=mtp)
         self.weights: Weights = {}
 
     def matrix(self, name: str, *shape: int | None) -> gg.Tensor:
@@ -68,8 +68,11 @@ def convert(
     inventory = Inventory(checkpoint)
     size = build(inventory).vocabulary
     inventory.finish()
-
     name, weights = _name(source), inventory.weights
+    try:
+        checkpoint, weights = _with_mtp(checkpoint, build)
+    except gg.FileError as error:
+        _log.warning("the file will not draft with its MTP head: %s", error)
     taken = set(map(checkpoint.stored_name, weights))
     for key, stored in checkpoint.tensors.items():
         if key not in taken:  # llama.cpp may want what ggpy skips
@@ -109,6 +112,13 @@ def convert(
         metadata[STOP_LIST] = sorted(x for x in checkpoint.stop_tokens if 0 <= x < size)
     gguf_writer.write(path, metadata, entries, report)
     return path
+
+
+def _with_mtp(checkpoint: Checkpoint, build: Build) -> tuple[Checkpoint, Weights]:
+    checkpoint = checkpoint.with_mtp()
+    inventory = Inventory(checkpoint, mtp=True)
+    build(inventory)
+    return checkpoint, inventory.weights
 
 
 def _name(source: Location) -> str:

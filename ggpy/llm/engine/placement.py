@@ -128,7 +128,7 @@ class Headroom:
 
 def _traced(network: Network, states: States) -> Layers:
     batch = Batch(states, BatchShape(tokens=_TRACED_TOKENS))
-    return Layers(computed([*network.outputs(batch, "all"), *batch.updates.values()]))
+    return Layers(computed(network.whole_graph(batch)))
 
 
 def check_pins(globs: Collection[str], network: Network, pools: list[Pool]) -> None:

@@ -22,10 +22,10 @@ class SamplerBuffers:
     def resolved(self, tokens: Tensor) -> Tensor:
         """The ids, where `~i` stands for the token in row `i`."""
         given = gg.cast(tokens, "f32")
-        sampled = gg.get_rows(self.tokens, _index(-1 - given, MOST_LOGIT_ROWS))[..., 0]
-        return _index(gg.where(gg.less(given, 0.0), sampled, given), self._vocabulary)
+        sampled = gg.get_rows(self.tokens, as_index(-1 - given, MOST_LOGIT_ROWS))[..., 0]
+        return as_index(gg.where(gg.less(given, 0.0), sampled, given), self._vocabulary)
 
 
-def _index(values: Tensor, count: int) -> Tensor:
+def as_index(values: Tensor, count: int) -> Tensor:
     """A plan fetches an index to check it, unless the graph shows that it is in range."""
     return gg.cast(gg.clamp(values, 0, count - 1), "i32")

@@ -103,7 +103,7 @@ def _is_saved(file: BinaryIO) -> bool:
 def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Saved:
     """Read a sequence, and check that it fits the runner's model."""
     path = _as_path("restore", path)
-    (header, arrays), pools = _read_file(path), runner.cache.caches.pools
+    (header, arrays), pools = _read_file(path), runner.cache.saved_caches
     if how := difference(header.values, identity):
         raise gg.FileError(f"{path}: saved from another model: {how}")
     try:
@@ -175,6 +175,6 @@ def _fits(saved: Saved, runner: Runner) -> bool:
         and all(type(x) is int and 0 <= x < runner.network.vocabulary for x in saved.tokens)
         and all(state.shape == (cache.state_size,) for state in states)
         and all(
-            x.shape == (saved.length, *p.shape) for x, p in zip(saved.caches, cache.caches.pools)
+            x.shape == (saved.length, *p.shape) for x, p in zip(saved.caches, cache.saved_caches)
         )
     )

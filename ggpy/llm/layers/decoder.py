@@ -10,6 +10,7 @@ from ggpy.formats.settings import Settings
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Embedding, Linear, RmsNorm, merge_heads, split, split_heads
 from ggpy.llm.layers.loader import Loader
+from ggpy.llm.layers.mtp import MtpHead
 from ggpy.llm.layers.network import Network
 
 # GGUF settings that would change any built-in model, each with the values that have no effect.
@@ -144,20 +145,33 @@ class Layer:
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
-def decoder(file: Loader, layer: Callable[[int], Layer], width: int, eps: float) -> Network:
-    """An embedding, `layer(index)` for each block, and a head that may be tied."""
+def decoder(
+    file: Loader,
+    layer: Callable[[int], Layer],
+    width: int,
+    eps: float,
+    mtp_layer: Callable[[int], Layer] | None = None,
+) -> Network:
+    """An embedding, `layer(index)` for each block, and a head that may be tied.
+
+    `mtp_layer` builds the block of an MTP head. Of several such blocks, the first does all drafts.
+    """
     refuse_variants(file)
     embedding = Embedding(file, width)
     layers = [layer(index) for index in range(_count_layers(file))]
     norm = RmsNorm(file, "output_norm", width, eps)
     is_tied = "output.weight" not in file
     output = embedding.table if is_tied else file.matrix("output.weight", *embedding.table.shape)
+    mtp = None
+    if mtp_layer and file.wants_mtp and len(layers) < file.settings.size("block_count"):
+        mtp = MtpHead(file, len(layers), mtp_layer, embedding.table, norm, output)
     return Network(
         embedding.vocabulary,
         embed=embedding,
         layers=layers,
         head=lambda x: gg.mul_mat(output, norm(x)),
         context=file.settings.size("context_length"),
+        mtp=mtp,
     )
 
 

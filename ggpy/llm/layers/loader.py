@@ -19,8 +19,9 @@ _log = logging.getLogger("ggpy.load")
 class Loader:
     """Hands out weights as consts, checking each against the shape that the model expects."""
 
-    def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, exact: bool, mtp: bool = False) -> None:
         self.settings = checkpoint.settings
+        self.wants_mtp = mtp  # whether to build the multi-token prediction head, if there is one
         self.pools: list[Pool] = []
         self.consts: list[gg.Tensor] = []
         self._checkpoint = checkpoint

@@ -8,6 +8,7 @@ import ggpy as gg
 from ggpy import Tensor
 from ggpy.llm.cache.pools import Pool
 from ggpy.llm.layers.batch import Batch, BatchShape
+from ggpy.llm.layers.mtp import MtpHead
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,26 @@ class Network:
     layers: Sequence[Callable[[Tensor, Batch], Tensor]]
     head: Callable[[Tensor], Tensor]  # sees only the rows whose logits are wanted
     context: int | None = None  # the longest sequence it was trained on, if that is a limit
+    mtp: MtpHead | None = None
 
     def outputs(self, batch: Batch, logits: str) -> list[Tensor]:
         """The graph of a step, with logits for "all" tokens, the "last" ones, or "none"."""
+        x = self._last_layer(batch)
+        if self.mtp:
+            self.mtp.follow(x, batch)
+        return self.ending(x, batch, logits)
+
+    def whole_graph(self, batch: Batch) -> list[Tensor]:
+        """The results of a step that reads every weight and updates every pool."""
+        x = self._last_layer(batch)
+        drafts = [self.mtp.follow(x, batch)] if self.mtp else []
+        return [self.head(x), *drafts, *batch.updates.values()]
+
+    def _last_layer(self, batch: Batch) -> Tensor:
         x = self.embed(batch.tokens)
         for layer in self.layers:
             x = layer(x, batch)
-        return self.ending(x, batch, logits)
+        return x
 
     def ending(self, x: Tensor, batch: Batch, logits: str) -> list[Tensor]:
         return (

@@ -5,6 +5,7 @@ Qwen3-Next is Qwen3.5-MoE with another layout of the delta nets' projections.
 
 import dataclasses
 import functools
+import itertools
 import re
 from typing import Any
 
@@ -14,7 +15,7 @@ import ggpy as gg
 from ggpy import Tensor
 from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
-from ggpy.formats.tensors import Selection, StoredTensor, Tensors
+from ggpy.formats.tensors import Selection, Stack, StoredTensor, Tensors
 from ggpy.llm.checkpoint import translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.translation import Translation
@@ -151,12 +152,12 @@ def build(file: Loader, inputs: type[DeltaInputs] = DeltaInputs) -> Network:
     # RoPE's sections tell an image's axes apart. In text, all have the token's position.
     rope = Rope(file, sizes.head_size, "neox")
 
-    def layer(index: int) -> Layer:
+    def layer(index: int, is_mtp: bool = False) -> Layer:
         name = f"blk.{index}"
         return Layer(
             RmsNorm(file, f"{name}.attn_norm", sizes.width, sizes.eps),
             GatedDeltaNet(file, name, sizes.eps, inputs)
-            if is_recurrent(file, index)
+            if not is_mtp and is_recurrent(file, index)
             else GatedAttention(file, f"{name}.attn", sizes, rope),
             RmsNorm(file, f"{name}.post_attention_norm", sizes.width, sizes.eps),
             SparseFeedForward(file, name, sizes.width)
@@ -164,7 +165,7 @@ def build(file: Loader, inputs: type[DeltaInputs] = DeltaInputs) -> Network:
             else SwiGlu(file, f"{name}.ffn", sizes.width, settings.size("feed_forward_length")),
         )
 
-    return decoder(file, layer, sizes.width, sizes.eps)
+    return decoder(file, layer, sizes.width, sizes.eps, functools.partial(layer, is_mtp=True))
 
 
 # Reading transformers' folders.
@@ -187,15 +188,15 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
     mapping.embedding_and_head(offset)
     for index, is_recurrent in enumerate(settings["attention.recurrent_layers"]):
         block, layer = f"blk.{index}", f"model.layers.{index}"
-        for name, source in (("attn", "input"), ("post_attention", "post_attention")):
-            norm = f"{layer}.{source}_layernorm.weight"
-            mapping.vector(f"{block}.{name}_norm.weight", norm, offset)
+        _layer_norms(mapping, block, layer, offset)
         if is_recurrent:
             _delta_net(mapping, block, f"{layer}.linear_attn", settings, architecture)
         else:
             _attention(mapping, block, f"{layer}.self_attn", offset)
         _feed_forward(mapping, block, f"{layer}.mlp", settings.get("expert_count", 0))
-    return checkpoint.translated(settings, mapping.finish(*_MTP_AND_VISION))
+    head = {name: x for name, x in tensors.items() if name.startswith("mtp.")}
+    add_mtp = functools.partial(_add_mtp, head, offset) if head else None
+    return checkpoint.translated(settings, mapping.finish(*_MTP_AND_VISION), add_mtp=add_mtp)
 
 
 def _norm_offset(tensors: Tensors) -> int:
@@ -281,6 +282,11 @@ def _feed_forward_settings(config: Settings, architecture: str) -> dict[str, Any
         "expert_feed_forward_length": config.size("moe_intermediate_size"),
         "expert_shared_feed_forward_length": config.size("shared_expert_intermediate_size"),
     }
+
+
+def _layer_norms(mapping: Translation, block: str, layer: str, offset: int) -> None:
+    for name, source in (("attn", "input"), ("post_attention", "post_attention")):
+        mapping.vector(f"{block}.{name}_norm.weight", f"{layer}.{source}_layernorm.weight", offset)
 
 
 def _attention(mapping: Translation, block: str, source: str, offset: int) -> None:
@@ -371,9 +377,11 @@ def from_gguf(checkpoint: Checkpoint) -> Checkpoint:
         for key, part in _split_joined(settings, name, tensor).items():
             if tensors.setdefault(key, part) is not part:
                 raise part.error(f"has the same place as {tensors[key].name!r}")
-    changed = {settings.prefix + key: value for key, value in _ollama_settings(settings).items()}
-    settings = dataclasses.replace(settings, values={**settings.values, **changed})
-    return dataclasses.replace(checkpoint, settings=settings, tensors=tensors)
+    head = {name: x for name, x in checkpoint.tensors.items() if name.startswith("mtp.")}
+    add_mtp = None
+    if head and not settings.get("nextn_predict_layers", int, 0):
+        add_mtp = functools.partial(_add_ollama_mtp, head)
+    return checkpoint.with_settings(_ollama_settings(settings), tensors=tensors, add_mtp=add_mtp)
 
 
 def _split_joined(settings: Settings, name: str, tensor: StoredTensor) -> Tensors:
@@ -408,6 +416,76 @@ def _ollama_settings(settings: Settings) -> dict[str, Any]:
         changed["attention.recurrent_layers"] = [count == 0 for count in counts]
         changed["full_attention_interval"] = counts.index(changed[_KV_HEADS]) + 1
     return changed
+
+
+# Reading an MTP head that is stored as `mtp.*`.
+
+_MTP_NORMS = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
+_MTP_MATRICES = {"embed_tokens": "embed_tokens", "shared_head_head": "shared_head.head"}
+
+
+def _add_mtp(head: Tensors, offset: int, checkpoint: Checkpoint) -> Checkpoint:
+    mapping, blocks = Translation(checkpoint.path, head), _mtp_blocks(head, checkpoint)
+    for layer, block in blocks.items():
+        _layer_norms(mapping, block, layer, offset)
+        _attention(mapping, block, f"{layer}.self_attn", offset)
+        _feed_forward(
+            mapping, block, f"{layer}.mlp", checkpoint.settings.get("expert_count", int, 0)
+        )
+    return _with_mtp_blocks(checkpoint, list(blocks.values()), mapping, offset)
+
+
+def _add_ollama_mtp(head: Tensors, checkpoint: Checkpoint) -> Checkpoint:
+    """Ollama's first files give the parts of its blocks GGUF's names, but for separate experts.
+
+    It added the 1 only to the norms whose names end in `_norm.weight`, which are the blocks'.
+    """
+    blocks = _mtp_blocks(head, checkpoint)
+    experts = checkpoint.settings.get("expert_count", int, 0)
+    rules = [(rf"^{re.escape(layer)}\.", f"{block}.") for layer, block in blocks.items()]
+    left = translation.renamed(head, rules)
+    for block, part in itertools.product(blocks.values(), ("gate", "up", "down")):
+        names = [
+            f"{block}.mlp.experts.{at}.{part}_proj.weight" for at in range(min(experts, len(left)))
+        ]
+        if names and all(name in left for name in names):
+            left[f"{block}.ffn_{part}_exps.weight"] = Stack([left.pop(name) for name in names])
+    mapping = Translation(checkpoint.path, left, floats_only=False)
+    mapping.tensors |= {name: mapping.take(name) for name in left if name.startswith("blk.")}
+    return _with_mtp_blocks(checkpoint, list(blocks.values()), mapping, 1)
+
+
+def _mtp_blocks(head: Tensors, checkpoint: Checkpoint) -> dict[str, str]:
+    """The block that each of the head's layers becomes."""
+    layers = {found[0] for name in head if (found := re.match(r"mtp\.layers\.\d+", name))}
+    first = checkpoint.settings.size("block_count")
+    return {f"mtp.layers.{at}": f"blk.{first + at}" for at in range(len(layers) or 1)}
+
+
+def _with_mtp_blocks(
+    checkpoint: Checkpoint, blocks: list[str], mapping: Translation, offset: int
+) -> Checkpoint:
+    """`mapping` has translated the blocks. Each of them gets the tensors that they share."""
+    mapping.linear("nextn.eh_proj", "mtp.fc")
+    for name, source in _MTP_NORMS.items():
+        mapping.vector(f"nextn.{name}.weight", f"mtp.{source}.weight", offset)
+    for name, source in _MTP_MATRICES.items():
+        if f"mtp.{source}.weight" in mapping:
+            mapping.linear(f"nextn.{name}", f"mtp.{source}")
+    tensors = dict(checkpoint.tensors)
+    for name, tensor in mapping.finish().items():
+        is_shared = name.startswith("nextn.")
+        tensors |= dict.fromkeys([f"{x}.{name}" for x in blocks] if is_shared else [name], tensor)
+    settings, key = checkpoint.settings, "attention.recurrent_layers"
+    changed: dict[str, Any] = {"nextn_predict_layers": len(blocks)}
+    changed["block_count"] = settings.size("block_count") + len(blocks)
+    if key in settings:
+        changed[key] = settings.get(key, list) + [False] * len(blocks)
+    return checkpoint.with_settings(changed, tensors=tensors)
 
 
 def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
