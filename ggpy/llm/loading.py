@@ -26,6 +26,7 @@ def load(
     stages: int | None = None,
     cluster: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    draft: str | None = None,
     **options: Any,
 ) -> Model:
     """Load a model from a file, a folder or a Hugging Face name.
@@ -49,6 +50,8 @@ def load(
     # Every plan reads these again.
     options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
     options["backend"] = backend
+    if draft == "mtp" and stages is not None:
+        raise gg.Error('load: draft="mtp" does not work with stages')
     if stages is None:
         if cluster is not None:
             raise gg.Error("load: a cluster needs stages=, the number of workers to use there")
@@ -58,14 +61,20 @@ def load(
         _check_remote_options(options)
 
     checkpoint, build = open_checkpoint(source)
-    loader = Loader(checkpoint, exact=options.get("precision") == "exact")
+    weights = checkpoint.with_mtp() if draft == "mtp" else checkpoint
+    loader = Loader(weights, options.get("precision") == "exact", mtp=draft == "mtp")
     network = build(loader)
     loader.finish()
+    if draft == "mtp" and not network.mtp:
+        raise gg.FileError(
+            f'{source}: draft="mtp" needs the multi-token prediction head of a Qwen3.5 or '
+            "Qwen3-Next model, and this one has none; many GGUF files leave it out"
+        )
     set_kv_dtype(network, loader.pools, kv_dtype)
     check_pins(options.get("pin") or (), network, loader.pools)
     if stages is None:
         runner = Runner(network, loader.pools, loader.consts, context, sequences, options)
-        runner.files = mapped_files(checkpoint)
+        runner.files = mapped_files(weights)
     else:
         from ggpy.llm.distributed.cluster import LOCAL
         from ggpy.llm.distributed.driver import StagedRunner

@@ -193,11 +193,13 @@ def true_draft_logits(config, weights, tokens, count):
     root, tokens, logits = Part(config, weights), list(tokens), []
     mtp = root.under("mtp")
     before = np.pad(hidden_states(root, tokens)[:-1], [(1, 0), (0, 0)])
+    table = root[f"{'mtp' if 'embed_tokens' in mtp else 'model'}.embed_tokens.weight"]
     for _ in range(count):
-        embedded = mtp.norm("pre_fc_norm_embedding", root["model.embed_tokens.weight"][tokens], 1)
+        embedded = mtp.norm("pre_fc_norm_embedding", table[tokens], 1)
         x = mtp.linear("fc", np.hstack([embedded, mtp.norm("pre_fc_norm_hidden", before, 1)]))
         hidden = mtp.norm("norm", block(mtp.under("layers.0"), x), 1)[-1]
-        logits.append(output(root, hidden))
+        is_own = "shared_head" in mtp
+        logits.append(mtp.linear("shared_head.head", hidden) if is_own else output(root, hidden))
         tokens.append(logits[-1].argmax())
         before = np.vstack([before, hidden])
     return np.array(logits)

@@ -77,7 +77,9 @@ class MtpDrafter:
             try:
                 for at, size in enumerate(sizes):
                     positions = [start + at for start in starts[:size]]
-                    inputs = StepInputs(tokens, slots[:size], positions, [1] * size, 0, pages[:size])
+                    inputs = StepInputs(
+                        tokens, slots[:size], positions, [1] * size, 0, pages[:size]
+                    )
                     steps[size].run(inputs._replace(tokens=[_DRAFTED] * size) if at else inputs)
             finally:  # the model's next step overwrites the rows in the pages that are kept
                 for slot, start in zip(slots, starts):
