@@ -30,7 +30,8 @@ def check_limit(name: str, value: Any) -> int | None:
 def check_options(who: str, given: Iterable[str], *takers: Callable[..., Any]) -> None:
     """For keywords that are passed on to these functions."""
     parameters = [x for taker in takers for x in inspect.signature(taker).parameters.values()]
-    known = sorted({x.name for x in parameters if x.default is not x.empty})
+    keywords = [x for x in parameters if x.kind is not x.POSITIONAL_ONLY]
+    known = sorted({x.name for x in keywords if x.default is not x.empty})
     for name in given:
         if name not in known:
             raise gg.Error(f"{who}: unknown option {name!r}; known: {', '.join(known)}")

@@ -87,3 +87,28 @@ def mtp_logits(folder, path, tokens):
     with contextlib.closing(_Model(folder, path)) as model:
         before = np.pad(model.decode(tokens, "embeddings")[:-1], [(1, 0), (0, 0)])
         return model.decode(tokens, "logits", before)
+
+
+class _Candidates(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("size", c_uint64),
+        ("selected", c_uint64),
+        ("sorted", c_uint64),
+    )
+
+
+def sampled_logits(folder, logits, seen, samplers):
+    """The logits that these samplers leave, by id. Each is its name and its C arguments."""
+    library = ctypes.CDLL(str(folder / "libllama.so"))
+    rows = np.array([(*x, 0) for x in enumerate(logits)], "i4,f4,f4")
+    candidates = _Candidates(data=rows.ctypes.data, size=len(rows))
+    for name, *arguments in samplers:
+        make = getattr(library, f"llama_sampler_init_{name}")
+        make.restype = c_void_p
+        sampler = c_void_p(make(*(c_float(x) if type(x) is float else x for x in arguments)))
+        for token in seen:
+            library.llama_sampler_accept(sampler, token)
+        library.llama_sampler_apply(sampler, ctypes.byref(candidates))
+        library.llama_sampler_free(sampler)
+    return {token: logit for token, logit, _ in rows[: candidates.size].tolist()}

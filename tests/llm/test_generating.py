@@ -39,6 +39,8 @@ def in_gguf(folder, values):
         ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
         ({"top_k": -1, "top_p": 1, "min_p": None}, {"top_k": 0, "top_p": 1}),
         ({"repetition_penalty": 1.0, "num_beams": 1, "max_length": 20}, {}),
+        ({"typical_p": 0.9, "frequency_penalty": 0}, {"typical_p": 0.9}),
+        ({"presence_penalty": -0.5}, {"presence_penalty": -0.5, "repeat_last_n": -1}),
         ({"repetition_penalty": 1.1}, {"repetition_penalty": 1.1, "repeat_last_n": -1}),
     ],
 )
@@ -62,8 +64,8 @@ def test_an_option_wins_over_the_file_unless_it_is_none(tmp_path):
 
 
 def test_a_method_that_ggpy_lacks_is_named_and_a_damaged_value_is_refused(tmp_path, caplog):
-    assert in_folder(tmp_path, typical_p=0.9, top_k=7).sampling_defaults["top_k"] == 7
-    assert "typical_p, which ggpy cannot apply" in caplog.text
+    assert in_folder(tmp_path, eta_cutoff=0.9, top_k=7).sampling_defaults["top_k"] == 7
+    assert "eta_cutoff, which ggpy cannot apply" in caplog.text
     with pytest.raises(gg.FileError, match=r"generation_config\.json: temperature is 'hot'"):
         in_folder(tmp_path, temperature="hot").generate_tokens(PROMPT)
 

@@ -20,14 +20,18 @@ _GGUF_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
+    # llama.cpp has no keys for these.
+    "typical_p": "typical_p",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
 }
+_OFF = {"typical_p": 1, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _GGUF_LAST_N = 64  # llama.cpp's default; transformers penalises every earlier token
 # Methods that ggpy lacks, each with the value that turns it off.
 _UNSUPPORTED = {
-    **dict.fromkeys(["typical_p", "num_beams", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "guidance_scale"], 1),
     **dict.fromkeys(["mirostat", "xtc_probability", "epsilon_cutoff", "eta_cutoff", "top_h"], 0),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "penalty_alpha"], 0),
-    **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens"], 0),
+    **dict.fromkeys(["penalty_alpha", "no_repeat_ngram_size", "min_length", "min_new_tokens"], 0),
     **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"]),
     **dict.fromkeys(["sequence", "sequence_bias", "exponential_decay_length_penalty"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"]),
@@ -42,11 +46,11 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     found = {name: _option(settings, name, key) for name, key in keys.items() if key in settings}
     if not settings.get("do_sample", bool, True):
         found["temperature"] = 0.0
-    if found.get("repetition_penalty", 1) == 1:
-        found.pop("repetition_penalty", None)
-        found.pop("repeat_last_n", None)
-    else:
+    found = {name: value for name, value in found.items() if value != _OFF.get(name)}
+    if any(name.endswith("_penalty") for name in found):
         found.setdefault("repeat_last_n", _GGUF_LAST_N if is_gguf else -1)
+    else:
+        found.pop("repeat_last_n", None)
     unsupported = [
         settings.prefix + key
         for key, off in _UNSUPPORTED.items()
@@ -94,5 +98,7 @@ def _option(settings: Settings, name: str, key: str) -> float:
         return max(int(value), 0 if name == "top_k" else -1)
     if name == "repetition_penalty" and value <= 0:
         raise settings.error(key, "expected a positive number")
-    value = max(float(f"{value:.7g}"), 0.0)  # F32 holds 0.7 as 0.699999988
-    return min(value, 1.0) if name in ("top_p", "min_p") else value
+    value = float(f"{value:.7g}")  # F32 holds 0.7 as 0.699999988
+    if name.endswith("_penalty"):
+        return value
+    return max(value if name == "temperature" else min(value, 1.0), 0.0)

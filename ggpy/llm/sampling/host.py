@@ -1,6 +1,5 @@
 """Sampling on the host, for a step whose logits come there."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,6 +7,7 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.llm.sampling.picking import Choice, Picked, Wanted, check_row
+from ggpy.llm.sampling.ranking import logprobs
 
 
 class Runner(Protocol):
@@ -42,24 +42,17 @@ class HostPicker:
         sampler, tokens = wanted
         choices = []
         for at, logits in enumerate(rows):
-            best = int(logits.argmax())  # a NaN wins this
-            check_row(logits[best], self._runner.can_overflow)
             if sampler is None:
-                choices.append(Choice(best, _logprobs(logits, best, tokens[at], 0)))
+                best = int(logits.argmax())  # a NaN wins this
+                check_row(logits[best], None, self._runner.can_overflow)
+                choices.append(Choice(best, logprobs(logits, tokens[at], 0)))
                 continue
-            token, count = sampler.choose(logits), sampler.logprobs
-            logprobs = None if count is None else _logprobs(logits, best, token, count)
-            choices.append(Choice(token, logprobs))
+            try:
+                token, count = sampler.choose(logits), sampler.logprobs
+            except gg.Error:
+                check_row(logits.max(), None, self._runner.can_overflow)
+                raise
+            choices.append(Choice(token, None if count is None else logprobs(logits, token, count)))
             if sampler.is_done or at == len(tokens) or token != tokens[at]:
                 break
         return choices
-
-
-def _logprobs(logits: np.ndarray, best: int, token: int, count: int) -> dict[int, float]:
-    highest = float(logits[best])
-    log_sum = highest + math.log(np.exp(logits - highest).sum())
-    ids = [token]
-    if count := min(count, len(logits)):
-        top = np.argpartition(logits, -count)[-count:]
-        ids += top[np.lexsort((top, -logits[top]))].tolist()
-    return {x: float(logits[x]) - log_sum for x in ids}

@@ -47,8 +47,8 @@ class Picker(Protocol):
         """`result` is `Runner.run`'s. The function waits, and needs no lock."""
 
 
-def check_row(best: float, can_overflow: bool) -> None:
+def check_row(best: float, sampler: Sampler | None, can_overflow: bool) -> None:
     """`best` is a row's largest logit, or NaN if it has one."""
     if can_overflow and math.isnan(best):
         raise CacheOverflowError
-    check_best(best)
+    (sampler.check_best if sampler else check_best)(best)

@@ -97,7 +97,7 @@ class ByteLevelBpe:
         return Compiled(self._path, json.dumps(description))
 
     def decode(self, token: str) -> bytes:
-        return b"".join(_LETTER_BYTES.get(letter) or _bytes(letter) for letter in token)
+        return byte_level_bytes(token)
 
 
 class SentencePiece:
@@ -147,9 +147,7 @@ class SentencePiece:
         return [text[start:end] for start, end in enumerate(ends) if end]
 
     def decode(self, token: str) -> bytes:
-        if match := BYTE_TOKEN.fullmatch(token):
-            return bytes.fromhex(match[1])
-        return _bytes(token.replace(SPACE, " "))
+        return sentence_piece_bytes(token)
 
 
 class LongestMatch:
@@ -175,6 +173,16 @@ class LongestMatch:
 
     def decode(self, token: str) -> bytes:
         return _ESCAPE.sub(_unescape, _bytes(token))
+
+
+def byte_level_bytes(token: str) -> bytes:
+    return b"".join([_LETTER_BYTES.get(letter) or _bytes(letter) for letter in token])
+
+
+def sentence_piece_bytes(token: str) -> bytes:
+    if match := BYTE_TOKEN.fullmatch(token):
+        return bytes.fromhex(match[1])
+    return _bytes(token.replace(SPACE, " "))
 
 
 def _unescape(match: re.Match[bytes]) -> bytes:

@@ -32,6 +32,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def _decode(self, ids: list[int], skip_special: bool) -> str: ...
 
+    @abc.abstractmethod
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text. That is nothing for a special or an unused one."""
+
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds what the model expects around a text, such as a start token.
 

@@ -117,6 +117,9 @@ class GgufTokenizer(Tokenizer):
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self._source.add_space_prefix else text
 
+    def token_bytes(self) -> list[bytes]:
+        return [self._piece(token, True) for token in range(self.vocabulary)]
+
     def _piece(self, token: int, skip_special: bool) -> bytes:
         # An embedding may have more rows than the vocabulary has tokens.
         kind = self._kinds[token] if token < self.vocabulary else Kind.UNUSED

@@ -11,10 +11,18 @@ from ggpy.llm.tokenizer.chat.prompt import TextRange
 from ggpy.llm.tokenizer.chat.template import ChatTemplate
 from ggpy.llm.tokenizer.readers.tokenizer_config import read_config
 from ggpy.llm.tokenizer.readers.tokenizer_json import added_tokens, checked_text, with_added_tokens
-from ggpy.llm.tokenizer.runtime.algorithms import check_bytes, lacking_character
+from ggpy.llm.tokenizer.runtime.algorithms import (
+    byte_level_bytes,
+    check_bytes,
+    lacking_character,
+    sentence_piece_bytes,
+)
 from ggpy.llm.tokenizer.runtime.base import Tokenizer, between
 from ggpy.llm.tokenizer.runtime.library import Compiled
 from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, byte_token
+
+_JOINS_WORDS = ("WordPiece", "BPEDecoder", "CTC")
+"""With these decoders, or with none, a token's text depends on its neighbours."""
 
 
 class JsonTokenizer(Tokenizer):
@@ -109,6 +117,16 @@ class JsonTokenizer(Tokenizer):
             for character in sorted(set("".join(text.split()))):
                 if not self._decode(self._compiled.encode(character), False).strip():
                     raise lacking_character(self._path, character)
+
+    def token_bytes(self) -> list[bytes]:
+        decoder = json.dumps(json.loads(self._description).get("decoder"))
+        if decoder == "null" or any(f'"{x}"' in decoder for x in _JOINS_WORDS):
+            raise gg.Error(f"{self._path}: a grammar needs a byte-level or SentencePiece tokenizer")
+        decode = byte_level_bytes if self._compiled.is_byte_level else sentence_piece_bytes
+        pieces = [b""] * self.vocabulary
+        for name, token in self._compiled.tokenizer.get_vocab().items():
+            pieces[token] = b"" if name in self._special else decode(name)
+        return pieces
 
     def _decode(self, ids: list[int], skip_special: bool) -> str:
         return self._compiled.tokenizer.decode(ids, skip_special_tokens=skip_special)
