@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.engine.sequence_data import SequenceData
 from ggpy.llm.sampling.sampler import Sampler
+from ggpy.llm.sampling.vocabulary import ModelVocabulary
 from ggpy.llm.tokenizer.chat.messages import check_variables
 
 _log = logging.getLogger("ggpy.generate")
@@ -116,9 +118,14 @@ class Model(ReplySettings):
         """One for a reply to this prompt. An option that is left out or None has its default."""
         check_options("generate", options, Sampler)
         given = {name: value for name, value in options.items() if value is not None}
-        sampler = Sampler(**self.sampling_defaults | given)
+        sampler = Sampler(self._sampled_vocabulary, **self.sampling_defaults | given)
         sampler.remember(prompt)
         return sampler
+
+    @functools.cached_property
+    def _sampled_vocabulary(self) -> ModelVocabulary:
+        model = weakref.proxy(self)  # a cycle would hold the device's memory
+        return ModelVocabulary(self.vocabulary, lambda: model.tokenizer, lambda: model.stop_tokens)
 
     def _continue(
         self, ids: list[int], max_tokens: int | None, sampler: Sampler, reply: Reply
