@@ -41,14 +41,21 @@ def computed(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tens
 
 def levels(nodes: Sequence[Tensor], of_weights: Mapping[Tensor, int]) -> dict[Tensor, int]:
     """For each node, the highest level among the weights that it depends on. A state has the
-    highest of its readers'."""
+    highest of its readers', where one that needs no weight counts as its earliest user."""
     found: dict[Tensor, int] = {}
+    weighted = set(of_weights)
     for node in nodes:
         bases = [source.base for source in node.inputs]
         found[node] = max((found.get(x) or of_weights.get(x, 0) for x in bases), default=0)
-    for node in nodes:
-        for state in (x.base for x in node.inputs if isinstance(x.base, State)):
-            found[state] = max(found.get(state, 0), found[node])
+        if not weighted.isdisjoint(bases):
+            weighted.add(node)
+    first_needed: dict[Tensor, int] = {}
+    for node in reversed(nodes):
+        level = found[node] if node in weighted else first_needed.get(node, 0)
+        for x in (source.base for source in node.inputs):
+            first_needed[x] = min(first_needed.get(x, level), level)
+            if isinstance(x, State):
+                found[x] = max(found.get(x, 0), level)
     return found
 
 
