@@ -5,6 +5,7 @@ BACKENDS = ["numpy", "cpu", "cuda", "vulkan"]
 SLOW = [
     r"test_each_sequence_is_as_if_alone\w*\[vulkan-(?!llama|4)",
     r"test_new_sizes_and_larger_pools\w*\[vulkan-(?!llama)",
+    r"test_only_accepted_tokens_count\[vulkan",
     r"test_a_value_whose_scale_overflows\w*\[vulkan-blk.1",
     r"test_logits_agree_at_every_position\[vulkan-(rwkv6|\w+-unfused-fast)",
     r"test_logits_are_llama_cpps_at_every_position\[vulkan-(?!(qwen35moe|kimi-linear)-True)",

@@ -135,6 +135,11 @@ class _RemoteStep(NamedTuple):
     def run(self, inputs: StepInputs) -> Any:
         return self.pipeline.send(self.kind, inputs)
 
+    def commit(self, slots: list[int], counts: list[int], kept: list[int]) -> None:
+        if self.has_fixed_shapes:
+            self.pipeline.workers.ask_all("prepare_commit", kept)
+        self.pipeline.workers.send_all("commit", slots, counts, kept)
+
 
 class _RemoteStorage:
     """The slots or the pages of all stages. Each grows in its own way, and the least counts."""

@@ -16,6 +16,7 @@ from ggpy.llm.distributed.partition import StageNetwork, layer_contents
 from ggpy.llm.engine.inputs import StepInputs
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.step import Step, StepKind
+from ggpy.llm.engine.verify import VerifyStep
 from ggpy.llm.layers.batch import BatchShape
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network, set_kv_dtype
@@ -122,7 +123,15 @@ class Stage:
         outputs = step.run(inputs, activations)
         for file in step.files:
             file.check()
+        if isinstance(step, VerifyStep):
+            self._verified = step
         return outputs
+
+    def prepare_commit(self, kept: list[int]) -> None:
+        self._verified.prepare_commit(kept)
+
+    def commit(self, slots: list[int], counts: list[int], kept: list[int]) -> None:
+        self._verified.commit(slots, counts, kept)
 
     def grow(self, per_token: bool, needed: int) -> int:
         """Returns the rows that it has now."""

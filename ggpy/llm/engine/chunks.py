@@ -7,6 +7,8 @@ MOST_DECODED, MOST_RAGGED = 512, 128
 """The sequences in one step of each kind."""
 MOST_LOGIT_ROWS = MOST_DECODED
 """The rows that a step can be asked for one by one."""
+MOST_VERIFIED = 256
+"""The tokens in a verify step."""
 
 
 class Chunk(NamedTuple):

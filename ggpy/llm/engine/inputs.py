@@ -1,11 +1,13 @@
 """What one step feeds, and the arrays that `Batch`'s inputs take from it."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from ggpy.llm.cache.pools import PAGE_SIZE
 from ggpy.llm.engine.chunks import MOST_LOGIT_ROWS
+from ggpy.llm.layers.verify import KEPT_ROWS
 
 Arrays = dict[str, np.ndarray]
 _PLACES = np.arange(MOST_LOGIT_ROWS, dtype=np.int32)
@@ -76,6 +78,24 @@ def ragged_arrays(step: StepInputs) -> Arrays:
         arrays["pages"] = step.pages
         arrays["cache_rows"] = _cache_rows(step.pages, owners, arrays["positions"])
     return arrays
+
+
+def verify_arrays(step: StepInputs) -> Arrays:
+    places = {"token_rows": _PLACES[: len(step.tokens)]}
+    return ragged_arrays(step) | places | {"sequence_places": _PLACES[: len(step.slots)]}
+
+
+def commit_arrays(slots: list[int], counts: list[int], kept: list[int]) -> Arrays:
+    """For the first `kept` of each sequence's tokens, of which a verify step had `counts`."""
+    starts = itertools.accumulate(counts, initial=0)
+    rows = [row for start, count in zip(starts, kept) for row in range(start, start + count)]
+    offsets = np.array([0, *itertools.accumulate(kept)], np.int32)
+    return {
+        **dict.fromkeys(KEPT_ROWS, np.array(rows, np.int32)),
+        "slots": np.array(slots, np.int32),
+        "offsets": offsets,
+        "last_rows": offsets[1:] - 1,
+    }
 
 
 def _cache_rows(pages: np.ndarray, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:

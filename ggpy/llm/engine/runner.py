@@ -6,7 +6,7 @@ import logging
 import math
 import operator
 import threading
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ggpy.llm.engine.chunks import (
     MOST_DECODED,
     MOST_LOGIT_ROWS,
     MOST_RAGGED,
+    MOST_VERIFIED,
     Chunk,
     decode_chunks,
     ragged_chunks,
@@ -26,6 +27,7 @@ from ggpy.llm.engine.inputs import StepInputs
 from ggpy.llm.engine.placement import FIRST_LENGTH, USUAL_LENGTH, WIDEST_TABLE, Headroom, place
 from ggpy.llm.engine.sampler_buffers import MOST_IDS, SamplerBuffers
 from ggpy.llm.engine.step import Logits, Step, StepKind
+from ggpy.llm.engine.verify import VerifyStep
 from ggpy.llm.layers.batch import BatchShape
 from ggpy.llm.layers.network import Network
 from ggpy.rounding import power_above
@@ -37,6 +39,8 @@ _log = logging.getLogger("ggpy.load")
 
 _GPU_DECODE_BOUNDS = (1, 8, 32, 128, MOST_DECODED)
 """A plan is fused as suits its bound, and a GPU gains from fusing more when there are few rows."""
+
+_GPU_VERIFY_BOUNDS, _HOST_VERIFY_BOUNDS = (8, 32, 128, MOST_VERIFIED), (16, MOST_VERIFIED)
 
 Scheduled = tuple[Step, Chunk]
 _ONE_TOKEN = Chunk(slice(1), slice(1), [1], 1)
@@ -146,8 +150,7 @@ class Runner:
         count, total = len(counts), sum(counts)
         if on_device:
             rows = rows or [total - 1]  # to store no rows would need a plan for each size
-            if len(rows) > (buffer := self.sampler_buffers.logits).rows:
-                self._budget.grow([buffer], power_above(len(rows)))
+            self._reserve_logits(len(rows))
         is_ragged = total > 1 and not total == count == len(rows)
         chunk = Chunk(slice(count), slice(total), counts, len(rows), rows if is_ragged else None)
         longest = max(map(operator.add, starts, counts))
@@ -155,6 +158,49 @@ class Runner:
         if is_ragged and len(rows) > kind.most_sequences:
             kind = kind._replace(most_rows=min(self.largest_step, MOST_LOGIT_ROWS))
         return self._prepared(kind, chunk, longest)
+
+    def schedule_verify(self, starts: list[int], counts: list[int], on_device: bool) -> Scheduled:
+        """One step with logits for all its tokens, up to `most_verified`. `commit` must follow."""
+        count, total = len(counts), sum(counts)
+        if on_device:
+            self._reserve_logits(total)
+        bounds = _GPU_VERIFY_BOUNDS if self.uses_a_gpu else _HOST_VERIFY_BOUNDS
+        bound = min(bounds[bisect.bisect_left(bounds, total)], self.most_verified)
+        sequences = (1, 1) if count == 1 else (2, min(bound, MOST_RAGGED))
+        longest = max(map(operator.add, starts, counts))
+        table = max(self._usual_table, self.cache.table_width(longest))
+        logits: Logits = "on_device" if on_device else "last"
+        kind = StepKind(logits, table, *sequences, bound, verifies=True)
+        chunk = Chunk(slice(count), slice(total), counts, total, list(range(total)))
+        return self._prepared(kind, chunk, longest)
+
+    @property
+    def most_verified(self) -> int:
+        """The tokens in a verify step. It takes `ragged_sequences` at most."""
+        return min(self.largest_step, MOST_VERIFIED)
+
+    def commit(
+        self, scheduled: Scheduled, slots: list[int], starts: list[int], kept: list[int]
+    ) -> None:
+        """Keep so many of each sequence's tokens in the last verify step, and at least one.
+
+        If there is no room for that, the sequences keep none, and it raises `NoRoomError`.
+        """
+        step, chunk = scheduled
+        try:
+            if self.is_recurrent:
+                cast(VerifyStep, step).commit(slots, chunk.counts, kept)
+        except NoRoomError:
+            kept = [0] * len(kept)
+            raise
+        finally:
+            for slot, start, count, own in zip(slots, starts, chunk.counts, kept):
+                if pages_for(start + own) < pages_for(start + count):
+                    self.cache.truncate(slot, start + own)
+
+    def _reserve_logits(self, rows: int) -> None:
+        if rows > (buffer := self.sampler_buffers.logits).rows:
+            self._budget.grow([buffer], power_above(rows))
 
     def _scheduled(self, starts: list[int], counts: list[int], logits: Logits) -> list[Scheduled]:
         is_ragged, lengths, scheduled = max(counts) > 1, list(starts), []
@@ -230,7 +276,8 @@ class Runner:
         return step
 
     def _new_step(self, kind: StepKind) -> Step:
-        step = Step(self.network, self.states, self.sampler_buffers, kind, self.options)
+        make = VerifyStep if kind.verifies else Step
+        step = make(self.network, self.states, self.sampler_buffers, kind, self.options)
         backends = (*self._budget.backends, *self._budget.pins.values())
         if not step.backends or step.backends - {x.name for x in backends if not x.host}:
             step.files = self.files

@@ -25,7 +25,7 @@ An "on_device" step leaves its logits in the sampler buffers, and may take its t
 """
 ACTIVATIONS = "activations."
 """The prefix of the inputs that hold the previous pipeline stage's outputs."""
-_MOST_FIXED_PLANS = 32
+MOST_FIXED_PLANS = 32
 
 
 class StepKind(NamedTuple):
@@ -37,6 +37,7 @@ class StepKind(NamedTuple):
     most_sequences: int = 1
     most_tokens: int | None = None  # None for decode
     most_rows: int | None = None  # of logits, if that is more than one for each sequence
+    verifies: bool = False  # whether it is a `VerifyStep`
 
     def shape(self) -> BatchShape:
         most, widest = self.most_sequences, self.widest_table
@@ -89,8 +90,11 @@ class Step:
             else None
         )
 
+    def _batch(self, shape: BatchShape) -> Batch:
+        return Batch(self._states, shape)
+
     def _traced(self, shape: BatchShape) -> tuple[list[gg.Tensor], Batch]:
-        network, batch, logits = self._network, Batch(self._states, shape), self.kind.logits
+        network, batch, logits = self._network, self._batch(shape), self.kind.logits
         if logits == "on_device":
             batch.tokens = self._buffers.resolved(batch.tokens)
         elif logits == "probe":
@@ -118,7 +122,7 @@ class Step:
         shape = sizes._replace(table_width=self._shape.table_width)
         plan = self._fixed_plans.pop(shape, None) or self._compiled(*self._traced(shape))
         self._fixed_plans[shape] = plan
-        if len(self._fixed_plans) > _MOST_FIXED_PLANS:
+        if len(self._fixed_plans) > MOST_FIXED_PLANS:
             del self._fixed_plans[next(iter(self._fixed_plans))]
         return plan
 

@@ -59,12 +59,12 @@ class Batch:
     def logit_rows(self, x: Tensor) -> Tensor:
         """`[rows, width]`: those whose logits are wanted, which are each sequence's last."""
         rows = x.reshape(-1, x.shape[-1])
-        return rows if self._offsets is None else gg.get_rows(rows, self._logit_rows)
+        return rows if self.shape.tokens is None else gg.get_rows(rows, self._logit_rows)
 
     def previous(self, pool: Pool, x: Tensor) -> Tensor:
         """`x` one token earlier; the pool carries the last row over to the next step."""
         state, rows = self.states[pool][0], x.reshape(-1, x.shape[-1])
-        if self._offsets is None:
+        if self.shape.tokens is None:
             self._update(state, gg.set_rows(state, rows, self._slots))
             return gg.get_rows(state, self._slots)[:, None]
         self._update(state, gg.set_rows(state, gg.get_rows(rows, self._last_rows), self._slots))
