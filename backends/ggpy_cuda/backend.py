@@ -25,7 +25,7 @@ from ggpy_cuda.runtime.device import Device, address
 from ggpy_cuda.runtime.growing import Reservation, VirtualMemory
 from ggpy_cuda.runtime.launch import Gpu
 from ggpy_cuda.runtime.replay import Recorder, Recording
-from ggpy_cuda.runtime.staging import StagingBuffers
+from ggpy_cuda.runtime.staging import LARGEST_INLINE, LARGEST_STAGED, StagingBuffers
 
 OLDEST_ARCHITECTURE = 70
 STATIC_SHARED_BYTES = 8 << 10
@@ -144,6 +144,12 @@ class CudaBackend(gg.Backend):
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
         with self._device:
+            if LARGEST_INLINE < buffer.nbytes <= LARGEST_STAGED:
+                array = self._staging.array(buffer.nbytes)
+                array[:] = values.reshape(-1).view(np.uint8)[: buffer.nbytes]
+                self._device.copy(address(buffer), array.ctypes.data, buffer.nbytes)
+                self._staging.hold(array, self._stream)
+                return
             self._device.copy(address(buffer), values.ctypes.data, buffer.nbytes)
             # Pageable memory has been read by now. Other memory may be pinned, and is read later.
             owner = values.base if isinstance(values.base, np.ndarray) else values
@@ -156,6 +162,20 @@ class CudaBackend(gg.Backend):
             self._device.copy(array.ctypes.data, address(buffer), buffer.nbytes)
             self._stream.synchronize()
         return self._staging.handed_over(array)
+
+    def read_later(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        if buffer.nbytes > LARGEST_STAGED:
+            return super().read_later(buffer)
+        with self._device:
+            array = self._staging.array(buffer.nbytes)
+            self._device.copy(array.ctypes.data, address(buffer), buffer.nbytes)
+            event = self._staging.hold(array, self._stream)
+
+        def wait() -> np.ndarray:
+            self._device.wait(event)
+            return array.copy()
+
+        return wait
 
     def adopt(self, buffer: Buffer, tensor: gg.Tensor, value: Any) -> bool:
         if tuple(map(int, value.__dlpack_device__())) != (_DLPACK_CUDA, self._index):

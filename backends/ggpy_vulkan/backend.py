@@ -103,6 +103,11 @@ class VulkanBackend(gg.Backend):
     def read(self, buffer: Buffer) -> np.ndarray:
         return self.device.read(buffer)
 
+    def read_later(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        if buffer.nbytes > self.adapter.staging_bytes:
+            return super().read_later(buffer)
+        return self.device.read_later(buffer)
+
     def record(
         self, tasks: Sequence[Task], buffers: Buffers, options: Options
     ) -> Callable[[], None]:

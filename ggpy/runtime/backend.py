@@ -128,6 +128,11 @@ class Backend(abc.ABC):
     ) -> Callable[[], None]:
         """A function that runs the tasks in order, each time it is called."""
 
+    def read_later(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        """Queue a `read`. The function waits for it and not for later work; any thread calls it."""
+        data = self.read(buffer)
+        return lambda: data
+
     def record_dims(self, tasks: Sequence[Task], buffers: Buffers, options: Options) -> Recording:
         """`record`, for spans and copies whose sizes depend on dims.
 
@@ -179,3 +184,8 @@ class Backend(abc.ABC):
         if not tensor.size:
             return np.empty(tensor.shape, kind)
         return np.ndarray(tensor.shape, kind, self.read(buffer))
+
+    def fetch_later(self, buffer: Buffer, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """`fetch` through `read_later`, of a tensor that is not empty."""
+        kind, data = dtypes.numpy_type(tensor.dtype), self.read_later(buffer)
+        return lambda: np.ndarray(tensor.shape, kind, data())

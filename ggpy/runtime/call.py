@@ -1,7 +1,7 @@
 """One call of a plan at given sizes: sending inputs, replaying, checking and reading outputs."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from ggpy.runtime.binding import Bound
 from ggpy.runtime.inputs import Inputs, on_the_host
 from ggpy.runtime.scheduled import Schedule
 
-Reader = Callable[[dict[str, Any], bool], Any]
+Delivery = Literal["fetch", "export", "fetch_later"]
+"""The method of `Backend` that hands over a computed output."""
+Reader = Callable[[dict[str, Any], Delivery], Any]
 
 
 class Call:
@@ -52,40 +54,40 @@ class Call:
                 checks = computed if base.inputs else self._input_checks
                 checks.append((limit, _reader(base, schedule, bound, sizes)))
 
-    def run(self, values: dict[str, Any], device: bool) -> list[Any]:
+    def run(self, values: dict[str, Any], delivery: Delivery) -> list[Any]:
         """The caller holds the backends' locks."""
         for limit, read in self._input_checks:
-            limits.check(limit, read(values, False))
+            limits.check(limit, read(values, "fetch"))
         unchecked, checked = self._bound.replays(self.sizes)
         self.inputs.send(values)
         for replay in unchecked:
             replay()
         for limit, read in self._guard_checks:
-            limits.check(limit, read(values, False))
+            limits.check(limit, read(values, "fetch"))
         for replay in checked:
             replay()
         for limit, read in self._output_checks:
-            limits.check(limit, read(values, False))
-        return [read(values, device) for read in self._outputs]
+            limits.check(limit, read(values, "fetch"))
+        return [read(values, delivery) for read in self._outputs]
 
 
 def _reader(whole: Tensor, schedule: Schedule, bound: Bound, sizes: Sizes) -> Reader:
-    """The function that gives a tensor's values, from the call's inputs and `device`."""
+    """The function that gives a tensor's values, from the call's inputs and a delivery."""
     base, tensor = whole.base, alone(whole, sizes)
     if not tensor.size:
         return lambda *_: np.empty(tensor.shape, dtypes.numpy_type(tensor.dtype))
     if base.op is INPUT:
         given = _as_given(tensor.base)
-        return lambda values, _: given(values, False).reshape(tensor.shape).copy()
+        return lambda values, _: given(values, "fetch").reshape(tensor.shape).copy()
     if isinstance(base, Const):
         return lambda *_: base.data.reshape(tensor.shape).copy()
     if isinstance(base, State):
         return lambda *_: base.contents.fetch(0, tensor.size).reshape(tensor.shape)
     backend, addresses, nbytes = schedule.places[base], bound.addresses, tensor.nbytes
 
-    def read(_: object, device: bool) -> Any:
+    def read(_: object, delivery: Delivery) -> Any:
         buffer = addresses.buffer(backend, base).part(0, nbytes)
-        return (backend.export if device else backend.fetch)(buffer, tensor)
+        return getattr(backend, delivery)(buffer, tensor)
 
     return read
 

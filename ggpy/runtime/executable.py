@@ -9,7 +9,7 @@ from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.runtime.binding import Bound
 from ggpy.runtime.budget import Budget
-from ggpy.runtime.call import Call
+from ggpy.runtime.call import Call, Delivery
 from ggpy.runtime.reports.profile import Profile, profile
 from ggpy.runtime.scheduled import Schedule
 from ggpy.system.interrupts import Uninterrupted
@@ -41,12 +41,12 @@ class Executable:
             finally:
                 self._unlock()
 
-    def run(self, call: Call, inputs: Mapping[str, Any], device: bool) -> list[Any]:
+    def run(self, call: Call, inputs: Mapping[str, Any], delivery: Delivery) -> list[Any]:
         values = call.inputs.accept(inputs)
         with Uninterrupted():
             self._lock()
             try:
-                return call.run(values, device)
+                return call.run(values, delivery)
             finally:
                 self._unlock()
 
@@ -57,7 +57,7 @@ class Executable:
             for state in self.schedule.graph.updates:
                 undo.callback(state.write, state.read())
             if inputs is not None:
-                self.run(call, inputs, False)
+                self.run(call, inputs, "fetch")
             return profile(self.bound, call.sizes, repeats)
 
     def _lock(self) -> None:

@@ -12,7 +12,7 @@ from ggpy.graph import arrays
 from ggpy.graph.dims import Sizes
 from ggpy.graph.tensor import Tensor
 from ggpy.runtime.binding import KEPT_SIZES
-from ggpy.runtime.call import Call
+from ggpy.runtime.call import Call, Delivery
 from ggpy.runtime.dims import Dims
 from ggpy.runtime.executable import Executable
 from ggpy.runtime.inputs import check_names
@@ -73,12 +73,25 @@ class Plan:
 
         A call that fails a check, of its inputs or of what it computes, changes no state.
         """
+        outputs = self._run(inputs, "export" if device else "fetch")
+        return outputs[0] if self._single else tuple(outputs)
+
+    def start(self, inputs: Mapping[str, Any] | None = None) -> Callable[[], Any]:
+        """`run`, without waiting for a GPU. The function waits for this call's outputs alone."""
+        pending, is_single = self._run(inputs, "fetch_later"), self._single
+
+        def outputs() -> Any:
+            ready = [x() if callable(x) else x for x in pending]
+            return ready[0] if is_single else tuple(ready)
+
+        return outputs
+
+    def _run(self, inputs: Mapping[str, Any] | None, delivery: Delivery) -> list[Any]:
         inputs = {} if inputs is None else inputs
         if (sized := self._only) is None:
             inputs = self._with_shapes(inputs)
             sized = self._sized_for(inputs)
-        outputs = sized.executable.run(sized.call, inputs, device)
-        return outputs[0] if self._single else tuple(outputs)
+        return sized.executable.run(sized.call, inputs, delivery)
 
     @property
     def has_fixed_shapes(self) -> bool:

@@ -51,6 +51,13 @@ class Device:
                 self.is_capturing = False
         return graph
 
+    def wait(self, event: Any) -> None:
+        """Any thread may call this, without the backend's lock."""
+        try:
+            event.synchronize()
+        except self._errors as error:
+            raise BackendError(f"{self._name}: {error}") from error
+
     @property
     def is_in_a_fork(self) -> bool:
         return os.getpid() != self._process

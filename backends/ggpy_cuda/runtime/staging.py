@@ -1,6 +1,7 @@
-"""Pinned staging buffers for device-to-host copies. A copy into pinned memory is several times
-faster than one into pageable memory, and giving the buffer to the caller saves a second copy."""
+"""Pinned staging buffers. A copy into pinned memory is several times faster than one into pageable
+memory, and neither it nor a copy out of pinned memory makes the host wait for the stream."""
 
+import collections
 import weakref
 from typing import Any
 
@@ -11,12 +12,18 @@ from ggpy.rounding import power_above
 LARGEST = 64 << 20
 MAX_LENT = 4
 """Pinned memory is scarce, so a caller who keeps more results than this gets copies."""
+LARGEST_INLINE = 32 << 10
+"""The driver queues a small write from pageable memory. For a larger one it may wait."""
+LARGEST_STAGED = 4 << 20
+MAX_HELD = 32
 
 
 class StagingBuffers:
     def __init__(self, cupy: Any) -> None:
         self._pool = cupy.cuda.PinnedMemoryPool()
         self._lent: list[weakref.ref[np.ndarray]] = []
+        self._event = cupy.cuda.Event
+        self._held: collections.deque[tuple[Any, np.ndarray]] = collections.deque()
 
     def array(self, nbytes: int) -> np.ndarray:
         """Its memory returns to the pool with the last view of it."""
@@ -24,7 +31,19 @@ class StagingBuffers:
             return np.empty(nbytes, np.uint8)
         return np.frombuffer(self._pool.malloc(power_above(nbytes)), np.uint8, nbytes)
 
+    def hold(self, array: np.ndarray, stream: Any) -> Any:
+        """Keep the array from the pool until its copy has run. Returns the event of that."""
+        held, event = self._held, self._event(disable_timing=True)
+        event.record(stream)
+        held.append((event, array))
+        if len(held) > MAX_HELD:
+            held[0][0].synchronize()
+        while len(held) > 1 and held[0][0].done:
+            held.popleft()
+        return event
+
     def handed_over(self, array: np.ndarray) -> np.ndarray:
+        """Giving the buffer itself to the caller saves a second copy."""
         if array.flags.owndata:
             return array
         self._lent = [each for each in self._lent if each() is not None]

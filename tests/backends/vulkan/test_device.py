@@ -216,3 +216,18 @@ def test_the_validation_layers_see_a_missing_barrier(claiming, monkeypatch, laye
     backend.read(backend.allocate(16))
     assert any("SYNC-HAZARD" in record.getMessage() for record in layer_log.buffer)
     layer_log.flush()
+
+
+def test_a_started_call_waits_for_nothing_and_its_outputs_for_no_later_call(least):
+    x, queue = gg.input("x", 100), least.device.queue
+    first, second = (gg.compile(x * scale, least) for scale in (2, 3))
+    gc.collect()
+    for value in range(8):  # the staging memory is used again
+        first(x=np.zeros(100))
+        before = queue._finished
+        doubled, tripled = (plan.start({"x": np.full(100, value)}) for plan in (first, second))
+        assert queue._finished == before
+        assert doubled().tolist() == [2 * value] * 100
+        assert queue._finished < queue._submitted
+        first(x=np.ones(100))
+        assert tripled().tolist() == [3 * value] * 100

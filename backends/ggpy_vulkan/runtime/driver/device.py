@@ -104,10 +104,25 @@ class Device:
     def read(self, buffer: Buffer) -> np.ndarray:
         with self._lock, self._guard:
             data = self.queue.read(buffer.memory, buffer.offset, buffer.nbytes)
-            if self.queue.alarm[0]:
-                self.queue.alarm[0] = 0
-                raise self._cut_short()
+            self._check_alarm()
         return data
+
+    def read_later(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        with self._lock, self._guard:
+            number, data = self.queue.read_later(buffer.memory, buffer.offset, buffer.nbytes)
+
+        def wait() -> np.ndarray:
+            with self._lock, self._guard:
+                self.queue.wait(number)
+                self._check_alarm()
+            return data
+
+        return wait
+
+    def _check_alarm(self) -> None:
+        if self.queue.alarm[0]:
+            self.queue.alarm[0] = 0
+            raise self._cut_short()
 
     def run_or_undo(self, replay: Callable[[], None], written: Sequence[Buffer]) -> None:
         """For a driver that limits loops. If it ends one early, the buffers get their old bytes."""

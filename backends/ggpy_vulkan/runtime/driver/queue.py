@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from ggpy_vulkan.runtime.driver.adapter import Adapter
 from ggpy_vulkan.runtime.driver.instance import check
 from ggpy_vulkan.runtime.driver.memory import ALIGNMENT, WHOLE_SIZE, Allocation, Block
 
-BATCHES = 4
+BATCHES = 32
+"""So many submissions may be queued: a forward pass, and all that samples from it."""
 WARMED_BYTES = 1 << 20
 """A result of up to this size has its array touched while the device works, and not after."""
 POLLING_SECONDS = 0.05
@@ -82,6 +84,7 @@ class Queue:
         self._staging = Block(device, adapter.staging_bytes + ALIGNMENT, adapter.host_memory)
         self._mapped = self._staging.map()
         self._room, self._staged = adapter.staging_bytes, 0
+        self._reads: deque[tuple[int, int, np.ndarray]] = deque()  # submission, place, result
         self._whole = vk.VkMappedMemoryRange(memory=self._staging.memory, size=WHOLE_SIZE)
         self.alarm = self._mapped[self._room : self._room + 1]
         """A byte that a shader sets if the driver has cut its loops short."""
@@ -129,6 +132,15 @@ class Queue:
             part[:] = self._mapped[start : start + part.size]
         return data
 
+    def read_later(self, memory: Allocation, offset: int, nbytes: int) -> tuple[int, np.ndarray]:
+        """The number to `wait` for, and the array that is then filled. It must fit the staging."""
+        data, start = np.empty(nbytes, np.uint8), self._stage(nbytes)
+        place = memory.start + offset
+        before_the_host(self._copy(memory.block, place, self._staging, start, nbytes))
+        number = self.submit()
+        self._reads.append((number, start, data))
+        return number, data
+
     def submit(self, commands: Any = None, rest: Sequence[Submission] = ()) -> int:
         """Send the transfers, the commands and the rest. Returns the number to `wait` for."""
         batch, count = self._next_batch(), 0
@@ -160,6 +172,14 @@ class Queue:
                     lib.vkWaitForFences(self._device, 1, fence, 1, WAKING_NANOSECONDS)
             check(status)
             self._finished += 1
+        while self._reads and self._reads[0][0] <= self._finished:
+            if not self._staging.type.coherent:  # writes that are staged must not be lost
+                whole = ffi.addressof(self._whole)
+                check(lib.vkFlushMappedMemoryRanges(self._device, 1, whole))
+                check(lib.vkInvalidateMappedMemoryRanges(self._device, 1, whole))
+            _, start, data = self._reads[0]
+            data[:] = self._mapped[start : start + data.size]
+            self._reads.popleft()
 
     def finish(self) -> None:
         """Wait for all that was asked for."""
