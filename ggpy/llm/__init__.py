@@ -10,6 +10,17 @@ from ggpy.llm.layers.network import Network
 from ggpy.llm.loading import load
 from ggpy.llm.model import Model
 from ggpy.llm.registry import register
+from ggpy.llm.scheduler.completion import Completion
 from ggpy.llm.tokenizer import Tokenizer
 
-__all__ = ["Batch", "Loader", "Model", "Network", "Sequence", "Tokenizer", "load", "register"]
+__all__ = [
+    "Batch",
+    "Completion",
+    "Loader",
+    "Model",
+    "Network",
+    "Sequence",
+    "Tokenizer",
+    "load",
+    "register",
+]

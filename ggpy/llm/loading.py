@@ -23,6 +23,7 @@ def load(
     context: int | None = None,
     sequences: int = 1,
     kv_dtype: str | None = None,
+    prefix_cache: bool | int = True,
     stages: int | None = None,
     cluster: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -32,7 +33,8 @@ def load(
     """Load a model from a file, a folder or a Hugging Face name.
 
     `context` caps a sequence's length. Where memory is short, room is kept for `sequences` of that
-    length. `kv_dtype` is the caches' type: "f16", "f32" or "q8_0". `tokenizer` names a
+    length. `kv_dtype` is the caches' type: "f16", "f32" or "q8_0". `prefix_cache`
+    may be False, or the most bytes that it should take. `tokenizer` names a
     tokenizer's file, its folder or its Hugging Face model, to use in place of the model's own.
     With `stages`, the layers are split among that many workers of a Ray `cluster`, named as
     "host:port", or else started here. The rest goes to `gg.compile`.
@@ -46,6 +48,7 @@ def load(
         raise gg.Error(
             f"kv_dtype: expected None or one of {', '.join(KV_DTYPES)}; got {kv_dtype!r}"
         )
+    prefix_bytes = check_integer("prefix_cache", prefix_cache, least=0)
     check_options("load", options, load, gg.compile)
     # Every plan reads these again.
     options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
@@ -86,6 +89,7 @@ def load(
         spec = LoadSpec(path, *identity, context, sequences, options, kv_dtype)
         address = LOCAL if cluster is None else cluster
         runner = StagedRunner(network, loader.pools, spec, stages, address)
+    runner.cache.prefix_bytes = runner.usual_prefix_bytes if prefix_cache is True else prefix_bytes
     return Model(checkpoint, runner, tokenizer)
 
 

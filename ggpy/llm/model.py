@@ -3,9 +3,9 @@
 import functools
 import logging
 import os
-import sys
+import reprlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,26 @@ from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.identity import Identity, identify
 from ggpy.llm.engine import saving
 from ggpy.llm.engine.batching import step_batch
-from ggpy.llm.engine.reply import Reply, ReplySettings
+from ggpy.llm.engine.reply import Reply, ReplySettings, check_stops
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.engine.sequence_data import SequenceData
+from ggpy.llm.prompts import TEMPLATE_OPTIONS, Prompt, encode, take_variables
 from ggpy.llm.sampling.sampler import Sampler
 from ggpy.llm.sampling.vocabulary import ModelVocabulary
-from ggpy.llm.tokenizer.chat.messages import check_variables
+from ggpy.llm.scheduler.completion import Completion, in_order
+from ggpy.llm.scheduler.loop import AnyRequest, Loop
+from ggpy.llm.scheduler.request import Generation, Scoring
 
 _log = logging.getLogger("ggpy.generate")
 
-Prompt = str | list[int] | list[dict[str, Any]]
+MOST_SAMPLES = 1024
+_GPU_BATCH, _HOST_BATCH = 256, 32
+_SEED_BITS = 192  # those of a seed that a sample's number leaves alone
 
 
 class Model(ReplySettings):
-    """Made by `llm.load`. Threads may share one; their steps take turns."""
+    """Made by `llm.load`. Threads may share one, and their replies share its steps."""
 
     def __init__(
         self, checkpoint: Checkpoint, runner: Runner, tokenizer: str | os.PathLike[str] | None
@@ -40,6 +45,7 @@ class Model(ReplySettings):
         self.vocabulary = runner.network.vocabulary
         self.context = runner.context
         self._runner = runner
+        self._loop = Loop(runner)
 
     @functools.cached_property
     def _identity(self) -> Identity:
@@ -74,45 +80,101 @@ class Model(ReplySettings):
             return self._runner.plan(tokens, sequences)
 
     def generate(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 512,
-        *,
-        tools: list[dict[str, Any]] | None = None,
-        documents: list[dict[str, Any]] | None = None,
-        enable_thinking: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **sampling: Any,
+        self, prompt: Prompt, max_tokens: int | None = 512, **sampling: Any
     ) -> Iterator[str]:
         """Stream the text that follows a prompt: text, token ids, or chat messages.
 
-        `sampling` is as for `sampler`. The other keywords are the chat template's variables.
+        The keywords are those of `sampler`, `stop`, and for the chat template `tools`, `documents`,
+        `enable_thinking` and `chat_template_kwargs`.
         """
-        variables = check_variables(chat_template_kwargs)
-        named = {"tools": tools, "documents": documents, "enable_thinking": enable_thinking}
-        variables |= {name: value for name, value in named.items() if value is not None}
-        tokenizer = self.tokenizer
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            ids, before = tokenizer.encode_chat(prompt, **variables), []
-        elif variables:
-            raise gg.Error(f"generate: {', '.join(variables)} needs chat messages as the prompt")
-        elif isinstance(prompt, str):
-            ids = before = tokenizer.encode(prompt)
-        else:
-            ids = before = check_tokens(prompt, self.vocabulary)  # type: ignore[arg-type]
-        tokens = self.generate_tokens(ids, max_tokens, **sampling)
-        return tokenizer.stream(tokens, before, self.stop_texts)
+        request = self.request(prompt, max_tokens, **sampling)
+        return request.reply.texts(self._stream(request))
 
     def generate_tokens(
         self, prompt: Iterable[int], max_tokens: int | None = 512, **sampling: Any
     ) -> Iterator[int]:
         """Stream token ids, until an end token, a stop text, `max_tokens` or a full context."""
         ids = check_tokens(prompt, self.vocabulary)
-        sampler = self.sampler(ids, **sampling)
+        return self._stream(self.request(ids, max_tokens, **sampling))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int | None = 512,
+        *,
+        n: int = 1,
+        parallel: int | None = None,
+        **options: Any,
+    ) -> Iterator[Completion]:
+        """`n` replies to each prompt, in order, of which `parallel` are written at once.
+
+        The options are those of `generate`. Every prompt is checked before any runs.
+        """
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise gg.Error(
+                f"generate_batch: expected a list of prompts, got {reprlib.repr(prompts)}"
+            )
+        n = check_integer("n", n, least=1, most=MOST_SAMPLES)
+        if parallel is None:
+            parallel = _GPU_BATCH if self._runner.uses_a_gpu else _HOST_BATCH
+        parallel = check_integer("parallel", parallel, least=1)
+        self.request([0], max_tokens, **{x: options[x] for x in options.keys() - TEMPLATE_OPTIONS})
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests += self.samples(prompt, n, max_tokens, **options)
+            except gg.Error as error:
+                raise type(error)(f"prompt {index}: {error}") from None
+        return in_order(requests, self.run(requests, parallel), n)
+
+    def request(self, prompt: Prompt, max_tokens: int | None = 512, **options: Any) -> Generation:
+        """What `generate` would run, for `run`."""
+        return self.samples(prompt, 1, max_tokens, **options)[0]
+
+    def samples(
+        self,
+        prompt: Prompt,
+        count: int,
+        max_tokens: int | None = 512,
+        *,
+        stop: str | Iterable[str] | None = None,
+        **options: Any,
+    ) -> list[Generation]:
+        """So many requests that share one prefill. The first has the given seed."""
+        runner, variables = self._runner, take_variables(options)
+        wants_branches = runner.is_recurrent and runner.cache.prefix_bytes > 0
+        ids, before, branches = encode(self, self.vocabulary, prompt, variables, wants_branches)
+        seed, stop = check_limit("seed", options.pop("seed", None)), check_stops(stop)
+        max_tokens, requests = check_limit("max_tokens", max_tokens), list[Generation]()
         if not ids:
             raise gg.Error("generate: the prompt is empty")
-        self._runner.check_room(0, len(ids))
-        return self._continue(ids, check_limit("max_tokens", max_tokens), sampler, Reply(self))
+        runner.check_room(0, len(ids))
+        for sample in range(count):
+            own_seed = seed if seed is None or not sample else sample << _SEED_BITS ^ seed
+            sampler = self.sampler(ids, seed=own_seed, **options)
+            reply = Reply(self, before, stop, sampler.is_constrained)
+            requests.append(Generation(ids, sampler, reply, max_tokens, self.context, branches))
+            requests[-1].share_prompt_with(requests[0])
+        return requests
+
+    def scoring(self, tokens: Iterable[int], first: int = 1) -> Scoring:
+        """A request for the log-probability of each token from `first` on, for `run`."""
+        ids = check_tokens(tokens, self.vocabulary)
+        if not 0 < first < len(ids):
+            raise gg.Error("there is nothing to score: a token needs another before it")
+        self._runner.check_room(0, len(ids) - 1)
+        return Scoring(ids, first)
+
+    def run(
+        self, requests: Iterable[AnyRequest], parallel: int
+    ) -> Generator[AnyRequest, None, None]:
+        """Each request as it ends, or fails. They are taken as there is room among `parallel`."""
+        return self._loop.run(requests, parallel)
+
+    def _stream(self, request: Generation) -> Iterator[int]:
+        yield from self._loop.stream(request)
+        if request.finish_reason == "context":
+            _log.warning("stopped, as the context of %d tokens is full", self.context)
 
     def sampler(self, prompt: Iterable[int], **options: Any) -> Sampler:
         """One for a reply to this prompt. An option that is left out or None has its default."""
@@ -126,26 +188,3 @@ class Model(ReplySettings):
     def _sampled_vocabulary(self) -> ModelVocabulary:
         model = weakref.proxy(self)  # a cycle would hold the device's memory
         return ModelVocabulary(self.vocabulary, lambda: model.tokenizer, lambda: model.stop_tokens)
-
-    def _continue(
-        self, ids: list[int], max_tokens: int | None, sampler: Sampler, reply: Reply
-    ) -> Iterator[int]:
-        with self.sequence() as sequence:
-            for token in self._choices(sequence, ids, sampler, max_tokens):
-                if reply.add(token):
-                    yield token
-                if reply.stopped:
-                    return
-
-    def _choices(
-        self, sequence: Sequence, ids: list[int], sampler: Sampler, max_tokens: int | None
-    ) -> Iterator[int]:
-        token = ids[-1]
-        # The last token is never fed.
-        end = sys.maxsize if max_tokens is None else len(ids) + max_tokens - 1
-        stop = min(end, self.context or end)
-        while max_tokens != 0 and len(sequence) < stop:
-            token = sampler.choose(sequence.feed([token] if len(sequence) else ids))
-            yield token
-        if stop < end:
-            _log.warning("stopped, as the context of %d tokens is full", self.context)

@@ -75,11 +75,16 @@ class Budget:
         return f"{room:,} are free"
 
     def charge(
-        self, backend: Backend, sizes: Mapping[Any, int], loaded: Mapping[Any, int] | None = None
+        self,
+        backend: Backend,
+        sizes: Mapping[Any, int],
+        loaded: Mapping[Any, int] | None = None,
+        insist: bool = True,
     ) -> None:
         """Count each owner as having at least these bytes, or refuse them all.
 
         What an owner has `loaded` is on the device already, and needs only room in the budget.
+        Without `insist`, nothing is dropped to make room, and a host is not made to page.
         """
         charges = self._charges[backend]
         sizes = {x: backend.footprint(size) for x, size in sizes.items()}
@@ -88,16 +93,16 @@ class Budget:
         needed = sum(sizes.values()) - counted
         there = ((x, backend.footprint(size)) for x, size in (loaded or {}).items() if x in sizes)
         present = sum(max(min(size, sizes[x]) - charges.get(x, 0), 0) for x, size in there)
-        if self._lacks(backend, needed, present):
+        if insist and self._lacks(backend, needed, present, insist):
             self.make_room()
             gc.collect()
-            if self._lacks(backend, needed, present):
-                if backend not in self.limits:
-                    needed, present = needed - present, 0
-                raise NoRoomError(
-                    f"{backend.name}: out of memory: {needed:,} bytes are needed, "
-                    f"and {self.described(backend, present)}{self.advice}"
-                )
+        if self._lacks(backend, needed, present, insist):
+            if backend not in self.limits:
+                needed, present = needed - present, 0
+            raise NoRoomError(
+                f"{backend.name}: out of memory: {needed:,} bytes are needed, "
+                f"and {self.described(backend, present)}{self.advice}"
+            )
         if backend in self.limits:
             charges.update(sizes)
 
@@ -119,9 +124,9 @@ class Budget:
         for state in states:
             state.contents.set_rows(rows)
 
-    def _lacks(self, backend: Backend, needed: int, present: int) -> bool:
+    def _lacks(self, backend: Backend, needed: int, present: int, insist: bool) -> bool:
         # A host's consts may be arrays that it holds already, so its free memory says little.
-        if backend.host or needed == present:
+        if (backend.host and insist) or needed == present:
             return needed > self._unspent(backend)
         return needed > self.room(backend, present)
 

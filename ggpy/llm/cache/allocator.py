@@ -4,6 +4,13 @@ import heapq
 from collections.abc import Iterable
 
 
+class SlotHandle:
+    """A slot and its pages are freed when this is collected. That takes no lock."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
 class Allocator:
     def __init__(self) -> None:
         self.references: list[int] = []  # for each id that was ever taken

@@ -1,6 +1,7 @@
 """Which slots and pages each sequence has. Callers hold the model's lock."""
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Sequence
 
@@ -8,8 +9,9 @@ import numpy as np
 
 import ggpy as gg
 from ggpy.llm.cache import encoding
-from ggpy.llm.cache.allocator import Allocator
+from ggpy.llm.cache.allocator import Allocator, SlotHandle
 from ggpy.llm.cache.pools import PAGE_SIZE, pages_for
+from ggpy.llm.cache.prefix import PrefixCache
 from ggpy.llm.cache.storage import Storage
 from ggpy.rounding import power_above
 from ggpy.system.interrupts import Uninterrupted
@@ -17,18 +19,12 @@ from ggpy.system.interrupts import Uninterrupted
 _NARROWEST_TABLE = 32
 
 
-class SlotHandle:
-    """A slot and its pages are freed when this is collected. That takes no lock."""
-
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
-
-
 class CacheManager:
     """A slot is a row of the recurrent states and a page table. A snapshot has a slot too.
 
     Forks share full pages. A partial page has one owner, so a step never copies before it writes.
     A `reserve` or `prepare` method may fail, and changes no sequence. The others need its room.
+    With `insist`, it drops plans before it gives up.
     """
 
     def __init__(self, states: Storage, caches: Storage, context: int | None) -> None:
@@ -37,6 +33,9 @@ class CacheManager:
         self.saved_caches = [pool for pool in caches.pools if not pool.is_draft]
         self.state_size = sum(pool.size for pool in self.saved_states)
         self.slots, self.pages = Allocator(), Allocator()
+        self.prefixes = PrefixCache(is_recurrent=bool(states.pools))
+        self.prefix_bytes = 0
+        """The pools do not grow while the prefix cache holds more. With 0 it holds nothing."""
         self.widest_table = pages_for(context or 2**31) if caches.pools else 1
         # Entries past a sequence's pages are stale, and so still name valid pages.
         self._tables = np.zeros((1, self.table_width(1)), np.int32)
@@ -52,28 +51,57 @@ class CacheManager:
                 self._release(slot, 0)
                 self.slots.release([slot])
 
-    def reserve_slots(self, count: int) -> None:
-        self._reserve(self.slots, self.states, count)
+    def reserve_slots(self, count: int, insist: bool = True) -> None:
+        self._reserve(self.slots, self.states, count, insist)
 
-    def reserve_pages(self, count: int) -> None:
+    def reserve_pages(self, count: int, insist: bool = True) -> None:
         if count and self.caches.pools:
-            self._reserve(self.pages, self.caches, count)
+            self._reserve(self.pages, self.caches, count, insist)
 
-    def _reserve(self, allocator: Allocator, storage: Storage, count: int) -> None:
-        self.collect()
-        if allocator.used + count > storage.rows:
-            with Uninterrupted():
-                storage.grow(allocator.used + count)
+    def _reserve(self, allocator: Allocator, storage: Storage, count: int, insist: bool) -> None:
+        def is_short() -> bool:
+            self.collect()
+            return allocator.used + count > storage.rows
 
-    def reserve_tokens(self, lengths: Sequence[int], counts: Sequence[int]) -> None:
+        if not is_short():
+            return
+        with Uninterrupted():
+            while self.prefixes and is_short() and self._held_by_prefixes() > self.prefix_bytes:
+                self.prefixes.evict()
+            if self.prefixes and is_short():
+                with contextlib.suppress(gg.BackendError):
+                    storage.grow(allocator.used + count, insist=False)
+            while self.prefixes and is_short():
+                self.prefixes.evict()
+            if is_short():
+                storage.grow(allocator.used + count, insist)
+
+    def _held_by_prefixes(self) -> int:
+        slot, page = (sum(x.row_bytes for x in each.pools) for each in (self.states, self.caches))
+        return slot * len(self.prefixes) + page * self.prefixes.own_pages(self.pages.references)
+
+    def remember(self, tokens: np.ndarray, handle: SlotHandle) -> None:
+        """Give the prefix cache a slot that has these tokens, and that will not change again."""
+        if self.prefix_bytes:
+            self.prefixes.insert(tokens, handle, self._pages_of(handle.slot))
+
+    def reserve_tokens(
+        self, lengths: Sequence[int], counts: Sequence[int], insist: bool = True
+    ) -> None:
         """Room for so many more tokens in sequences of these lengths."""
         if self.caches.pools:
             ends = ((length - 1) % PAGE_SIZE + count for length, count in zip(lengths, counts))
-            self.reserve_pages(sum(end // PAGE_SIZE for end in ends))
+            self.reserve_pages(sum(end // PAGE_SIZE for end in ends), insist)
 
-    def take_slot(self) -> SlotHandle:
+    def blank_slot(self, insist: bool = True) -> SlotHandle:
+        """One for an empty sequence."""
+        handle = self.take_slot(insist)
+        self.states.copy(None, handle.slot)
+        return handle
+
+    def take_slot(self, insist: bool = True) -> SlotHandle:
         """It has no pages, and its states hold anything."""
-        self.reserve_slots(1)
+        self.reserve_slots(1, insist)
         if self.slots.used == len(self._tables):
             self._resize_tables(2 * len(self._tables), self._tables.shape[1])
         with Uninterrupted():
@@ -112,11 +140,11 @@ class CacheManager:
         self.pages.release(self._pages_of(slot, kept))
         self._held[slot] = min(self._held[slot], kept)
 
-    def fork(self, slot: int, length: int) -> SlotHandle:
-        """A new slot with the same states and tokens."""
-        twin, pages = self.take_slot(), self._pages_of(slot)
+    def fork(self, slot: int, length: int, insist: bool = True) -> SlotHandle:
+        """A new slot with the same states, and the first `length` tokens."""
+        twin, pages = self.take_slot(insist), self._pages_of(slot)
         if self.caches.pools and length % PAGE_SIZE:
-            self.reserve_pages(1)
+            self.reserve_pages(1, insist)
             self.caches.prepare_copy()
         self.states.prepare_copy()
         with Uninterrupted():

@@ -33,6 +33,10 @@ class Pool:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def row_bytes(self) -> int:
+        return sum(x.nbytes for x in self.blank(1))
+
     def blank(self, rows: int) -> list[np.ndarray]:
         """Zeros for each of its states, as views that take no memory. A row is a page or a slot."""
         leading = (rows, PAGE_SIZE) if self.per_token else (rows,)

@@ -23,8 +23,8 @@ class Storage(Protocol):
     pools: list[Pool]
     rows: int
 
-    def grow(self, needed: int) -> None:
-        """Make at least so many rows, or raise and change nothing."""
+    def grow(self, needed: int, insist: bool = True) -> None:
+        """Make at least so many rows, or raise and change nothing. See `Budget.charge`."""
 
     def prepare_copy(self) -> None:
         """Build what `copy` needs, so that it cannot run out of memory."""
@@ -66,7 +66,7 @@ class LocalStorage:
             if pool.size
         }
 
-    def grow(self, needed: int) -> None:
+    def grow(self, needed: int, insist: bool = True) -> None:
         if needed > self._most:
             raise gg.BackendError(
                 f"the model's pools hold at most {self._most:,} {self._unit}, and {needed:,} are "
@@ -77,22 +77,23 @@ class LocalStorage:
         devices = self._devices()
         least, rows = self._filling(needed, devices), self._next_size(needed, devices)
         try:
-            self._check_room(rows, devices)
+            self._check_room(rows, devices, insist)
         except NoRoomError:
             if rows == least:
                 raise
-            self._check_room(rows := least, devices)
+            self._check_room(rows := least, devices, insist)
         self._budget.grow([state for own in self.states.values() for state in own], rows)
         self.rows = rows
 
-    def _check_room(self, rows: int, devices: dict[gg.State, gg.Backend]) -> None:
+    def _check_room(self, rows: int, devices: dict[gg.State, gg.Backend], insist: bool) -> None:
         """States that no plan has placed yet count too. A claim ends as soon as it is made."""
         for device in dict.fromkeys(devices.values()):
             states = [state for state in devices if devices[state] is device]
             new = {x.contents: _bytes_on(device, x, rows) for x in states}
             old = {x.contents: _bytes_on(device, x, x.rows) for x in states if x.has_buffer(device)}
             moving = 0 if device.growth_bytes else max(old.values(), default=0)
-            self._budget.charge(device, new | self._headroom(device) | {Claim(0): moving}, old)
+            sizes = new | self._headroom(device) | {Claim(0): moving}
+            self._budget.charge(device, sizes, old, insist)
 
     def _next_size(self, needed: int, devices: dict[gg.State, gg.Backend]) -> int:
         units = [device.growth_bytes // _row_bytes(x) for x, device in devices.items()]

@@ -153,8 +153,8 @@ class _RemoteStorage:
         self._places = {pool: (owners[pool], pools.index(pool)) for pool in self.pools}
         self._can_copy = False
 
-    def grow(self, needed: int) -> None:
-        self.rows = min(self._workers.ask_all("grow", self._per_token, needed))
+    def grow(self, needed: int, insist: bool = True) -> None:
+        self.rows = min(self._workers.ask_all("grow", self._per_token, needed, insist))
 
     def prepare_copy(self) -> None:
         if self.pools and not self._can_copy:  # only once, as waiting drains the pipeline

@@ -133,10 +133,10 @@ class Stage:
     def commit(self, slots: list[int], counts: list[int], kept: list[int]) -> None:
         self._verified.commit(slots, counts, kept)
 
-    def grow(self, per_token: bool, needed: int) -> int:
+    def grow(self, per_token: bool, needed: int, insist: bool = True) -> int:
         """Returns the rows that it has now."""
         storage = self._storage(per_token)
-        storage.grow(needed)
+        storage.grow(needed, insist)
         return storage.rows
 
     def prepare_copy(self, per_token: bool) -> None:

@@ -29,6 +29,9 @@ _TRACED_TOKENS = 16
 _ARENAS = 2  # all plans share one, and each has scratch memory of its own
 _WORKING_SHARE = 1 / 4  # of a device; rather than take more, steps get smaller
 _SNAPSHOTS = 4
+_PREFIX_SHARE = 1 / 4  # of what the weights leave
+USUAL_PREFIX_BYTES = 2 << 30
+"""The most that a prefix cache takes by default of a host, which has other work, or of stages."""
 
 
 def place(
@@ -114,11 +117,20 @@ class Headroom:
         for x in weights:
             if budget.device_map is None or x in device_map:
                 self._weights[budget.pinned(x) or device_map.get(x, first)].append(x)
-        self._margins = {}
+        self._margins, self._left = {}, {}
         for device, own in self._weights.items():
             room = budget.room(device)
-            left = max(room - sum(x.nbytes for x in own), 0)
+            left = self._left[device] = max(room - sum(x.nbytes for x in own), 0)
             self._margins[device] = int(min(margin(room), left / 2))
+
+    def prefix_bytes(self, devices: Collection[gg.Backend]) -> int:
+        """The default bound of a prefix cache on these devices."""
+        shares = ((x, _PREFIX_SHARE * self._left.get(x, 0)) for x in set(devices))
+        limited = (
+            x if x < math.inf and not device.host else min(x, USUAL_PREFIX_BYTES)
+            for device, x in shares
+        )
+        return max(int(sum(limited)), 1)
 
     def __call__(self, device: gg.Backend) -> dict[Any, int]:
         """By their owners, as a budget counts them."""

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ggpy as gg
@@ -59,17 +59,22 @@ class ReplySettings:
 class Reply:
     """The tokens that a model writes, up to an end token or a stop text.
 
-    `before` is the prompt, if the reply continues its text. `stop` adds to the model's stop texts.
+    `before` is the prompt, if the reply continues its text. `stop` adds to the model's stop texts,
+    which do not count if a grammar decides where the reply ends.
     """
 
     def __init__(
-        self, model: ReplySettings, before: Iterable[int] = (), stop: str | Iterable[str] = ()
+        self,
+        model: ReplySettings,
+        before: Iterable[int] = (),
+        stop: str | Iterable[str] | None = None,
+        is_constrained: bool = False,
     ) -> None:
         self.tokens: list[int] = []
         self.stopped = False
         self._model = model
         self._before = list(before)
-        self._stop = [*model.stop_texts, *([stop] if isinstance(stop, str) else stop)]
+        self._stop = [*(() if is_constrained else model.stop_texts), *check_stops(stop)]
         self._stream = model.tokenizer.text_stream(self._before, self._stop) if self._stop else None
 
     def add(self, token: int) -> bool:
@@ -88,4 +93,17 @@ class Reply:
 
     def text(self) -> str:
         """The reply's text, without any part of a stop text."""
-        return "".join(self._model.tokenizer.stream(self.tokens, self._before, self._stop))
+        return "".join(self.texts(self.tokens))
+
+    def texts(self, tokens: Iterable[int]) -> Iterator[str]:
+        """The same in pieces, from its tokens as they come."""
+        return self._model.tokenizer.stream(tokens, self._before, self._stop)
+
+
+def check_stops(stop: Any) -> list[Any]:
+    """The texts themselves are checked where they are looked for."""
+    if stop is None or isinstance(stop, str):
+        return [] if stop is None else [stop]
+    if not isinstance(stop, Iterable):
+        raise gg.Error(f"stop: expected a text or a list of texts, got {stop!r}")
+    return list(stop)

@@ -24,7 +24,14 @@ from ggpy.llm.engine.chunks import (
     ragged_chunks,
 )
 from ggpy.llm.engine.inputs import StepInputs
-from ggpy.llm.engine.placement import FIRST_LENGTH, USUAL_LENGTH, WIDEST_TABLE, Headroom, place
+from ggpy.llm.engine.placement import (
+    FIRST_LENGTH,
+    USUAL_LENGTH,
+    USUAL_PREFIX_BYTES,
+    WIDEST_TABLE,
+    Headroom,
+    place,
+)
 from ggpy.llm.engine.sampler_buffers import MOST_IDS, SamplerBuffers
 from ggpy.llm.engine.step import Logits, Step, StepKind
 from ggpy.llm.engine.verify import VerifyStep
@@ -51,6 +58,7 @@ class Runner:
 
     stages = 1
     """So many steps can run at once."""
+    usual_prefix_bytes = USUAL_PREFIX_BYTES
 
     def __init__(
         self,
@@ -78,6 +86,7 @@ class Runner:
         first_pages, headroom = pages_for(min(length, FIRST_LENGTH)), Headroom(budget, weights)
         slots = LocalStorage("slots", recurrent, 1, headroom, self.options)
         pages = LocalStorage("pages", caches, first_pages, headroom, self.options)
+        self.usual_prefix_bytes = headroom.prefix_bytes(devices.values())
         self.states = slots.states | pages.states
         self.plan_caches += [slots.copy_plans, pages.copy_plans]
         self._use(slots, pages)

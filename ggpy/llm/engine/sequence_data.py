@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ggpy as gg
-from ggpy.llm.cache.manager import SlotHandle
+from ggpy.llm.cache.allocator import SlotHandle
 from ggpy.llm.engine.history import History
 from ggpy.llm.engine.runner import Runner, Scheduled
 from ggpy.system.interrupts import Uninterrupted
@@ -37,8 +37,7 @@ class SequenceData:
     @classmethod
     def empty(cls, runner: Runner, history: int) -> "SequenceData":
         with runner.lock:
-            handle = runner.cache.take_slot()
-            runner.cache.states.copy(None, handle.slot)
+            handle = runner.cache.blank_slot()
         return cls(runner, handle, history)
 
     def fork(self) -> "SequenceData":

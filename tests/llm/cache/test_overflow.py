@@ -7,7 +7,7 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm.cache.overflow import CacheOverflowError
-from ggpy.llm.engine import multi_step
+from ggpy.llm.engine.runner import Runner
 from tests.formats.writers import Type, write_gguf
 from tests.llm import tiny
 from tests.llm.engine.test_saving import build_hybrid
@@ -131,12 +131,12 @@ def test_recurrent_states_go_back_where_they_can_and_the_step_can_be_tried_again
     np.testing.assert_allclose(model.sequence().feed([0, 2]), expected, 1e-3)
 
 
-def test_an_overflow_within_a_multi_step_run_names_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(multi_step.Runner, "on_one_accelerator", True)
+def test_an_overflow_while_the_device_samples_names_its_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(Runner, "on_one_accelerator", True)
     first = int(write_llama(tmp_path)[1](QUIET)[-1].argmax())
     model = llm.load(write_llama(tmp_path, loud=first)[0], "numpy")
     tokens = model.generate_tokens(QUIET, temperature=0)
     assert next(tokens) == first
     with pytest.raises(gg.Error, match=MESSAGE) as caught:
         next(tokens)
-    assert model._multi_step._plans and not caught.value.sequences
+    assert not caught.value.sequences

@@ -195,7 +195,7 @@ def test_a_forked_child_can_use_a_model_that_another_thread_was_using(
 def test_a_sequence_that_is_closed_amid_its_fork_leaves_a_whole_twin(written, monkeypatch):
     model, take = load(written[0], "numpy"), CacheManager.take_slot
     first, second = begun(model)
-    monkeypatch.setattr(CacheManager, "take_slot", lambda self: first.close() or take(self))
+    monkeypatch.setattr(CacheManager, "take_slot", lambda *x: first.close() or take(*x))
     twin = first.fork()
     twin.rollback(1)
     assert_whole([twin], written[1](TOKENS[:8]))

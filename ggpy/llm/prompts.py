@@ -1,0 +1,64 @@
+"""Turns a prompt into token ids, and finds where the next turn of a chat will part from them."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ggpy as gg
+from ggpy.llm.arguments import check_tokens
+from ggpy.llm.cache.prefix import common_length
+from ggpy.llm.engine.reply import ReplySettings
+from ggpy.llm.tokenizer import Tokenizer
+from ggpy.llm.tokenizer.chat.messages import check_variables
+
+Prompt = str | Iterable[int] | list[dict[str, Any]]
+
+TEMPLATE_OPTIONS = ("tools", "documents", "enable_thinking", "chat_template_kwargs")
+
+_OTHER = "\N{SECTION SIGN}"
+_NEXT_TURN = [{"role": "assistant", "content": _OTHER}, {"role": "user", "content": _OTHER}]
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    before: list[int]  # those whose text the reply continues
+    branches: list[int]
+
+
+def take_variables(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the chat template's options, and return its variables."""
+    given = {name: options.pop(name, None) for name in TEMPLATE_OPTIONS}
+    variables = check_variables(given.pop("chat_template_kwargs"))
+    return variables | {name: value for name, value in given.items() if value is not None}
+
+
+def encode(
+    model: ReplySettings, vocabulary: int, prompt: Any, variables: dict[str, Any], branches: bool
+) -> Encoded:
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        ids = check_tokens(model.tokenizer.encode_chat(prompt, **variables), vocabulary)
+        places = _branches(model.tokenizer, list(prompt), variables, ids) if branches else []
+        return Encoded(ids, [], places)
+    if variables:
+        raise gg.Error(f"generate: {', '.join(variables)} needs chat messages as the prompt")
+    ids = model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    return Encoded(ids := check_tokens(ids, vocabulary), ids, [])
+
+
+def _branches(
+    tokenizer: Tokenizer, messages: list[Any], variables: dict[str, Any], ids: list[int]
+) -> list[int]:
+    """Where the tokens change if the last message is edited, and if the chat goes on.
+
+    The second is seldom their end: a template may drop the header of the reply's reasoning. Each
+    place is a token early, as what follows may merge with the last.
+    """
+    edited = [*messages[:-1], {**messages[-1], "content": _OTHER}]
+    places = []
+    for trial in (edited, messages + _NEXT_TURN):
+        with contextlib.suppress(gg.Error):  # a template may refuse it
+            others = tokenizer.encode_chat(trial, **variables)
+            places.append(common_length(np.array(ids), np.array(others)) - 1)
+    return places

@@ -1,0 +1,218 @@
+"""The one loop that runs a model's requests. It has no thread: a caller that waits runs the steps.
+
+On one GPU, a step's tokens pass to the next step on the device. So the host launches that step
+first, and then reads the tokens, checks for stops and makes grammar masks while it runs.
+"""
+
+import collections
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import ggpy as gg
+from ggpy.llm.engine.runner import Runner, Scheduled
+from ggpy.llm.sampling.host import HostPicker
+from ggpy.llm.sampling.picking import Picked, Picker, Wanted
+from ggpy.llm.sampling.sampler import Sampler
+from ggpy.llm.scheduler.request import Generation, Request
+from ggpy.llm.scheduler.scheduler import Scheduler, Work
+from ggpy.runtime.budget import NoRoomError
+from ggpy.system.forks import pause_for_forks
+from ggpy.system.interrupts import Uninterrupted
+
+MOST_UNREAD = 32
+"""A streamed reply waits when it is so many tokens ahead of its reader."""
+_LONGEST_WAIT = 0.1  # seconds; a fork takes the turn and wakes nobody
+
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+class _InFlight(NamedTuple):
+    work: Work
+    collect: Callable[[], list[Picked]]
+
+
+class Loop:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.scheduler = Scheduler(runner)
+        self._on_device = runner.on_one_accelerator
+        self._picker: Picker = HostPicker(runner)
+        if self._on_device:
+            from ggpy.llm.sampling.device import DevicePicker  # a host starts sooner without it
+
+            self._picker = DevicePicker(runner)
+        self._most_in_flight = runner.stages if self._on_device or runner.stages > 1 else 0
+        self._in_flight = collections.deque[_InFlight]()
+        self._turn, stepped = threading.Lock(), threading.RLock()
+        self._stepped = threading.Condition(stepped)
+        for lock in (stepped, self._turn):
+            pause_for_forks(lock)
+
+    def stream(self, request: Generation) -> Iterator[int]:
+        """The reply's tokens as they come. Closing this cancels the request."""
+        tokens, read = request.reply.tokens, 0
+        request.pause_at = len(request.prompt) + MOST_UNREAD
+        try:
+            self.scheduler.arrivals.append(request)
+            while True:
+                self._wait(lambda: read < len(tokens) or request.has_ended)  # noqa: B023
+                if read == len(tokens):
+                    break
+                read, request.pause_at = read + 1, request.pause_at + 1
+                yield tokens[read - 1]
+        finally:
+            self._cancel([request])
+        request.raise_error()
+
+    def run(
+        self, requests: Iterable[AnyRequest], parallel: int
+    ) -> Generator[AnyRequest, None, None]:
+        """Each request as it ends, with so many under way. Closing this cancels those."""
+        requests, own = iter(requests), list[AnyRequest]()
+        try:
+            while True:
+                own.extend(joining := list(itertools.islice(requests, parallel - len(own))))
+                self.scheduler.arrivals.extend(joining)
+                if not own:
+                    return
+                self._wait(lambda: any(x.has_ended for x in own))
+                ended = dict.fromkeys(x for x in own if x.has_ended)
+                own[:] = [x for x in own if x not in ended]
+                yield from ended
+        finally:
+            self._cancel(own)
+
+    def _cancel(self, requests: Iterable[Request]) -> None:
+        """It never waits. A request refers to its model, so keeping it would keep that too."""
+        for request in requests:
+            request.cancel()
+        if self._turn.acquire(blocking=False):
+            try:
+                self._forget_ended()
+            finally:
+                self._pass_turn()
+
+    def _forget_ended(self) -> None:
+        self.scheduler.drop_ended()
+        if all(x.has_ended for each in self._in_flight for x in each.work.requests):
+            self._in_flight.clear()
+
+    def _pass_turn(self) -> None:
+        self._turn.release()
+        with self._stepped:
+            self._stepped.notify_all()
+
+    def _wait(self, is_ready: Callable[[], bool]) -> None:
+        while not is_ready():
+            if not self._turn.acquire(blocking=False):
+                with self._stepped:
+                    if self._turn.locked() and not is_ready():
+                        self._stepped.wait(_LONGEST_WAIT)
+                continue
+            try:
+                if not is_ready():
+                    self.step()
+            finally:
+                self._pass_turn()
+
+    def step(self) -> None:
+        """Launch one step, and finish those that are due. Ctrl-C leaves every request whole."""
+        in_flight = self._in_flight
+        with self._runner.lock:
+            try:
+                if launched := self._prepare():
+                    with Uninterrupted():
+                        self._launch(*launched)
+            finally:
+                self.scheduler.pinned.clear()
+        while len(in_flight) > self._most_in_flight or (in_flight and not launched):
+            with Uninterrupted():
+                self._finish()
+            if not launched:
+                break
+
+    def _prepare(self) -> tuple[Work, Scheduled] | None:
+        """Choose the work and build its plans. Nothing has been fed if that fails."""
+        runner, scheduler = self._runner, self.scheduler
+        while True:
+            with Uninterrupted():
+                work = scheduler.schedule(bool(self._in_flight), self._passes_tokens())
+            if work is None:
+                return None
+            try:
+                scheduled = runner.schedule_rows(
+                    work.starts, work.counts, work.rows, self._on_device
+                )
+                self._picker.prepare(work.wanted)
+                scheduled[0].record()
+            except NoRoomError as error:
+                if len(work.tokens) == 1:
+                    work.requests[0].fail(error)
+                else:
+                    runner.halve_steps(is_ragged=max(work.counts) > 1)
+            except Exception as error:
+                for request in work.requests:
+                    request.fail(error)
+            else:
+                return work, scheduled
+
+    def _passes_tokens(self) -> bool:
+        """A lone request's first token does not wait while the plan of its second is built."""
+        running = self.scheduler.running
+        is_first = len(running) == 1 and len(running[0].tokens) == len(running[0].prompt)
+        return self._on_device and not is_first
+
+    def _launch(self, work: Work, scheduled: Scheduled) -> None:
+        requests = work.requests
+        try:
+            result = self._runner.run(
+                scheduled, [x.slot for x in requests], work.starts, work.tokens
+            )
+            for request, count in zip(requests, work.counts):
+                request.fed += count
+                if request.checkpoints:
+                    self.scheduler.sharing.take_checkpoints(request)
+            if self._on_device and self._in_flight:
+                self._finish()
+            self._in_flight.append(_InFlight(work, self._pick(work, result)))
+        except BaseException as error:
+            self._fail(requests, error)
+
+    def _pick(self, work: Work, result: Any) -> Callable[[], list[Picked]]:
+        wanted, row = work.wanted, 0
+        for at, request in enumerate(work.picking):
+            if request.has_ended and wanted[at].sampler:  # its grammar may allow nothing more
+                wanted[at] = Wanted(Sampler(temperature=0))
+            request.sampled_row, row = row, row + wanted[at].rows
+        return self._picker.start(wanted, result) if wanted else list
+
+    def _finish(self) -> None:
+        """Wait for the oldest step in flight, and hand out its tokens."""
+        work, collect = self._in_flight.popleft()
+        try:
+            picked, done = collect(), []
+            for request, choices in zip(work.picking, picked):
+                if isinstance(choices, gg.Error):
+                    self._fail([request], choices)
+                elif not request.has_ended:
+                    request.take(choices)
+                    if request.finish_reason:
+                        done.append(request)
+            for request in done:
+                with self._runner.lock:
+                    self.scheduler.sharing.release(request)
+                request.has_ended = True
+        except BaseException as error:
+            self._fail(work.requests, error)
+
+    def _fail(self, requests: list[Request], error: BaseException) -> None:
+        """Each caller raises the error itself. What they left in the cache may be spoilt too."""
+        cause = error if isinstance(error, Exception) else gg.Error("its step was interrupted")
+        for request in requests:
+            request.fail(cause)
+        with self._runner.lock:
+            self._runner.cache.prefixes.clear()
+        if cause is not error:
+            raise error
