@@ -1,4 +1,5 @@
 """From logits to tokens: one request's `Sampler`, and the pickers that serve a whole step.
 
-It knows the runner only by the protocols in `picking.py`.
+Start at `picking.py`. `host.py` works with `ranking.py`, and `device.py` with `layout.py`,
+`graphs.py` and `results.py`. Each knows the runner only by a protocol.
 """
