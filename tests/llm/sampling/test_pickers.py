@@ -116,9 +116,9 @@ def test_penalties_grammars_logprobs_scores_and_drafts_share_a_step(pick, monkey
         "frequency_penalty": 0.7,
         "logit_bias": {5: 0.2, 7: -np.inf},
     }
-    penalised = Sampler(VOCABULARY, temperature=0, logprobs=3, **options)
+    penalised = Sampler(VOCABULARY, temperature=0, logprobs=1, **options)
     penalised.remember(prompt)
-    digits = Sampler(VOCABULARY, seed=1, logprobs=0, regex="[0-9]{2,}")
+    digits = Sampler(VOCABULARY, seed=1, logprobs=3, regex="[0-9]{2,}")
     drafted = Sampler(seed=2)
 
     def of_digits(row, draw):
@@ -139,8 +139,8 @@ def test_penalties_grammars_logprobs_scores_and_drafts_share_a_step(pick, monkey
     assert digits.is_done
     assert drafted.draw() == draws(2, 3)[2]
 
-    listed = [[x, *np.argsort(-logits[row])[:3]] for row, x in enumerate(expected[0])]
-    listed += [[x] for x in (*wanted[1].tokens, *expected[2])]
+    listed = [[x, 3] for x in expected[0]] + [[x] for x in wanted[1].tokens]
+    listed += [[x, *np.argsort(-logits[row])[:3]] for row, x in enumerate(expected[2], 8)]
     choices = [*picked[0], *picked[1], *picked[2]]
     for row, ids, choice in zip([0, 1, 2, *range(4, 11)], listed, choices, strict=True):
         assert list(choice.logprobs) == list(dict.fromkeys(ids))
