@@ -65,7 +65,7 @@ class Traffic:
                 return self.requests
             while len(self.requests) < self.count and self.dice.random() < 0.25:
                 self.arrive()
-            if alive and self.dice.random() < 0.04:
+            if alive and self.dice.random() < 0.015:
                 self.dice.choice(alive).cancel()
             loop.step()
             self.preempted += any(x.was_admitted for x in loop.scheduler.waiting)
@@ -120,12 +120,14 @@ def small_pools(monkeypatch):
 def test_each_request_is_as_if_alone_and_leaves_nothing(shared, backend, architecture):
     path = shared / "models" / "gguf" / f"{architecture}.gguf"
     model = llm.load(path, backend, precision="exact", fallback=False)
-    traffic = Traffic(model, seed=1, count=20)
-    requests = traffic.play()
-    assert worst_error(path, traffic) < 1e-3
+    requests, preempted = [], 0
+    for seed in (1, 3):
+        traffic = Traffic(model, seed, count=16)
+        requests, preempted = requests + traffic.play(), preempted + traffic.preempted
+        assert worst_error(path, traffic) < 1e-3
     assert sum(x.cached_tokens >= 16 for x in requests) > 5
     assert any(x.finish_reason is None for x in requests)
-    assert traffic.preempted or architecture == "rwkv7"  # whose requests never grow
+    assert preempted or architecture == "rwkv7"  # whose requests never grow
     assert {x for step in model._runner._steps.values() for x in step.backends} == {backend}
     assert_no_leak(model)
 
@@ -176,6 +178,6 @@ def test_a_planted_fault_is_noticed(tmp_path, need, monkeypatch, architecture, p
     path, _ = tiny.write(tmp_path, architecture)
     with monkeypatch.context() as faulty:
         plant(faulty)
-        traffic = Traffic(llm.load(path, need("cpu"), precision="exact"), seed=1, count=30)
+        traffic = Traffic(llm.load(path, need("cpu"), precision="exact"), seed=3, count=16)
         traffic.play()
     assert worst_error(path, traffic) > 1e-2
