@@ -14,6 +14,10 @@ from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import set_kv_dtype
 from ggpy.llm.model import Model
 from ggpy.llm.reading import open_checkpoint
+from ggpy.llm.speculation.draft_model import ModelDrafter, check_vocabularies
+from ggpy.llm.speculation.drafter import Drafter
+from ggpy.llm.speculation.mtp import MtpDrafter
+from ggpy.llm.speculation.ngram import NgramDrafter
 
 
 def load(
@@ -27,7 +31,7 @@ def load(
     stages: int | None = None,
     cluster: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
-    draft: str | None = None,
+    draft: str | os.PathLike[str] | Model | None = None,
     **options: Any,
 ) -> Model:
     """Load a model from a file, a folder or a Hugging Face name.
@@ -36,6 +40,7 @@ def load(
     length. `kv_dtype` is the caches' type: "f16", "f32" or "q8_0". `prefix_cache`
     may be False, or the most bytes that it should take. `tokenizer` names a
     tokenizer's file, its folder or its Hugging Face model, to use in place of the model's own.
+    `draft` turns speculative decoding on: "ngram", "mtp", or a smaller model, loaded or not.
     With `stages`, the layers are split among that many workers of a Ray `cluster`, named as
     "host:port", or else started here. The rest goes to `gg.compile`.
     """
@@ -49,6 +54,8 @@ def load(
             f"kv_dtype: expected None or one of {', '.join(KV_DTYPES)}; got {kv_dtype!r}"
         )
     prefix_bytes = check_integer("prefix_cache", prefix_cache, least=0)
+    if draft is not None and (not isinstance(draft, str | os.PathLike | Model) or draft == ""):
+        raise gg.Error(f'draft: expected None, "ngram", "mtp", a path or a Model; got {draft!r}')
     check_options("load", options, load, gg.compile)
     # Every plan reads these again.
     options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
@@ -90,7 +97,31 @@ def load(
         address = LOCAL if cluster is None else cluster
         runner = StagedRunner(network, loader.pools, spec, stages, address)
     runner.cache.prefix_bytes = runner.usual_prefix_bytes if prefix_cache is True else prefix_bytes
-    return Model(checkpoint, runner, tokenizer)
+    model = Model(checkpoint, runner, tokenizer)
+    if draft is not None:
+        shared: dict[str, Any] = {
+            x: options[x] for x in ("backend", "threads", "precision") if x in options
+        }
+        shared |= {"context": context, "kv_dtype": kv_dtype}
+        model._loop.use_drafts(_drafter(model, draft, shared))
+    return model
+
+
+def _drafter(
+    model: Model, draft: str | os.PathLike[str] | Model, options: dict[str, Any]
+) -> Drafter:
+    if draft == "ngram":
+        return NgramDrafter()
+    if draft == "mtp":
+        assert model._runner.network.mtp
+        return MtpDrafter(model._runner, model._runner.network.mtp)
+    if not isinstance(draft, Model):
+        try:
+            draft = load(draft, prefix_cache=False, **options)
+        except gg.FileError as error:
+            raise gg.FileError(f'draft: expected "ngram", "mtp" or a model; {error}') from None
+    check_vocabularies(model, draft)
+    return ModelDrafter(draft, draft._runner.is_recurrent, model.vocabulary)
 
 
 def _check_remote_options(options: dict[str, Any]) -> None:

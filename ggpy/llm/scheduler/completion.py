@@ -18,6 +18,7 @@ class Completion:
         self.finish_reason = "stop" if request.finish_reason == "stop" else "length"
         self.prompt_tokens = len(request.prompt)
         self.cached_tokens = request.cached_tokens
+        self.drafted_tokens, self.accepted_tokens = request.drafted_tokens, request.accepted_tokens
         self._reply = request.reply
 
     def __repr__(self) -> str:

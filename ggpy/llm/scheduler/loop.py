@@ -15,8 +15,11 @@ from ggpy.llm.engine.runner import Runner, Scheduled
 from ggpy.llm.sampling.host import HostPicker
 from ggpy.llm.sampling.picking import Picked, Picker, Wanted
 from ggpy.llm.sampling.sampler import Sampler
+from ggpy.llm.scheduler.drafting import Drafting, Verifying
 from ggpy.llm.scheduler.request import Generation, Request
 from ggpy.llm.scheduler.scheduler import Scheduler, Work
+from ggpy.llm.speculation.drafter import Drafter
+from ggpy.llm.speculation.speculator import Speculator
 from ggpy.runtime.budget import NoRoomError
 from ggpy.system.forks import pause_for_forks
 from ggpy.system.interrupts import Uninterrupted
@@ -31,11 +34,13 @@ AnyRequest = TypeVar("AnyRequest", bound=Request)
 class _InFlight(NamedTuple):
     work: Work
     collect: Callable[[], list[Picked]]
+    verifying: Verifying | None
 
 
 class Loop:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
+        self.drafting: Drafting | None = None
         self.scheduler = Scheduler(runner)
         self._on_device = runner.on_one_accelerator
         self._picker: Picker = HostPicker(runner)
@@ -49,6 +54,9 @@ class Loop:
         self._stepped = threading.Condition(stepped)
         for lock in (stepped, self._turn):
             pause_for_forks(lock)
+
+    def use_drafts(self, drafter: Drafter) -> None:
+        self.drafting = Drafting(self._runner, Speculator(drafter))
 
     def stream(self, request: Generation) -> Iterator[int]:
         """The reply's tokens as they come. Closing this cancels the request."""
@@ -96,6 +104,8 @@ class Loop:
 
     def _forget_ended(self) -> None:
         self.scheduler.drop_ended()
+        if self.drafting:
+            self.drafting.sweep()
         if all(x.has_ended for each in self._in_flight for x in each.work.requests):
             self._in_flight.clear()
 
@@ -120,6 +130,8 @@ class Loop:
     def step(self) -> None:
         """Launch one step, and finish those that are due. Ctrl-C leaves every request whole."""
         in_flight = self._in_flight
+        if self.drafting and not in_flight:
+            self.drafting.start_clock()
         with self._runner.lock:
             try:
                 if launched := self._prepare():
@@ -133,7 +145,7 @@ class Loop:
             if not launched:
                 break
 
-    def _prepare(self) -> tuple[Work, Scheduled] | None:
+    def _prepare(self) -> tuple[Work, Scheduled, Verifying | None] | None:
         """Choose the work and build its plans. Nothing has been fed if that fails."""
         runner, scheduler = self._runner, self.scheduler
         while True:
@@ -142,6 +154,11 @@ class Loop:
             if work is None:
                 return None
             try:
+                if (drafting := self.drafting) and not self._is_verifying():
+                    if drafting.should_wait(work):
+                        return None
+                    if verifying := drafting.add_drafts(work, self._picker, self._on_device):
+                        return verifying.work, verifying.scheduled, verifying
                 scheduled = runner.schedule_rows(
                     work.starts, work.counts, work.rows, self._on_device
                 )
@@ -156,27 +173,30 @@ class Loop:
                 for request in work.requests:
                     request.fail(error)
             else:
-                return work, scheduled
+                return work, scheduled, None
+
+    def _is_verifying(self) -> bool:
+        return any(x.verifying for x in self._in_flight)
 
     def _passes_tokens(self) -> bool:
         """A lone request's first token does not wait while the plan of its second is built."""
         running = self.scheduler.running
         is_first = len(running) == 1 and len(running[0].tokens) == len(running[0].prompt)
-        return self._on_device and not is_first
+        return self._on_device and not is_first and not self._is_verifying()
 
-    def _launch(self, work: Work, scheduled: Scheduled) -> None:
+    def _launch(self, work: Work, scheduled: Scheduled, verifying: Verifying | None) -> None:
         requests = work.requests
         try:
             result = self._runner.run(
                 scheduled, [x.slot for x in requests], work.starts, work.tokens
             )
             for request, count in zip(requests, work.counts):
-                request.fed += count
+                request.fed += 1 if verifying else count  # drafts count once they are committed
                 if request.checkpoints:
                     self.scheduler.sharing.take_checkpoints(request)
             if self._on_device and self._in_flight:
                 self._finish()
-            self._in_flight.append(_InFlight(work, self._pick(work, result)))
+            self._in_flight.append(_InFlight(work, self._pick(work, result), verifying))
         except BaseException as error:
             self._fail(requests, error)
 
@@ -190,7 +210,7 @@ class Loop:
 
     def _finish(self) -> None:
         """Wait for the oldest step in flight, and hand out its tokens."""
-        work, collect = self._in_flight.popleft()
+        work, collect, verifying = self._in_flight.popleft()
         try:
             picked, done = collect(), []
             for request, choices in zip(work.picking, picked):
@@ -200,10 +220,14 @@ class Loop:
                     request.take(choices)
                     if request.finish_reason:
                         done.append(request)
+            if self.drafting:
+                self.drafting.finish(work, verifying)
             for request in done:
                 with self._runner.lock:
                     self.scheduler.sharing.release(request)
                 request.has_ended = True
+            if done and self.drafting:
+                self.drafting.sweep()
         except BaseException as error:
             self._fail(work.requests, error)
 

@@ -20,6 +20,7 @@ class Request:
         self.tokens = list(prompt)  # and those that were chosen since, with an end token
         self.choices: list[Choice] = []
         self.cached_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.has_ended = False

@@ -16,7 +16,7 @@ class Draft(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Called under the model's lock. A slot's tokens only grow, until `forget` is called.
+    """A slot's tokens only grow, until `forget` is called. Only `propose` has the model's lock.
 
     It is not asked in every step, so it may have many tokens to catch up on.
     """
@@ -24,9 +24,10 @@ class Drafter(Protocol):
     is_free: bool
     """Whether a draft takes so little time that it is made before deciding to verify it."""
 
-    priors: Sequence[float]
-    """By confidence, the chance that a token is right if those before it are, until that has been
-    measured. The last entry stands for all higher confidences."""
+    @property
+    def priors(self) -> Sequence[float]:
+        """By confidence, the chance that a token is right if those before it are, until that has
+        been measured. The last entry stands for all higher confidences."""
 
     def propose(self, requests: list[DraftRequest]) -> list[Draft]:
         """One for each request. It may be shorter than `most`, or empty if memory is short."""

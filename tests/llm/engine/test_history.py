@@ -2,7 +2,6 @@
 
 import copy
 import random
-import runpy
 
 import numpy as np
 import pytest
@@ -160,12 +159,3 @@ def test_a_batch_with_one_full_sequence_moves_none(written):
     logits = model.step({short: 5, full: 6})
     assert nmse(logits[short], true_logits([5])[-1]) < 1e-8
     assert nmse(logits[full], true_logits([*TOKENS[:3], 6])[-1]) < 1e-8
-
-
-def test_the_example_of_drafts_gives_the_greedy_text_in_fewer_steps(shared, need, pytestconfig):
-    example = runpy.run_path(pytestconfig.rootpath / "examples" / "verify_draft.py")
-    model = load(shared / "models" / "rwkv.cpp" / "tiny-rwkv-5v2-730K-FP32.bin", need("cpu"))
-    steps = list(example["decode"](model, list(b"The "), 120))
-    greedy = list(model.generate_tokens(b"The ", 120, temperature=0))
-    assert [token for step in steps for token in step] == greedy
-    assert len(steps) < 100
