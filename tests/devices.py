@@ -10,6 +10,7 @@ SLOW = [
     r"test_logits_agree_at_every_position\[vulkan-(rwkv6|\w+-unfused-fast)",
     r"test_logits_are_llama_cpps_at_every_position\[vulkan-(?!(qwen35moe|kimi-linear)-True)",
     r"test_other_gguf_layouts_give_the_same_logits\[vulkan-(?!qwen35-mtp)",
+    r"test_a_batch_gets_the_true_drafts\w*\[vulkan",
     r"test_(rwkv_cpp_files_give|quantised_experts_and|rwkv7_takes_its_head)\w*\[vulkan",
 ]
 """Whole models that take minutes on a software Vulkan device, and whose shaders other tests run."""

@@ -68,7 +68,7 @@ class MtpDrafter:
         slots, starts = [x.slot for x in batch], [len(x.tokens) - 1 for x in batch]
         ends = [start + count for start, count in zip(starts, counts)]
         sizes = [sum(count > at for count in counts) for at in range(counts[0])]
-        cache.reserve_tokens(starts, counts)
+        cache.reserve_tokens(starts, counts, insist=False)
         steps = {size: self._step(size, cache.table_width(max(ends))) for size in set(sizes)}
         tokens = [x.tokens[-1] for x in batch]
         with Uninterrupted():

@@ -18,6 +18,7 @@ from tests.formats.writers import write_folder
 from tests.llm import hybrids, libllama, published
 from tests.llm.hybrid_logits import true_draft_logits, true_logits
 from tests.llm.models.test_hybrids import load
+from tests.llm.speculation.test_replies import free_rows
 from tests.llm.tiny import TOKENS
 from tests.measures import nmse
 
@@ -48,12 +49,14 @@ def fed(model, tokens, *cuts):
     return sequence
 
 
+def drafter(model):
+    return model._loop.drafting.speculator.drafter
+
+
 def propose(model, *requests):
     """Each request is a sequence, its tokens and the length of its draft."""
-    if not hasattr(model, "mtp"):
-        model.mtp = mtp.MtpDrafter(model._runner, model._runner.network.mtp)
     asked = [DraftRequest(tokens, sequence._data.slot, most) for sequence, tokens, most in requests]
-    return [draft.tokens for draft in model.mtp.propose(asked)]
+    return [draft.tokens for draft in drafter(model).propose(asked)]
 
 
 def assert_true_drafts(model, head_logits, config, weights, tokens=TOKENS[:16]):
@@ -83,12 +86,42 @@ def test_a_batch_gets_the_true_drafts_and_the_model_is_not_disturbed(
             found = [step[row, 0] for step in head_logits[: counts[index]]]
             assert nmse(np.array(found), expected[index]) < 1e-8
     assert pages.used == used
-    assert all(step.backends == {backend} for step in model.mtp._steps.values())
+    assert all(step.backends == {backend} for step in drafter(model)._steps.values())
 
     longer = [*texts[1], 5, 6, 7]
     assert nmse(sequences[1].feed(longer[-4:-1]), true_logits(config, weights, longer)[-2]) < 1e-8
     propose(model, (sequences[1], longer, 1))
     assert nmse(head_logits[-1][0], true_draft_logits(config, weights, longer, 1)) < 1e-8
+
+
+def test_greedy_replies_are_the_same_while_drafts_are_accepted_and_rejected(tmp_path, monkeypatch):
+    """Weak layers leave the next token mostly to the last, so the head is often right."""
+    config, weights = make()
+    for name in weights:
+        if re.search(r"(o|out|down)_proj|mtp\.(fc|norm|pre)|model\.norm", name):
+            weights[name] /= 32
+    weights["mtp.fc.weight"][:, : hybrids.WIDTH] += np.eye(hybrids.WIDTH) / 8
+    model = free_rows(load(write_folder(tmp_path, config, weights), draft="mtp"))
+    real, proposed = drafter(model).propose, []
+
+    def watched(requests):
+        drafts = real(requests)
+        proposed.extend((list(x.tokens), draft.tokens) for x, draft in zip(requests, drafts))
+        return drafts
+
+    monkeypatch.setattr(drafter(model), "propose", watched)
+    prompts = [TOKENS[:13], TOKENS[5:7], TOKENS[20:40]]
+    for is_cached in (False, True):
+        replies = list(model.generate_batch(prompts, 24, temperature=0))
+        for prompt, reply in zip(prompts, replies):
+            logits = true_logits(config, weights, prompt + reply.tokens[:-1])
+            assert reply.tokens == logits[-24:].argmax(-1).tolist()
+            assert bool(reply.cached_tokens) == is_cached
+            prompt += [*reply.tokens, 9]
+        accepted = sum(x.accepted_tokens for x in replies)
+        assert 10 < accepted < sum(x.drafted_tokens for x in replies) - 10
+    for tokens, draft in proposed:
+        assert draft == true_draft_logits(config, weights, tokens, len(draft)).argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "qwen3next"])
