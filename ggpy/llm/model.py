@@ -88,14 +88,14 @@ class Model(ReplySettings):
         `enable_thinking` and `chat_template_kwargs`.
         """
         request = self.request(prompt, max_tokens, **sampling)
-        return request.reply.texts(self._stream(request))
+        return request.reply.texts(self.stream(request))
 
     def generate_tokens(
         self, prompt: Iterable[int], max_tokens: int | None = 512, **sampling: Any
     ) -> Iterator[int]:
         """Stream token ids, until an end token, a stop text, `max_tokens` or a full context."""
         ids = check_tokens(prompt, self.vocabulary)
-        return self._stream(self.request(ids, max_tokens, **sampling))
+        return self.stream(self.request(ids, max_tokens, **sampling))
 
     def generate_batch(
         self,
@@ -171,7 +171,12 @@ class Model(ReplySettings):
         """Each request as it ends, or fails. They are taken as there is room among `parallel`."""
         return self._loop.run(requests, parallel)
 
-    def _stream(self, request: Generation) -> Iterator[int]:
+    def prepare(self, request: Generation) -> None:
+        """Build the plans of its first step now, so that it can be timed without them."""
+        self._loop.prepare(request)
+
+    def stream(self, request: Generation) -> Iterator[int]:
+        """Run one request, and yield its tokens as they come."""
         yield from self._loop.stream(request)
         if request.finish_reason == "context":
             _log.warning("stopped, as the context of %d tokens is full", self.context)

@@ -5,6 +5,7 @@ first, and then reads the tokens, checks for stops and makes grammar masks while
 """
 
 import collections
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -37,6 +38,13 @@ class _InFlight(NamedTuple):
     verifying: Verifying | None
 
 
+def _families(requests: Iterable[AnyRequest], most: int) -> Iterator[list[AnyRequest]]:
+    """Requests share a prefill only if they arrive before it is over, so they arrive together."""
+    for _, family in itertools.groupby(requests, lambda x: x.family):
+        while group := list(itertools.islice(family, most)):
+            yield group
+
+
 class Loop:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -58,6 +66,14 @@ class Loop:
     def use_drafts(self, drafter: Drafter) -> None:
         self.drafting = Drafting(self._runner, Speculator(drafter))
 
+    def prepare(self, request: Generation) -> None:
+        runner = self._runner
+        with runner.lock, contextlib.suppress(NoRoomError):  # the step will then be made smaller
+            count = min(len(request.prompt), runner.largest_step)
+            step, _ = runner.schedule_rows([0], [count], [count - 1], self._on_device)
+            self._picker.prepare([request.wanted(0, count)])
+            step.record()
+
     def stream(self, request: Generation) -> Iterator[int]:
         """The reply's tokens as they come. Closing this cancels the request."""
         tokens, read = request.reply.tokens, 0
@@ -78,11 +94,15 @@ class Loop:
         self, requests: Iterable[AnyRequest], parallel: int
     ) -> Generator[AnyRequest, None, None]:
         """Each request as it ends, with so many under way. Closing this cancels those."""
-        requests, own = iter(requests), list[AnyRequest]()
+        groups, own, group = _families(requests, parallel), list[AnyRequest](), None
         try:
             while True:
-                own.extend(joining := list(itertools.islice(requests, parallel - len(own))))
-                self.scheduler.arrivals.extend(joining)
+                while len(own) < parallel and (group := group or next(groups, None)):
+                    if len(own) + len(group) > parallel:
+                        break
+                    own.extend(group)
+                    self.scheduler.arrivals.extend(group)
+                    group = None
                 if not own:
                     return
                 self._wait(lambda: any(x.has_ended for x in own))
