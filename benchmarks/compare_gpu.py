@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time a GPU backend on models of real shapes, beside llama.cpp's figures for an H100.
+"""Time a GPU backend on models of real shapes, beside other engines' figures for an H100.
 
     compare_gpu.py -b cuda --json cuda.json --svg cuda.svg
     compare_gpu.py -b vulkan --rows 'f16 tg128$'
@@ -226,7 +226,7 @@ def main() -> None:
 
     for row, found in () if args.read else measure(rows, args):
         about = {"name": row.name, "backend": args.backend, "test": row.test, "peer_ts": row.peer}
-        results.append(about | found)
+        results.append(about | {"peer": row.peer_name} | found)
         brief = {x: found[x] for x in ("median_ts", "nmse", "warm_s", "error") if x in found}
         print(f"{time.perf_counter() - start:4.0f} s  {row.name}: {brief}", file=sys.stderr)
         save()

@@ -6,7 +6,8 @@ from xml.sax.saxutils import escape
 
 Result = dict[str, Any]
 
-_COLOURS = {"ggpy": "#0969da", "llama.cpp": "#afb8c1"}
+_COLOURS = {"ggpy": "#0969da", "llama.cpp": "#afb8c1", "Albatross": "#d4a72c"}
+_USUAL_PEER = "llama.cpp"
 _LINE_COLOURS = ["#1f2328", "#0969da", "#1a7f37", "#8250df", "#cf222e", "#bf8700", "#1b9aaa"]
 _LEFT, _BARS, _TOP, _PITCH = 290, 400, 56, 38
 
@@ -30,13 +31,18 @@ def table(results: list[Result]) -> str:
     return "\n\n".join(["\n".join(lines), *notes])
 
 
+def _peer(result: Result) -> str:
+    return result.get("peer", _USUAL_PEER)
+
+
 def _cells(result: Result) -> list[str]:
     speed, peer, held = result["median_ts"], result["peer_ts"], result.get("device_bytes")
     alone = held and result["test"] == "tg128"
+    other = "" if _peer(result) == _USUAL_PEER else f" ({_peer(result)})"
     return [
         result["name"],
         f"{speed:,.0f}",
-        f"{peer:,.0f}" if peer else "",
+        f"{peer:,.0f}{other}" if peer else "",
         f"{speed / peer:.2f}" if peer else "",
         f"{speed / result['limit_ts']:.0%}" if result["limit_ts"] else "",
         f"{result['nmse']:.0e}" if result.get("nmse") is not None else "",
@@ -45,12 +51,13 @@ def _cells(result: Result) -> list[str]:
 
 
 def chart(results: list[Result]) -> str:
-    """Two bars for each row, scaled so that llama.cpp's are all of one length."""
+    """Two bars for each row, scaled so that the peers' are all of one length."""
     shown = [x for x in results if "median_ts" in x and x["peer_ts"] and "error" not in x]
     unit = _BARS / math.ceil(max([1, *(x["median_ts"] / x["peer_ts"] for x in shown)]))
     where = ", ".join(dict.fromkeys(f"{x['backend']} on {x['device']}" for x in shown))
     parts = [_text(12, 22, f"Tokens a second: {where}", 'font-weight="bold"')]
-    for at, (name, colour) in enumerate(_COLOURS.items()):
+    for at, name in enumerate(dict.fromkeys(["ggpy", *map(_peer, shown)])):
+        colour = _COLOURS[name]
         parts += [_bar(_LEFT + 80 * at, 32, 13, colour), _text(_LEFT + 80 * at + 18, 43, name)]
     for at, result in enumerate(shown):
         top, ours, peer = _TOP + at * _PITCH, result["median_ts"], result["peer_ts"]
@@ -63,7 +70,7 @@ def chart(results: list[Result]) -> str:
                 top + 11,
                 f"{ours:,.0f} ({ours / peer:.1f}\N{MULTIPLICATION SIGN})",
             ),
-            _bar(_LEFT, top + 15, unit, _COLOURS["llama.cpp"]),
+            _bar(_LEFT, top + 15, unit, _COLOURS[_peer(result)]),
             _text(_LEFT + unit + 6, top + 26, f"{peer:,.0f}"),
         ]
     return _svg(_LEFT + _BARS + 120, _TOP + len(shown) * _PITCH + 4, parts)

@@ -23,13 +23,16 @@ TESTS = {
     "tg128": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
     "tg128x32": Case(n_prompt=0, n_gen=128, sequences=32, n_depth=0),
     **{f"tg32x{n}": Case(n_prompt=0, n_gen=32, sequences=n, n_depth=128) for n in (4, 8, 32, 128)},
+    "tg32x256": Case(n_prompt=0, n_gen=32, sequences=256, n_depth=128),
     "tg128@32768": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=32768),
     "pp512": Case(n_prompt=512, n_gen=0, sequences=1, n_depth=0),
+    "pp512x32": Case(n_prompt=512, n_gen=0, sequences=32, n_depth=0),
     "pp2048": Case(n_prompt=2048, n_gen=0, sequences=1, n_depth=0),
     "pp2048@32768": Case(n_prompt=2048, n_gen=0, sequences=1, n_depth=32768),
     "generate128": Case(n_prompt=0, n_gen=128, sequences=1, n_depth=0),
+    "generate32x256": Case(n_prompt=0, n_gen=32, sequences=256, n_depth=0),
 }
-CHECKED_STEPS = 4
+CHECKED_STEPS = CHECKED_PROMPTS = 4
 WARM_SECONDS = 0.5
 """A GPU that has been idle takes a while to raise its clocks."""
 
@@ -38,7 +41,8 @@ class Row(NamedTuple):
     model: str
     type: str
     test: str  # one of TESTS, or "start"
-    peer: float | None = None  # llama.cpp's tokens a second on an H100 80GB HBM3
+    peer: float | None = None  # its tokens a second on an H100 80GB HBM3
+    peer_name: str = "llama.cpp"
 
     @property
     def name(self) -> str:
@@ -53,7 +57,7 @@ class Row(NamedTuple):
     def gigabytes(self) -> float:
         """About what its process takes of the GPU: the weights, the caches and room to work."""
         case = TESTS[self.test]
-        caches = 0.12 * case.sequences + 1.5e-4 * case.n_depth
+        caches = (0.04 if "rwkv" in self.model else 0.12) * case.sequences + 1.5e-4 * case.n_depth
         return 1.5 + caches + sum(x.nbytes for x in self.tensors.values()) / 1e9
 
 
@@ -97,6 +101,12 @@ ROWS = {
         Row("rwkv7-1.5b", "f16", "pp512", 17925),
         Row("rwkv7-7.2b", "f16", "pp512", 8213),
         Row("qwen35-0.8b", "f16", "pp512", 42308),
+        Row("rwkv7-1.5b-sparse", "f16", "pp512x32", 150523, "Albatross"),
+        Row("rwkv7-7.2b-sparse", "f16", "pp512x32", 38219, "Albatross"),
+        Row("rwkv7-1.5b-sparse", "f16", "tg32x256", 50111, "Albatross"),
+        Row("rwkv7-7.2b-sparse", "f16", "tg32x256", 18105, "Albatross"),
+        Row("rwkv7-1.5b-sparse", "f16", "generate32x256", 50111, "Albatross"),
+        Row("rwkv7-7.2b-sparse", "f16", "generate32x256", 18105, "Albatross"),
         *_OURS_ALONE,
     ],
     "vulkan": [
@@ -124,7 +134,7 @@ def limit(row: Row, state_bytes: int, bandwidth: float, flops: float) -> float |
         return None
     embedding = tensors.pop("token_embd.weight")
     head = tensors.pop("output.weight", embedding)
-    tokens = case.n_prompt or case.sequences
+    tokens = (case.n_prompt or 1) * case.sequences
     moved = head.nbytes + sum(x.nbytes for x in tensors.values()) + 2 * state_bytes * case.sequences
     products = tokens * sum(math.prod(x.shape) for x in tensors.values() if len(x.shape) == 2)
     products += case.sequences * math.prod(head.shape)
@@ -135,16 +145,21 @@ def some_logits(model: llm.Model, case: Case) -> np.ndarray:
     """From the plan that the case times."""
     random = np.random.default_rng(0)
     sequences = [model.sequence() for _ in range(case.sequences)]
-    if case.n_prompt:
-        return sequences[0].feed(random.integers(model.vocabulary, size=case.n_prompt))
-    steps = random.integers(model.vocabulary, size=(CHECKED_STEPS, case.sequences))
+    prompts = (1, min(case.sequences, CHECKED_PROMPTS), case.n_prompt)
+    shape = prompts if case.n_prompt else (CHECKED_STEPS, case.sequences)
+    steps = random.integers(model.vocabulary, size=shape).tolist()
     return np.array([list(model.step(dict(zip(sequences, ids))).values()) for ids in steps])
 
 
 def speed(model: llm.Model, row: Row) -> float:
     case = TESTS[row.test]
-    if row.test != "generate128":
+    if not row.test.startswith("generate"):
         return tokens_per_second(model, case)
+    if case.sequences > 1:
+        # A prompt of one token makes every step a decode step, so the whole call is timed.
+        prompts, start = [[token] for token in range(case.sequences)], time.perf_counter()
+        replies = model.generate_batch(prompts, case.n_gen, parallel=case.sequences, seed=0)
+        return sum(len(each.tokens) for each in replies) / (time.perf_counter() - start)
     tokens = model.generate_tokens([1], case.n_gen + 1, seed=0)
     next(tokens)
     start = time.perf_counter()
@@ -178,7 +193,7 @@ def work(row: Row, path: str, backend: str, repetitions: int, check: bool, profi
     if check:
         exact = some_logits(llm.load(path, backend, fuse=False, precision="exact"), case)
         gc.collect()
-    model = llm.load(path, backend)
+    model = llm.load(path, backend, prefix_cache=False)  # or a repetition would read less
     if check:
         error = some_logits(model, case).astype(np.float64) - exact
         found["nmse"] = float(np.square(error).sum() / np.square(exact, dtype=np.float64).sum())
