@@ -17,6 +17,7 @@ COMMAND = expanded(run.run)
         "-m a",
         "--model=a=b -p b -n -1 --temp 0.5 --top-k 3 --raw --no-fuse -s 7 -c 0",
         "-m a -f - --precision exact --budget cpu=1G --budget=cuda=2G -t 2 --min-p 1 --ray local",
+        "-m a -r b -r c -l 5-inf -j {} -jf d --presence-penalty -1 --spec-type draft-mtp -md e",
     ],
 )
 def test_a_plain_line_gives_typers_arguments(line):

@@ -7,9 +7,18 @@ SAMPLING_FLAGS = {
     "top_k": "--top-k",
     "top_p": "--top-p",
     "min_p": "--min-p",
+    "typical_p": "--typical",
     "repetition_penalty": "--repeat-penalty",
     "repeat_last_n": "--repeat-last-n",
+    "presence_penalty": "--presence-penalty",
+    "frequency_penalty": "--frequency-penalty",
+    "logit_bias": "--logit-bias",
+    "grammar": "--grammar",
+    "json_schema": "--json-schema",
+    "regex": "--regex",
 }
+CONSTRAINTS = ("grammar", "json_schema", "regex")  # a reply has one at most
+MOST_LOGPROBS, MOST_SAMPLES = 20, 1024
 
 
 class Precision(enum.StrEnum):

@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 import pytest
 
+from ggpy.llm.engine.runner import Runner
 from ggpy_tools import cli
 from tests.llm import tiny
 
@@ -19,6 +20,14 @@ def folder(tmp_path, monkeypatch):
     tiny.write_tokenizer(tiny.write_llama_folder(tmp_path / "model", *tiny.llama()))
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step from now on, the tokens that each of its sequences feeds."""
+    counts, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *call: counts.append(call[1][1].counts) or run(*call))
+    return counts
 
 
 @pytest.fixture

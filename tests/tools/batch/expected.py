@@ -32,9 +32,13 @@ def generated(rows, count):
     ]
 
 
-def logprob(ids, first):
+def logprobs(ids):
     logits = tiny.llama_logits(*_MODEL, ids, neox=True)
-    table = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def logprob(ids, first):
+    table = logprobs(ids)
     return sum(table[at - 1, ids[at]] for at in range(first, len(ids)))
 
 

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import ggpy as gg
 from ggpy import llm
 from ggpy_tools import cli
 from ggpy_tools.batch.fields import Fields
@@ -101,10 +100,12 @@ def test_a_completion_is_known_however_it_is_capitalised(batch):
 @pytest.mark.parametrize(
     ("score", "row"),
     [
-        (False, {"n": 3}),
-        (False, {"logit_bias": {"5": -100}}),
-        (False, {"presence_penalty": 0.5}),
-        (False, {"response_format": {"type": "json_object"}}),
+        (False, {"best_of": 3}),
+        (False, {"n": 0}),
+        (False, {"logprobs": 21}),
+        (False, {"logit_bias": {"Hello": -100}}),
+        (False, {"response_format": {"type": "json_schema"}}),
+        (False, {"json_schema": "an object"}),
         (False, {"sampling_params": {"temperature": 0}}),
         (False, {"think": False}),
         (False, {"temprature": 0}),
@@ -122,6 +123,10 @@ def test_a_completion_is_known_however_it_is_capitalised(batch):
         (True, {"completions": "b"}),
         (True, {"continuation": "b"}),
         (True, {"temperature": 0.5}),
+        (True, {"presence_penalty": 0.5}),
+        (True, {"json_schema": {}}),
+        (True, {"top_logprobs": 2}),
+        (True, {"choices": {"A": "b"}}),
     ],
 )
 def test_a_field_that_would_change_the_result_is_refused_by_name(score, row):
@@ -133,7 +138,7 @@ def test_a_field_that_would_change_the_result_is_refused_by_name(score, row):
 def test_data_and_settings_that_ask_for_nothing_are_harmless(score):
     row = dict.fromkeys(["label", "speed", "context", "prompt_id", "completion_id", "model"], 7)
     row |= {"competition": "x", "options": {"A": "x"}, "answer": "x", "thinking": "x", "raw": "x"}
-    row |= {"n": 1, "stop": [], "logit_bias": None, "frequency_penalty": 0.0, "tool_choice": "auto"}
+    row |= {"best_of": 1, "stop": [], "logit_bias": None, "regex": "", "tool_choice": "auto"}
     row |= {"max_tokens": float("nan"), "top_p": "NaN", "text": None, "documents": ["a.pdf"]}
     assert read(row, score) == (1, "a", None, {}, None)
 
@@ -141,10 +146,12 @@ def test_data_and_settings_that_ask_for_nothing_are_harmless(score):
 def test_a_flag_can_say_what_a_second_prompt_or_a_completion_is_for():
     assert not read({"text": "b", "completion": "c"}, kept=["text", "completion"]).problem
     assert read({"text": "b"}, field="text") == (1, "b", None, {}, None)
-    assert read({"presence_penalty": 1}, kept=["presence_penalty"]).problem
+    assert read({"min_tokens": 5}, kept=["min_tokens"]).problem
+    assert read({"n": 3, "regex": "a", "choices": ["a"]}, kept=["n", "regex"]).settings == {}
+    assert read({"choices": ["b", "c"], "completion": "c"}, score=True) == (1, "a", "c", {}, None)
 
 
-@pytest.mark.parametrize("flag", ["--temp 0.5", "--top-k 5", "-n 5", "--seed 1"])
+@pytest.mark.parametrize("flag", ["--temp 0.5", "-n 5", "--seed 1", "--regex a", "--logprobs 1"])
 def test_scoring_refuses_the_flags_of_sampling(batch, flag):
     status, _, notices = batch(f"--score {flag}", [{"prompt": "a"}])
     assert status == 2 and flag.split()[0] in notices
@@ -166,13 +173,9 @@ def test_a_setting_that_a_row_cannot_use_makes_it_bad(batch, flags, row, name):
     assert status == 3 and name in result["error"]
 
 
-def test_a_row_that_fails_a_step_spoils_no_other(batch, monkeypatch):
-    def overflow(sequence):
-        if len(sequence) == 4:  # only the longest prompt gets so far
-            raise gg.Error("overflow")
-
-    step, feed = llm.Model.step, llm.Sequence.feed
-    monkeypatch.setattr(llm.Model, "step", lambda m, x: any(map(overflow, x)) or step(m, x))
-    monkeypatch.setattr(llm.Sequence, "feed", lambda s, x: overflow(s) or feed(s, x))
-    *good, bad = batch("-n 2 --temp 0", rows := expected.numbered(4)).results
-    assert (good, bad["error"]) == (expected.generated(rows[:3], 2), "overflow")
+def test_a_row_that_fails_in_a_step_spoils_no_other(batch):
+    rows = expected.numbered(4)
+    banned = {"logit_bias": [[token, False] for token in range(256)], "regex": "x", "n": 2}
+    status, (*good, bad), _ = batch("-n 2 --temp 0", [*rows[:3], rows[3] | banned])
+    assert (status, good) == (3, expected.generated(rows[:3], 2))
+    assert "no token to choose" in bad["error"]

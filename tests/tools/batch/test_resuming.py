@@ -14,6 +14,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy.llm.scheduler.loop import Loop
 from ggpy_tools.batch.journal import Journal, open_journal
 from tests.llm import tiny
 from tests.tools.batch import expected
@@ -70,14 +71,36 @@ def take_up(sample):
     shutil.copy(Path(__file__).with_name(f"{sample}.progress"), PROGRESS)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_progress_of_each_version_is_still_taken_up(batch, added, version):
     take_up(f"version-{version}")
     assert "begun with another input;" in batch(FLAGS, ROWS[1:]).status
     assert "begun with --temp 0.0;" in batch("-n 3 -o out.jsonl", ROWS).status
     assert "begun with --cache-type-k null;" in batch(f"{FLAGS} -ctk q8_0").status
+    for flag in ("--presence-penalty 1", "--logit-bias 5+1", "--regex a", "--logprobs 0"):
+        assert f"begun with {flag.split()[0]} " in batch(f"{FLAGS} {flag}").status
+    assert "begun with --reverse-prompt [];" in batch(f"{FLAGS} -r a").status
+    assert "begun with --n-cmpl 1;" in batch(f"{FLAGS} --samples 2").status
     assert batch(FLAGS).results == expected.generated(ROWS, 3)
     assert sorted(added) == [3, 4, 5, 6, 7]
+
+
+def test_rows_of_version_2_with_a_field_that_is_now_read_are_computed_again(batch, added):
+    take_up("version-2")
+    rows = [ROWS[0] | {"n": 1, "logprobs": False}, ROWS[1] | {"regex": "xyz"}, *ROWS[2:]]
+    rows[2] = rows[2] | {"logit_bias": {"7": 99}}
+    results = batch(FLAGS, rows).results
+    assert sorted(added) == [2, 3, 4, 5, 6, 7]
+    assert [x["output_ids"] for x in results[1:3]] == [list(b"xyz"), [7, 7, 7]]
+
+
+def test_a_job_goes_on_with_the_same_bias_and_schema(batch, monkeypatch):
+    flags = f'{FLAGS} -l 5-inf -j {{"type":"integer"}}'
+    with monkeypatch.context() as patch:
+        patch.setattr("ggpy_tools.batch.output.write", lambda *_: sys.exit(9))
+        assert batch(flags, ROWS[:2]).status == 9
+    assert 'begun with --logit-bias ["5-inf"];' in batch(f"{flags} -l 6+1").status
+    assert "going on after 2 of 2 rows" in batch(f"{flags} --no-cache-prompt").notices
 
 
 @pytest.mark.parametrize("mode", expected.OLD_JOBS)
@@ -93,7 +116,8 @@ def test_rows_of_version_1_whose_meaning_has_changed_are_computed_again(batch, a
 
 
 @pytest.mark.parametrize(
-    "config", [{"temperature": 0.3}, {"repetition_penalty": 1.5}, {"top_p": 0.5}]
+    "config",
+    [{"temperature": 0.3}, {"repetition_penalty": 1.5}, {"top_p": 0.5}, {"presence_penalty": 1}],
 )
 def test_rows_of_version_1_are_drawn_again_with_the_models_own_defaults(batch, added, config):
     flags, same, changed = expected.OLD_JOBS["replies"]
@@ -136,16 +160,15 @@ def test_a_replica_refuses_a_model_that_is_not_the_jobs(batch, folder, monkeypat
     [(KeyboardInterrupt, 130), ("SIGTERM", 143), ("SIGHUP", 129), (gg.FileError, "FileError")],
 )
 def test_finished_rows_reach_stdout_however_the_job_ends(batch, monkeypatch, ending, status):
-    def end_at_the_fourth(model, tokens):
+    def end_at_the_fourth(loop):
         if len(steps) == 3:
             if not isinstance(ending, str):
                 raise ending
             signal.raise_signal(getattr(signal, ending))
-        steps.append(tokens)
-        return step(model, tokens)
+        steps.append(step(loop))
 
-    steps, step = [], llm.Model.step
-    monkeypatch.setattr(llm.Model, "step", end_at_the_fourth)
+    steps, step = [], Loop.step
+    monkeypatch.setattr(Loop, "step", end_at_the_fourth)
     rows = [row | {"max_tokens": 9 if row["id"] == 1 else 1} for row in ROWS]
     before = signal.signal(signal.SIGHUP, lambda *_: None)  # the tests may run under nohup
     try:
@@ -203,14 +226,14 @@ def test_weights_that_change_under_a_job_end_it_with_no_row_of_theirs(batch, mon
 
     add = Journal.add
     monkeypatch.setattr(Journal, "add", add_and_change)
-    status, results, _ = batch("--score", [{"prompt": [1, 2, 3]}] * 3)
+    status, results, _ = batch("--score -np 1", [{"prompt": [1, 2, 3]}] * 3)
     assert "FileError" in status and "changed" in status and len(results) == 1
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("PRAGMA user_version = 3", "it has version 3, and this ggpy reads 1 to 2"),
+        ("PRAGMA user_version = 4", "it has version 4, and this ggpy reads 1 to 3"),
         ("PRAGMA application_id = 7", "not the progress of a batch job"),
         ("UPDATE results SET result = '{'", "progress is damaged"),
         (None, "progress is damaged"),

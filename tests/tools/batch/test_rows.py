@@ -12,16 +12,15 @@ from tests.tools.batch import expected
 from tests.tools.batch.expected import SPACE, START
 
 
-def test_rows_join_and_leave_one_batch_and_each_is_as_if_alone(batch, folder, monkeypatch):
-    rows, sizes, step = expected.numbered(9), [], llm.Model.step
-    monkeypatch.setattr(llm.Model, "step", lambda m, x: sizes.append(len(x)) or step(m, x))
+def test_rows_join_and_leave_one_batch_and_each_is_as_if_alone(batch, folder, monkeypatch, steps):
+    rows = expected.numbered(9)
     stop = expected.greedy(rows[1]["prompt"], 3)[-1]
     monkeypatch.setattr(expected, "END", stop)
     monkeypatch.setattr(llm.Model, "stop_tokens", {stop})
     status, results, notices = batch("-n 6 --temp 0 -np 3 -o out.jsonl", rows)
     assert (status, results) == (0, expected.generated(rows, 6))
     assert {result["finish"] for result in results} == {"stop", "length"}
-    assert max(sizes) == 3 and sizes[4] == 3  # the row that stopped has a successor
+    assert max(map(len, steps)) == len(steps[4]) == 3  # the row that stopped has a successor
     assert "generating 9 rows: 50%" in notices
     assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "model", "out.jsonl"]
 

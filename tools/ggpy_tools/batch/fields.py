@@ -1,44 +1,50 @@
 """Reads a row's fields. A field that would change the result is either used or refused."""
 
-import contextlib
 import difflib
 import functools
-import json
-import math
 import re
-import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ggpy_tools.batch import values
+from ggpy_tools.batch.values import UnusableError, expect, is_missing
+from ggpy_tools.settings import CONSTRAINTS, MOST_LOGPROBS, MOST_SAMPLES, SAMPLING_FLAGS
+
 PROMPTS = ("prompt", "messages", "text")
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "repeat_last_n", "seed")
+SAMPLING = (*SAMPLING_FLAGS, "seed")
 VARIABLES = ("tools", "documents", "enable_thinking", "add_generation_prompt")
-_SETTINGS = (*SAMPLING, *VARIABLES, "max_tokens", "stop", "system_prompt", "chat_template_kwargs")
+_SETTINGS = (
+    *(*SAMPLING, *VARIABLES, "max_tokens", "stop", "system_prompt", "chat_template_kwargs"),
+    *("n", "logprobs", "top_logprobs", "choices"),
+)
 # Other engines' names for the same settings.
 _SYNONYMS = {
     **dict.fromkeys(["max_completion_tokens", "max_new_tokens", "max_output_tokens"], "max_tokens"),
     **dict.fromkeys(["n_predict", "num_predict"], "max_tokens"),
     **dict.fromkeys(["stop_sequences", "stop_strings"], "stop"),
     **dict.fromkeys(["system", "system_message"], "system_prompt"),
+    **dict.fromkeys(["n_cmpl", "num_return_sequences"], "n"),
+    **dict.fromkeys(["response_format", "guided_json"], "json_schema"),
     "repeat_penalty": "repetition_penalty",
+    "n_probs": "top_logprobs",
+    "guided_regex": "regex",
+    "guided_grammar": "grammar",
+    "completions": "choices",
 }
 # Other engines' settings that ggpy lacks, each with the values that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["n", "best_of", "num_beams", "num_return_sequences"], (1,)),
-    **dict.fromkeys(["typical_p", "tfs_z", "length_penalty", "guidance_scale"], (1,)),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size"], (0,)),
+    **dict.fromkeys(["best_of", "num_beams"], (1,)),
+    **dict.fromkeys(["tfs_z", "length_penalty", "guidance_scale"], (1,)),
     **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
-    **dict.fromkeys(["min_tokens", "min_new_tokens", "top_a", "top_logprobs", "n_probs"], (0,)),
-    **dict.fromkeys(["echo", "logprobs", "ignore_eos", "use_beam_search"], (False,)),
+    **dict.fromkeys(["min_tokens", "min_new_tokens", "top_a", "no_repeat_ngram_size"], (0,)),
+    **dict.fromkeys(["echo", "ignore_eos", "use_beam_search"], (False,)),
     **dict.fromkeys(["continue_final_message", "include_stop_str_in_output"], (False,)),
-    **dict.fromkeys(["logit_bias", "stop_token_ids", "allowed_token_ids", "bad_words"], ()),
-    **dict.fromkeys(["grammar", "json_schema", "structured_outputs", "suffix", "functions"], ()),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["stop_token_ids", "allowed_token_ids", "bad_words"], ()),
+    **dict.fromkeys(["structured_outputs", "guided_choice", "suffix", "functions"], ()),
     **dict.fromkeys(["chat_template", "reasoning_effort", "truncate_prompt_tokens", "lora"], ()),
     **dict.fromkeys(["prompt_logprobs", "top_n_sigma", "samplers"], ()),
     **dict.fromkeys(["do_sample", "skip_special_tokens"], (True,)),
     "tool_choice": ("auto",),
-    "response_format": ({"type": "text"},),
 }
 _NEAR_MISSES = {"temp": "temperature", "continuation": "completion", "max_length": "max_tokens"}
 _SWITCHES = ("raw", "think", "thinking")  # settings if true or false, and else data
@@ -52,11 +58,13 @@ NEUTRAL_IN_SCORES = {
     "top_k": (0,),
     "top_p": (1,),
     "min_p": (0,),
+    "typical_p": (1,),
     "repetition_penalty": (1,),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "top_logprobs"], (0,)),
+    **dict.fromkeys(["logit_bias", *CONSTRAINTS], ()),
 }
 _ONLY_FOR_REPLIES = ("max_tokens", "seed", "stop", "n", "repeat_last_n")
-_WORDS = {"true": "true", "false": "false", "nan": "null"}
-_INTEGERS = ("max_tokens", "seed", "top_k", "repeat_last_n")
+_OFTEN_DATA = ("n", "regex")  # they are, if --keep names them
 
 
 class Request(NamedTuple):
@@ -101,7 +109,7 @@ class Fields:
     def request(self, line: int, row: dict[str, Any]) -> Request:
         found: dict[str, list[str]] = {}
         for name, value in row.items():
-            if (meaning := self._meaning(name)) and not _is_missing(value):
+            if (meaning := self._meaning(name)) and not is_missing(value):
                 found.setdefault(meaning, []).append(name)
         if not (prompts := found.pop("prompt", None)):
             wanted = " or ".join(map(repr, self.prompts))
@@ -117,21 +125,23 @@ class Fields:
             and spelled(name) not in self._kept
             and self.prompts != (first,)
         ]
-        values: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         for meaning, names in sorted(found.items()):
+            if meaning == "choices" and any(row[x] != "" for x in found.get("completion", ())):
+                continue  # the row says which one to score
             for name in names:
                 try:
                     value = self._value(meaning, name, row[name])
-                except _UnusableError as error:
+                except UnusableError as error:
                     problems.append(f"{name!r} {error}; if it is only data, add --ignore {name}")
                     continue
-                if value is not None and values.setdefault(meaning, value) != value:
+                if value is not None and settings.setdefault(meaning, value) != value:
                     problems.append(f"it has both {names[0]!r} and {name!r}")
         prompt = row[first]
-        if spelled(first) == "messages" and isinstance(parsed := _parsed(prompt), list):
-            prompt = parsed
-        completion = values.pop("completion", None)
-        return Request(line, prompt, completion, values, problems[0] if problems else None)
+        if spelled(first) == "messages" and isinstance(messages := values.parsed(prompt), list):
+            prompt = messages
+        completion = settings.pop("completion", None)
+        return Request(line, prompt, completion, settings, problems[0] if problems else None)
 
     def _find_meaning(self, name: str) -> str | None:
         """The setting that the name stands for, after a `~` if it only resembles that."""
@@ -156,32 +166,42 @@ class Fields:
             if is_kept or value == "" or (meaning != meant and not self._score):
                 return None
             if meaning == meant:
-                raise _UnusableError("needs --score")
+                raise UnusableError("needs --score")
+        if (meant == "choices" and not self._score) or (is_kept and spelled(name) in _OFTEN_DATA):
+            return None
+        is_format = spelled(name) == spelled("response_format")
+        if meaning == "json_schema" and not is_format and values.parsed(value) == {}:
+            return self._checked(meaning, {})  # it allows any JSON
         if value in ("", [], {}) or (self._score and meant in _ONLY_FOR_REPLIES):
             return None
         if meaning != meant:
-            raise _UnusableError(f"looks like {meant!r}, but is not")
+            raise UnusableError(f"looks like {meant!r}, but is not")
         if meaning == "system_prompt":
             return value
+        if meaning in ("grammar", "regex"):
+            expect(type(value) is str, "text", value)
+            return self._checked(meaning, value)
+        if meaning == "choices":
+            return values.choices(value)
         if meaning == "stop":
-            return _stop_texts(value)
-        if meaning in _INTEGERS and re.fullmatch(r" *[1-9]\d{0,2}[.,]\d{3} *", str(value)):
-            raise _UnusableError(f"must hold an integer with no separator, not {value!r}")
-        if _is_missing(value := _parsed(value)):
+            return values.stop_texts(value)
+        if meaning in values.INTEGERS and re.fullmatch(r" *[1-9]\d{0,2}[.,]\d{3} *", str(value)):
+            raise UnusableError(f"must hold an integer with no separator, not {value!r}")
+        if is_missing(value := values.parsed(value)):
             return None
+        if is_format and value not in ([], {}):
+            return self._checked(meaning, values.format_schema(value))
         if meaning in _SETTINGS:
             return self._setting(meaning, value)
         if meaning in _GROUPS:
             names = value if isinstance(value, dict) else ()
             if inside := [x for x in names if not self.is_data(x) and not self.is_prompt(x)]:
-                raise _UnusableError(
-                    f"holds {inside[0]!r}, which must be a field of the row itself"
-                )
+                raise UnusableError(f"holds {inside[0]!r}, which must be a field of the row itself")
         elif meaning in _SWITCHES:
             if isinstance(value, bool) and (value or meaning != "raw"):
-                raise _UnusableError("is another engine's switch; see --raw and enable_thinking")
-        elif value not in (*_LACKING[meaning], [], {}) and not (meaning == "n" and is_kept):
-            raise _UnusableError("is a setting that ggpy lacks")
+                raise UnusableError("is another engine's switch; see --raw and enable_thinking")
+        elif value not in (*_LACKING[meaning], [], {}):
+            raise UnusableError("is a setting that ggpy lacks")
         return None
 
     def _setting(self, name: str, value: Any) -> Any:
@@ -191,57 +211,29 @@ class Fields:
         if value in ([], {}):
             return None
         if name in ("enable_thinking", "add_generation_prompt"):
-            _expect(value in (True, False), "true or false", value)
+            expect(value in (True, False), "true or false", value)
             return bool(value)
         if name == "tools":
-            _expect(type(value) is list and all(type(x) is dict for x in value), "objects", value)
-        elif name == "chat_template_kwargs":
-            _expect(type(value) is dict, "an object", value)
-        else:
-            value = _number(name, value)
-        if self._score and name in NEUTRAL_IN_SCORES:
+            expect(type(value) is list and all(type(x) is dict for x in value), "objects", value)
+        elif name in ("chat_template_kwargs", "json_schema"):
+            expect(type(value) is dict, "an object", value)
+        elif name == "logit_bias":
+            value = values.logit_bias(value)
+        elif name != "logprobs" or type(value) is not bool:
+            value = values.number(name, value)
+            if name == "n":
+                expect(1 <= value <= MOST_SAMPLES, f"1 to {MOST_SAMPLES}", value)
+            elif name in ("logprobs", "top_logprobs"):
+                expect(0 <= value <= MOST_LOGPROBS, f"0 to {MOST_LOGPROBS}", value)
+                if self._score and value:
+                    raise UnusableError(
+                        "asks for the likeliest tokens, which --score does not give"
+                    )
+        return self._checked(name, value)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if self._score and name in NEUTRAL_IN_SCORES and value is not None:
             if value not in NEUTRAL_IN_SCORES[name]:
-                raise _UnusableError("does not apply to --score")
+                raise UnusableError("does not apply to --score")
             return None
         return value
-
-
-class _UnusableError(Exception):
-    """Its message follows the field's name."""
-
-
-def _expect(holds: bool, wanted: str, value: Any) -> None:
-    if not holds:
-        raise _UnusableError(f"must hold {wanted}, not {reprlib.repr(value)}")
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas marks it
-
-
-def _parsed(value: Any) -> Any:
-    """CSV holds only text, and data sets keep tools as JSON text."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(_WORDS.get(value.strip().lower(), value))
-    return value
-
-
-def _number(name: str, value: Any) -> float:
-    if name not in _INTEGERS and not isinstance(value, int | float):  # text, or a Decimal
-        with contextlib.suppress(ValueError):
-            value = float(str(value).replace(",", "."))
-    if name in _INTEGERS and type(value) is float and value.is_integer() and abs(value) <= 2**53:
-        value = int(value)  # a column with gaps is one of floats
-    if name in _INTEGERS:
-        _expect(type(value) is int, "an integer", value)
-        _expect(name != "max_tokens" or value > 0 or value == -1, "1 or more, or -1", value)
-    _expect(type(value) in (int, float), "a number", value)
-    return 0 if (name, value) == ("top_k", -1) else value  # vLLM's way to keep all
-
-
-def _stop_texts(value: Any) -> list[str] | None:
-    if isinstance(value, str):
-        value = parsed if isinstance(parsed := _parsed(value), list) else [value]
-    _expect(type(value) is list and all(type(x) is str and x for x in value), "texts", value)
-    return value or None

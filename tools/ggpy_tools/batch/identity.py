@@ -60,8 +60,8 @@ def check_same(stored: dict[str, Any], ours: dict[str, Any]) -> None:
             if not value.items() <= ours[name].items():
                 raise AnotherJobError("another tokenizer")
         elif value != ours.get(name):
-            is_flag = name.startswith("--")
-            raise AnotherJobError(f"{name} {json.dumps(value)}" if is_flag else f"another {name}")
+            is_shown = name.startswith("--") and len(text := json.dumps(value)) <= 200
+            raise AnotherJobError(f"{name} {text}" if is_shown else f"another {name}")
 
 
 def _digest(value: Any) -> str:

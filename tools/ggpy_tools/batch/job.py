@@ -1,11 +1,20 @@
 """The settings of a batch job: those that decide its results, and those that may change."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
 from ggpy_tools.settings import SAMPLING_FLAGS, CacheType, Precision
 
 Result = dict[str, Any]
+
+_OFF = {
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+    "repeat_last_n": -1,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,10 @@ class Job:
     tokenizer: str | None
     precision: Precision
     context: int
-    cache_type: CacheType | None = None
+    cache_type: CacheType | None
+    stop: list[str]
+    samples: int
+    logprobs: int | None  # how many of the likeliest tokens go with each token's
 
     def flags(self) -> dict[str, Any]:
         """Without the tokenizer, which is known by its content, and may move."""
@@ -34,12 +46,23 @@ class Job:
             "--precision": self.precision,
             "--cache-type-k": self.cache_type,
             "--ctx-size": self.context,
+            "--logprobs": self.logprobs,
         }
         if self.score:
             return flags
-        sampling = {"repetition_penalty": 1.0, "repeat_last_n": -1} | self.sampling
-        flags |= {flag: sampling[name] for name, flag in SAMPLING_FLAGS.items()}
+        flags |= sampling_flags(dict.fromkeys(SAMPLING_FLAGS) | _OFF | self.sampling)
+        flags |= {"--reverse-prompt": sorted({*self.stop}), "--n-cmpl": self.samples}
         return flags | {"--n-predict": self.predict, "--seed": self.seed}
+
+
+def sampling_flags(sampling: dict[str, Any]) -> dict[str, Any]:
+    """As they are stored: in forms that come back from JSON unchanged."""
+    forms = dict(sampling)
+    if bias := sampling.get("logit_bias"):
+        forms["logit_bias"] = [f"{token}{bias[token]:+}" for token in sorted(bias)]
+    if sampling.get("json_schema") is not None:  # as text, since the order of its keys counts
+        forms["json_schema"] = json.dumps(sampling["json_schema"])
+    return {SAMPLING_FLAGS[name]: value for name, value in forms.items()}
 
 
 @dataclass(frozen=True)
@@ -51,3 +74,5 @@ class Setup:
     no_fuse: bool
     threads: int | None
     parallel: int
+    draft: str | None = None  # these two are as for `llm.load`
+    prefix_cache: bool | int = True

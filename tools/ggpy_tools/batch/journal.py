@@ -11,7 +11,7 @@ import ggpy as gg
 from ggpy_tools.batch.identity import AnotherJobError, check_same
 from ggpy_tools.batch.job import Result
 
-VERSION = 2  # SQLite's user_version
+VERSION = 3  # SQLite's user_version
 _MARK = int.from_bytes(b"ggpy")  # its application_id
 
 
@@ -41,8 +41,8 @@ class Journal:
 
 
 Identity = dict[str, Any]
-Upgrader = Callable[[Identity, Identity, Journal], Iterable[int]]
-"""From a job's identity as version 1 stored it, that of now, and the results, to the lines that
+Upgrader = Callable[[int, Identity, Identity, Journal], Iterable[int]]
+"""From an earlier version, a job's identity then and now, and the results, to the lines that
 must be computed again. It raises `AnotherJobError` if the job is not the same."""
 
 
@@ -83,7 +83,7 @@ def _prepare(
     if not is_new and ask("PRAGMA application_id") != _MARK:
         raise gg.FileError(f"{path}: not the progress of a batch job; move it away")
     version = VERSION if is_new else ask("PRAGMA user_version")
-    if version not in (1, VERSION):
+    if not 1 <= version <= VERSION:
         raise gg.FileError(f"{path}: it has version {version}, and this ggpy reads 1 to {VERSION}")
     # A commit then costs no wait for the disk. A power cut may undo the last ones, but only whole.
     database.execute("PRAGMA journal_mode = WAL")
@@ -98,11 +98,10 @@ def _prepare(
         )
         if journal := Journal(database):
             stored = {name: json.loads(x) for name, x in database.execute("SELECT * FROM job")}
-            stored.setdefault("--cache-type-k", None)  # earlier releases had no such flag
             # A bad row costs nothing to try again, and --ignore may have mended it.
             again = [line for line, result in journal if "error" in result]
-            if version == 1:
-                again += upgrade(stored, identity, journal)
+            if version < VERSION:
+                again += upgrade(version, stored, identity, journal)
             else:
                 check_same(stored, identity)
             database.executemany("DELETE FROM results WHERE line = ?", zip(again))

@@ -18,7 +18,10 @@ from ggpy_tools.batch.rows import Rows
 from ggpy_tools.console.inputs import COMPRESSIONS, Input, format_suffix
 from ggpy_tools.console.quoting import for_csv
 
-FIELDS = ("line", "output", "output_ids", "logprob", "tokens", "finish", "error")
+FIELDS = (
+    *("line", "output", "output_ids", "outputs", "logprob", "choice_scores", "tokens", "finish"),
+    *("is_greedy", "logprobs", "error"),
+)
 _GROUP = 16384  # rows of a Parquet file that are held at once
 _PARQUET = (".parquet", ".parq", ".pq")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -103,12 +106,22 @@ def _own_fields(journal: Journal) -> list[str]:
     return [name for name in FIELDS if name in present]
 
 
+def _own_types(arrow: Any) -> dict[str, Any]:
+    whole, real, text = arrow.int64(), arrow.float64(), arrow.string()
+    token = {"id": arrow.int32(), "token": text, "logprob": real}
+    logprobs = arrow.list_(arrow.struct(token | {"top_logprobs": arrow.list_(arrow.struct(token))}))
+    shared = {"tokens": whole, "logprobs": logprobs}
+    reply = {"output": text, "output_ids": arrow.list_(arrow.int32()), "finish": text} | shared
+    score = {"logprob": real, "is_greedy": arrow.bool_()} | shared
+    lists = {"outputs": reply, "choice_scores": score}
+    types = {name: arrow.list_(arrow.struct(fields)) for name, fields in lists.items()}
+    return types | reply | score | {"line": whole, "error": text}
+
+
 def _write_parquet(file: IO[bytes], journal: Journal, rows: Rows, kept: Sequence[str]) -> None:
     arrow = parquet.import_arrow(file)
-    whole, text = arrow.int64(), arrow.string()
-    types = [whole, text, arrow.list_(arrow.int32()), arrow.float64(), whole, text, text]
-    names = ["line", *_own_fields(journal)]
-    own = arrow.schema([field for field in zip(FIELDS, types) if field[0] in names])
+    types = _own_types(arrow)
+    own = arrow.schema([(name, types[name]) for name in ["line", *_own_fields(journal)]])
     results = ({"line": line} | result for line, result in journal)
     with contextlib.ExitStack() as stack:
         writer = None

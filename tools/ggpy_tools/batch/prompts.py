@@ -9,6 +9,7 @@ from ggpy.llm.tokenizer import Tokenizer
 from ggpy.llm.tokenizer.chat.messages import check_variables
 from ggpy_tools.batch.fields import VARIABLES, Request
 from ggpy_tools.batch.job import Job
+from ggpy_tools.batch.values import is_ids
 
 
 class Conversation(NamedTuple):
@@ -16,21 +17,21 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]
 
 
-def is_ids(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and type(prompt[0]) is int
-
-
 class Prompts:
     def __init__(self, job: Job, tokenizer: Callable[[], Tokenizer]) -> None:
         """Rows of token ids never ask for the tokenizer, as a model may have none."""
         self._job, self._tokenizer = job, tokenizer
 
-    def encode(self, request: Request, completion: Any = None) -> list[int]:
+    def check(self, request: Request) -> None:
         prompt = request.prompt
         if request.problem:
             raise gg.Error(request.problem)
         if type(prompt) not in (str, list) or not prompt:
             raise gg.Error(f"expected text, chat messages or token ids, got {reprlib.repr(prompt)}")
+
+    def encode(self, request: Request, completion: Any = None) -> list[int]:
+        self.check(request)
+        prompt = request.prompt
         kind: type = list if is_ids(prompt) else str
         if completion is not None and type(completion) is not kind:
             wanted = "token ids" if is_ids(prompt) else "text"
@@ -77,4 +78,5 @@ class Prompts:
         return not is_plain and self._tokenizer().chat_template is not None
 
     def _is_scored_whole(self, request: Request) -> bool:
-        return self._job.score and request.completion is None
+        is_split = request.completion is not None or "choices" in request.settings
+        return self._job.score and not is_split

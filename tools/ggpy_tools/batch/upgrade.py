@@ -1,11 +1,11 @@
-"""Resumes progress of version 1, and finds the rows whose results would differ today."""
+"""Resumes progress of versions 1 and 2, and finds the rows whose results would differ today."""
 
 import functools
 import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,30 @@ from ggpy.llm.tokenizer.runtime.library import Compiled
 from ggpy.llm.tokenizer.vocabulary import Vocabulary
 from ggpy_tools.batch.fields import Request
 from ggpy_tools.batch.identity import AnotherJobError, ModelFiles, check_same
-from ggpy_tools.batch.job import Job, Result
+from ggpy_tools.batch.job import Job, Result, sampling_flags
 from ggpy_tools.batch.journal import Journal
-from ggpy_tools.batch.prompts import Conversation, Prompts, is_ids
+from ggpy_tools.batch.prompts import Conversation, Prompts
 from ggpy_tools.batch.rows import Rows
-from ggpy_tools.settings import SAMPLING_FLAGS
+from ggpy_tools.batch.values import is_ids
 
 # What version 1 stored for a flag that was not given, whatever the model's files said.
 _DEFAULTS = {"--temp": 0.8, "--top-k": 40, "--top-p": 0.95, "--min-p": 0.05}
+# Earlier versions left these off, whatever the model's files said.
+_UNUSED = {"--typical": 1.0, "--presence-penalty": 0.0, "--frequency-penalty": 0.0}
+# The flags that earlier progress may lack, each with the value that asks for nothing.
+_ADDED_FLAGS: dict[str, Any] = {
+    **_UNUSED,
+    **dict.fromkeys(["--logit-bias", "--grammar", "--json-schema", "--regex"]),
+    **dict.fromkeys(["--cache-type-k", "--logprobs"]),
+    "--reverse-prompt": [],
+    "--n-cmpl": 1,
+}
+# Likewise, a row's settings that version 2 did not read.
+_ADDED_SETTINGS = {
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "top_logprobs"], 0),
+    **dict.fromkeys(["logit_bias", "grammar", "json_schema", "regex", "choices", "logprobs"]),
+    **dict.fromkeys(["typical_p", "n"], 1),
+}
 _BLANK_LINE = re.compile(r"(^|\n)\s*\n|\n$")  # in a message, it could end the turn early
 
 
@@ -30,10 +46,30 @@ class Upgrade:
     def __init__(self, rows: Rows, files: ModelFiles, job: Job, given: dict[str, Any]) -> None:
         """`given` holds the sampling flags of the command line."""
         self._rows, self._files, self._job = rows, files, job
-        self._given = {SAMPLING_FLAGS[name]: value for name, value in given.items()}
+        self._given = sampling_flags(given)
         self._prompts = Prompts(job, lambda: files.tokenizer)
 
     def changed_lines(
+        self, version: int, stored: dict[str, Any], ours: dict[str, Any], journal: Journal
+    ) -> Iterable[int]:
+        stored = {x: value for x, value in _ADDED_FLAGS.items() if x in ours} | stored
+        since = self._since_version_1 if version == 1 else self._since_version_2
+        lines = list(since(stored, ours | _UNUSED | self._given, journal))
+        all_changed = any(ours.get(flag, off) != off for flag, off in _UNUSED.items())
+        return [line for line, _ in journal] if all_changed else lines
+
+    def _since_version_2(
+        self, stored: dict[str, Any], ours: dict[str, Any], journal: Journal
+    ) -> Iterator[int]:
+        digest = hashlib.sha256()
+        for request, _ in self._rows.requests():
+            read = {x: value for x, value in request.settings.items() if x not in _ADDED_SETTINGS}
+            digest.update(json.dumps((*request[:3], read), default=str).encode())
+            if (request.problem or _asks_for_more(request)) and request.line in journal:
+                yield request.line
+        check_same(stored, ours | {"input": digest.hexdigest()})
+
+    def _since_version_1(
         self, stored: dict[str, Any], ours: dict[str, Any], journal: Journal
     ) -> Iterator[int]:
         self._check_same_job(stored, ours)
@@ -139,3 +175,12 @@ class Upgrade:
         if not isinstance(found, Path):
             return None
         return Compiled(found, tokenizer_json.checked_text(found))
+
+
+def _asks_for_more(request: Request) -> bool:
+    settings = request.settings
+    return any(
+        settings[x] != nothing and settings[x] is not False
+        for x, nothing in _ADDED_SETTINGS.items()
+        if x in settings
+    )

@@ -84,6 +84,8 @@ def run_on_ray(
         ray = cluster.connect(cluster.LOCAL if address is None else address)
     job = dataclasses.replace(job, tokenizer=job.tokenizer and _absolute(job.tokenizer))
     setup = dataclasses.replace(setup, source=_absolute(setup.source))
+    if setup.draft not in (None, "ngram", "mtp"):
+        setup = dataclasses.replace(setup, draft=_absolute(str(setup.draft)))
     wanted = share_out(_living_nodes(ray), workers, setup)
     _log.info("workers: %d, each with %d CPUs and %d GPUs", *wanted)
     shares, failures, heard = wanted, 0, time.monotonic()

@@ -19,9 +19,10 @@ from ggpy_tools.commands import options
 from ggpy_tools.console import inputs
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.console.terminal import say
-from ggpy_tools.settings import Precision
+from ggpy_tools.settings import MOST_LOGPROBS, MOST_SAMPLES, Precision
 
 SOME_ROWS_BAD = 3  # the exit status
+_FOR_REPLIES = ("stop", "samples", "grammar_file", "json_schema_file", "draft_model", "spec_type")
 
 
 def batch(
@@ -37,6 +38,20 @@ def batch(
         ),
     ] = None,
     score: Annotated[bool, Option("--score", help="Give log-probabilities, not text.")] = False,
+    logprobs: Annotated[
+        int | None,
+        Option(
+            "--logprobs",
+            "--n-probs",
+            min=0,
+            max=MOST_LOGPROBS,
+            help="Give each token's log-probability, and those of this many likeliest tokens.",
+        ),
+    ] = None,
+    samples: Annotated[
+        int,
+        Option("--samples", "--n-cmpl", min=1, max=MOST_SAMPLES, help="Replies to each prompt."),
+    ] = 1,
     field: Annotated[
         str | None, Option(help="The prompt's field. By default prompt, messages or text.")
     ] = None,
@@ -51,6 +66,8 @@ def batch(
     address: options.RayOption = None,
     *,
     generation: options.GenerationFlags,
+    drafts: options.DraftFlags,
+    cache: options.PrefixCacheFlags,
     backend: options.BackendOption = None,
     no_fuse: options.NoFuseOption = False,
     precision: options.PrecisionOption = Precision.FAST,
@@ -71,7 +88,9 @@ def batch(
     sampling, variables = generation.sampling(), generation.variables()
     if score:
         unused = [x for x, value in sampling.items() if value not in NEUTRAL_IN_SCORES.get(x, ())]
-        options.refuse_flags(command, "--score", "predict", "seed", *unused)
+        options.refuse_flags(command, "--score", "predict", "seed", *unused, *_FOR_REPLIES)
+        if logprobs:
+            raise BadParameter("--score does not give the likeliest tokens; use --logprobs 0")
     predict, tokenizer = generation.predict, generation.tokenizer
     if predict == 0:
         raise gg.Error("-n: expected 1 or more, or -1 for no limit")
@@ -83,8 +102,9 @@ def batch(
         output.check(target, [file, source, tokenizer])
     raw, system, seed = generation.raw, generation.system, generation.seed
     numbers = precision, context, cache_type
-    job = Job(score, raw, system, predict, sampling, seed, variables, tokenizer, *numbers)
-    setup = Setup(source, backend, no_fuse, threads, parallel)
+    replies = generation.stop_texts(), samples, logprobs
+    job = Job(score, raw, system, predict, sampling, seed, variables, tokenizer, *numbers, *replies)
+    setup = Setup(source, backend, no_fuse, threads, parallel, drafts.draft(), cache.limit())
 
     stdout, on_ray = sys.stdout, workers is not None or address is not None
     with Progress() as progress, contextlib.ExitStack() as stack:

@@ -1,13 +1,18 @@
 """The flags that the commands share, and their checks."""
 
+import enum
 import json
 import re
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Context, Option
 
-from ggpy_tools.settings import SAMPLING_FLAGS, CacheType, Precision, backends
+import ggpy as gg
+from ggpy_tools.console import inputs
+from ggpy_tools.settings import CONSTRAINTS, SAMPLING_FLAGS, CacheType, Precision, backends
 
 if TYPE_CHECKING:
     from ggpy import llm
@@ -98,11 +103,37 @@ class GenerationFlags:
     top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None
     top_p: Annotated[float | None, Option(help="Keep this much probability.")] = None
     min_p: Annotated[float | None, Option(help="Drop tokens below this share of the best.")] = None
+    typical_p: Annotated[
+        float | None, Option("--typical", "--typical-p", help="Locally typical sampling; 1 is off.")
+    ] = None
     repetition_penalty: Annotated[
         float | None, Option("--repeat-penalty", help="Make earlier tokens less likely; 1 is off.")
     ] = None
     repeat_last_n: Annotated[
         int | None, Option("--repeat-last-n", help="How many tokens the penalty covers; -1 is all.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, Option(help="Taken from the logit of each token that occurs; 0 is off.")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, Option(help="Likewise, for each time that it occurs.")
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None,
+        Option("-l", "--logit-bias", help="A token's id and bias, as in 15043+1 or 15043-inf."),
+    ] = None
+    grammar: Annotated[str | None, Option(help="A GBNF grammar for the reply.")] = None
+    grammar_file: Annotated[Path | None, Option(help="A file with that grammar.")] = None
+    json_schema: Annotated[
+        str | None, Option("-j", "--json-schema", help="A JSON schema for the reply; {} is any.")
+    ] = None
+    json_schema_file: Annotated[
+        Path | None, Option("-jf", "--json-schema-file", help="A file with that schema.")
+    ] = None
+    regex: Annotated[str | None, Option(help="A regular expression for the whole reply.")] = None
+    stop: Annotated[
+        list[str] | None,
+        Option("-r", "--reverse-prompt", "--stop", help="A text before which the reply ends."),
     ] = None
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a random seed.")] = -1
     tokenizer: TokenizerOption = None
@@ -111,9 +142,33 @@ class GenerationFlags:
         """The sampling flags that were given, checked, as options of `Sampler`."""
         from ggpy.llm.sampling.sampler import Sampler
 
-        given = {x: getattr(self, x) for x in SAMPLING_FLAGS if getattr(self, x) is not None}
+        plain = [name for name in SAMPLING_FLAGS if name not in CONSTRAINTS]
+        given = {x: getattr(self, x) for x in plain if getattr(self, x) is not None}
+        if self.logit_bias:
+            given["logit_bias"] = _biases(self.logit_bias)
+        given |= self._constraint()
         Sampler(**given)
         return given
+
+    def _constraint(self) -> dict[str, Any]:
+        names = (*CONSTRAINTS, "grammar_file", "json_schema_file")
+        given = {f"--{x.replace('_', '-')}": x for x in names if getattr(self, x) is not None}
+        if len(given) > 1:
+            raise BadParameter(f"{' and '.join(given)} cannot be used together")
+        for flag, name in given.items():
+            value, where = getattr(self, name), flag
+            if isinstance(value, Path):
+                value, where = inputs.read_prompt(value), str(value)
+            name = name.removesuffix("_file")
+            return {name: _schema(value, where) if name == "json_schema" else value}
+        return {}
+
+    def stop_texts(self) -> list[str]:
+        """With the escapes that llama.cpp reads, as a shell makes a newline hard to type."""
+        if "" in (self.stop or ()):
+            raise BadParameter("--reverse-prompt: expected a text that is not empty")
+        escapes = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
+        return [re.sub(r"\\(.)", lambda x: escapes.get(x[1], x[0]), y) for y in self.stop or ()]
 
     def variables(self) -> dict[str, Any]:
         from ggpy.llm.tokenizer.chat.messages import check_variables
@@ -126,6 +181,59 @@ class GenerationFlags:
         if not isinstance(variables, dict):
             raise BadParameter(f"--chat-template-kwargs: expected a JSON object; got {flag!r}")
         return check_variables(variables)
+
+
+class SpecType(enum.StrEnum):
+    NONE = "none"
+    NGRAM = "ngram-simple"
+    MTP = "draft-mtp"
+    MODEL = "draft-simple"
+
+
+@dataclass(frozen=True)
+class DraftFlags:
+    """Speculative decoding."""
+
+    spec_type: Annotated[
+        SpecType | None, Option(help="Where drafts come from; draft-simple is the model of -md.")
+    ] = None
+    draft_model: Annotated[
+        str | None,
+        Option("-md", "--model-draft", "--spec-draft-model", help="A small model that drafts."),
+    ] = None
+
+    def draft(self) -> str | None:
+        """As an option of `llm.load`."""
+        if self.draft_model is None:
+            if self.spec_type is SpecType.MODEL:
+                raise BadParameter("--spec-type draft-simple needs --model-draft")
+            return {SpecType.NGRAM: "ngram", SpecType.MTP: "mtp"}.get(
+                self.spec_type or SpecType.NONE
+            )
+        if self.spec_type not in (None, SpecType.MODEL):
+            raise BadParameter(f"--spec-type {self.spec_type} has no use for --model-draft")
+        return self.draft_model
+
+
+@dataclass(frozen=True)
+class PrefixCacheFlags:
+    no_cache_prompt: Annotated[
+        bool, Option("--no-cache-prompt", help="Keep no prefix for later prompts.")
+    ] = False
+    cache_ram: Annotated[
+        int | None,
+        Option(
+            "-cram", "--cache-ram", min=-1, help="The prefix cache's MiB; 0 is none, -1 no limit."
+        ),
+    ] = None
+
+    def limit(self) -> bool | int:
+        """As `llm.load` takes it."""
+        if self.cache_ram is None:
+            return not self.no_cache_prompt
+        if self.no_cache_prompt:
+            raise BadParameter("--no-cache-prompt has no use for --cache-ram")
+        return sys.maxsize if self.cache_ram == -1 else self.cache_ram << 20 or False
 
 
 def given_flags(command: Context) -> dict[str, str]:
@@ -142,6 +250,27 @@ def refuse_flags(command: Context, mode: str, *unused: str) -> None:
     """Refuse these parameters' flags, which `mode` would otherwise ignore."""
     if flags := [flag for name, flag in given_flags(command).items() if name in unused]:
         raise BadParameter(f"{mode} has no use for {', '.join(flags)}")
+
+
+def _biases(flags: list[str]) -> dict[int, float]:
+    """Those of one token add up, as in llama.cpp."""
+    biases: dict[int, float] = {}
+    for text in flags:
+        found = re.fullmatch(r"([0-9]{1,9})([+-](?:[0-9]*\.?[0-9]+(?:e[+-]?[0-9]+)?|inf))", text)
+        if not found:
+            raise BadParameter(f"--logit-bias: expected ID+BIAS or ID-BIAS; got {text!r}")
+        biases[int(found[1])] = biases.get(int(found[1]), 0) + float(found[2])
+    return biases
+
+
+def _schema(text: str, where: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise gg.Error(f"{where}: not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise gg.Error(f"{where}: expected a JSON object, found a {type(schema).__name__}")
+    return schema
 
 
 def _budgets(flags: list[str] | None) -> dict[str, int]:

@@ -26,6 +26,7 @@ def run(
     *,
     generation: options.GenerationFlags,
     flags: options.ModelFlags,
+    drafts: options.DraftFlags,
     context: options.ContextOption = 0,
 ) -> None:
     """Stream text, through the model's chat template if it has one."""
@@ -34,32 +35,35 @@ def run(
     if not generation.raw:
         worker.start()  # on another core, while the model loads
     sampling, variables = generation.sampling(), generation.variables()
+    sampling |= {"seed": generation.seed, "stop": generation.stop_texts()}
+    loading = {"tokenizer": generation.tokenizer, "draft": drafts.draft(), "prefix_cache": False}
     text, system = _read_prompt(prompt, file), generation.system
     with Progress() as progress:
         with progress.doing(f"loading {source}"):
-            model = flags.load(source, context, tokenizer=generation.tokenizer)
+            model = flags.load(source, context, **loading)
             for backend in discovery.listed(backends(flags.backend)) if not flags.stages else ():
                 backend.favours_start = True
             if model.tokenizer.chat_template is not None and not generation.raw:
                 messages = [] if system is None else [{"role": "system", "content": system}]
                 messages.append({"role": "user", "content": text})
-                ids, before = model.tokenizer.encode_chat(messages, **variables), []
+                sampling["chat_template_kwargs"] = variables
+                request = model.request(messages, generation.predict, **sampling)
             elif system is None and not variables:
-                ids = before = model.tokenizer.encode(text)
+                request = model.request(text, generation.predict, **sampling)
             else:
                 flag = "--chat-template-kwargs" if variables else "--system-prompt"
                 raise gg.Error(f"{flag} needs a chat template, and none is in use")
-            tokens = model.generate_tokens(
-                ids, generation.predict, seed=generation.seed, **sampling
-            )
         with progress.doing("preparing the model"):  # now, to keep it out of the speeds
-            model.plan(tokens=len(ids))
+            model.prepare(request)
 
         times = [time.perf_counter()]
-        for piece in model.tokenizer.stream(_timed(tokens, times), before, model.stop_texts):
+        for piece in request.reply.texts(_timed(model.stream(request), times)):
             print(piece, end="", flush=True)
         print(flush=True)
-    print(_speeds(len(ids), times), file=sys.stderr)
+    closing = _speeds(len(request.prompt), times)
+    if loading["draft"]:
+        closing += f" | drafts: {request.accepted_tokens} of {request.drafted_tokens} accepted"
+    print(closing, file=sys.stderr)
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:
