@@ -8,10 +8,12 @@ All that is compared takes turns in one run, so that a busy machine slows each a
 """
 
 import argparse
+import itertools
 import random
 import statistics
 import sys
 import time
+from typing import Any
 
 from ggpy import llm
 
@@ -30,6 +32,7 @@ WRITING = [
     "Explain why the sky is blue, and why sunsets are red.",
     "What should I think about before I adopt a dog?",
 ]
+TURN = 4  # tokens
 LEAST_COPYING, LEAST_WRITING = 1.8, 0.97
 
 
@@ -70,11 +73,19 @@ def time_steps(model: llm.Model, counts: list[int], sequences: int, rounds: int)
         )
 
 
-def reply(model: llm.Model, prompt: str, **options: object) -> tuple[float, object]:
-    """Tokens a second from the first token on, and the request."""
-    request = model.request([{"role": "user", "content": prompt}], 128, **options)
-    times = [time.perf_counter() for _ in model._loop.stream(request)]
-    return (len(times) - 1) / (times[-1] - times[0]), request
+def race(models: list[llm.Model], prompt: str, **options: Any) -> list[tuple[float, Any]]:
+    """Each model's tokens a second after the first, and its request. They write by turns."""
+    requests = [x.request([{"role": "user", "content": prompt}], 128, **options) for x in models]
+    streams = [x._loop.stream(request) for x, request in zip(models, requests)]
+    for stream in streams:
+        next(stream)
+    seconds = [0.0] * len(models)
+    while not all(x.has_ended for x in requests):
+        for at, stream in enumerate(streams):
+            start = time.perf_counter()
+            list(itertools.islice(stream, TURN))
+            seconds[at] += time.perf_counter() - start
+    return [((len(x.reply.tokens) - 1) / own, x) for x, own in zip(requests, seconds)]
 
 
 def time_replies(plain: llm.Model, drafting: llm.Model, rounds: int, is_exact: bool) -> bool:
@@ -83,17 +94,15 @@ def time_replies(plain: llm.Model, drafting: llm.Model, rounds: int, is_exact: b
         "Writing, greedy": (WRITING, {"temperature": 0}, LEAST_WRITING),
         "Writing, sampled": (WRITING, {"temperature": 0.8, "seed": 1}, LEAST_WRITING),
     }
-    for model in (plain, drafting):  # it builds the plans
-        reply(model, COPYING, temperature=0)
+    race([plain, drafting], COPYING, temperature=0)  # it builds the plans
     print("\n| Task | Plain, tokens/s | With drafts | Ratio | Accepted | Same text |")
     print("|---|--:|--:|--:|--:|--:|")
     passes = True
     for name, (prompts, options, least) in tasks.items():
         pairs = []
         for turn in range(rounds):
-            order = (plain, drafting)[:: (-1) ** turn]
-            results = {x: reply(x, prompts[turn % len(prompts)], **options) for x in order}
-            pairs.append((*results[plain], *results[drafting]))
+            first, second = race([plain, drafting], prompts[turn % len(prompts)], **options)
+            pairs.append((*first, *second))
         before, theirs, after, ours = zip(*pairs)
         ratio = statistics.median(x / y for x, y in zip(after, before))
         same = sum(x.reply.tokens == y.reply.tokens for x, y in zip(ours, theirs))

@@ -64,7 +64,7 @@ class Loop:
             pause_for_forks(lock)
 
     def use_drafts(self, drafter: Drafter) -> None:
-        self.drafting = Drafting(self._runner, Speculator(drafter))
+        self.drafting = Drafting(self._runner, Speculator(drafter, self._runner.uses_a_gpu))
 
     def prepare(self, request: Generation) -> None:
         runner = self._runner

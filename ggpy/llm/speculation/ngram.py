@@ -13,7 +13,7 @@ class NgramDrafter:
     """A draft's confidence is the length of its match."""
 
     is_free = True
-    priors = (*(length / (length + 4) for length in range(_LONGEST_MATCH)), 0.95)
+    priors = (*(length / (length + 6) for length in range(_LONGEST_MATCH)), 0.95)
 
     def __init__(self) -> None:
         self._indexes: dict[int, _Index] = {}

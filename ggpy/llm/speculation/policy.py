@@ -13,10 +13,12 @@ _FADE = 0.995  # for each step
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.05
 
-_SAMPLES, _FEWEST_SAMPLES = 6, 4
-"""The least of the last few times counts, as the first calls at a size and a busy host are slow."""
+_SAMPLES, _PLAIN_SAMPLES = 4, 16
+"""The least of the last few times counts, as the first calls at a size and a busy host are slow.
+
+Plain steps have the longer memory, so that noise does not speak for drafts.
+"""
 _LIFETIME = 1024  # in steps
-_GUESSED_ROW = 0.05  # of a plain step
 
 
 class Acceptance:
@@ -52,9 +54,13 @@ class Acceptance:
 
 
 class StepTimes:
-    """The seconds of a step, drafting included, by its sequences and its drafts."""
+    """The seconds of a step, drafting included, by its sequences and its drafts.
 
-    def __init__(self) -> None:
+    `row_cost` is the share of a plain step that a draft is hoped to take, until it is timed.
+    """
+
+    def __init__(self, row_cost: float) -> None:
+        self._row_cost = row_cost
         self._samples: dict[int, dict[int, collections.deque[float]]] = {}
         self._last_seen: dict[tuple[int, int], int] = {}
         self._steps = 0
@@ -63,7 +69,7 @@ class StepTimes:
         key = sequences, drafts = _rounded(sequences, 3), _rounded(drafts, 4)
         own = self._samples.setdefault(sequences, {})
         if drafts not in own:
-            own[drafts] = collections.deque(maxlen=_SAMPLES)
+            own[drafts] = collections.deque(maxlen=_SAMPLES if drafts else _PLAIN_SAMPLES)
         own[drafts].append(seconds)
         self._steps += 1
         self._last_seen[key] = self._steps
@@ -76,10 +82,10 @@ class StepTimes:
     def estimates(self, sequences: int, most: int) -> list[float]:
         """For 0 to `most` drafts; or nothing, until plain steps have been timed."""
         own = self._samples.get(_rounded(sequences, 3), {})
-        known = {x: min(times) for x, times in own.items() if len(times) >= _FEWEST_SAMPLES}
+        known = {x: min(times) for x, times in own.items() if len(times) >= _SAMPLES}
         if 0 not in known:
             return []
-        sizes, row, estimates = sorted(known), known[0] * _GUESSED_ROW / sequences**0.5, []
+        sizes, row, estimates = sorted(known), known[0] * self._row_cost / sequences**0.5, []
         for drafts in range(most + 1):
             at = bisect.bisect_right(sizes, drafts)
             low = sizes[at - 1]

@@ -8,6 +8,7 @@ from ggpy.llm.speculation.drafter import Draft, Drafter, DraftRequest
 from ggpy.llm.speculation.policy import Acceptance, StepTimes, draft_lengths
 
 LONGEST_DRAFT = 15
+_GPU_ROW_COST, _HOST_ROW_COST = 0.05, 0.15
 
 
 class _Guess(NamedTuple):
@@ -18,9 +19,15 @@ class _Guess(NamedTuple):
 class Speculator:
     """Every guess is held against the tokens that come, whether or not a step verified it."""
 
-    def __init__(self, drafter: Drafter, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        on_a_gpu: bool = True,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self.drafter, self.clock = drafter, clock
-        self._acceptance, self._times = Acceptance(drafter.priors), StepTimes()
+        self._acceptance = Acceptance(drafter.priors)
+        self._times = StepTimes(_GPU_ROW_COST if on_a_gpu else _HOST_ROW_COST)
         self._guesses: dict[int, _Guess] = {}  # by slot
 
     def drafts(self, requests: list[DraftRequest], most: int) -> list[list[int]]:
