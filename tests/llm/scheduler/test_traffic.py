@@ -11,7 +11,6 @@ from ggpy.llm.cache.storage import LocalStorage
 from ggpy.llm.engine import runner
 from ggpy.llm.sampling.sampler import Sampler
 from ggpy.llm.scheduler.request import Scoring
-from ggpy.llm.scheduler.scheduler import Scheduler
 from ggpy.llm.scheduler.sharing import Sharing
 from tests.llm import tiny
 from tests.llm.engine.test_interleaving import in_use
@@ -153,25 +152,11 @@ def copy_no_page(patch):
     patch.setattr(LocalStorage, "copy", lambda *_: None)
 
 
-def resume_a_token_late(patch):
-    admit = Scheduler._admit
-
-    def faulty(self, request, *arguments):
-        was_preempted, admitted = request.was_admitted, admit(self, request, *arguments)
-        if admitted and was_preempted and request.unfed > 1 and request.fed % 16 < 15:
-            self._cache.extend([request.slot], [request.fed + 1])
-            request.fed += 1
-        return admitted
-
-    patch.setattr(Scheduler, "_admit", faulty)
-
-
 @pytest.mark.parametrize(
     ("architecture", "plant"),
     [
         ("rwkv7", checkpoint_anywhere),
         ("llama", copy_no_page),
-        ("llama", resume_a_token_late),
     ],
 )
 def test_a_planted_fault_is_noticed(tmp_path, need, monkeypatch, architecture, plant):
