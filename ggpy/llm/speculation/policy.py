@@ -9,7 +9,8 @@ import collections
 from collections.abc import Sequence
 
 _PRIOR_WEIGHT = 3.0  # in observations
-_FADE = 0.995  # for each step
+_FADE, _FREE_FADE = 0.995, 0.96
+"""For each step. Where guesses are free to check, their record can follow the text closely."""
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.05
 
@@ -24,8 +25,8 @@ _LIFETIME = 1024  # in steps
 class Acceptance:
     """By a drafter's confidence, how often a token was right when those before it were."""
 
-    def __init__(self, priors: Sequence[float]) -> None:
-        self._priors = priors
+    def __init__(self, priors: Sequence[float], is_free: bool) -> None:
+        self._priors, self._fade = priors, _FREE_FADE if is_free else _FADE
         self._hits, self._trials = [0.0] * len(priors), [0.0] * len(priors)
 
     def observe(self, confidence: int, drafted: Sequence[int], chosen: Sequence[int]) -> None:
@@ -37,8 +38,8 @@ class Acceptance:
             self._hits[at] += 1
 
     def fade(self) -> None:
-        self._hits = [x * _FADE for x in self._hits]
-        self._trials = [x * _FADE for x in self._trials]
+        self._hits = [x * self._fade for x in self._hits]
+        self._trials = [x * self._fade for x in self._trials]
 
     def chances(self, confidence: int, count: int) -> list[float]:
         """For each token of a draft, that it is accepted; as far as that is worth a thought."""
@@ -92,7 +93,8 @@ class StepTimes:
             more = row * (drafts - low)
             if at < len(sizes):  # the guess sags below the line, as the rise may be a cliff
                 share, rise = (drafts - low) / (sizes[at] - low), known[sizes[at]] - known[low]
-                more = min(max(more, rise * share**4), rise * share)
+                sag = 4 if drafts - low <= 2 else 2  # so the next sizes up are always tried
+                more = min(max(more, rise * share**sag), rise * share)
             estimates.append(known[low] + more)
         return estimates
 

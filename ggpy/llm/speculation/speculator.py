@@ -26,7 +26,7 @@ class Speculator:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.drafter, self.clock = drafter, clock
-        self._acceptance = Acceptance(drafter.priors)
+        self._acceptance = Acceptance(drafter.priors, drafter.is_free)
         self._times = StepTimes(_GPU_ROW_COST if on_a_gpu else _HOST_ROW_COST)
         self._guesses: dict[int, _Guess] = {}  # by slot
 
