@@ -43,11 +43,6 @@ def predict(model: "llm.Model", chunk: np.ndarray, start_token: int | None) -> I
     ids, first = chunk[:-1].tolist(), len(chunk) // 2
     if start_token is not None:
         ids[0] = start_token
-    return predict_after(model, ids, first)
-
-
-def predict_after(model: "llm.Model", ids: list[int], first: int) -> Iterator[np.ndarray]:
-    """The log-probability of every token after each of `ids[first:]`."""
     with model.sequence() as sequence:
         if first:
             sequence.feed(ids[:first], logits=False)
