@@ -10,6 +10,7 @@ import pytest
 import ggpy as gg
 from ggpy import llm
 from ggpy.llm.speculation.drafter import Draft
+from ggpy.llm.speculation.speculator import Speculator
 from ggpy.runtime.budget import NoRoomError
 from tests.llm import tiny
 from tests.llm.tiny import TOKENS
@@ -24,7 +25,8 @@ def load(path, backend="numpy", **options):
 
 def free_rows(model):
     """Every step seems to take as long as any other."""
-    model._loop.drafting.speculator.clock = itertools.count().__next__
+    drafting, clock = model._loop.drafting, itertools.count().__next__
+    drafting.speculator = Speculator(drafting.speculator.drafter, on_a_gpu=True, clock=clock)
     return model
 
 
