@@ -142,7 +142,7 @@ class Model(ReplySettings):
     ) -> list[Generation]:
         """So many requests that share one prefill. The first has the given seed."""
         runner, variables = self._runner, take_variables(options)
-        check_options("generate", options, Sampler, self.samples)
+        check_options("generate", options, Sampler, Model.samples)
         wants_branches = runner.is_recurrent and runner.cache.prefix_bytes > 0
         ids, before, branches = encode(self, self.vocabulary, prompt, variables, wants_branches)
         seed, stop = check_limit("seed", options.pop("seed", None)), check_stops(stop)

@@ -151,23 +151,23 @@ class Scheduler:
         for request in prefilling:
             if not is_full():
                 add(request)
+        promised = sum(_pages_to_come(x, x.fed) for x in prefilling)
         for request in list(self.waiting):
             is_idle = not is_busy and not work.requests
             if is_full() or room <= 0 or (self._is_full and not is_idle):
                 return
-            if self._admit(request, prefilling, is_idle):
+            if self._admit(request, promised, is_idle):
                 add(request)
-                prefilling.append(request)
-                room -= 1
+                promised, room = promised + _pages_to_come(request, request.fed), room - 1
 
-    def _admit(self, request: Request, prefilling: list[Request], is_idle: bool) -> bool:
+    def _admit(self, request: Request, promised: int, is_idle: bool) -> bool:
+        """Give it a slot, if its prompt fits beside the `promised` pages of other prompts."""
         if request.has_ended or request.is_paused or (request.leader and request.leader.handle):
             return False
         sharing, request.leader = self.sharing, None
         prefix, common = sharing.find(request)
         start = prefix.length if prefix else 0
-        unfed = [(x.fed, x.unfed) for x in prefilling] + [(start, request.unfed - start)]
-        pages = sum(pages_for(fed + more) - pages_for(fed) for fed, more in unfed)
+        pages = promised + _pages_to_come(request, start)
         try:
             handle = self._take_slot(prefix, pages + len(self.running))
         except gg.BackendError as error:
@@ -175,7 +175,7 @@ class Scheduler:
             if not is_idle:
                 return False
             if self._make_room(spared=0):
-                return self._admit(request, prefilling, is_idle)
+                return self._admit(request, promised, is_idle)
             request.fail(error)
             self._is_full = False
             return False
@@ -215,3 +215,7 @@ class Scheduler:
         self.waiting.insert(0, victim)
         self._is_full = True
         return True
+
+
+def _pages_to_come(request: Request, start: int) -> int:
+    return pages_for(request.fed + request.unfed) - pages_for(start)

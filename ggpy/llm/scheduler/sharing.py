@@ -49,7 +49,11 @@ class Sharing:
 
     def follow(self, leader: Request, others: Iterable[Request]) -> None:
         """Have those wait for the leader that gain by it. Its next step must not be chosen yet."""
-        start, shared = leader.start, [(self._shared(leader, x), x) for x in others if not x.leader]
+        start, family = leader.start, leader.family
+        window = slice(start, start + SHORTEST)
+        opening = leader.tokens[window]
+        alike = (x for x in others if x.family is family or x.tokens[window] == opening)
+        shared = [(self._shared(leader, x), x) for x in alike if not x.leader]
         for length, follower in sorted((x for x in shared if x[0]), key=lambda x: x[0]):
             near = (x for x in leader.checkpoints if max(length - SHORTEST, start) < x <= length)
             is_cut = self.is_recurrent and follower.family is not leader.family
@@ -64,8 +68,6 @@ class Sharing:
             least = max(least, leader.fed + 1)
         most = min(other.first_row, len(other.prompt), leader.fed + leader.unfed)
         if most < least or not (is_family or self._cache.prefix_bytes):
-            return 0
-        if other.tokens[least - 1] != leader.tokens[least - 1]:
             return 0
         length = min(common_length(other.prompt, leader.prompt), most)
         return length if length >= least else 0
