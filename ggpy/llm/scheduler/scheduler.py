@@ -4,6 +4,7 @@ When memory runs out, cached prefixes go first, and then the newest request wait
 """
 
 import collections
+import traceback
 from dataclasses import dataclass, field
 
 import ggpy as gg
@@ -171,10 +172,12 @@ class Scheduler:
         try:
             handle = self._take_slot(prefix, pages + len(self.running))
         except gg.BackendError as error:
-            self._is_full, prefix = True, None
+            # Its frames, like `prefix`, would keep pages that another try needs.
+            traceback.clear_frames(error.__traceback__)
+            self._is_full, had_prefix, prefix = True, prefix is not None, None
             if not is_idle:
                 return False
-            if self._make_room(spared=0):
+            if self._make_room(spared=0) or (had_prefix and not self._cache.prefixes):
                 return self._admit(request, promised, is_idle)
             request.fail(error)
             self._is_full = False
