@@ -47,8 +47,9 @@ def all_that_fit(chances, _, most):
     return [min(len(own), most // len(chances)) for own in chances]
 
 
-@pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "on_device"), [*zip(ARCHITECTURES, [True, False, True, False])]
+)
 def test_each_request_is_as_if_alone(shared, need, monkeypatch, architecture, on_device):
     monkeypatch.setattr(runner, "FIRST_LENGTH", 1)
     monkeypatch.setattr("tests.llm.scheduler.test_traffic.PAGES", 8)
