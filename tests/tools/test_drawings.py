@@ -104,7 +104,7 @@ def test_explain_writes_the_page_to_a_file_or_to_stdout(tmp_path, capsys):
     assert not explain("--html")
     written = (tmp_path / "plan.html").read_text()
     assert written == capsys.readouterr().out
-    assert {"FLASH_ATTN_EXT", "token_embd.weight"} <= set(Page(written).texts)
+    assert {"PAGED_ATTN", "token_embd.weight"} <= set(Page(written).texts)
     assert "cannot be written" in explain("--html", tmp_path / "missing" / "plan.html")
     assert explain(tmp_path / "plan.html") == 2
     assert not explain("--html", tmp_path / "plan.html")

@@ -102,7 +102,7 @@ def test_workers_hold_their_halves_overlap_and_do_not_hang_when_one_dies(ray_clu
             with pytest.raises(gg.BackendError, match=r"stage 2 of 2, on .* died"):
                 future.result(60)
     with pytest.raises(gg.BackendError, match="load the model again"):
-        model.sequence()
+        model.sequence().feed([5])
     assert not psutil.wait_procs([first], 60)[1]
 
 
