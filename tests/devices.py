@@ -5,6 +5,8 @@ BACKENDS = ["numpy", "cpu", "cuda", "vulkan"]
 SLOW = [
     r"test_each_sequence_is_as_if_alone\w*\[vulkan-(?!llama|4)",
     r"test_new_sizes_and_larger_pools\w*\[vulkan-(?!llama)",
+    r"test_each_request_is_as_if_alone\w*\[vulkan-(?!llama)",
+    r"test_each_request_with_drafts\w*\[(vulkan|numpy)",
     r"test_only_accepted_tokens_count\[vulkan",
     r"test_a_value_whose_scale_overflows\w*\[vulkan-blk.1",
     r"test_logits_agree_at_every_position\[vulkan-(rwkv6|\w+-unfused-fast)",
@@ -13,4 +15,4 @@ SLOW = [
     r"test_a_batch_gets_the_true_drafts\w*\[vulkan",
     r"test_(rwkv_cpp_files_give|quantised_experts_and|rwkv7_takes_its_head)\w*\[vulkan",
 ]
-"""Whole models that take minutes on a software Vulkan device, and whose shaders other tests run."""
+"""Whole models that take long on NumPy or a software Vulkan device, and whose kernels other tests run."""

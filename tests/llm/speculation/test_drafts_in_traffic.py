@@ -47,15 +47,14 @@ def all_that_fit(chances, _, most):
     return [min(len(own), most // len(chances)) for own in chances]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "on_device"), [*zip(ARCHITECTURES, [True, False, True, False])]
-)
-def test_each_request_is_as_if_alone(shared, need, monkeypatch, architecture, on_device):
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_request_with_drafts_is_as_if_alone(shared, backend, monkeypatch, architecture):
     monkeypatch.setattr(runner, "FIRST_LENGTH", 1)
     monkeypatch.setattr("tests.llm.scheduler.test_traffic.PAGES", 8)
-    monkeypatch.setattr(runner.Runner, "on_one_accelerator", on_device)
+    if backend == "cpu" and architecture in ARCHITECTURES[::2]:  # it stands in for a GPU
+        monkeypatch.setattr(runner.Runner, "on_one_accelerator", True)
     path = shared / "models" / "gguf" / f"{architecture}.gguf"
-    model, other = (llm.load(path, need("cpu"), precision="exact") for _ in range(2))
+    model, other = (llm.load(path, backend, precision="exact", fallback=False) for _ in range(2))
     traffic = Traffic(model, seed=1, count=20)
     other.stop_tokens = model.stop_tokens = frozenset()
     model._loop.use_drafts(drafter := Spoiler(traffic, other))
