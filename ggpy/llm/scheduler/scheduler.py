@@ -4,13 +4,11 @@ When memory runs out, cached prefixes go first, and then the newest request wait
 """
 
 import collections
-import traceback
 from dataclasses import dataclass, field
 
 import ggpy as gg
 from ggpy.llm.cache.allocator import SlotHandle
 from ggpy.llm.cache.pools import pages_for
-from ggpy.llm.cache.prefix import Prefix
 from ggpy.llm.engine.chunks import MOST_LOGIT_ROWS
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.sampling.picking import Wanted
@@ -166,22 +164,22 @@ class Scheduler:
         if request.has_ended or request.is_paused or (request.leader and request.leader.handle):
             return False
         sharing, request.leader = self.sharing, None
-        prefix, common = sharing.find(request)
-        start = prefix.length if prefix else 0
-        pages = promised + _pages_to_come(request, start)
-        try:
-            handle = self._take_slot(prefix, pages + len(self.running))
-        except gg.BackendError as error:
-            # Its frames, like `prefix`, would keep pages that another try needs.
-            traceback.clear_frames(error.__traceback__)
-            self._is_full, had_prefix, prefix = True, prefix is not None, None
-            if not is_idle:
-                return False
-            if self._make_room(spared=0) or (had_prefix and not self._cache.prefixes):
-                return self._admit(request, promised, is_idle)
-            request.fail(error)
-            self._is_full = False
-            return False
+        reuses = True
+        while True:
+            try:
+                handle, start, common = self._take_slot(request, promised, reuses)
+                break
+            except gg.BackendError as error:
+                self._is_full = True
+                if not is_idle:
+                    return False
+                if self._make_room(spared=0):
+                    continue
+                self._is_full = False
+                if not reuses:  # so the error's traceback holds no slot
+                    request.fail(error)
+                    return False
+                reuses = False  # it may fit alone, though not beside the prefix that it forks
         self.pinned.append(handle)
         self.waiting.remove(request)
         self.running.append(request)
@@ -193,11 +191,17 @@ class Scheduler:
         sharing.follow(request, self.waiting)
         return True
 
-    def _take_slot(self, prefix: Prefix | None, pages: int) -> SlotHandle:
+    def _take_slot(
+        self, request: Request, promised: int, reuses: bool
+    ) -> tuple[SlotHandle, int, int]:
+        """With the tokens that it has, and where the request parts from cached tokens."""
         cache, insist = self._cache, self._is_last_resort(0)
-        handle = cache.fork(prefix.handle.slot, prefix.length, insist) if prefix else None
-        cache.reserve_pages(pages, insist)
-        return handle or cache.blank_slot(insist)
+        prefix, common = self.sharing.find(request) if reuses else (None, 0)
+        start = prefix.length if prefix else 0
+        handle = cache.fork(prefix.handle.slot, start, insist) if prefix else None
+        del prefix  # or to evict it would free none of its later pages
+        cache.reserve_pages(promised + _pages_to_come(request, start) + len(self.running), insist)
+        return handle or cache.blank_slot(insist), start, common
 
     def _is_last_resort(self, spared: int) -> bool:
         """Whether no request could give up memory, so that plans may be dropped for it."""

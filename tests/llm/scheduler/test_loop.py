@@ -107,6 +107,29 @@ def test_a_request_that_cannot_fit_fails_alone(load):
     assert requests[2].reply.tokens == expected(true_logits, 9, seed=1)
 
 
+@pytest.mark.parametrize(("architecture", "rows"), [("llama", 3), ("llama", 4), ("rwkv7", 1)])
+def test_a_cached_prefix_takes_no_room_from_the_prompt_that_matches_it(load, architecture, rows):
+    model, true_logits = load(architecture)
+    cache = model._runner.cache
+    storage = cache.caches if architecture == "llama" else cache.states
+    storage._most = storage.rows = rows
+    next(model.generate_batch([TOKENS], 1))
+    prompt = [*TOKENS[: 20 if architecture == "llama" else None], *TOKENS[::-1]][:46]
+    (reply,) = model.generate_batch([prompt], 2, seed=1)
+    assert reply.tokens == expected(true_logits, 2, prompt, seed=1)
+    assert reply.cached_tokens == (20 if rows == 4 else 0)
+
+
+def test_the_error_of_a_prompt_that_cannot_fit_holds_no_memory(load):
+    model, _ = load()
+    caches = model._runner.cache.caches
+    caches._most = caches.rows = 4
+    next(model.generate_batch([TOKENS], 1))
+    (request,) = model.run([model.request(TOKENS * 2)], 1)
+    assert isinstance(request.error, gg.BackendError)
+    assert in_use(model) == (0, 0)
+
+
 def test_a_reply_ends_at_an_end_token_a_limit_and_the_context(load, caplog):
     model, true_logits = load(context=20, prefix_cache=False)
     greedy = expected(true_logits, 18, temperature=0)
