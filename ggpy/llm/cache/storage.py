@@ -53,9 +53,31 @@ class LocalStorage:
         self.states = new_states(self.pools, self.rows, gg.dim(unit, self._most))
         self._device_map = device_map  # used until a step has placed the pools
         self._headroom = headroom
+        self._spared: tuple[LocalStorage, int, int] | None = None
         self._budget: Budget = options["budgets"]
         self._options: dict[str, Any] = {name: options.get(name) for name in ("threads", "budgets")}
         self.copy_plans: dict[tuple[gg.Backend, ...], list[gg.Plan]] = {}
+
+    def leave_room_for(self, other: "LocalStorage", rows: int, beyond: int) -> None:
+        """Pools never shrink, so growth that can wait must not take what the other's will need.
+
+        With more than `beyond` rows, these leave it so many, and as many bytes as they take.
+        """
+        self._spared = other, rows, beyond
+
+    def bytes_on(self, device: gg.Backend, rows: int) -> int:
+        return sum(
+            _bytes_on(device, x, rows) for x, own in self._devices().items() if own is device
+        )
+
+    def _left_for_other(self, device: gg.Backend, rows: int) -> int:
+        if not self._spared or rows <= self._spared[2]:
+            return 0
+        other, wanted, _ = self._spared
+        held = other.bytes_on(device, other.rows)
+        return (
+            held and max(other.bytes_on(device, wanted), self.bytes_on(device, rows), held) - held
+        )
 
     def _devices(self) -> dict[gg.State, gg.Backend]:
         """Without empty states, such as that of a convolution with one tap."""
@@ -92,7 +114,8 @@ class LocalStorage:
             new = {x.contents: _bytes_on(device, x, rows) for x in states}
             old = {x.contents: _bytes_on(device, x, x.rows) for x in states if x.has_buffer(device)}
             moving = 0 if device.growth_bytes else max(old.values(), default=0)
-            sizes = new | self._headroom(device) | {Claim(0): moving}
+            spared = 0 if insist else self._left_for_other(device, rows)
+            sizes = new | self._headroom(device) | {Claim(0): moving + spared}
             self._budget.charge(device, sizes, old, insist)
 
     def _next_size(self, needed: int, devices: dict[gg.State, gg.Backend]) -> int:

@@ -21,6 +21,8 @@ USUAL_LENGTH = 4096
 """The tokens that caches get room for, unless the caller names a context."""
 FIRST_LENGTH = 512
 """The tokens that they start with."""
+SNAPSHOTS = 4
+"""The slots that get room beside those of the sequences."""
 WIDEST_TABLE = pages_for(2**18)
 """A plan takes page tables as wide as the context, or as this. A longer sequence gets new plans."""
 _LARGEST_STEP, _LARGEST_FAST_STEP, _FAST_FLOPS = 512, 2048, 2e14
@@ -28,7 +30,6 @@ _LARGEST_STEP, _LARGEST_FAST_STEP, _FAST_FLOPS = 512, 2048, 2e14
 _TRACED_TOKENS = 16
 _ARENAS = 2  # all plans share one, and each has scratch memory of its own
 _WORKING_SHARE = 1 / 4  # of a device; rather than take more, steps get smaller
-_SNAPSHOTS = 4
 _PREFIX_SHARE = 1 / 4  # of what the weights leave
 USUAL_PREFIX_BYTES = 2 << 30
 """The most that a prefix cache takes by default of a host, which has other work, or of stages."""
@@ -71,7 +72,7 @@ def place(
     growth = 1 + (GROWTH_IN_PLACE if all(units) else GROWTH_BY_MOVING + 1 / max(len(owners), 1))
 
     def grown(x: gg.Tensor) -> int:
-        slots, pages = sequences + _SNAPSHOTS, sequences * pages_for(length)
+        slots, pages = sequences + SNAPSHOTS, sequences * pages_for(length)
         return held(x, math.ceil(growth * slots), math.ceil(growth * pages))
 
     layers = _traced(network, states)
@@ -123,9 +124,13 @@ class Headroom:
             left = self._left[device] = max(room - sum(x.nbytes for x in own), 0)
             self._margins[device] = int(min(margin(room), left / 2))
 
+    def left(self, device: gg.Backend) -> float:
+        """What the weights leave."""
+        return self._left.get(device, 0)
+
     def prefix_bytes(self, devices: Collection[gg.Backend]) -> int:
         """The default bound of a prefix cache on these devices."""
-        shares = ((x, _PREFIX_SHARE * self._left.get(x, 0)) for x in set(devices))
+        shares = ((x, _PREFIX_SHARE * self.left(x)) for x in set(devices))
         limited = (
             x if x < math.inf and not device.host else min(x, USUAL_PREFIX_BYTES)
             for device, x in shares

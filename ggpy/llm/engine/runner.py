@@ -26,6 +26,7 @@ from ggpy.llm.engine.chunks import (
 from ggpy.llm.engine.inputs import StepInputs
 from ggpy.llm.engine.placement import (
     FIRST_LENGTH,
+    SNAPSHOTS,
     USUAL_LENGTH,
     USUAL_PREFIX_BYTES,
     WIDEST_TABLE,
@@ -86,6 +87,9 @@ class Runner:
         first_pages, headroom = pages_for(min(length, FIRST_LENGTH)), Headroom(budget, weights)
         slots = LocalStorage("slots", recurrent, 1, headroom, self.options)
         pages = LocalStorage("pages", caches, first_pages, headroom, self.options)
+        promised = sequences * pages_for(length)
+        fits = all(pages.bytes_on(x, promised) <= headroom.left(x) for x in set(caches.values()))
+        slots.leave_room_for(pages, promised if fits else 0, beyond=sequences + SNAPSHOTS)
         self.usual_prefix_bytes = headroom.prefix_bytes(devices.values())
         self.states = slots.states | pages.states
         self.plan_caches += [slots.copy_plans, pages.copy_plans]

@@ -130,6 +130,15 @@ def test_the_error_of_a_prompt_that_cannot_fit_holds_no_memory(load):
     assert in_use(model) == (0, 0)
 
 
+def test_many_short_replies_leave_a_hybrid_the_room_for_its_context(shared, need):
+    path = shared / "models" / "gguf" / "qwen35.gguf"
+    model = llm.load(path, need("cpu"), budgets={"cpu": 12 << 20}, context=4096, sequences=4)
+    cache = model._runner.cache
+    assert len(list(model.generate_batch([PROMPT] * 128, 6, parallel=128))) == 128
+    assert 32 < cache.states.rows < 128
+    cache.reserve_tokens([0] * 4, [4096] * 4)
+
+
 def test_a_reply_ends_at_an_end_token_a_limit_and_the_context(load, caplog):
     model, true_logits = load(context=20, prefix_cache=False)
     greedy = expected(true_logits, 18, temperature=0)
