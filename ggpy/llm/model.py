@@ -170,7 +170,7 @@ class Model(ReplySettings):
         self, requests: Iterable[AnyRequest], parallel: int
     ) -> Generator[AnyRequest, None, None]:
         """Each request as it ends, or fails. They are taken as there is room among `parallel`."""
-        return self._loop.run(requests, parallel)
+        return self._loop.run(requests, check_integer("parallel", parallel, least=1))
 
     def prepare(self, request: Generation) -> None:
         """Build the plans of its first step now, so that it can be timed without them."""

@@ -77,9 +77,10 @@ class Loop:
     def stream(self, request: Generation) -> Iterator[int]:
         """The reply's tokens as they come. Closing this cancels the request."""
         tokens, read = request.reply.tokens, 0
+        request.claim()
         request.pause_at = len(request.prompt) + MOST_UNREAD
         try:
-            self.scheduler.arrivals.append(request)
+            self.scheduler.submit([request])
             while True:
                 self._wait(lambda: read < len(tokens) or request.has_ended)  # noqa: B023
                 if read == len(tokens):
@@ -100,8 +101,10 @@ class Loop:
                 while len(own) < parallel and (group := group or next(groups, None)):
                     if len(own) + len(group) > parallel:
                         break
+                    for request in group:
+                        request.claim()
                     own.extend(group)
-                    self.scheduler.arrivals.extend(group)
+                    self.scheduler.submit(group)
                     group = None
                 if not own:
                     return

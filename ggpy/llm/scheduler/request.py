@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+import ggpy as gg
 from ggpy.llm.cache.allocator import SlotHandle
 from ggpy.llm.cache.prefix import Prefix
 from ggpy.llm.engine.reply import Reply
@@ -35,7 +36,7 @@ class Request:
         self.checkpoints: dict[int, list[Request]] = {}  # those to take, with who waits for each
         self.leader: Request | None = None  # the one whose checkpoint it waits for
         self.source: Prefix | None = None  # that checkpoint
-        self.was_admitted = False
+        self.was_claimed = self.was_admitted = False
 
     @property
     def first_row(self) -> int:
@@ -62,6 +63,12 @@ class Request:
 
     def share_prompt_with(self, other: "Request") -> None:
         self.family = other.family
+
+    def claim(self) -> None:
+        """One call runs it, and cancels it in the end."""
+        if self.was_claimed:
+            raise gg.Error("a request can be run only once")
+        self.was_claimed = True
 
     def cancel(self) -> None:
         """It takes no lock, as the collector closes a generator in any thread, at any time."""

@@ -4,6 +4,7 @@ When memory runs out, cached prefixes go first, and then the newest request wait
 """
 
 import collections
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import ggpy as gg
@@ -56,7 +57,7 @@ class Work:
 
 
 class Scheduler:
-    """Callers hold the runner's lock, but any thread may append to `arrivals`."""
+    """Callers hold the runner's lock, but any thread may `submit`."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._cache = runner, runner.cache
@@ -67,6 +68,10 @@ class Scheduler:
         self.pinned: list[SlotHandle | None] = []  # a cancelled request's slot outlasts its step
         self._is_full = False  # memory ran out, and no request has ended since
         self._has_prefilled = False
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """No step would come for one that asks for nothing, so it would keep its model alive."""
+        self.arrivals.extend([x for x in requests if not x.has_ended])
 
     def schedule(self, is_busy: bool, passes_tokens: bool) -> Work | None:
         """The next step, with its pages reserved. `is_busy` says that one is still in flight."""

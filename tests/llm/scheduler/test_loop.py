@@ -210,6 +210,7 @@ def test_a_model_goes_with_its_last_name(load):
     try:
         next(model.generate_tokens(TOKENS))
         list(model.generate_batch([TOKENS, PROMPT], 3))
+        list(model.generate_tokens(TOKENS, 0))
         own = weakref.ref(model._runner)
         del model
         assert own() is None
@@ -254,6 +255,16 @@ def test_a_bad_batch_is_refused_before_any_step(tmp_path, fed, prompts, options,
     model = llm.load(tiny.write(tmp_path, "llama")[0], "numpy", context=8)
     with pytest.raises(gg.Error, match=message):
         model.generate_batch(prompts, **options)
+    assert not fed
+
+
+def test_a_request_runs_once_and_needs_a_place(tmp_path, fed):
+    model = llm.load(tiny.write(tmp_path, "llama")[0], "numpy")
+    request = model.request(PROMPT, 2)
+    with pytest.raises(gg.Error, match="parallel"):
+        model.run([request], 0)
+    with pytest.raises(gg.Error, match="only once"):
+        list(model.run([request, request], 2))
     assert not fed
 
 
