@@ -118,6 +118,7 @@ class Model(ReplySettings):
         if parallel is None:
             parallel = _GPU_BATCH if self._runner.uses_a_gpu else _HOST_BATCH
         parallel = check_integer("parallel", parallel, least=1)
+        options["stop"] = check_stops(options.get("stop"))  # an iterator can be read only once
         self.request([0], max_tokens, **{x: options[x] for x in options.keys() - TEMPLATE_OPTIONS})
         requests = []
         for index, prompt in enumerate(prompts):

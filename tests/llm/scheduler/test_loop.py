@@ -273,5 +273,5 @@ def test_a_stop_text_ends_a_reply_and_is_left_out(tmp_path, need):
     tiny.write_tokenizer(tmp_path)
     model, options = llm.load(tmp_path, need("cpu")), {"regex": "cdefgh", "max_tokens": 9}
     assert "".join(model.generate("a", stop=["x", "efg"], **options)) == "cd"
-    (reply,) = model.generate_batch(["a"], stop="efg", **options)
+    (reply,) = model.generate_batch(["a"], stop=iter(["efg"]), **options)
     assert (reply.text, len(reply.tokens), reply.finish_reason) == ("cd", 5, "stop")
