@@ -18,7 +18,7 @@ Prompt = str | Iterable[int] | list[dict[str, Any]]
 TEMPLATE_OPTIONS = ("tools", "documents", "enable_thinking", "chat_template_kwargs")
 
 _OTHER = "\N{SECTION SIGN}"
-_NEXT_TURN = [{"role": "assistant", "content": _OTHER}, {"role": "user", "content": _OTHER}]
+_ANSWER, _QUESTION = ({"role": x, "content": _OTHER} for x in ("assistant", "user"))
 
 
 class Encoded(NamedTuple):
@@ -52,12 +52,16 @@ def _branches(
 ) -> list[int]:
     """Where the tokens change if the last message is edited, and if the chat goes on.
 
-    The second is seldom their end: a template may drop the header of the reply's reasoning. Each
-    place is a token early, as what follows may merge with the last.
+    The second is seldom their end: a template may drop the header of the reply's reasoning. After
+    a tool's result, it may keep that for another result, and drop it only for the user's next
+    message. Each place is a token early, as what follows may merge with the last.
     """
-    edited = [*messages[:-1], {**messages[-1], "content": _OTHER}]
+    other = {**messages[-1], "content": _OTHER}
+    trials = [[*messages[:-1], other], [*messages, _ANSWER, _QUESTION]]
+    if other.get("role") == "tool":
+        trials.append([*messages, _ANSWER, other])
     places = []
-    for trial in (edited, messages + _NEXT_TURN):
+    for trial in trials:
         with contextlib.suppress(gg.Error):  # a template may refuse it
             others = tokenizer.encode_chat(trial, **variables)
             places.append(common_length(np.array(ids), np.array(others)) - 1)

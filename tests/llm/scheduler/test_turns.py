@@ -14,6 +14,11 @@ DROPS_REASONING = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}[assistant]<think>{% endif %}"
 )
+DROPS_REASONING_AT_A_QUESTION = (
+    "{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' and 'user' not in "
+    "messages[loop.index:] | map(attribute='role') %}<think></think>{% endif %}{{ m.content }}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant]<think>{% endif %}"
+)
 GREEDY = {"temperature": 0, "logprobs": 5}
 
 
@@ -67,6 +72,18 @@ def test_the_next_turn_computes_its_message_and_at_most_the_last_reply(
     assert (reply.tokens, expected.cached_tokens) == (expected.tokens, 0)
     for ours, theirs in zip(reply.logprobs, expected.logprobs, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_a_round_of_tool_calls_computes_no_result_twice(tmp_path, need):
+    path, dice = write(tmp_path, "qwen35", DROPS_REASONING_AT_A_QUESTION), random.Random(0)
+    model = llm.load(path, need("cpu"), context=1024, tokenizer=tmp_path)
+    chat, lengths, cached = [{"role": "user", "content": words(dice, 40)}], [], []
+    for role in ("tool", "tool", "user", "user"):
+        (reply,) = model.generate_batch([chat], 3, regex="[c-j]{3}")
+        lengths, cached = [*lengths, reply.prompt_tokens], [*cached, reply.cached_tokens]
+        chat += [{"role": x, "content": words(dice, 60)} for x in ("assistant", role)]
+    for length, reused in zip([lengths[0], lengths[1], lengths[0]], cached[1:], strict=True):
+        assert length - len("<think>") - 2 <= reused <= length
 
 
 @pytest.mark.parametrize("architecture", ["llama", "rwkv7"])
