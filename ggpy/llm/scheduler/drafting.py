@@ -46,6 +46,7 @@ class Drafting:
 
     def add_drafts(self, work: Work, picker: Picker, on_device: bool) -> Verifying | None:
         """The same work as a verify step, ready to launch, if drafts pay and there is room."""
+        handles = [x.handle for x in work.requests]  # now, as any thread may cancel one
         if min(work.tokens) < 0 or not (requests := self._requests(work)):
             return None
         runner = self._runner
@@ -68,7 +69,7 @@ class Drafting:
             return None
         rows = list(range(len(tokens)))
         work = Work(work.requests, work.starts, counts, tokens, rows, work.picking, wanted)
-        return Verifying(work, scheduled, [x.handle for x in work.requests])
+        return Verifying(work, scheduled, handles)
 
     def _commit(self, verifying: Verifying) -> None:
         """Keep the drafts that the requests have taken. Without room they are fed again."""

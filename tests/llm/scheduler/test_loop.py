@@ -204,6 +204,25 @@ def test_a_failed_step_fails_its_requests_and_the_model_goes_on(load, monkeypatc
     )
 
 
+def test_the_slot_of_a_reply_cancelled_while_it_drafts_lasts_until_the_commit(load, monkeypatch):
+    model, true_logits = load("rwkv7", draft="ngram", prefix_cache=False)
+    loop = model._loop
+    cancelled, later = (model.request(PROMPT, 5, seed=1) for _ in range(2))
+
+    def drafts(requests, _):
+        if cancelled.has_ended:
+            return [[] for _ in requests]
+        cancelled.cancel()
+        return [[4, 5]]
+
+    monkeypatch.setattr(loop.drafting.speculator, "drafts", drafts)
+    loop.scheduler.submit([cancelled])
+    while not cancelled.has_ended:
+        loop.step()
+    assert list(model.stream(later)) == expected(true_logits, 5, seed=1)
+    assert cancelled.drafted_tokens == 2
+
+
 def test_a_model_goes_with_its_last_name(load):
     model, _ = load()
     gc.disable()
