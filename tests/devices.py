@@ -15,4 +15,4 @@ SLOW = [
     r"test_a_batch_gets_the_true_drafts\w*\[vulkan",
     r"test_(rwkv_cpp_files_give|quantised_experts_and|rwkv7_takes_its_head)\w*\[vulkan",
 ]
-"""Whole models that take long on NumPy or a software Vulkan device, and whose kernels other tests run."""
+"""Whole models that are slow on NumPy or software Vulkan, and whose kernels other tests run."""
