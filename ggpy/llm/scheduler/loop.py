@@ -7,6 +7,7 @@ first, and then reads the tokens, checks for stops and makes grammar masks while
 import collections
 import contextlib
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,8 @@ from ggpy.llm.speculation.speculator import Speculator
 from ggpy.runtime.budget import NoRoomError
 from ggpy.system.forks import pause_for_forks
 from ggpy.system.interrupts import Uninterrupted
+
+_log = logging.getLogger("ggpy.generate")
 
 MOST_UNREAD = 32
 """A streamed reply waits when it is so many tokens ahead of its reader."""
@@ -182,12 +185,11 @@ class Loop:
                         return None
                     if verifying := drafting.add_drafts(work, self._picker, self._on_device):
                         return verifying.work, verifying.scheduled, verifying
-                scheduled = runner.schedule_rows(
-                    work.starts, work.counts, work.rows, self._on_device
-                )
-                self._picker.prepare(work.wanted)
-                scheduled[0].record()
+                if scheduled := self._build_plans(work):
+                    return work, scheduled, None
             except NoRoomError as error:
+                if self._in_flight:  # it may keep plans that could go
+                    return None
                 if len(work.tokens) == 1:
                     work.requests[0].fail(error)
                 else:
@@ -195,8 +197,20 @@ class Loop:
             except Exception as error:
                 for request in work.requests:
                     request.fail(error)
-            else:
-                return work, scheduled, None
+
+    def _build_plans(self, work: Work) -> Scheduled | None:
+        """None if the host must sample instead: smaller steps would not shrink a sampler's plan."""
+        scheduled = self._runner.schedule_rows(work.starts, work.counts, work.rows, self._on_device)
+        try:
+            self._picker.prepare(work.wanted)
+        except NoRoomError:
+            if self._in_flight:
+                raise
+            _log.warning("memory is short, so the host now samples the tokens")
+            self._picker, self._on_device, self._most_in_flight = HostPicker(self._runner), False, 0
+            return None
+        scheduled[0].record()
+        return scheduled
 
     def _is_verifying(self) -> bool:
         return any(x.verifying for x in self._in_flight)

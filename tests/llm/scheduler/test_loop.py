@@ -139,6 +139,18 @@ def test_many_short_replies_leave_a_hybrid_the_room_for_its_context(shared, need
     cache.reserve_tokens([0] * 4, [4096] * 4)
 
 
+def test_the_host_samples_when_the_devices_sampler_has_no_room(tmp_path, need, monkeypatch, caplog):
+    monkeypatch.setattr(Runner, "on_one_accelerator", True)
+    path, true_logits = tiny.write(tmp_path, "llama")
+    model = llm.load(path, need("cpu"), precision="exact", budgets={"cpu": 1_500_000}, context=64)
+    largest, greedy = model._runner.largest_step, model.generate_tokens(PROMPT, 9, temperature=0)
+    tokens = [next(greedy), next(greedy)]
+    assert not caplog.text
+    assert list(model.generate_tokens(PROMPT, 4, seed=1)) == expected(true_logits, 4, seed=1)
+    assert tokens + list(greedy) == expected(true_logits, 9, temperature=0)
+    assert "the host now samples" in caplog.text and model._runner.largest_step == largest
+
+
 def test_a_reply_ends_at_an_end_token_a_limit_and_the_context(load, caplog):
     model, true_logits = load(context=20, prefix_cache=False)
     greedy = expected(true_logits, 18, temperature=0)
