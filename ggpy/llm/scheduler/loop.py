@@ -61,9 +61,9 @@ class Loop:
             self._picker = DevicePicker(runner)
         self._most_in_flight = runner.stages if self._on_device or runner.stages > 1 else 0
         self._in_flight = collections.deque[_InFlight]()
-        self._turn, stepped = threading.Lock(), threading.RLock()
-        self._stepped = threading.Condition(stepped)
-        for lock in (stepped, self._turn):
+        self._turn, self._waking = threading.Lock(), threading.RLock()
+        self._stepped = threading.Condition(self._waking)
+        for lock in (self._waking, self._turn):
             pause_for_forks(lock)
 
     def use_drafts(self, drafter: Drafter) -> None:
@@ -122,11 +122,7 @@ class Loop:
         """It never waits. A request refers to its model, so keeping it would keep that too."""
         for request in requests:
             request.cancel()
-        if self._turn.acquire(blocking=False):
-            try:
-                self._forget_ended()
-            finally:
-                self._pass_turn()
+        self._take_turn(self._forget_ended)
 
     def _forget_ended(self) -> None:
         self.scheduler.drop_ended()
@@ -135,23 +131,30 @@ class Loop:
         if all(x.has_ended for each in self._in_flight for x in each.work.requests):
             self._in_flight.clear()
 
-    def _pass_turn(self) -> None:
-        self._turn.release()
-        with self._stepped:
-            self._stepped.notify_all()
+    def _take_turn(self, act: Callable[[], None]) -> bool:
+        """False if another caller has it.
+
+        Ctrl-C can come at any call, so none lies between taking a lock and noting that, or before
+        releasing it. A condition's own `with` makes calls.
+        """
+        taken: list[bool] = []
+        try:
+            taken += map(self._turn.acquire, [False])
+            if taken[0]:
+                act()
+        finally:
+            if taken == [True]:
+                self._turn.release()
+                with self._waking:
+                    self._stepped.notify_all()
+        return taken[0]
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
-            if not self._turn.acquire(blocking=False):
-                with self._stepped:
+            if not self._take_turn(lambda: None if is_ready() else self.step()):
+                with self._waking:
                     if self._turn.locked() and not is_ready():
                         self._stepped.wait(_LONGEST_WAIT)
-                continue
-            try:
-                if not is_ready():
-                    self.step()
-            finally:
-                self._pass_turn()
 
     def step(self) -> None:
         """Launch one step, and finish those that are due. Ctrl-C leaves every request whole."""

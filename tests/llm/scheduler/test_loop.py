@@ -1,7 +1,9 @@
 """The loop: what shares a step, who waits for whom, and what one request's fault does to others."""
 
 import gc
+import itertools
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from ggpy import llm
 from ggpy.llm.engine import runner
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.sampling.sampler import Sampler
+from ggpy.llm.scheduler import loop
 from ggpy.llm.scheduler.loop import MOST_UNREAD
 from ggpy.runtime import discovery
 from tests.formats.writers import write_gguf
@@ -199,6 +202,37 @@ def test_ctrl_c_in_one_call_leaves_the_other_replies_whole(load, monkeypatch):
     assert tokens + list(kept) == expected(true_logits, 12, seed=1)
 
 
+def test_ctrl_c_at_any_call_of_the_loop_leaves_it_to_other_threads(tmp_path, need):
+    path, true_logits = tiny.write(tmp_path, "rwkv7")
+    model = llm.load(path, need("cpu"), precision="exact")
+    wanted, left = expected(true_logits, 2, seed=1), 0
+
+    def reply():
+        return list(model.generate_tokens(PROMPT, 2, seed=1))
+
+    def press(frame, event, _):
+        nonlocal left
+        is_ours = frame.f_code.co_filename in (loop.__file__, threading.__file__)
+        if is_ours and event in ("call", "c_return") and not (left := left - 1):
+            signal.raise_signal(signal.SIGINT)
+
+    assert reply() == wanted
+    for calls in itertools.count(1):
+        left = calls
+        try:
+            sys.setprofile(press)
+            reply()
+        except KeyboardInterrupt:
+            assert not model._loop._turn.locked()
+            assert not model._loop._waking._is_owned()
+        finally:
+            sys.setprofile(None)
+        if left > 0:
+            break
+        assert reply() == wanted
+    assert calls > 50
+
+
 def test_a_failed_step_fails_its_requests_and_the_model_goes_on(load, monkeypatch):
     model, true_logits = load("rwkv7")
     stream = model.generate_tokens(TOKENS, seed=1)
@@ -218,7 +252,7 @@ def test_a_failed_step_fails_its_requests_and_the_model_goes_on(load, monkeypatc
 
 def test_the_slot_of_a_reply_cancelled_while_it_drafts_lasts_until_the_commit(load, monkeypatch):
     model, true_logits = load("rwkv7", draft="ngram", prefix_cache=False)
-    loop = model._loop
+    own = model._loop
     cancelled, later = (model.request(PROMPT, 5, seed=1) for _ in range(2))
 
     def drafts(requests, _):
@@ -227,10 +261,10 @@ def test_the_slot_of_a_reply_cancelled_while_it_drafts_lasts_until_the_commit(lo
         cancelled.cancel()
         return [[4, 5]]
 
-    monkeypatch.setattr(loop.drafting.speculator, "drafts", drafts)
-    loop.scheduler.submit([cancelled])
+    monkeypatch.setattr(own.drafting.speculator, "drafts", drafts)
+    own.scheduler.submit([cancelled])
     while not cancelled.has_ended:
-        loop.step()
+        own.step()
     assert list(model.stream(later)) == expected(true_logits, 5, seed=1)
     assert cancelled.drafted_tokens == 2
 
