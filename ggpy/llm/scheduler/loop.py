@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import ggpy as gg
 from ggpy.llm.engine.runner import Runner, Scheduled
 from ggpy.llm.sampling.host import HostPicker
-from ggpy.llm.sampling.picking import Picked, Picker, Wanted
+from ggpy.llm.sampling.picking import Picked, Picker
 from ggpy.llm.sampling.sampler import Sampler
 from ggpy.llm.scheduler.drafting import Drafting, Verifying
 from ggpy.llm.scheduler.request import Generation, Request
@@ -244,7 +244,7 @@ class Loop:
         wanted, row = work.wanted, 0
         for at, request in enumerate(work.picking):
             if request.has_ended and wanted[at].sampler:  # its grammar may allow nothing more
-                wanted[at] = Wanted(Sampler(temperature=0))
+                wanted[at] = wanted[at]._replace(sampler=Sampler(temperature=0))
             request.sampled_row, row = row, row + wanted[at].rows
         return self._picker.start(wanted, result) if wanted else list
 

@@ -269,6 +269,21 @@ def test_the_slot_of_a_reply_cancelled_while_it_drafts_lasts_until_the_commit(lo
     assert cancelled.drafted_tokens == 2
 
 
+def test_a_reply_cancelled_in_a_verify_step_does_not_shift_the_others_rows(load, monkeypatch):
+    model, true_logits = load(draft="ngram")
+    cancelled, other = requests = [model.request(PROMPT, 5, seed=seed) for seed in (1, 2)]
+
+    def drafts(drafting, _):
+        cancelled.cancel()
+        return [[4, 5][: x.most] for x in drafting]
+
+    monkeypatch.setattr(model._loop.drafting.speculator, "drafts", drafts)
+    monkeypatch.setattr(model._loop.drafting.speculator, "is_promising", lambda *_: True)
+    list(model.run(requests, 2))
+    assert other.drafted_tokens
+    assert other.reply.tokens == expected(true_logits, 5, seed=2)
+
+
 def test_a_model_goes_with_its_last_name(load):
     model, _ = load()
     gc.disable()
