@@ -77,8 +77,8 @@ def load(
     loader.finish()
     if draft == "mtp" and not network.mtp:
         raise gg.FileError(
-            f'{source}: draft="mtp" needs the multi-token prediction head of a Qwen3.5 or '
-            "Qwen3-Next model, and this one has none; many GGUF files leave it out"
+            f'{source}: draft="mtp" needs a multi-token prediction head, and this model '
+            "has none; only some architectures have it, and many GGUF files leave it out"
         )
     set_kv_dtype(network, loader.pools, kv_dtype)
     check_pins(options.get("pin") or (), network, loader.pools)

@@ -120,7 +120,7 @@ def test_each_request_is_as_if_alone_and_leaves_nothing(shared, backend, archite
     path = shared / "models" / "gguf" / f"{architecture}.gguf"
     model = llm.load(path, backend, precision="exact", fallback=False)
     requests, preempted = [], 0
-    for seed in (1, 3):
+    for seed in (1, 10):
         traffic = Traffic(model, seed, count=16)
         requests, preempted = requests + traffic.play(), preempted + traffic.preempted
         assert worst_error(path, traffic) < 1e-3
