@@ -9,6 +9,7 @@ import pytest
 
 import ggpy as gg
 from ggpy import llm
+from ggpy.rounding import round_up
 from ggpy.runtime import discovery
 from ggpy_numpy import NumpyBackend
 from tests.formats.pth_writer import write_pth
@@ -41,7 +42,23 @@ def test_a_split_model_gives_the_logits_of_one_backend(shared, tmp_path, device,
     path = shared / "models" / "gguf" / f"{name}.gguf"
     if name not in SHARED:
         path = write_pth(tmp_path / "a.pth", tiny_rwkv.checkpoint(name))
-    # The smallest of these budgets that takes a block, on a card that would take them all.
+    check_smallest_split(path, device, carried=2 if name == "rwkv7" else 1)
+
+
+@pytest.mark.parametrize("name", ["rwkv6", "rwkv7"])
+def test_slots_that_fit_in_a_devices_large_pages_need_no_room(shared, monkeypatch, name):
+    """The reference backend takes its memory as CUDA does."""
+    device, unit = discovery.backend("numpy"), 2 << 20
+    monkeypatch.setattr(device, "host", False)
+    monkeypatch.setattr(device, "growth_bytes", unit)
+    monkeypatch.setattr(device, "footprint", lambda n: round_up(n, unit if 2 * n > unit else 512))
+    check_smallest_split(
+        shared / "models" / "gguf" / f"{name}.gguf", "numpy", 1 + (name == "rwkv7")
+    )
+
+
+def check_smallest_split(path, device, carried):
+    """Under the smallest budget that takes a block. RWKV-7 carries its first layer's values too."""
     for power in range(30):  # on CUDA, each of a block's states takes 2 MiB
         budgets = {device: 1.25**power * path.stat().st_size}
         model = load(path, [device, "cpu"], budgets=budgets, context=8, sequences=2)
@@ -53,7 +70,7 @@ def test_a_split_model_gives_the_logits_of_one_backend(shared, tmp_path, device,
     blocks = blocks_by_backend(plan)  # by their weights and their states
     assert max(blocks[device]) < min(blocks["cpu"])
     copies = [step for step in plan.steps if f"from {device}" in (step.note or "")]
-    assert len(copies) == (2 if name == "rwkv7" else 1)  # it carries its first layer's values
+    assert len(copies) == carried
     assert "from cpu" not in plan.explain()
 
 
