@@ -112,9 +112,10 @@ class LocalStorage:
         for device in dict.fromkeys(devices.values()):
             states = [state for state in devices if devices[state] is device]
             new = {x.contents: _bytes_on(device, x, rows) for x in states}
-            if sum(new.values()) == self.bytes_on(device, self.rows):  # they fit in its last unit
+            now = {x.contents: _bytes_on(device, x, self.rows) for x in states}
+            if new == now:  # the rows fit in the last unit of its memory
                 continue
-            old = {x.contents: _bytes_on(device, x, x.rows) for x in states if x.has_buffer(device)}
+            old = {x.contents: now[x.contents] for x in states if x.has_buffer(device)}
             moving = 0 if device.growth_bytes else max(old.values(), default=0)
             spared = 0 if insist else self._left_for_other(device, rows)
             sizes = new | self._headroom(device) | {Claim(0): moving + spared}

@@ -130,12 +130,11 @@ class Headroom:
 
     def prefix_bytes(self, devices: Collection[gg.Backend]) -> int:
         """The default bound of a prefix cache on these devices."""
-        shares = ((x, _PREFIX_SHARE * self.left(x)) for x in set(devices))
-        limited = (
-            x if x < math.inf and not device.host else min(x, USUAL_PREFIX_BYTES)
-            for device, x in shares
-        )
-        return max(int(sum(limited)), 1)
+        total = 0.0
+        for device in set(devices):
+            share = _PREFIX_SHARE * self.left(device)
+            total += min(share, USUAL_PREFIX_BYTES) if device.host or share == math.inf else share
+        return max(int(total), 1)
 
     def __call__(self, device: gg.Backend) -> dict[Any, int]:
         """By their owners, as a budget counts them."""

@@ -181,9 +181,8 @@ class Runner:
         bound = min(bounds[bisect.bisect_left(bounds, total)], self.most_verified)
         sequences = (1, 1) if count == 1 else (2, min(bound, MOST_RAGGED))
         longest = max(map(operator.add, starts, counts))
-        table = max(self._usual_table, self.cache.table_width(longest))
         logits: Logits = "on_device" if on_device else "last"
-        kind = StepKind(logits, table, *sequences, bound, verifies=True)
+        kind = StepKind(logits, self._widest_table(longest), *sequences, bound, verifies=True)
         chunk = Chunk(slice(count), slice(total), counts, total, list(range(total)))
         return self._prepared(kind, chunk, longest)
 
@@ -253,8 +252,12 @@ class Runner:
     def ragged_sequences(self) -> int:
         return min(self.largest_step, MOST_RAGGED)
 
+    def _widest_table(self, longest: int) -> int:
+        """The bound of the plans that serve a sequence of this length."""
+        return max(self._usual_table, self.cache.table_width(longest))
+
     def _kind(self, chunk: Chunk, is_ragged: bool, longest: int, logits: Logits) -> StepKind:
-        table = max(self._usual_table, self.cache.table_width(longest))
+        table = self._widest_table(longest)
         if is_ragged and self.largest_step > 1:
             logits = logits if logits in ("all", "on_device") else "last"
             return StepKind(logits, table, 1, self.ragged_sequences, self.largest_step)

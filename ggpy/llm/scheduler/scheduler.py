@@ -114,7 +114,8 @@ class Scheduler:
         for request in self.running:
             unfed = request.unfed
             if type(request) is not Generation or unfed > 1:
-                prefilling += [request] * (unfed > 0)
+                if unfed > 0:
+                    prefilling.append(request)
             elif not request.is_paused:
                 active += 1
                 if unfed or (passes_tokens and request.fed + 1 < request.longest):
