@@ -119,7 +119,7 @@ def load(
         address = LOCAL if cluster is None else cluster
         runner = StagedRunner(network, loader.pools, spec, stages, address)
     runner.cache.prefix_bytes = runner.usual_prefix_bytes if prefix_cache is True else prefix_bytes
-    model = Model(checkpoint.with_settings(loader.choices), runner, tokenizer)
+    model = Model(checkpoint, runner, tokenizer)
     if draft is not None:
         shared: dict[str, Any] = {
             x: options[x] for x in ("backend", "threads", "precision") if x in options

@@ -36,6 +36,8 @@ class CacheManager:
         self.saved_caches = [y for x in self.tables for y in x.storage.pools if not y.is_draft]
         self.state_size = sum(pool.size for pool in self.saved_states)
         self.slots, self.pages = Allocator(), self._full.allocator
+        self.long_slots: set[int] = set()
+        """Those whose caches were written for a sequence beyond the network's `short_context`."""
         self.prefixes = PrefixCache()
         self.prefix_bytes = 0
         """The pools do not grow while the prefix cache holds more. With 0 it holds nothing."""
@@ -52,6 +54,7 @@ class CacheManager:
             with Uninterrupted():
                 slot = self._owners.pop(self._dropped.popleft())
                 self.truncate(slot, 0)
+                self.long_slots.discard(slot)
                 self.slots.release([slot])
 
     def reserve_slots(self, count: int, insist: bool = True) -> None:
@@ -173,6 +176,8 @@ class CacheManager:
             for tables in self.tables:
                 tables.share(slot, twin.slot)
             self.truncate(twin.slot, length)
+            if slot in self.long_slots:
+                self.long_slots.add(twin.slot)
         return twin
 
     def prepare_truncate(self, slot: int, length: int, regrown: int) -> None:

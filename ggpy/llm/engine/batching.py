@@ -35,10 +35,13 @@ def step_batch(runner: Runner, tokens: Mapping[Sequence, int | Iterable[int]]) -
         if len(behind) < len(own):  # the others need no forward pass
             rows = step_batch(runner, behind)
             return {x: rows[x] if x in behind else x._data.take_pending() for x in sequences}
-    with runner.lock, InUse(*batch):
-        starts = [data.length for data in batch]
-        steps = feeding.prepare(runner, batch, counts, "last")
-        results = feeding.run(runner, batch, steps, ids)
+    with runner.lock:
+        if runner.short_context:
+            feeding.refeed_if_crossing(batch, counts)
+        with InUse(*batch):
+            starts = [data.length for data in batch]
+            steps = feeding.prepare(runner, batch, counts, "last")
+            results = feeding.run(runner, batch, steps, ids)
     rows = {}
     for result, (_, chunk) in zip(results, steps):
         if chunk.finished and (logits := runner.wait(result)) is not None:

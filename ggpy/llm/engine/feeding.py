@@ -8,6 +8,28 @@ import numpy as np
 from ggpy.llm.engine.runner import Runner, Scheduled
 from ggpy.llm.engine.sequence_data import InUse, SequenceData, advance
 from ggpy.llm.engine.step import Logits
+from ggpy.system.interrupts import Uninterrupted
+
+
+def refeed_if_crossing(batch: list[SequenceData], counts: list[int]) -> None:
+    """Rewrite the caches of those that will end on the other side of the `short_context`.
+
+    That takes a new slot, so a failure changes nothing. The caller holds the lock.
+    """
+    for data, count in zip(batch, counts):
+        runner = data.runner
+        is_long = data.length + count > runner.short_context
+        if is_long == (data.slot in runner.cache.long_slots):
+            continue
+        with InUse(data):
+            runner.check_room(data.length, count)
+            again = SequenceData.empty(runner, data.history.limit)
+            if is_long:
+                runner.cache.long_slots.add(again.slot)
+            if tokens := data.first_tokens[: data.length]:
+                run(runner, [again], prepare(runner, [again], [len(tokens)], "none"), tokens)
+            with Uninterrupted():
+                data.slot, data.handle = again.slot, data.handle and again.handle
 
 
 def prepare(
@@ -35,16 +57,19 @@ def run(
 def feed(data: SequenceData, tokens: list[int], logits: Logits) -> tuple[int, np.ndarray | None]:
     """Feed one sequence. Returns its length before, and the rows of logits."""
     runner, joined = data.runner, None
-    with runner.lock, InUse(data):
-        start = data.length
-        if len(tokens) == 1:
-            results = [advance(runner, [data], runner.schedule_one(start, logits), tokens)]
-        else:
-            steps = prepare(runner, [data], [len(tokens)], logits)
-            if logits == "all" and len(steps) > 1:
-                # Allocated before any step, so that running out of memory changes nothing.
-                joined = np.empty((len(tokens), runner.network.vocabulary), np.float32)
-            results = run(runner, [data], steps, tokens)
+    with runner.lock:
+        if runner.short_context:
+            refeed_if_crossing([data], [len(tokens)])
+        with InUse(data):
+            start = data.length
+            if len(tokens) == 1:
+                results = [advance(runner, [data], runner.schedule_one(start, logits), tokens)]
+            else:
+                steps = prepare(runner, [data], [len(tokens)], logits)
+                if logits == "all" and len(steps) > 1:
+                    # Allocated before any step, so that running out of memory changes nothing.
+                    joined = np.empty((len(tokens), runner.network.vocabulary), np.float32)
+                results = run(runner, [data], steps, tokens)
     if joined is not None:
         for _, chunk in steps:  # each result is dropped, so that the logits are never held twice
             joined[chunk.tokens] = runner.wait(results.pop(0))

@@ -23,6 +23,7 @@ class StepInputs(NamedTuple):
     pages: np.ndarray | None  # each sequence's page table
     rows: list[int] | None = None  # the tokens that get logits instead
     window_pages: np.ndarray | None = None  # the page tables of the caches with a window
+    is_long: list[bool] | None = None  # of each sequence, if the network has a `short_context`
 
     @property
     def logit_rows(self) -> int:

@@ -108,6 +108,7 @@ class Runner:
             _log.warning("the model was trained on %d tokens, not %d", network.context, context)
         self.network = network
         self.context = context or network.context
+        self.short_context = network.short_context or 0
         self.lock = threading.RLock()
         self.files: list[MappedFile] = []  # the mapped files that hold the weights
         self.can_overflow = any(pool.dtype != "f32" for pool in pools)
@@ -320,7 +321,9 @@ class Runner:
         """Run a chunk on its own sequences and tokens. The result is for `wait`."""
         step, (_, _, counts, finished, rows) = scheduled
         pages, windows = self.cache.extend(slots, list(map(operator.add, starts, counts)))
-        result = step.run(StepInputs(tokens, slots, starts, counts, finished, pages, rows, windows))
+        is_long = [x in self.cache.long_slots for x in slots] if self.short_context else None
+        inputs = StepInputs(tokens, slots, starts, counts, finished, pages, rows, windows, is_long)
+        result = step.run(inputs)
         for file in step.files:
             file.check()
         return result

@@ -36,6 +36,8 @@ class Saved:
     state: np.ndarray
     caches: list[np.ndarray]
     snapshots: dict[int, np.ndarray]  # by position, rising
+    first_tokens: list[int]  # those within the network's `short_context`
+    is_long: bool  # whether its caches were written for a sequence beyond that
 
 
 def capture(data: SequenceData) -> Saved:
@@ -51,6 +53,8 @@ def capture(data: SequenceData) -> Saved:
             snapshots={
                 each.position: runner.cache.read_states(each.slot) for each in history.snapshots
             },
+            first_tokens=data.first_tokens[: data.length],
+            is_long=data.slot in runner.cache.long_slots,
         )
 
 
@@ -65,6 +69,9 @@ def restore_into(data: SequenceData, saved: Saved) -> None:
             cache.write_states(snapshots[-1].slot, state)
         data.length, data.began_at_zero = saved.length, not saved.state.any()
         data.history = History(saved.history, saved.earliest, snapshots, saved.tokens)
+        data.first_tokens = saved.first_tokens
+        if saved.is_long:
+            cache.long_slots.add(data.slot)
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
@@ -86,8 +93,11 @@ def write(path: str | os.PathLike[str], identity: Identity, saved: Saved) -> Non
 
     path = _as_path("save", path)
     numbers = {"length": saved.length, "history": saved.history, "earliest": saved.earliest}
-    header = json.dumps(numbers | {"snapshots": list(saved.snapshots)} | identity)
     arrays = {"state": saved.state, "tokens": np.array(saved.tokens, np.int32)}
+    if saved.first_tokens:
+        numbers["is_long"] = saved.is_long
+        arrays["first_tokens"] = np.array(saved.first_tokens, np.int32)
+    header = json.dumps(numbers | {"snapshots": list(saved.snapshots)} | identity)
     arrays |= {f"cache.{index}": rows for index, rows in enumerate(saved.caches)}
     arrays |= {f"snapshot.{position}": state for position, state in saved.snapshots.items()}
     metadata = {_MARK: str(VERSION), "header": header, "checksum": _checksum(header, arrays)}
@@ -115,6 +125,8 @@ def read(path: str | os.PathLike[str], identity: Identity, runner: Runner) -> Sa
             state=arrays.pop("state"),
             caches=[arrays.pop(f"cache.{index}") for index in range(len(pools))],
             snapshots={at: arrays.pop(f"snapshot.{at}") for at in header.get("snapshots", list)},
+            first_tokens=arrays.pop("first_tokens", np.empty(0)).tolist(),
+            is_long=header.get("is_long", bool, False),
         )
         fits = not arrays and _fits(saved, runner)
     except (KeyError, TypeError):
@@ -158,6 +170,7 @@ def _read_file(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
 def _fits(saved: Saved, runner: Runner) -> bool:
     cache, positions = runner.cache, list(saved.snapshots)
     states = [saved.state, *saved.snapshots.values()]
+    tokens = saved.tokens + saved.first_tokens
     if positions:
         can_go_back = (
             all(type(at) is int and 0 <= at <= saved.length for at in positions)
@@ -172,7 +185,8 @@ def _fits(saved: Saved, runner: Runner) -> bool:
     return (
         can_go_back
         and max(saved.length - saved.history, 0) <= saved.earliest <= saved.length
-        and all(type(x) is int and 0 <= x < runner.network.vocabulary for x in saved.tokens)
+        and len(saved.first_tokens) == min(saved.length, runner.short_context)
+        and all(type(x) is int and 0 <= x < runner.network.vocabulary for x in tokens)
         and all(state.shape == (cache.state_size,) for state in states)
         and cache.can_write(saved.caches, saved.length, min([saved.earliest, *positions[:1]]))
     )

@@ -31,6 +31,7 @@ class SequenceData:
         self.pending: Pending | None = None
         self.began_at_zero = True  # whether its recurrent states started as zeros
         self.history = History(history)
+        self.first_tokens: list[int] = []  # those within the network's `short_context`
         self.takes_snapshots = history > 0 and runner.is_recurrent
         self.slot = handle.slot
         self.handle: SlotHandle | None = handle
@@ -51,7 +52,7 @@ class SequenceData:
         with runner.lock, InUse(self) as (history,):
             twin = SequenceData(runner, runner.cache.fork(self.slot, self.length), history.limit)
             twin.length, twin.history = self.length, history.copy()
-            twin.began_at_zero = self.began_at_zero
+            twin.began_at_zero, twin.first_tokens = self.began_at_zero, list(self.first_tokens)
             return twin
 
     def rollback(self, count: int) -> None:
@@ -136,6 +137,8 @@ def advance(
     with Updating(batch):
         result = runner.run(scheduled, slots, starts, tokens)
         for data, count in zip(batch, counts):
+            if (room := runner.short_context - data.length) > 0:
+                data.first_tokens[data.length :] = tokens[done : done + min(count, room)]
             data.length += count
             if data.takes_snapshots:
                 data.history.tokens += tokens[done : done + count]

@@ -152,6 +152,9 @@ class Step:
             plan = self._plan_for(BatchShape(len(inputs.slots), tokens, inputs.logit_rows))
         if (pages := inputs.window_pages if inputs.pages is None else inputs.pages) is not None:
             self._last_width = pages.shape[1]
+        if inputs.is_long:
+            is_long = np.array(inputs.is_long, np.float32).repeat(inputs.counts)
+            arrays = arrays | {"is_long": is_long.reshape(arrays["positions"].shape)}
         if activations:
             arrays = arrays | {f"{ACTIVATIONS}{at}": x for at, x in enumerate(activations)}
         return plan.run({name: arrays[name] for name in plan.inputs})

@@ -77,7 +77,7 @@ class Attention:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         if self.rope:
-            q, k = self.rope(q, batch.positions), self.rope(k, batch.positions)
+            q, k = self.rope(q, batch), self.rope(k, batch)
         return batch.attend(self.keys, self.values, q, k, v, scale=self.scale, sinks=self.sinks)
 
 

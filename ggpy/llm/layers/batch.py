@@ -51,6 +51,7 @@ class Batch:
         self._token_slots = self._input("token_slots", *axes)
         self._previous_rows = self._input("previous_rows", *axes)
         self._is_first = self._input("is_first", *axes, 1, dtype="f32")  # of its sequence's tokens
+        self._is_long = self._input("is_long", *axes, dtype="f32")
 
     def _input(self, name: str, *shape: int, dtype: str = "i32") -> Tensor:
         self.input_names.add(name)
@@ -65,6 +66,10 @@ class Batch:
         """`[rows, width]`: those whose logits are wanted, which are each sequence's last."""
         rows = x.reshape(-1, x.shape[-1])
         return rows if self.shape.tokens is None else gg.get_rows(rows, self._logit_rows)
+
+    def is_long(self, short_context: int) -> Tensor:
+        """For each token, whether its sequence ends beyond the network's `short_context`."""
+        return self._is_long
 
     def previous(self, pool: Pool, x: Tensor) -> Tensor:
         """`x` one token earlier; the pool carries the last row over to the next step."""

@@ -1,19 +1,22 @@
 """A pre-norm decoder, which most architectures fill with their own layers."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.formats.settings import Settings
 from ggpy.llm.checkpoint import pooling
+from ggpy.llm.layers.attention import WINDOW, Attention, Sizes, window_of
 from ggpy.llm.layers.batch import Batch
-from ggpy.llm.layers.blocks import Embedding, RmsNorm
+from ggpy.llm.layers.blocks import Embedding, RmsNorm, SwiGlu
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.mtp import Block, MtpHead
 from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.rope import LONG_FACTORS, LongRope, Rope
 
 Norm = Callable[[Tensor], Tensor]
+FeedForward = Callable[[Tensor], Tensor]
 
 # GGUF settings that would change a built-in model, each with the values that have no effect.
 # For a scale, 0 means none.
@@ -50,7 +53,7 @@ class Layer:
     mixer_norm: Norm
     mixer: Block  # attention, or whatever else looks at other tokens
     feed_forward_norm: Norm
-    feed_forward: Callable[[Tensor], Tensor]
+    feed_forward: FeedForward
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.mixer(self.mixer_norm(x), batch)
@@ -102,6 +105,33 @@ def decoder(
         mtp=mtp,
         hidden=norm,
     )
+
+
+def dense_feed_forward(file: Loader, block: str, width: int) -> FeedForward:
+    return SwiGlu(file, f"{block}.ffn", width, file.settings.size("feed_forward_length"))
+
+
+def rotary_decoder(
+    file: Loader,
+    rope_mode: str,
+    attention: type[Attention] = Attention,
+    feed_forward: Callable[[Loader, str, int], FeedForward] = dense_feed_forward,
+) -> Network:
+    """A `decoder` whose layers all have RMS norms, attention with one RoPE, and a feed-forward."""
+    sizes = Sizes(file.settings)
+    rope = (LongRope if LONG_FACTORS in file else Rope.read)(file, sizes.head_size, rope_mode)
+
+    def layer(index: int) -> Layer:
+        name = f"blk.{index}"
+        return Layer(
+            RmsNorm(file, f"{name}.attn_norm", sizes.width),
+            attention(file, f"{name}.attn", sizes, rope, window_of(file.settings, index)),
+            RmsNorm(file, f"{name}.ffn_norm", sizes.width),
+            feed_forward(file, name, sizes.width),
+        )
+
+    network = decoder(file, layer, sizes.width, honoured=[WINDOW])
+    return replace(network, short_context=rope.short_context)
 
 
 def refuse_variants(file: Loader, honoured: Collection[str] = ()) -> None:

@@ -64,8 +64,8 @@ class LatentAttention:
         own_query, shared_query = split(split_heads(self.query(x), size), self.own, self.shared)
         latent, shared_key = split(self.compress(x), self.rank, self.shared)
         if self.rope:
-            shared_query = self.rope(shared_query, batch.positions)
-            shared_key = self.rope(shared_key[:, :, None], batch.positions)[:, :, 0]
+            shared_query = self.rope(shared_query, batch)
+            shared_key = self.rope(shared_key[:, :, None], batch)[:, :, 0]
         q = gg.concat(for_each_head(self.key, own_query), shared_query)
         k = gg.concat(self.norm(latent), shared_key)
         out = batch.attend_to_latents(self.latents, q, k, self.rank, scale=self.scale)

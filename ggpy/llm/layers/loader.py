@@ -21,7 +21,6 @@ class Loader:
     ) -> None:
         self.settings = checkpoint.settings
         self.context = context  # the one that the user asked for
-        self.choices: dict[str, str] = {}  # what that decided; a saved sequence must agree
         self.wants_mtp = mtp  # whether to build the multi-token prediction head, if there is one
         self.pools: list[Pool] = []
         self.consts: list[gg.Tensor] = []

@@ -22,6 +22,8 @@ class Network:
     context: int | None = None  # the longest sequence it was trained on, if that is a limit
     mtp: MtpHead | None = None
     hidden: Callable[[Tensor], Tensor] | None = None  # in place of the head, for embeddings
+    # A longer sequence is `Batch.is_long`, so one that grows past this has its tokens fed again.
+    short_context: int | None = None
 
     def outputs(self, batch: Batch, logits: str) -> list[Tensor]:
         """The graph of a step, with logits for "all" tokens, the "last" ones, or "none"."""

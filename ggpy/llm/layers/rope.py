@@ -8,15 +8,19 @@ import numpy as np
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.formats.settings import Settings
+from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.loader import Loader
 
-_FACTORS, _LONG, _SHORT = (f"rope_{x}.weight" for x in ("freqs", "factors_long", "factors_short"))
+_FACTORS = "rope_freqs.weight"
+LONG_FACTORS, _SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
 LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _OLLAMA_YARN = {"beta_fast": (32,), "beta_slow": (1,), "mscale_all_dim": (0,)}
 
 
 class Rope:
     """`options` are the keywords of `gg.rope`."""
+
+    short_context: int | None = None  # see `Network`
 
     def __init__(self, size: int, mode: str, **options: Any) -> None:
         self.size, self.mode, self.options = size, mode, options
@@ -27,8 +31,6 @@ class Rope:
         settings = file.settings
         size = rotated_size(settings, "rope.dimension_count", head_size)
         options = {"freq_base": settings.positive("rope.freq_base", 10000.0)}
-        if _LONG in file:
-            return cls(size, mode, **options, **_long_rope(file, size))
         options |= _scaling(settings)
         if "ext_factor" in options:
             settings.allow_only(LOG_MULTIPLIER)
@@ -39,8 +41,29 @@ class Rope:
             options = _untruncated_yarn(settings, size, options)
         return cls(size, mode, **options)
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        return gg.rope(x, positions, self.size, self.mode, **self.options)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return gg.rope(x, batch.positions, self.size, self.mode, **self.options)
+
+
+class LongRope(Rope):
+    """All the tokens of a sequence take the long factors once it passes the original context."""
+
+    def __init__(self, file: Loader, head_size: int, mode: str) -> None:
+        settings = file.settings
+        settings.allow_only("rope.scaling.type", "none", "longrope")
+        size = rotated_size(settings, "rope.dimension_count", head_size)
+        base = settings.positive("rope.freq_base", 10000.0)
+        gain = settings.positive("rope.scaling.attn_factor", 1.0)
+        super().__init__(size, mode, freq_base=base, attn_factor=gain)
+        self.short_context = settings.size("rope.scaling.original_context_length")
+        self.factors = [file.vector(name, size // 2) for name in (LONG_FACTORS, _SHORT_FACTORS)]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        long, short = (
+            gg.rope(x, batch.positions, self.size, self.mode, factors=factors, **self.options)
+            for factors in self.factors
+        )
+        return gg.where(batch.is_long(self.short_context)[..., None, None], long, short)
 
 
 def rope_and_score_gain(settings: Settings, head_size: int) -> tuple[Rope, float]:
@@ -101,16 +124,3 @@ def _untruncated_yarn(settings: Settings, size: int, yarn: dict[str, Any]) -> di
     ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
     factors = gg.const(1 / (1 - ramp + ramp * scale))
     return {"freq_base": base, "factors": factors, "attn_factor": 1 - 0.1 * math.log(scale)}
-
-
-def _long_rope(file: Loader, size: int) -> dict[str, Any]:
-    """The context chooses the factors, since cached keys must keep their angles."""
-    settings = file.settings
-    settings.allow_only("rope.scaling.type", "none", "longrope")
-    context = file.context or settings.size("context_length")
-    is_long = context > settings.size("rope.scaling.original_context_length")
-    used, unused = (_LONG, _SHORT) if is_long else (_SHORT, _LONG)
-    file.array(unused, size // 2)
-    file.choices["rope.factors_for_the_context"] = used
-    gain = settings.positive("rope.scaling.attn_factor", 1.0)
-    return {"factors": file.vector(used, size // 2), "attn_factor": gain}

@@ -29,6 +29,9 @@ class WholeTexts(Batch):
         k, v, pages = self._paged(k), self._paged(v), self._pages[PAGES]
         return gg.paged_attn(q, k, v, pages, self._last_positions, offsets=self._offsets)
 
+    def is_long(self, short_context: int) -> Tensor:
+        return self._last_positions >= short_context
+
     def _attend(
         self, pool: Pool, q: Tensor, k: list[Tensor], v: list[Tensor], **options: Any
     ) -> Tensor:

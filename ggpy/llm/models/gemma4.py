@@ -52,8 +52,8 @@ class CachingAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = (split_heads(each, self.size) for each in self.qkv(x))
-        q = self.rope(self.query_norm(q), batch.positions)
-        k = self.rope(self.key_norm(k), batch.positions)
+        q = self.rope(self.query_norm(q), batch)
+        k = self.rope(self.key_norm(k), batch)
         v, (keys, values) = gg.rms_norm(v, self.key_norm.eps), self.caches
         return self.output(merge_heads(batch.attend(keys, values, q, k, v, scale=1.0)))
 
@@ -71,7 +71,7 @@ class SharingAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         source, (keys, values) = self.source, self.source.caches
-        q = source.rope(self.query_norm(split_heads(self.query(x), source.size)), batch.positions)
+        q = source.rope(self.query_norm(split_heads(self.query(x), source.size)), batch)
         return self.output(merge_heads(batch.attend_again(keys, values, q, scale=1.0)))
 
 

@@ -16,29 +16,15 @@ from ggpy.llm.checkpoint import decoders, translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.lora import Adapter
 from ggpy.llm.layers.architecture import Architecture, Weight, Weights, head_sizes, warn_of_ignored
-from ggpy.llm.layers.attention import WINDOW, Attention, Sizes, window_of
-from ggpy.llm.layers.blocks import RmsNorm, SwiGlu
-from ggpy.llm.layers.decoder import Layer, decoder
+from ggpy.llm.layers.attention import WINDOW, Sizes
+from ggpy.llm.layers.decoder import rotary_decoder
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.layers.rope import Rope
 
 
 def build(file: Loader) -> Network:
-    settings, sizes = file.settings, Sizes(file.settings)
-    settings.allow_only("expert_count", 0)
-    rope = Rope.read(file, sizes.head_size, settings.get("rope.mode", str, "normal"))
-
-    def layer(index: int) -> Layer:
-        name = f"blk.{index}"
-        return Layer(
-            RmsNorm(file, f"{name}.attn_norm", sizes.width),
-            Attention(file, f"{name}.attn", sizes, rope, window_of(settings, index)),
-            RmsNorm(file, f"{name}.ffn_norm", sizes.width),
-            SwiGlu(file, f"{name}.ffn", sizes.width, settings.size("feed_forward_length")),
-        )
-
-    return decoder(file, layer, sizes.width, honoured=[WINDOW])
+    file.settings.allow_only("expert_count", 0)
+    return rotary_decoder(file, file.settings.get("rope.mode", str, "normal"))
 
 
 # Reading transformers' folders.

@@ -12,37 +12,25 @@ from ggpy.formats.tensors import Tensors, from_values
 from ggpy.llm.checkpoint import decoders, translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.layers.architecture import Architecture, Weights, head_sizes, warn_of_ignored
-from ggpy.llm.layers.attention import WINDOW, Attention, Sizes, window_of
-from ggpy.llm.layers.blocks import Linear, RmsNorm
-from ggpy.llm.layers.decoder import Layer, decoder
+from ggpy.llm.layers.attention import WINDOW
+from ggpy.llm.layers.blocks import Linear
+from ggpy.llm.layers.decoder import rotary_decoder
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.layers.rope import Rope
 
 
 class FusedSwiGlu:
-    def __init__(self, file: Loader, name: str, width: int, hidden: int) -> None:
-        self.gate_and_up = Linear(file, f"{name}_up", width, 2 * hidden)
-        self.down = Linear(file, f"{name}_down", hidden, width)
+    def __init__(self, file: Loader, block: str, width: int) -> None:
+        hidden = file.settings.size("feed_forward_length")
+        self.gate_and_up = Linear(file, f"{block}.ffn_up", width, 2 * hidden)
+        self.down = Linear(file, f"{block}.ffn_down", hidden, width)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(gg.swiglu(self.gate_and_up(x)))
 
 
 def build(file: Loader) -> Network:
-    settings, sizes = file.settings, Sizes(file.settings)
-    rope = Rope.read(file, sizes.head_size, "neox")
-
-    def layer(index: int) -> Layer:
-        name = f"blk.{index}"
-        return Layer(
-            RmsNorm(file, f"{name}.attn_norm", sizes.width),
-            Attention(file, f"{name}.attn", sizes, rope, window_of(settings, index)),
-            RmsNorm(file, f"{name}.ffn_norm", sizes.width),
-            FusedSwiGlu(file, f"{name}.ffn", sizes.width, settings.size("feed_forward_length")),
-        )
-
-    return decoder(file, layer, sizes.width, honoured=[WINDOW])
+    return rotary_decoder(file, "neox", feed_forward=FusedSwiGlu)
 
 
 _MATRICES = {

@@ -10,32 +10,22 @@ from ggpy.formats.settings import Settings
 from ggpy.llm.checkpoint import decoders, translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.layers.architecture import Architecture, Weights, head_sizes, warn_of_ignored
-from ggpy.llm.layers.attention import WINDOW, Attention, QkNormAttention, Sizes, window_of
-from ggpy.llm.layers.blocks import RmsNorm, SwiGlu
-from ggpy.llm.layers.decoder import Layer, decoder
+from ggpy.llm.layers.attention import WINDOW, Attention, QkNormAttention
+from ggpy.llm.layers.decoder import FeedForward, dense_feed_forward, rotary_decoder
 from ggpy.llm.layers.experts import Experts, Router, UnnormalisedRouter
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
-from ggpy.llm.layers.rope import Rope
 
 
 def build(file: Loader, attention: type[Attention] = QkNormAttention) -> Network:
-    settings, sizes = file.settings, Sizes(file.settings)
-    rope = Rope.read(file, sizes.head_size, "neox")
-    router = Router if settings.get("expert_weights_norm", bool, True) else UnnormalisedRouter
+    return rotary_decoder(file, "neox", attention, _feed_forward)
 
-    def layer(index: int) -> Layer:
-        name = f"blk.{index}"
-        return Layer(
-            RmsNorm(file, f"{name}.attn_norm", sizes.width),
-            attention(file, f"{name}.attn", sizes, rope, window_of(settings, index)),
-            RmsNorm(file, f"{name}.ffn_norm", sizes.width),
-            Experts(file, name, sizes.width, router(file, name, sizes.width))
-            if f"{name}.ffn_gate_inp.weight" in file
-            else SwiGlu(file, f"{name}.ffn", sizes.width, settings.size("feed_forward_length")),
-        )
 
-    return decoder(file, layer, sizes.width, honoured=[WINDOW])
+def _feed_forward(file: Loader, block: str, width: int) -> FeedForward:
+    if f"{block}.ffn_gate_inp.weight" not in file:
+        return dense_feed_forward(file, block, width)
+    router = Router if file.settings.get("expert_weights_norm", bool, True) else UnnormalisedRouter
+    return Experts(file, block, width, router(file, block, width))
 
 
 def from_transformers(checkpoint: Checkpoint) -> Checkpoint:

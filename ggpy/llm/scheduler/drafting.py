@@ -119,6 +119,7 @@ class Drafting:
                 return []
             if request not in self._known:
                 self._known[request] = request.slot, weakref.ref(handle)
-            most = min(request.longest - len(request.tokens) - 1, LONGEST_DRAFT)
+            room = min(request.longest - 1, request.most_fed) - len(request.tokens)
+            most = min(room, LONGEST_DRAFT)
             requests.append(DraftRequest(request.tokens, request.slot, most))
         return requests

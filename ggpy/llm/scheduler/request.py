@@ -14,6 +14,7 @@ from ggpy.llm.sampling.picking import Choice, Wanted
 from ggpy.llm.sampling.sampler import Sampler
 
 _NO_SALT = np.empty(0, np.int32)
+_LONG_SALT = np.full(1, -1, np.int32)
 
 
 class Request:
@@ -31,6 +32,8 @@ class Request:
 
         self.family = object()  # requests that share one also share their prefill
         self.salt = _NO_SALT  # it stands before the tokens in the prefix cache
+        self.is_long = False  # whether it has passed the network's `short_context`
+        self.most_fed = sys.maxsize  # until then, that context
         self.branches: list[int] = []  # where later prompts are likely to part from this one
         self.handle: SlotHandle | None = None
         self.slot = 0
@@ -75,6 +78,13 @@ class Request:
         if salt is not None:
             digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
             self.salt = np.frombuffer(digest, np.int32) | np.int32(-(2**31))
+
+    def choose_side(self, short_context: int) -> None:
+        """For one without a slot. Long ones share no prefix with short ones, whose keys differ."""
+        self.is_long = self.unfed > short_context
+        self.most_fed = sys.maxsize if self.is_long else short_context
+        if self.is_long:
+            self.salt = np.concatenate([_LONG_SALT, self.salt])
 
     def claim(self) -> None:
         """One call runs it, and cancels it in the end."""
@@ -127,6 +137,11 @@ class Generation(Request):
     @property
     def is_paused(self) -> bool:
         return len(self.tokens) >= self.pause_at
+
+    @property
+    def needs_next_step(self) -> bool:
+        """Whether its slot will take the token that is being sampled."""
+        return self.fed + 1 < self.longest and self.fed < self.most_fed
 
     def wanted(self, start: int, end: int) -> Wanted:
         return self._wanted

@@ -104,11 +104,22 @@ class Scheduler:
 
     def _sweep(self) -> None:
         self.pinned = [x.handle for x in self.running]
-        if new := [self.arrivals.popleft() for _ in range(len(self.arrivals))]:
+        new = [self.arrivals.popleft() for _ in range(len(self.arrivals))]
+        if self._runner.short_context:
+            self._choose_sides(new)
+        if new:
             for leader in (x for x in self.running if x.unfed > 1 and x.handle):
                 self.sharing.follow(leader, new)
             self.waiting += new
         self.drop_ended()
+
+    def _choose_sides(self, new: list[Request]) -> None:
+        """A reply that passes the network's `short_context` gives up its slot and starts again."""
+        for request in [x for x in self.running if x.fed + x.unfed > x.most_fed]:
+            if not request.has_ended:
+                self._put_back(request)
+        for request in (*new, *(x for x in self.waiting if x.unfed > x.most_fed)):
+            request.choose_side(self._runner.short_context)
 
     def _choose(self, is_busy: bool, passes_tokens: bool) -> Work:
         runner = self._runner
@@ -120,7 +131,7 @@ class Scheduler:
                     prefilling.append(request)
             elif not request.is_paused:
                 active += 1
-                if unfed or (passes_tokens and request.fed + 1 < request.longest):
+                if unfed or (passes_tokens and request.needs_next_step):
                     decoding.append(request)
         decoding = decoding[: min(runner.most_sequences, ceil_div(active, runner.stages))]
         if not prefilling and not self.waiting:
@@ -190,6 +201,8 @@ class Scheduler:
                     return False
                 reuses = False  # it may fit alone, though not beside the prefix that it forks
         self.pinned.append(handle)
+        if request.is_long:
+            self._cache.long_slots.add(handle.slot)
         self.waiting.remove(request)
         self.running.append(request)
         request.handle, request.slot, request.source = handle, handle.slot, None
@@ -226,12 +239,16 @@ class Scheduler:
         if len(self.running) <= spared:
             return False
         victim = next((x for x in reversed(self.running) if x.is_paused), self.running[-1])
-        self.pinned = [x for x in self.pinned if x is not victim.handle]
-        self.sharing.release(victim)
-        self.running.remove(victim)
-        self.waiting.insert(0, victim)
+        self._put_back(victim)
         self._is_full = True
         return True
+
+    def _put_back(self, request: Request) -> None:
+        """It waits first in line. None of its steps may be in flight."""
+        self.pinned = [x for x in self.pinned if x is not request.handle]
+        self.sharing.release(request)
+        self.running.remove(request)
+        self.waiting.insert(0, request)
 
 
 def _pages_to_come(request: Request, start: int) -> int:

@@ -12,7 +12,6 @@ VOCABULARY = 264
 
 class Case(NamedTuple):
     config: dict[str, Any]
-    load: dict[str, Any] = {}  # noqa: RUF012 (options of `llm.load`)
     # Why llama.cpp cannot give transformers' logits, or its converter a file that has them.
     llama_cpp_lacks: str = ""
     converter_lacks: str = ""
@@ -196,7 +195,7 @@ MSCALE = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_sl
 CASES = {
     "qwen2": Case(QWEN2 | {"tie_word_embeddings": True}),
     "qwen2-yarn": Case(QWEN2 | {"rope_scaling": YARN}),
-    "qwen2-window": Case(QWEN2 | {"use_sliding_window": True}, {}, NO_WINDOW, NO_WINDOW),
+    "qwen2-window": Case(QWEN2 | {"use_sliding_window": True}, NO_WINDOW, NO_WINDOW),
     "qwen3": Case(QWEN3 | {"tie_word_embeddings": True}),
     "qwen3-yarn": Case(QWEN3 | {"rope_scaling": YARN}),
     "qwen3moe": Case(QWEN3_MOE),
@@ -206,7 +205,7 @@ CASES = {
         converter_lacks="norm_topk_prob",
     ),
     "mistral": Case(MISTRAL | {"head_dim": 32}),
-    "mistral-window": Case(MISTRAL | {"sliding_window": 12}, {}, NO_WINDOW, NO_WINDOW),
+    "mistral-window": Case(MISTRAL | {"sliding_window": 12}, NO_WINDOW, NO_WINDOW),
     "mistral-vision": Case(
         multimodal(
             "mistral3",
@@ -225,7 +224,7 @@ CASES = {
     "phi3": Case(PHI3),
     "phi3-window": Case(PHI3 | {"sliding_window": 12}, llama_cpp_lacks=NO_WINDOW),
     "phi3-long": Case(PHI3 | long_rope(32, 8) | {"sliding_window": 262144}),
-    "phi3-short": Case(PHI3 | long_rope(256, 8, "su"), {"context": 256}),
+    "phi3-short": Case(PHI3 | long_rope(256, 8, "su")),
     "phi4-mini": Case(
         PHI3 | long_rope(32, 6) | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True}
     ),

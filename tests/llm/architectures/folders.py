@@ -37,6 +37,12 @@ def stored(name):
         return json.loads(arrays["shapes"].tobytes()), arrays["logits"]
 
 
+def stepwise(name):
+    """Its logits after each token, with no later ones. Only under LongRoPE do they differ."""
+    with np.load(EXPECTED / f"{name}.npz") as arrays:
+        return arrays.get("stepwise", arrays["logits"])
+
+
 def write(folder, name, **changes):
     return write_folder(folder, CASES[name].config | changes, random_weights(stored(name)[0]))
 

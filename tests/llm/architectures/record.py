@@ -55,18 +55,27 @@ def peer(config, shapes, folder):
     return model.eval()
 
 
-def logits_of(model):
+def logits_of(model, length=None):
     with torch.no_grad():
-        return model(input_ids=torch.tensor([folders.TOKENS])).logits[0].numpy()
+        return model(input_ids=torch.tensor([folders.TOKENS[:length]])).logits[0].numpy()
+
+
+def stepwise(model):
+    if model.config.model_type != "phi3":
+        return logits_of(model)
+    return np.stack([logits_of(model, 1 + at)[-1] for at in range(len(folders.TOKENS))])
 
 
 def record(name):
     with tempfile.TemporaryDirectory() as folder:
         shapes = shapes_of(CASES[name].config, Path(folder, "blank"))
-        logits = logits_of(peer(CASES[name].config, shapes, Path(folder, "model")))
+        model = peer(CASES[name].config, shapes, Path(folder, "model"))
+        logits = {"logits": logits_of(model), "stepwise": stepwise(model)}
+    if folders.worst_error(*logits.values()) < 1e-9:
+        del logits["stepwise"]
     text = np.frombuffer(json.dumps(shapes).encode(), np.uint8)
     path = folders.EXPECTED / f"{name}.npz"
-    np.savez_compressed(path, shapes=text, logits=logits[:, folders.COLUMNS])
+    np.savez_compressed(path, shapes=text, **{x: y[:, folders.COLUMNS] for x, y in logits.items()})
 
 
 if __name__ == "__main__":

@@ -30,8 +30,9 @@ def test_what_transformers_saves_has_all_its_logits(transformers, tmp_path, name
     peer = record.peer(CASES[name].config, shapes, tmp_path / "source")
     expected = record.logits_of(peer)
     assert worst_error(stored, expected[:, COLUMNS]) < 1e-9
+    assert worst_error(folders.stepwise(name), record.stepwise(peer)[:, COLUMNS]) < 1e-9
     peer.save_pretrained(tmp_path / "saved", max_shard_size="200KB")
-    assert worst_error(load(tmp_path / "saved", name).logits(TOKENS), expected) < 1e-8
+    assert worst_error(load(tmp_path / "saved").logits(TOKENS), expected) < 1e-8
 
 
 @pytest.mark.parametrize("name", [x for x, case in CASES.items() if not case.llama_cpp_lacks])
@@ -40,7 +41,8 @@ def test_llama_cpp_finds_the_logits_in_our_file(tmp_path, name):
     if not (library / "libllama.so").exists():
         pytest.skip("no libllama; set GGPY_GGML_LIB to the folder that holds libllama.so")
     path = convert(folders.write(tmp_path / "model", name), tmp_path, "f32")
-    logits = libllama.logits(library, path, TOKENS, CASES[name].load.get("context", 512))
+    context = 256 if name == "phi3-short" else 512  # by which it chooses LongRoPE's factors
+    logits = libllama.logits(library, path, TOKENS, context)
     has_gelu = "gemma" in name or name == "gpt2"  # which ggml's CPU backend looks up in F16
     assert worst_error(logits[:, COLUMNS], folders.stored(name)[1]) < (1e-4 if has_gelu else 1e-8)
 
@@ -62,7 +64,7 @@ def converted(transformers, tmp_path_factory):
 def test_we_find_the_logits_in_llama_cpps_file(converted, name):
     error = converted / name / "model.error"
     assert not error.exists(), error.read_text()
-    logits = load(converted / name / "model.gguf", name).logits(TOKENS)
+    logits = load(converted / name / "model.gguf").logits(TOKENS)
     assert worst_error(logits[:, COLUMNS], folders.stored(name)[1]) < 1e-8
 
 

@@ -35,5 +35,5 @@ def test_an_adapter_gives_the_logits_of_peft(tmp_path, name):
     expected = record.logits_of(adapted)
     assert folders.worst_error(before, expected) > 1e-3
     for source in (folder, convert(folder, tmp_path, "f32")):
-        ours = llm.load(source, "numpy", lora=tmp_path / "adapter", precision="exact", **case.load)
+        ours = llm.load(source, "numpy", lora=tmp_path / "adapter", precision="exact")
         assert folders.worst_error(ours.logits(folders.TOKENS), expected) < 1e-8

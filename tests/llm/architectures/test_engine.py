@@ -12,7 +12,7 @@ from tests.llm.speculation.verifying import check_drafts
 @pytest.mark.parametrize("name", ["mamba2-groups", "nemotron-h-moe", "lfm2-moe", "deepseek-v3"])
 def test_ragged_steps_prefixes_and_drafts_keep_the_logits(tmp_path, backend, name):
     folder, (_, expected) = folders.write(tmp_path, name), folders.stored(name)
-    model = load(folder, name, backend, fuse=backend != "numpy")
+    model = load(folder, backend, fuse=backend != "numpy")
 
     sequences = [model.sequence() for _ in range(3)]
     for counts in ([5, 1, 18], [1, 2, 3], [1, 1, 1], [17, 1, 2]):
@@ -28,4 +28,4 @@ def test_ragged_steps_prefixes_and_drafts_keep_the_logits(tmp_path, backend, nam
     best = logits.max() - np.logaddexp.reduce(logits)
     assert reply.logprobs[0][reply.tokens[0]] == pytest.approx(best, abs=1e-4)
 
-    check_drafts(load(folder, name, backend, fuse=backend != "numpy"), folder)
+    check_drafts(load(folder, backend, fuse=backend != "numpy"), folder)

@@ -47,20 +47,20 @@ from tests.llm.architectures.test_logits import load
 )
 def test_a_setting_that_would_change_the_logits_is_named(tmp_path, name, key, value):
     with pytest.raises(gg.FileError, match=rf"{key}\S* is"):
-        load(folders.write(tmp_path, name, **{key: value}), name)
+        load(folders.write(tmp_path, name, **{key: value}))
 
 
 @pytest.mark.parametrize("changes", [{"n_group": 3}, {"n_group": 20}, {"topk_group": 6}])
 def test_experts_must_fill_their_groups(tmp_path, changes):
     with pytest.raises(gg.FileError, match=r"expert_group_\w*count is"):
-        load(folders.write(tmp_path, "deepseek-v3", **changes), "deepseek-v3")
+        load(folders.write(tmp_path, "deepseek-v3", **changes))
 
 
 def test_the_mtp_layer_in_deepseeks_folder_is_skipped(tmp_path):
     shapes, expected = folders.stored("deepseek-v3")
     weights = folders.random_weights(shapes | {"model.layers.2.eh_proj.weight": (64, 128)})
     folder = write_folder(tmp_path, CASES["deepseek-v3"].config, weights)
-    logits = load(folder, "deepseek-v3", fuse=False).logits(TOKENS[:4])
+    logits = load(folder, fuse=False).logits(TOKENS[:4])
     assert worst_error(logits[:, COLUMNS], expected[:4]) < 1e-8
 
 
@@ -87,21 +87,13 @@ def test_ollamas_gemma_3_gets_the_scaling_that_its_file_leaves_out(tmp_path):
     tensors = {name: to_f32(x) for name, x in source.tensors.items()}
     tensors["v.blk.0.attn_q.weight"] = tensors["output_norm.weight"]
     path = write_gguf(tmp_path / "a", "gemma3", settings | {"context_length": 131072}, tensors)
-    logits = load(path, "gemma3-vision", fuse=False).logits(TOKENS)
+    logits = load(path, fuse=False).logits(TOKENS)
     assert worst_error(logits[:, COLUMNS], folders.stored("gemma3-vision")[1]) < 1e-8
-
-
-def test_a_sequence_is_not_restored_under_the_other_factors_of_long_rope(tmp_path):
-    folder, path = folders.write(tmp_path / "model", "phi3-long"), tmp_path / "saved"
-    llm.load(folder, "numpy", context=32).sequence().save(path)
-    llm.load(folder, "numpy", context=20).restore(path)
-    with pytest.raises(gg.FileError, match="factors_for_the_context"):
-        llm.load(folder, "numpy", context=33).restore(path)
 
 
 def test_a_context_beyond_the_learned_positions_is_refused(tmp_path):
     with pytest.raises(gg.Error, match="only 256 positions"):
-        load(folders.write(tmp_path, "gpt2"), "gpt2", context=257)
+        load(folders.write(tmp_path, "gpt2"), context=257)
 
 
 def test_conversion_warns_of_what_llama_cpp_ignores(tmp_path, caplog):
@@ -128,5 +120,5 @@ def test_layers_that_share_a_cache_stay_in_one_stage(tmp_path):
 
 @pytest.mark.parametrize("name", ["gemma4", "gpt-oss"])
 def test_quantised_caches_stay_near_the_logits(tmp_path, name):
-    logits = load(folders.write(tmp_path, name), name, kv_dtype="q8_0", fuse=False).logits(TOKENS)
+    logits = load(folders.write(tmp_path, name), kv_dtype="q8_0", fuse=False).logits(TOKENS)
     assert 1e-8 < worst_error(logits[:8, COLUMNS], folders.stored(name)[1][:8]) < 0.05
