@@ -48,6 +48,8 @@ class Rope:
 class LongRope(Rope):
     """All the tokens of a sequence take the long factors once it passes the original context."""
 
+    short_context: int
+
     def __init__(self, file: Loader, head_size: int, mode: str) -> None:
         settings = file.settings
         settings.allow_only("rope.scaling.type", "none", "longrope")
