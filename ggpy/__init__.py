@@ -119,6 +119,7 @@ from ggpy.graph.ops.elementwise import (
     where as where,
     xielu as xielu,
 )
+from ggpy.graph.ops.fmod import fmod as fmod
 from ggpy.graph.ops.glu import (
     geglu as geglu,
     geglu_erf as geglu_erf,

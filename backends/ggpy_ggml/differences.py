@@ -99,7 +99,7 @@ def declare(registry: gg.Registry) -> None:
     expect(*gelus, reason="GELU has only the range of f16", when=_outside_the_table)
     expect(gg.expm1, reason="expm1 cancels near 0", when=_is_often_tiny)
     expect(*clipping, reason="an activation turns NaN into a number", when=_has_nan)
-    expect(gg.pool, reason="a pool's maximum may be NaN", when=_has_nan)
+    expect(gg.pool, reason="a pool's maximum may skip NaN", when=_has_nan)
     expect(gg.cast, reason="a cast to i32 does not saturate", when=_outside_i32)
 
     expect(gg.argmax, reason="argmax takes the last of equal values", when=_largest_is_tied)

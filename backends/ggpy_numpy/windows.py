@@ -42,7 +42,7 @@ def pool(node: Tensor, x: ndarray, mode: str, windows: Windows) -> ndarray:
     taps = tuple(range(-x.ndim, 0))
     if mode == "sum":
         return _windows(x, windows, 0).sum(taps)
-    return np.fmax.reduce(_windows(x, windows, -np.inf), taps, initial=-np.inf)
+    return _windows(x, windows, -np.inf).max(taps)
 
 
 @reference(gg.conv)

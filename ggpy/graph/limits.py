@@ -12,6 +12,10 @@ FEW = 32
 """Up to this many values, Python checks faster than NumPy."""
 
 
+class NeedsExact(Exception):
+    """A call has values that a fast form cannot take. It has changed no state."""
+
+
 def check(limit: Limit, base: np.ndarray) -> None:
     """`base` holds the values of the tensor under `limit.values`."""
     tensor = limit.values
@@ -46,7 +50,9 @@ def _check_rising(limit: Limit, values: list[int]) -> None:
         raise ShapeError(f"{wanted}; got {after} after {before}")
 
 
-def _refusal(limit: Limit, value: float) -> ShapeError:
+def _refusal(limit: Limit, value: float) -> Exception:
+    if limit.assumed:
+        return NeedsExact(limit.what)
     if limit.fault:
         return ShapeError(f"{limit.what}: {limit.fault.format(value)}")
     return ShapeError(f"{limit.what} must be from {limit.start} to {limit.stop - 1}; got {value}")

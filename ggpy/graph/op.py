@@ -44,6 +44,7 @@ class Limit(NamedTuple):
     start: int = 0
     fault: str | None = None  # the message if they are not indices, with {} for the value
     rising: bool = False  # they go from `start` to `stop - 1`, and never fall
+    assumed: bool = False  # by a fast form: a call that fails it runs again, with exact precision
 
 
 def _last_axis(node: Node) -> tuple[int, int]:
@@ -89,6 +90,8 @@ class Op(Generic[Arguments, Result]):
     rows: Callable[[Node], tuple[int, int]] = _last_axis  # the count and width of a ROW op's rows
     bound: Callable[[Node], int | None] = lambda node: None
     """For an op that gives indices: they are all from 0 to below it."""
+    places: Callable[[Node], Iterable[int]] = lambda node: ()
+    """How often its windows fit along each axis. A call that leaves one no place is refused."""
     rereads: bool = False
     """Whether it reads each value of its operands many times, so that no span computes them too."""
 

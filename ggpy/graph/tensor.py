@@ -42,7 +42,7 @@ def _reduction(name: str) -> Callable[..., "Tensor"]:
     def method(self: "Tensor", axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
         return OPERATORS[name](self, axis, keepdims=keepdims)
 
-    method.__qualname__ = f"Tensor.{name.lower()}"
+    method.__qualname__ = f"Tensor.{name.lower().removesuffix('_or_nan')}"
     return method
 
 
@@ -227,7 +227,7 @@ class Tensor:
     sum, mean, prod = _reduction("SUM"), _reduction("MEAN"), _reduction("prod")
     max, min = _reduction("max"), _reduction("min")
     any, all = _reduction("any"), _reduction("all")
-    argmax, argmin = _reduction("ARGMAX"), _reduction("argmin")
+    argmax, argmin = _reduction("argmax_or_nan"), _reduction("argmin")
     round = _unary("rint")
 
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> "Tensor":

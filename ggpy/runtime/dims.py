@@ -22,6 +22,8 @@ class Dims:
         self.inputs = list({x.name: x for x in sized if x.op is INPUT}.values())
         self.states = [x for x in sized if isinstance(x, State)]
         self._sources = self._solving_order()
+        places = ((size, x) for x in (tensors if sized else ()) for size in x.op.places(x))
+        self._may_not_fit = [(size, x) for size, x in places if lower(size) < 1]
         axes = ((size, x) for x in sized for size in sizes_in(x.shape))
         self._may_be_negative = {size: x for size, x in axes if lower(size) < 0}
         self._may_be_empty = {
@@ -85,6 +87,12 @@ class Dims:
         try:
             for size in self._sizes:
                 sizes(size)
+            for places, x in self._may_not_fit:
+                if sizes(places) < 1:
+                    shape = sizes.within(x.inputs[0].shape)
+                    raise ShapeError(
+                        f"{x.op.name.lower()}: the input {shape} is too small for its window"
+                    )
             for size, x in self._may_be_negative.items():
                 if sizes(size) < 0:
                     raise ShapeError(f"{x!r} would have an axis of {sizes(size)}")

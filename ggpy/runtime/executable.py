@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggpy.graph.dims import Sizes
+from ggpy.graph.limits import NeedsExact
 from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.runtime.binding import Bound
@@ -67,7 +68,8 @@ class Executable:
             for state in self.schedule.graph.updates:
                 undo.callback(state.write, state.read())
             if inputs is not None:
-                self.run(call, inputs, "fetch")
+                with contextlib.suppress(NeedsExact):
+                    self.run(call, inputs, "fetch")
             return profile(self.bound, call.sizes, repeats)
 
     def _lock(self) -> None:

@@ -1,5 +1,6 @@
 """The Plan: a compiled graph, ready to be called."""
 
+import functools
 import operator
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from ggpy.errors import Error
 from ggpy.graph import arrays
 from ggpy.graph.dims import AT_THE_BOUNDS, Sizes
+from ggpy.graph.limits import NeedsExact
 from ggpy.graph.tensor import Boolean, Tensor
 from ggpy.runtime.binding import KEPT_SIZES
 from ggpy.runtime.call import Call, Delivery
@@ -47,8 +49,13 @@ class Plan:
         general: Executable | None,
         specialise: Callable[[Sizes], Executable] | None,
         results: Results,
+        exact: "Callable[[], Plan] | None" = None,
     ) -> None:
-        """`general` serves all sizes but degenerate ones, and `specialise` builds for one."""
+        """`general` serves all sizes but degenerate ones, and `specialise` builds for one.
+
+        `exact` builds the plan for the calls whose values a fast form cannot take.
+        """
+        self._exact = exact and functools.cache(exact)
         self.inputs = {name: Boolean(x) if x.boolean else x for name, x in inputs.items()}
         self._dims, self._general, self._specialise = dims, general, specialise
         self._results = results
@@ -88,7 +95,11 @@ class Plan:
         if (sized := self._only) is None:
             inputs = self._with_shapes(inputs)
             sized = self._sized_for(inputs)
-        return sized.executable.run(sized.call, inputs, delivery)
+        try:
+            return sized.executable.run(sized.call, inputs, delivery)
+        except NeedsExact:
+            assert self._exact
+        return self._exact()._run(inputs, delivery)
 
     @property
     def has_fixed_shapes(self) -> bool:

@@ -7,6 +7,7 @@ op or an output needs it.
 
 import math
 from collections.abc import Callable, Container
+from dataclasses import replace
 
 from ggpy.graph.dims import Undecided, is_fixed, lower, surely_below, upper
 from ggpy.graph.graph import Graph, rebuilt
@@ -56,6 +57,7 @@ def with_channels_last(
     if short := [size for x in order if x.op in windowed for size in x.shape if lower(size) < 0]:
         raise Undecided(f"an input may be too short for a window, which leaves {short[0]} places")
     done: dict[Tensor, Tensor] = {}
+    sums: dict[Tensor, Tensor] = {}
 
     def as_written(x: Tensor) -> Tensor:
         return x if done[x.base] is x.base else _dense(done[x.base]).viewed(x.layout)
@@ -67,14 +69,19 @@ def with_channels_last(
             done[x] = done[x.inputs[0]]  # what needs the written order copies it then
         elif x.kind in _TAKE_VIEWS or x.op in _AS_MATMULS or x.op in _PER_AXIS:
             node = x.with_inputs(tuple(map(done.__getitem__, x.inputs)))
-            is_quicker = x.op is convolution.conv and rates and _prefers_winograd(node, rates)
-            done[x] = winograd.convolved(node) if is_quicker else _laid_out(node, declared)
+            if x.op is convolution.conv and rates and _prefers_winograd(node, rates):
+                done[x], sums[x] = winograd.convolved(node)
+            else:
+                done[x] = _laid_out(node, declared)
         else:
             free = [done[x.inputs[1]]] if x.kind is Kind.MATMUL else []
             inputs = list(map(as_written, x.inputs))
             inputs[1 : 1 + len(free)] = free
             done[x] = rebuilt(x, inputs)
-    return graph.with_roots(lambda x: x if done[x] is x else _dense(done[x]))
+    graph = graph.with_roots(lambda x: x if done[x] is x else _dense(done[x]))
+    if not sums:
+        return graph
+    return replace(graph, limits=(winograd.all_finite([*sums.values()]), *graph.limits))
 
 
 def _prefers_winograd(node: Tensor, rates: Rates) -> bool:
@@ -150,7 +157,8 @@ def _padded_first(node: Tensor, filler: float) -> Tensor:
 def _pooled(node: Tensor) -> Tensor:
     """`pool_2d` reduces along rows, which `pool` does not need."""
     if node.params["mode"] == "max":
-        node = _padded_first(node, windows.LOWEST)
+        numbers = pooling.without_nan(channels_last(node.inputs[0]))
+        node = _padded_first(node.with_inputs((channels_first(numbers),)), windows.LOWEST)
         return _laid_out(pooling.pooled(node.inputs[0], "max", node.params["windows"]), ())
     total = _laid_out(pooling.pooled(node.inputs[0], "sum", node.params["windows"]), ())
     return _laid_out(total / float(count_taps(node.params["windows"])), ())

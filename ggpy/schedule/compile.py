@@ -13,6 +13,7 @@ from ggpy.graph.custom import CustomOp, inlined
 from ggpy.graph.dims import Sizes, Undecided
 from ggpy.graph.graph import Graph, with_limits
 from ggpy.graph.op import Kind
+from ggpy.graph.ops.convolution import conv
 from ggpy.graph.ops.masks import masking_inputs
 from ggpy.graph.specialise import alone, specialised
 from ggpy.graph.state import State
@@ -138,12 +139,32 @@ def compile(
             raise too_small(sizes, error) from None
         return build(fixed, {name: alone(x, sizes) for name, x in inputs.items()})
 
+    def exact() -> Plan:
+        _log.info("a convolution's result is not finite, so such calls get an exact plan")
+        others: Any = {
+            "patterns": patterns,
+            "threads": threads,
+            "budgets": budget,
+            "offload": offload,
+        }
+        return compile(
+            list(graph.outputs), backends, fuse, graph.updates, fallback, "exact", **others
+        )
+
     try:
         general = build(graph, inputs)
     except Undecided as reason:
         _log.info("each size gets a plan of its own: %s", reason)
         general = None
-    return Plan(inputs, dims, general, specialise if dims.by_name else None, results)
+    convolves = any(x.op is conv for x in tensors)  # no other plan need keep its graph
+    return Plan(
+        inputs,
+        dims,
+        general,
+        specialise if dims.by_name else None,
+        results,
+        exact if convolves else None,
+    )
 
 
 def _pays(node: Tensor, backends: Sequence[Backend], options: Options) -> bool:

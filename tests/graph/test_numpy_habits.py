@@ -8,6 +8,7 @@ import pytest
 
 import ggpy as gg
 from ggpy_numpy import evaluate
+from tests.ops.primitives import primitives
 
 RNG = np.random.default_rng(0)
 ENDS = [0, 1, -1, 2, -3, 7, 2**24 + 1, 2**30, 2**31 - 1, 2**31 - 2, -(2**31), 1 - 2**31]
@@ -44,15 +45,37 @@ def test_the_bits_of_integers():
 
 
 def test_a_remainder_of_floats_is_exact(backend):
-    a = np.r_[SPECIAL, -1e-10, 3e7, RNG.normal(size=50) * 10 ** RNG.uniform(0, 7, 50)].astype("f4")
-    b = np.r_[SPECIAL, 0.1, -0.1, 2 * np.pi, RNG.uniform(0.01, 99, 17)].astype("f4")
-    pairs = computed(backend, lambda xp, a, b: [a % b, a % 1, a // b], a=a[:, None], b=b)
-    for (actual, expected), tolerance in zip(pairs, [0, 0, 3e-7]):
-        np.testing.assert_allclose(actual, expected, tolerance)
+    def function(xp, a, b):
+        return [a % b, xp.fmod(a, b), a % 1, a // b]
+
+    a, b = any_floats(subnormal=backend != "vulkan")
+    for at, (actual, expected) in enumerate(computed(backend, function, a=a[:, None], b=b)):
+        is_quotient = at == 3 and backend in ("numpy", "vulkan")  # in f64, or within one ulp
+        np.testing.assert_allclose(actual, expected, 3e-7 * is_quotient)
+        assert is_quotient or (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
 
 
-def test_a_remainder_that_f32_cannot_work_out_is_nan():
-    assert np.isnan(evaluate(gg.const([1e20]) % 3.0)).all()
+def test_a_backend_of_primitives_has_the_same_remainders():
+    a, b = any_floats(subnormal=True)
+    assert_the_same(primitives, lambda xp, a, b: [xp.fmod(a, b)], a=a[:, None], b=b)
+
+
+def any_floats(subnormal):
+    """Dividends and divisors, whose quotients have every size. A device may flush subnormals."""
+    near = RNG.normal(size=40) * 10 ** RNG.uniform(-1, 10, 40)
+    far = RNG.normal(size=40) * 10 ** RNG.uniform(-44 if subnormal else -25, 37, 40)
+    ends = [np.finfo("f4").max, 1e-45 if subnormal else 1e-25, 2.0**28, 0.1, -0.1]
+    return (np.r_[SPECIAL, ends, near[at::2], far[at::2]].astype("f4") for at in (0, 1))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_the_first_nan_wins_argmax_and_argmin(backend, axis):
+    x = np.array([[1, np.inf, np.nan, np.nan], [-np.inf, 2, 5, np.nan], [4, 0, 7, 3]], "f4")
+    assert_the_same(backend, lambda xp, x: [x.argmax(axis), x.argmin(axis)], x=x)
+
+
+def test_ggmls_argmax_skips_nan():
+    assert evaluate(gg.argmax(gg.const([1, np.nan, 2]))) == 2
 
 
 def test_a_remainder_refuses_an_integer_that_it_would_round():

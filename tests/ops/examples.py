@@ -103,7 +103,7 @@ EXAMPLES = {
     **{name: call(getattr(gg, name), np.abs(OTHER_ROWS)) for name in ("sqrt", "log")},
     **{
         name: call(getattr(gg, name), ROWS, OTHER_ROWS[0])
-        for name in ("add", "sub", "mul", "div", "maximum", "less")
+        for name in ("add", "sub", "mul", "div", "maximum", "less", "fmod")
     },
     **{name: call(getattr(gg, name), ROWS, OTHER_ROWS) for name in GLUS},
     "erf": call(gg.erf, ROWS),

@@ -97,7 +97,7 @@ def test_a_window_never_computes_its_input_again():
 
 
 @pytest.mark.parametrize("precision", ["fast", "exact"])
-def test_a_large_3x3_convolution_takes_winograds_form_and_keeps_a_nan_in_its_windows(precision):
+def test_a_large_3x3_convolution_takes_winograds_form_and_keeps_infinities(precision):
     kernel = weights(100, 128, 3, 3)
 
     def convolution(batch):
@@ -107,10 +107,55 @@ def test_a_large_3x3_convolution_takes_winograds_form_and_keeps_a_nan_in_its_win
     ops = {op for step in plan.steps for op in step.ops}
     assert ("WINOGRAD_TILES" in ops) == (precision == "fast") and not plan.has_fixed_shapes
     x = rng.standard_normal((2, 128, 12, 14), np.float32)
-    x[1, 5, 6, 7] = np.nan
-    actual, expected = plan(x=x), evaluate(convolution(2), {"x": x})
-    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
-    assert nmse(np.nan_to_num(actual), np.nan_to_num(expected)) < 1e-12
+    for value in (1, np.inf, np.nan, -np.inf, 1):
+        x[1, 5, 6, 7] = value
+        with np.errstate(all="ignore"):
+            actual, expected = plan(x=x), evaluate(convolution(2), {"x": x})
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(actual[~finite], expected[~finite])
+        assert nmse(actual[finite], expected[finite]) < 1e-12
+
+
+def test_a_call_that_winograds_form_cannot_take_updates_a_state_once():
+    y = gg.conv(gg.input("x", (1, 128, 12, 14)), np.ones((100, 128, 3, 3)), padding=1)
+    count = gg.state([0.0])
+    plan = gg.compile({"y": gg.relu(y)}, "cpu", updates={count: count + 1})
+    assert any("WINOGRAD_TILES" in step.ops for step in plan.steps)
+    x = np.zeros((1, 128, 12, 14))
+    x[0, 5, 6, 7] = -np.inf
+    assert not plan(x=x)["y"].any() and count.read() == 1
+
+
+@pytest.mark.parametrize(
+    "slide",
+    [
+        lambda x: gg.conv(x, np.ones((2, 4, 3)), stride=2),
+        lambda x: gg.conv_dw(x, np.ones((4, 1, 2)), dilation=2),
+        lambda x: gg.conv_transpose(x, np.ones((4, 2, 1)), padding=1),
+        lambda x: gg.pool(x, "max", 3),
+        lambda x: gg.pool_2d(x, "avg", 3, 1, 1, 1),
+        lambda x: gg.im2col(np.ones((2, 4, 3)), x, is_2d=False),
+    ],
+)
+def test_a_call_that_is_too_short_for_a_window_is_refused(slide):
+    plan = gg.compile(slide(gg.input("x", (1, 4, gg.dim("length", 9)))), "numpy")
+    assert plan(x=np.ones((1, 4, 3))).size
+    with pytest.raises(gg.ShapeError, match=r"length = 2, .*\(1, 4, 2\) is too small"):
+        plan(x=np.ones((1, 4, 2)))
+
+
+@pytest.mark.parametrize("size", [2, 10])
+def test_a_maximum_keeps_nan_but_for_ggmls_pools(backend, size):
+    x = rng.standard_normal((1, 2 * size, size, 8), np.float32)
+    x[0, 1, 1, 3] = np.nan
+    image = gg.input("x", x.shape).transpose(0, 3, 1, 2)
+    pools = [gg.pool(image, "max", size), gg.pool_2d(image, "max", *[size] * 4)]
+    pools.append(gg.pool_1d(image, "max", size, size))
+    kept, skipped, of_rows = gg.compile(pools, backend)(x=x)
+    windows = x.transpose(0, 3, 1, 2).reshape(1, 8, 2, 1, -1)
+    np.testing.assert_array_equal(kept, windows.max(-1))
+    np.testing.assert_array_equal(skipped, np.nanmax(windows, -1))
+    np.testing.assert_array_equal(of_rows[..., 0], np.nanmax(x, 2).transpose(0, 2, 1))
 
 
 def test_a_length_that_may_be_too_short_for_a_window_gets_a_plan_for_each_size():

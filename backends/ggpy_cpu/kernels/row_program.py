@@ -27,6 +27,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "where": Value.select,
     "floor": lambda x: x.intrinsic("floor"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
+    "fmod": functions.fmod,
     "exp": functions.exp,
     "log": functions.log,
     "tanh": functions.tanh,
@@ -39,7 +40,7 @@ COMBINED: dict[str, tuple[float, shuffles.Combine]] = {
     "sum": (0.0, operator.add),
     "largest": (-math.inf, Value.at_least),
 }
-_SLOW = {"exp", "log", "tanh", "sin", "cos", "div", "sqrt"}
+_SLOW = {"exp", "log", "tanh", "sin", "cos", "div", "sqrt", "fmod"}
 
 LONGEST_KEPT = 65536
 WIDE_GATHER = 512

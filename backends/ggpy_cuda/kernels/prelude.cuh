@@ -34,6 +34,7 @@ DEVICE int to_i32(float x) { return __float2int_rz(x); }
 
 #define abs_f32 fabsf
 #define floor_f32 floorf
+#define fmod_f32 fmodf
 #define sqrt_f32 sqrtf
 #define exp_f32 expf
 #define log_f32 logf

@@ -19,6 +19,19 @@ float divide(float a, float b) {
     return is_finite(better) && rough != 0 ? better : rough;
 }
 
+// C's fmod, which is exact: a long division of the significands, 8 bits at a time.
+float fmod_f32(float a, float b) {
+    const uint x = floatBitsToUint(a) & 0x7fffffffu, y = floatBitsToUint(b) & 0x7fffffffu;
+    if (y == 0 || is_nan(b) || !is_finite(a)) return NAN;
+    if (x < y) return a;
+    const int high = max(int(x >> 23) - 1, 0), low = max(int(y >> 23) - 1, 0);
+    const uint divisor = y - (uint(low) << 23);
+    uint rest = (x - (uint(high) << 23)) % divisor;
+    for (int left = high - low; left > 0; left -= 8) rest = (rest << min(left, 8)) % divisor;
+    const int shift = rest == 0 ? low : min(23 - findMSB(rest), low);
+    return float_bits((rest << min(shift, 23)) + (uint(low - shift) << 23) | floatBitsToUint(a) & 0x80000000u);
+}
+
 // Moves a long sum's latest terms into its total. What the total rounds off stays in `latest` (Kahan).
 void compensate(inout float total, inout float latest) {
     precise const float sum = total + latest, rest = latest - (sum - total);

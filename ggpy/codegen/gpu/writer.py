@@ -37,6 +37,7 @@ EXPRESSIONS = {
     "where": "{} ? {} : {}",
     "min": "min({}, {})",
     "max": "max({}, {})",
+    "fmod": "fmod_f32({}, {})",
     "to_f32": "float({})",
     "to_index": "index({})",
     "to_i32": "to_i32({})",

@@ -18,6 +18,7 @@ enough for any offset). Its `op` is one of these:
     mod min max                   indices
     less equal where              `where(condition, a, b)`; both sides are always safe to compute
     abs floor sqrt exp log tanh sin cos
+    fmod                          C's, of f32: exact, with the sign of `args[0]`
     to_f32 to_i32 to_index        `to_i32` truncates, saturates, and gives 0 for NaN
     round_f16 round_bf16          to the nearest value of that type, as f32
     sum largest                   of `args[0]` over the row; `largest` skips NaN

@@ -89,6 +89,10 @@ class Math(Functions):
     sin, cos = _unary("sin"), _unary("cos")
 
     @staticmethod
+    def fmod(a: Scalar, b: Scalar) -> Scalar:
+        return a.apply("fmod", b)
+
+    @staticmethod
     def less(a: Scalar | float, b: Scalar | float) -> Scalar:
         return a < b  # type: ignore[return-value]
 

@@ -5,8 +5,9 @@ the last axis, 1 for the axis before, and 2 for the one before that.
 """
 
 from ggpy.graph import checks
+from ggpy.graph.const import as_tensor
 from ggpy.graph.ops.convolution import conv, conv_dw, conv_transpose
-from ggpy.graph.ops.pooling import pool
+from ggpy.graph.ops.pooling import pool, without_nan
 from ggpy.graph.tensor import Operand, Tensor
 
 _LINES = "batch, channels, length"
@@ -88,4 +89,5 @@ def conv_transpose_2d(kernel: Operand, x: Operand, stride: int = 1) -> Tensor:
 def pool_1d(x: Operand, mode: str | int, k0: int, s0: int, p0: int = 0) -> Tensor:
     """The "max" (0) or "avg" (1) of each window along the last axis, without the padding."""
     mode = checks.choice("pool_1d", "mode", mode, checks.numbered(("max", "avg")))
+    x = without_nan(as_tensor("pool_1d", x)) if mode == "max" else x
     return pool(x, mode, [k0], stride=s0, padding=p0, count_padding=False)

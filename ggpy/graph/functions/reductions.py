@@ -10,11 +10,11 @@ from ggpy.graph.const import as_tensor, as_typed, is_boolean
 from ggpy.graph.dims import larger, upper
 from ggpy.graph.functions.indexing import take_along_axis
 from ggpy.graph.functions.logic import logical_not, truth
-from ggpy.graph.layout import as_axes
+from ggpy.graph.layout import as_axes, as_axis
 from ggpy.graph.ops.elementwise import abs, equal, exp, less, log, sqr, sqrt, where
 from ggpy.graph.ops.movement import as_floats, compute_dtype
 from ggpy.graph.ops.positional import pad, padded
-from ggpy.graph.ops.rows import argmax, as_summands, max_rows, mean, sum_rows
+from ggpy.graph.ops.rows import argmax, as_summands, max_or_nan, max_rows, mean, sum_rows
 from ggpy.graph.ops.sorting import argsort
 from ggpy.graph.tensor import Axes, Operand, Tensor, for_methods
 from ggpy.rounding import ceil_div
@@ -32,19 +32,13 @@ def _filled(who: str, x: Operand, axis: Axes) -> Tensor:
     return x
 
 
-def _largest(x: Tensor) -> Tensor:
-    if x.dtype == "i32":
-        return max_rows(x)
-    return max_rows(x) + sum_rows(where(equal(x, x), 0.0, x))
-
-
 @for_methods
 def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """NaN if any value is, unlike `max_rows`."""
     x = _filled("max", x, axis)
     if is_boolean(x):
         return any(x, axis, keepdims=keepdims)
-    return reduced("max", _largest, x, axis, keepdims)
+    return reduced("max", max_or_nan, x, axis, keepdims)
 
 
 @for_methods
@@ -54,15 +48,34 @@ def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     if is_boolean(x):
         return all(x, axis, keepdims=keepdims)
     return reduced(
-        "min", lambda y: _reversed_order(_largest(_reversed_order(y))), x, axis, keepdims
+        "min", lambda y: _reversed_order(max_or_nan(_reversed_order(y))), x, axis, keepdims
     )
+
+
+def _first_largest(x: Tensor) -> Tensor:
+    if x.dtype == "i32":
+        return argmax(x)
+    is_nan = 1.0 - equal(x, x)
+    return argmax(where(max_rows(is_nan), is_nan, x))
+
+
+def _place_of_largest(who: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    axis = None if axis is None else as_axis(who, axis, x.shape)
+    return reduced(who, _first_largest, x, axis, keepdims)
+
+
+@for_methods
+def argmax_or_nan(x: Operand, axis: int | None, *, keepdims: bool = False) -> Tensor:
+    """NumPy's `argmax`, in which the first NaN wins."""
+    x = as_tensor("argmax", _filled("argmax", x, axis))
+    return _place_of_largest("argmax", x, axis, keepdims)
 
 
 @for_methods
 def argmin(x: Operand, axis: int | None = -1, *, keepdims: bool = False) -> Tensor:
-    """As `argmax`: by default along the last axis, and NaN is skipped."""
+    """By default along the last axis, as `argmax` is. The first NaN wins, as in NumPy."""
     x = as_tensor("argmin", _filled("argmin", x, axis))
-    return argmax(_reversed_order(x), axis, keepdims=keepdims)
+    return _place_of_largest("argmin", _reversed_order(x), axis, keepdims)
 
 
 @for_methods

@@ -22,6 +22,7 @@ from ggpy.graph.ops.taps import (
     count_taps,
     for_every_axis,
     per_axis,
+    places_of,
     positions,
     sum_of_taps,
     window_view,
@@ -73,7 +74,11 @@ def _biased(who: str, y: Tensor, bias: Operand | None) -> Tensor:
     return y + checks.shaped(who, "the bias", bias, y.shape[1:2])[:, *[None] * (y.ndim - 2)]
 
 
-@op(Kind.OTHER, flops=lambda node: 2 * node.size * math.prod(node.inputs[1].shape[1:]))
+def _flops(node: Tensor) -> float:
+    return 2 * node.size * math.prod(node.inputs[1].shape[1:])
+
+
+@op(Kind.OTHER, flops=_flops, places=places_of)
 def conv(
     x: Operand,
     kernel: Operand,
@@ -171,7 +176,12 @@ def _copied_windows(node: Tensor) -> Tensor:
     return dense(slid.transpose(axes + 1, *range(axes + 1), *within), "f32").reshape(node.shape)
 
 
-@op(Kind.GATHER, flops=lambda node: 2 * node.size * len(node.inputs[1]), rereads=True)
+@op(
+    Kind.GATHER,
+    flops=lambda node: 2 * node.size * len(node.inputs[1]),
+    places=places_of,
+    rereads=True,
+)
 def conv_dw(
     x: Operand, kernel: Operand, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1
 ) -> Tensor:
@@ -201,7 +211,11 @@ def _transposed_flops(node: Tensor) -> float:
     return 2 * node.inputs[0].size * math.prod(node.inputs[1].shape[1:])
 
 
-@op(Kind.OTHER, flops=_transposed_flops)
+@op(
+    Kind.OTHER,
+    flops=_transposed_flops,
+    places=lambda node: (*node.inputs[0].shape[2:], *node.shape[2:]),
+)
 def conv_transpose(
     x: Operand,
     kernel: Operand,
@@ -291,7 +305,11 @@ def _overlapped(x: Tensor, axis: int, taps: int, window: Window) -> Tensor:
     return total.viewed(Layout(*cut, layout.offset + window.padding * layout.strides[axis]))
 
 
-@op(Kind.GATHER, flops=lambda node: node.inputs[0].size)
+@op(
+    Kind.GATHER,
+    flops=lambda node: node.inputs[0].size,
+    places=lambda node: (node.inputs[0].shape[0], node.shape[1]),
+)
 def col2im_1d(x: Operand, s0: int, oc: int, p0: int = 0) -> Tensor:
     """Overlaps the rows of `x[length, oc * taps]`, `s0` apart, into `[oc, places]`.
 

@@ -8,10 +8,10 @@ from ggpy.graph import checks
 from ggpy.graph.const import Literal
 from ggpy.graph.dims import larger, smaller
 from ggpy.graph.op import Kind, Limit, op
-from ggpy.graph.ops.elementwise import less, where
+from ggpy.graph.ops.elementwise import equal, maximum, where
 from ggpy.graph.ops.movement import as_floats, broadcast, dense
 from ggpy.graph.ops.positional import padded
-from ggpy.graph.ops.rows import max_rows
+from ggpy.graph.ops.rows import max_or_nan
 from ggpy.graph.ops.taps import (
     UNROLLED,
     Window,
@@ -20,6 +20,7 @@ from ggpy.graph.ops.taps import (
     count_taps,
     each_tap,
     for_every_axis,
+    places_of,
     positions,
     sum_of_taps,
     window_view,
@@ -37,7 +38,7 @@ def _flops(node: Tensor) -> float:
     return node.size * count_taps(node.params["windows"])
 
 
-@op(Kind.GATHER, flops=_flops, limits=_largest_is_exact, rereads=True)
+@op(Kind.GATHER, flops=_flops, limits=_largest_is_exact, places=places_of, rereads=True)
 def pool(
     x: Operand,
     mode: str,
@@ -49,7 +50,7 @@ def pool(
     ceil_mode: bool = False,
     count_padding: bool = True,
 ) -> Tensor:
-    """The "max", "avg" or "sum" of each window. A maximum skips NaN and the padding.
+    """The "max", "avg" or "sum" of each window. A maximum skips the padding, but not NaN.
 
     `size` lists the window's sizes along the last axes; a number is for all axes of
     `x[batch, channels, ...]` past the channels. The stride is the size unless given, and the other
@@ -95,6 +96,11 @@ def pooled(x: Tensor, mode: str, windows: Windows) -> Tensor:
     return Tensor(pool, shape, "f32", x, mode=mode, windows=windows)
 
 
+def without_nan(x: Tensor) -> Tensor:
+    """For ggml's pools, whose maximum skips NaN."""
+    return x if x.dtype == "i32" else where(equal(x, x), x, -math.inf)
+
+
 @pool.decomposition
 def _combined_taps(node: Tensor) -> Tensor:
     x, windows = as_floats(node.inputs[0]), node.params["windows"]
@@ -102,6 +108,5 @@ def _combined_taps(node: Tensor) -> Tensor:
         return dense(sum_of_taps(window_view(x, windows), x.ndim), "f32")
     slid = window_view(x, windows, -math.inf)
     if count_taps(windows) > UNROLLED:
-        return max_rows(slid.reshape(*node.shape, -1)).reshape(node.shape)
-    numbers = [where(less(-math.inf, tap), tap, -math.inf) for tap in each_tap(slid, x.ndim)]
-    return dense(chained(lambda a, b: where(less(a, b), b, a), numbers), "f32")
+        return max_or_nan(slid.reshape(*node.shape, -1)).reshape(node.shape)
+    return dense(chained(maximum, each_tap(slid, x.ndim)), "f32")

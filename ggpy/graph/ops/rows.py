@@ -67,6 +67,13 @@ def max_rows(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
     return Tensor(max_rows, (*x.shape[:-1], 1), compute_dtype(x), x)
 
 
+def max_or_nan(x: Tensor) -> Tensor:
+    """`max_rows`, but NaN for a row that holds one."""
+    if x.dtype == "i32":
+        return max_rows(x)
+    return max_rows(x) + sum_rows(where(equal(x, x), 0.0, x))
+
+
 @op(Kind.ROW, rows=lambda node: (1, node.inputs[0].size), limits=sums_fit)
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum over some axes, by default all."""

@@ -84,6 +84,13 @@ def positions(who: str, x: Tensor, windows: Windows) -> tuple[int, ...]:
     return counts
 
 
+def places_of(node: Tensor) -> list[int]:
+    """How often a node's windows fit into its input, along the axes on which they slide."""
+    windows = node.params["windows"]
+    pairs = zip(windows, node.inputs[0].shape[-len(windows) :])
+    return [window.positions(length) for window, length in pairs if window != Window()]
+
+
 def for_every_axis(x: Tensor, windows: Windows) -> Windows:
     return (Window(),) * (x.ndim - len(windows)) + windows
 

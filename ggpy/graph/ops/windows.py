@@ -28,7 +28,7 @@ from ggpy.graph.ops.movement import (
 from ggpy.graph.ops.positional import places
 from ggpy.graph.ops.ragged import at_least, at_most, entries, locate
 from ggpy.graph.ops.rows import max_rows, mean
-from ggpy.graph.ops.taps import Windows, count_taps, positions, window_view, windows_of
+from ggpy.graph.ops.taps import Windows, count_taps, places_of, positions, window_view, windows_of
 from ggpy.graph.tensor import Operand, Tensor
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -40,7 +40,7 @@ def _copied_input(node: Tensor) -> Iterator[Limit]:
         yield from checks.preserved(node.op.name.lower(), node.inputs[0], node.dtype)
 
 
-@op(Kind.GATHER, flops=0, limits=_copied_input)
+@op(Kind.GATHER, flops=0, limits=_copied_input, places=places_of)
 def im2col(
     kernel: Operand,
     x: Operand,
@@ -107,7 +107,7 @@ def _pooled_rows(node: Tensor) -> tuple[int, int]:
     return node.size, count_taps(node.params["windows"])
 
 
-@op(Kind.ROW, rows=_pooled_rows, limits=_copied_input)
+@op(Kind.ROW, rows=_pooled_rows, limits=_copied_input, places=places_of)
 def pool_2d(
     x: Operand, mode: str | int, k0: int, k1: int, s0: int, s1: int, p0: int = 0, p1: int = 0
 ) -> Tensor:

@@ -1,18 +1,22 @@
 """Winograd's F(2x2, 3x3): a 3x3 convolution in 16 multiplications for 4 results, in place of 36.
 
 Each 4x4 tile of the input is transformed, multiplied as a batch of 16 matmuls, and transformed
-back. A result depends only on the values in its own window, so a NaN spreads no further.
+back. The transforms subtract, so an infinity may become NaN: a plan checks that all are finite.
 """
+
+import math
 
 import numpy as np
 
 from ggpy.graph.const import Const, const
 from ggpy.graph.dims import is_fixed, upper
-from ggpy.graph.op import Kind, Op, Work
+from ggpy.graph.op import Kind, Limit, Op, Work
 from ggpy.graph.ops.convolution import channels_first, channels_last, conv_dw
+from ggpy.graph.ops.elementwise import add, less
 from ggpy.graph.ops.matmul import mul_mat
-from ggpy.graph.ops.movement import as_floats, cont, get_rows
-from ggpy.graph.ops.taps import Window, window_view
+from ggpy.graph.ops.movement import as_floats, cast, cont, get_rows
+from ggpy.graph.ops.rows import sum_rows
+from ggpy.graph.ops.taps import Window, chained, window_view
 from ggpy.graph.tensor import Tensor
 from ggpy.rounding import ceil_div
 
@@ -53,7 +57,8 @@ def work(node: Tensor) -> tuple[Work, Work] | None:
     )
 
 
-def convolved(node: Tensor) -> Tensor:
+def convolved(node: Tensor) -> tuple[Tensor, Tensor]:
+    """The result, and the sums over its channels."""
     (x, kernel), (down, across) = node.inputs, _tiles(node)
     batch, outputs, channels = x.shape[0], *kernel.shape[:2]
     assert isinstance(kernel.base, Const)
@@ -79,8 +84,15 @@ def convolved(node: Tensor) -> Tensor:
     back = tuple(map(Window, (1, 1, 3, 1, 3, 1)))
     shape = (batch, down, 2, across, 2, outputs)
     y = Tensor(conv_dw, shape, "f32", products.transpose(2, 3, 0, 4, 1, 5), signs, windows=back)
-    y = channels_first(y.reshape(batch, 2 * down, 2 * across, outputs))
-    return y[..., : node.shape[2], : node.shape[3]]
+    whole = channels_first(y.reshape(batch, 2 * down, 2 * across, outputs))
+    return whole[..., : node.shape[2], : node.shape[3]], sum_rows(y)
+
+
+def all_finite(sums: list[Tensor]) -> Limit:
+    """The limit under which the results of `convolved` are right."""
+    total = chained(add, [sum_rows(x.reshape(-1)) for x in sums])
+    is_finite = cast(less(abs(total), math.inf), "i32")
+    return Limit("a result of Winograd's form is not finite", is_finite, 2, start=1, assumed=True)
 
 
 WINOGRAD_TILES = Op(lambda: None, Kind.GATHER, name="WINOGRAD_TILES", flops=8, rereads=True)

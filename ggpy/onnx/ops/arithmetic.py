@@ -79,10 +79,7 @@ def div(call: Call, a: Tensor, b: Tensor) -> Tensor:
 def mod(call: Call, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     if types.is_integer(call.dtype):
         return towards_zero(a, b)[1] if fmod else a % b
-    if fmod:
-        rest = abs(a) % abs(b)
-        return gg.where(a < 0, -rest, rest)
-    return a % b
+    return gg.fmod(a, b) if fmod else a % b
 
 
 @translates("Pow")

@@ -6,6 +6,7 @@ from typing import Any
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.graph.ops.taps import Window, window_view
+from ggpy.graph.ops.windows import LOWEST
 from ggpy.onnx.ops.gather import places_along
 from ggpy.onnx.ops.windows import sliding
 from ggpy.onnx.translator import Call, Ints, translates
@@ -52,8 +53,9 @@ def _places(
         Window(size, step, before, gap, after - before + step - 1)
         for size, step, (before, after), gap in axes
     )
-    taps = window_view(x.astype("f32"), windows, -math.inf)[tuple(map(slice, largest.shape))]
-    tap = gg.argmax(taps.reshape(*largest.shape, -1))
+    above_padding = gg.maximum(x.astype("f32"), LOWEST)
+    taps = window_view(above_padding, windows, -math.inf)[tuple(map(slice, largest.shape))]
+    tap = taps.reshape(*largest.shape, -1).argmax(-1)
     lengths = x.shape[2:]
     images = places_along(largest.shape, 0) * x.shape[1] + places_along(largest.shape, 1)
     flat = images * math.prod(lengths)

@@ -18,8 +18,8 @@ def _place_of(op: str, function: Callable[..., Tensor]) -> None:
         return x.shape[axis] - 1 - function(gg.flip(x, axis), axis, keepdims=keepdims)
 
 
-_place_of("ArgMax", gg.argmax)
-_place_of("ArgMin", gg.argmin)
+_place_of("ArgMax", Tensor.argmax)
+_place_of("ArgMin", Tensor.argmin)
 
 
 @translates("TopK")

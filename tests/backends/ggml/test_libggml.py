@@ -28,7 +28,7 @@ PAGE = (Path(__file__).parents[3] / "docs/backends/ggml.md").read_text(encoding=
 DIFFERENCES = re.findall(r"^\|([^|]*)\| `(gg\..*)` \| `(.*)` \| `(.*)` \|$", PAGE, re.M)
 NOT_IN_GGML = {
     *("MAXIMUM", "LESS", "EQUAL", "WHERE", "MAX_ROWS", "SSM_CONV_STATE", "RWKV_WKV4"),
-    *("PAGED_ATTN", "ERF", "POW"),
+    *("PAGED_ATTN", "ERF", "POW", "FMOD"),
     *("SWIGLU_CLAMP", "COL2IM_1D", "LIGHTNING_INDEXER"),  # which are newer than this libggml
     *("DSV4_HC_PRE", "DSV4_HC_POST", "DSV4_HC_COMB"),
 }

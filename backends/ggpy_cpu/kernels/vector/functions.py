@@ -1,4 +1,4 @@
-"""exp, log, tanh, sin and cos of f32 vectors, within a few ulp over the whole range."""
+"""exp, log, tanh, sin, cos and fmod of f32 vectors, within a few ulp over the whole range."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _QUARTER_HIGH = round(math.pi / 2 * 2**30) / 2**30
 _QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.cos(math.pi / 2)  # cos gives what math.pi lacks
 _LARGE_ANGLE = 2.0**22
+_LARGE_QUOTIENT = 2.0**28
+"""Below this, a quotient's whole part and its product with the divisor are exact in f64."""
 
 
 def nearest_integer(x: Value) -> Value:
@@ -89,3 +91,16 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _wave(x, "cos", 1)
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """It is exact."""
+    a, b = a.paired(b)
+    top, bottom = abs(a).to("double"), abs(b).to("double")
+    quotient = (top / bottom).intrinsic("floor")
+    rest = (top - quotient * bottom).to("float").intrinsic("copysign", a)
+    result = Variable(quotient.equals(0.0).select(a, rest))
+    large = quotient >= _LARGE_QUOTIENT
+    with a.code.when(large.any()):  # the C library divides these
+        result.value = a.code.emit(f"frem {a}, {b.name}", a.element, a.lanes)
+    return result.value
