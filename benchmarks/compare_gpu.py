@@ -232,7 +232,8 @@ def main() -> None:
         print(f"{time.perf_counter() - start:4.0f} s  {row.name}: {brief}", file=sys.stderr)
         save()
     save()
-    print(gpu_report.table(results))
+    shares = gpu_report.relative_shares(results, gpu_rows.NEAREST)
+    print(gpu_report.table(results), *shares, sep="\n\n")
     if args.svg:
         write_text(args.svg, gpu_report.chart(results))
     sys.exit(any("error" in result for result in results))

@@ -31,6 +31,21 @@ def table(results: list[Result]) -> str:
     return "\n\n".join(["\n".join(lines), *notes])
 
 
+def relative_shares(results: list[Result], nearest: dict[str, str]) -> list[str]:
+    """How each model's share of the limit compares with that of its `nearest` one."""
+    shares = {
+        (x["backend"], *x["name"].rsplit(" ", 1)): x["median_ts"] / x["limit_ts"]
+        for x in results
+        if x.get("limit_ts")
+    }
+    return [
+        f"{model} {test}: {share:.0%} of the limit, {share / other:.2f} times the {other:.0%} of "
+        f"{nearest[model]}."
+        for (backend, model, test), share in shares.items()
+        if (other := shares.get((backend, nearest.get(model), test)))
+    ]
+
+
 def _peer(result: Result) -> str:
     return result.get("peer", _USUAL_PEER)
 

@@ -63,7 +63,12 @@ class Row(NamedTuple):
 
 
 _OURS_ALONE = [Row("rwkv7-1.5b", "f16", "generate128"), Row("rwkv7-1.5b", "f16", "start")]
-_WITHOUT_A_PEER = [("gpt-oss-20b", "mxfp4"), ("qwen3-30b-a3b", "q4_k_m"), ("gemma3-12b", "q4_k_m")]
+NEAREST = {
+    "gpt-oss-20b mxfp4": "qwen35-35b-a3b q4_k_m",
+    "qwen3-30b-a3b q4_k_m": "qwen35-35b-a3b q4_k_m",
+    "gemma3-12b q4_k_m": "llama-8b q4_k_m",
+}
+"""A model without a peer is compared with one that the kernels were tuned on."""
 ROWS = {
     "cuda": [
         Row("llama-8b", "q4_k_m", "tg128", 265),
@@ -93,7 +98,7 @@ ROWS = {
         Row("kimi-linear-48b-a3b", "q4_k_m", "tg32x8", 760),
         Row("kimi-linear-48b-a3b", "q4_k_m", "pp2048", 10528),
         Row("kimi-linear-48b-a3b", "q4_k_m", "pp2048@32768", 4794),
-        *(Row(*model, test) for model in _WITHOUT_A_PEER for test in ("tg128", "tg32x8", "pp2048")),
+        *(Row(*model.split(), test) for model in NEAREST for test in ("tg128", "tg32x8", "pp2048")),
         Row("gemma3-12b", "q4_k_m", "tg128@32768"),
         Row("rwkv7-1.5b", "f16", "tg128", 282),
         Row("rwkv7-1.5b", "q8_0", "tg128", 283),
@@ -149,17 +154,22 @@ def placement(backend: str) -> tuple[str, dict[str, Any]]:
 
 def limit(row: Row, state_bytes: int, bandwidth: float, flops: float) -> float | None:
     """Tokens a second, if a step only read its weights and rewrote its states, or multiplied. It is
-    not known where experts or a long cache take much of the time, or where zeros are skipped."""
-    case, tensors = TESTS[row.test], row.tensors
+    not known for a long cache, for a batch's choice of experts, or where zeros are skipped."""
+    case, tensors, model = TESTS[row.test], row.tensors, MODELS[row.model]
     skips_zeros = "sparse" in row.model and case.sequences == 1 and not case.n_prompt
-    if skips_zeros or case.n_depth > 128 or any("_exps" in name for name in tensors):
+    has_experts = any("_exps" in name for name in tensors)
+    if skips_zeros or case.n_depth > 128 or (has_experts and case.sequences > 1):
         return None
     embedding = tensors.pop("token_embd.weight")
     head = tensors.pop("output.weight", embedding)
     tokens = (case.n_prompt or 1) * case.sequences
-    moved = head.nbytes + sum(x.nbytes for x in tensors.values()) + 2 * state_bytes * case.sequences
-    products = tokens * sum(math.prod(x.shape) for x in tensors.values() if len(x.shape) == 2)
-    products += case.sequences * math.prod(head.shape)
+    moved = head.nbytes + 2 * state_bytes * case.sequences
+    products = case.sequences * math.prod(head.shape)
+    for name, tensor in tensors.items():
+        used = model.chosen / model.experts if "_exps" in name else 1
+        moved += tensor.nbytes * min(used * tokens, 1)
+        if name.endswith(".weight") and len(tensor.shape) in (2, 3):
+            products += tokens * used * math.prod(tensor.shape)
     return tokens / max(moved / bandwidth, 2 * products / flops)
 
 

@@ -166,7 +166,8 @@ class Qwen35:
     delta_key_heads: int
     delta_value_heads: int
     tied: bool = False
-    experts: int = 0  # eight are used, and `ffn` is the width of each
+    experts: int = 0  # `ffn` is the width of each
+    chosen: int = 8
     vocab: int = 248320
     head_size: int = 256
     delta_head_size: int = 128
@@ -182,7 +183,7 @@ class Qwen35:
         writer.add_context_length(262144)
         if self.experts:
             writer.add_expert_count(self.experts)
-            writer.add_expert_used_count(8)
+            writer.add_expert_used_count(self.chosen)
             writer.add_expert_feed_forward_length(self.ffn)
             writer.add_expert_shared_feed_forward_length(self.ffn)
         else:
@@ -329,13 +330,13 @@ class Decoder:
 
 
 class Qwen3Moe(Decoder):
-    arch, experts = "qwen3moe", 128
+    arch, experts, chosen = "qwen3moe", 128, 8
 
     def add_metadata(self, writer: gguf.GGUFWriter) -> None:
         super().add_metadata(writer)
         writer.add_rope_freq_base(1e6)
         writer.add_expert_count(self.experts)
-        writer.add_expert_used_count(8)
+        writer.add_expert_used_count(self.chosen)
         writer.add_expert_feed_forward_length(self.ffn)
 
     def block(self, block: str, type: Type, fine: Type, gain: float) -> Iterator[Tensor]:
@@ -366,7 +367,7 @@ class Gemma3(Decoder):
 class GptOss(Decoder):
     """Its experts are MXFP4 in every type of file, as they were trained."""
 
-    arch, experts = "gpt-oss", 32
+    arch, experts, chosen = "gpt-oss", 32, 4
 
     def add_metadata(self, writer: gguf.GGUFWriter) -> None:
         super().add_metadata(writer)
@@ -376,7 +377,7 @@ class GptOss(Decoder):
         writer.add_rope_scaling_factor(32.0)
         writer.add_rope_scaling_orig_ctx_len(4096)
         writer.add_expert_count(self.experts)
-        writer.add_expert_used_count(4)
+        writer.add_expert_used_count(self.chosen)
         writer.add_expert_feed_forward_length(self.ffn)
 
     def block(self, block: str, type: Type, fine: Type, gain: float) -> Iterator[Tensor]:
@@ -405,6 +406,7 @@ class KimiLinear:
     dense_ffn: int = 9216
     ffn: int = 1024
     experts: int = 256
+    chosen: int = 8
     vocab: int = 163840
 
     arch = "kimi-linear"
@@ -429,7 +431,7 @@ class KimiLinear:
         writer.add_uint32(f"{self.arch}.kda.head_dim", self.head_size)
         writer.add_leading_dense_block_count(1)
         writer.add_expert_count(self.experts)
-        writer.add_expert_used_count(8)
+        writer.add_expert_used_count(self.chosen)
         writer.add_expert_shared_count(1)
         writer.add_expert_feed_forward_length(self.ffn)
         writer.add_expert_weights_scale(2.446)
