@@ -7,6 +7,7 @@ import ggpy as gg
 from ggpy import llm
 from ggpy.llm.tokenizer import GgufTokenizer, JsonTokenizer
 from ggpy.llm.tokenizer.readers import token_lists
+from ggpy.llm.tokenizer.runtime.streaming import TextStream
 from tests.llm import tiny
 
 START, END, SPACE_A, SPACE_B = 262, 263, 259, 260
@@ -52,6 +53,22 @@ def test_streaming_keeps_the_spaces_between_words(tmp_path):
     tokenizer = make_tokenizer(tmp_path)
     assert list(tokenizer.stream([SPACE_A, START, SPACE_B])) == ["a", " b"]
     assert list(tokenizer.stream([SPACE_B], before=[START, SPACE_A])) == [" b"]
+    assert list(tokenizer.stream([SPACE_B], before=[SPACE_A, *[END] * 50])) == [" b"]
+
+
+@pytest.mark.parametrize("cut", range(1, 8))
+def test_a_stream_decodes_only_the_end_of_a_long_prompt(tmp_path, cut):
+    tokenizer, sizes = make_tokenizer(tmp_path), []
+    tokens = [SPACE_A] * 500 + list("é🦙é🦙".encode())
+
+    def decode(ids):
+        sizes.append(len(ids))
+        return tokenizer.decode(ids, skip_special=True)
+
+    stream = TextStream(decode, tokens[:-cut], ())
+    expected = "🦙" if cut < 5 else "é🦙" if cut < 7 else "🦙é🦙"
+    assert "".join(map(stream.add, tokens[-cut:])) == expected
+    assert max(sizes) < 50
 
 
 def test_a_chat_goes_through_the_template_without_a_second_start_token(tmp_path):

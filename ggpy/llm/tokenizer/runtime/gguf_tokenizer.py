@@ -34,6 +34,7 @@ class GgufTokenizer(Tokenizer):
         self.start_token = roles["bos"] if source.add_bos else None
         texts = set(tokens)
         self._markers = reply_markers(texts)
+        self._known_pieces: dict[bool, dict[int, bytes]] = {False: {}, True: {}}  # by skip_special
         # In Gemma's vocabularies, this is HTML's tag.
         ending = _ENDS - self._markers - ({"</s>"} if "<eos>" in texts else set())
         ends = [token for token, text in enumerate(tokens) if text in ending]
@@ -118,9 +119,11 @@ class GgufTokenizer(Tokenizer):
         return self._added[name], rest.lstrip(string.whitespace) if strips else rest
 
     def _decode(self, ids: list[int], skip_special: bool) -> str:
-        kept = {self._added.get(name) for name in self._markers}
-        data = b"".join(self._piece(token, skip_special and token not in kept) for token in ids)
-        text = data.decode(errors="replace")
+        pieces = self._known_pieces[bool(skip_special)]
+        for token in itertools.filterfalse(pieces.__contains__, ids):
+            is_marker = token in map(self._added.get, self._markers)
+            pieces[token] = self._piece(token, skip_special and not is_marker)
+        text = b"".join(map(pieces.__getitem__, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._source.add_space_prefix else text
 
     def token_bytes(self) -> list[bytes]:

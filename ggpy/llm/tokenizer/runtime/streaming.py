@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import ggpy as gg
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_LEAST_CONTEXT = 4  # tokens; a character has no more bytes
 
 
 class TextStream:
@@ -22,7 +23,7 @@ class TextStream:
         self.stopped = False
         self.stop_text: str | None = None  # the one that it stopped at
         self._decode = decode
-        self._window = list(before)
+        self._window = self._context(list(before))
         self._shown = self._length_of_whole_characters(self._window)
         self._fresh = len(self._window)  # where the tokens since the last whole character begin
         self._held = ""  # it may turn out to begin a stop text
@@ -62,6 +63,13 @@ class TextStream:
                 self._window, self._shown = self._window[self._fresh :], len(piece)
             self._fresh = len(self._window)
         return whole
+
+    def _context(self, ids: list[int]) -> list[int]:
+        """A short end of the ids that has text, and does not start inside a character."""
+        count = _LEAST_CONTEXT
+        while count < len(ids) and self._decode(ids[-count:])[:1] in ("", _INCOMPLETE):
+            count = 2 * count + 1
+        return ids[-count:]
 
     def _length_of_whole_characters(self, ids: list[int]) -> int:
         # Some decoders spoil a whole run of bytes for one unfinished character, so try fewer ids.
