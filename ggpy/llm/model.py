@@ -183,7 +183,7 @@ class Model(ReplySettings):
         """The assistant's next message, with its `reasoning_content` and `tool_calls` apart.
 
         It takes the keywords of `generate`, and `tool_choice`, `allowed_tools`,
-        `parallel_tool_calls`, `reasoning_effort` and `prefill`.
+        `parallel_tool_calls`, `reasoning_effort`, `reasoning_budget` and `prefill`.
         """
         ((request, reader),) = self.replies(messages, 1, max_tokens, **options)
         reader.read(self.stream(request), is_last=True)
@@ -198,6 +198,8 @@ class Model(ReplySettings):
         if turn.has_free_text:
             options["stop"] = [*check_stops(options.get("stop")), *self.stop_texts]
         requests = self._requests(encoded, count, max_tokens, **options)
+        for request in requests:
+            turn.limit_reasoning(request.sampler, self._sampled_vocabulary)
         return [(x, turn.reader(x.reply)) for x in requests]
 
     def encode_turn(

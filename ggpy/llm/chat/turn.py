@@ -6,17 +6,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import ggpy as gg
+from ggpy.llm.arguments import check_limit
 from ggpy.llm.chat import formats, history
+from ggpy.llm.chat.budget import EFFORTS, UNLIMITED_EFFORTS, Budget
 from ggpy.llm.chat.formats import Marks, Shape, Tool
 from ggpy.llm.chat.grammar import reply_grammar
 from ggpy.llm.chat.parser import Reader
 from ggpy.llm.engine.reply import Reply
 from ggpy.llm.sampling.grammar import check_schema
+from ggpy.llm.sampling.sampler import Sampler
+from ggpy.llm.sampling.vocabulary import ModelVocabulary
 from ggpy.llm.tokenizer import Tokenizer
 from ggpy.llm.tokenizer.chat.messages import as_json, check_messages, check_objects
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_HARMONY_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _LAST_TOKENS = 48  # they hold a delimiter that ends the prompt
 
 
@@ -33,6 +38,7 @@ class Turn:
         allowed_tools: Iterable[str] | None = None,
         parallel_tool_calls: bool | None = None,
         reasoning_effort: str | None = None,
+        reasoning_budget: int | None = None,
         prefill: str | None = None,
     ) -> None:
         self._tokenizer, self.prefill = tokenizer, prefill or ""
@@ -52,13 +58,36 @@ class Turn:
             self.variables["tools"] = tools
         self._calls = (calls or formats.HERMES) if tools else None
 
-        if reasoning_effort not in (None, "none") and "reasoning_effort" in template:
-            self.variables["reasoning_effort"] = reasoning_effort
-        elif reasoning_effort is not None:
-            self.variables.setdefault("enable_thinking", reasoning_effort != "none")
+        self._budget = check_limit("reasoning_budget", reasoning_budget)
+        if reasoning_effort is not None or self._budget is not None:
+            self._set_reasoning(template, _check_effort(reasoning_effort))
         if prefill:
             self.variables.setdefault("enable_thinking", False)
-        self._shape = Shape(Marks({}, []))
+        self._shape, self._has_grammar = Shape(Marks({}, [])), False
+
+    def _set_reasoning(self, template: str, effort: str | None) -> None:
+        """What the template cannot be told becomes a budget."""
+        name = "reasoning_effort" if effort else "reasoning_budget"
+        is_on = effort != "none" and self._budget != 0
+        if self.variables.get("enable_thinking", is_on) != is_on:
+            raise gg.Error(f"{name}: enable_thinking asks for the opposite")
+        if is_on and self.prefill:
+            raise gg.Error(f"{name}: a reply that has been begun cannot reason first")
+        is_harmony = bool(self._reasoning and self._reasoning.answer)
+        if "enable_thinking" in template or (is_harmony and not is_on):
+            self.variables["enable_thinking"] = is_on
+            if not is_on:
+                self._budget = None
+                return
+        is_read = is_on and effort and "reasoning_effort" in template
+        if is_on and not self._reasoning and (self._budget or not is_read):
+            raise gg.Error(f"{name}: this model does not reason; leave it out")
+        if effort and is_read:
+            known = _HARMONY_EFFORTS.get(effort, effort) if is_harmony else effort
+            if self.variables.setdefault("reasoning_effort", known) != known:
+                raise gg.Error(f"{name}: chat_template_kwargs names another")
+        elif effort in EFFORTS and (self._budget is None or EFFORTS[effort] < self._budget):
+            self._budget = EFFORTS[effort]
 
     def demote_system(self) -> bool:
         """Make the system messages after the first the user's. Returns whether there were any."""
@@ -75,10 +104,14 @@ class Turn:
         if given not in ([], ["json_schema"]):
             if self._tools:
                 raise gg.Error(f"{given[-1]}: it cannot be used together with tools")
+            if self._budget:
+                raise gg.Error(f"{given[-1]}: it cannot be used with a limit on the reasoning")
             return options
         schema = check_schema(options["json_schema"]) if given else None
         self._shape = shape = self._shape_after(prompt)._replace(is_json=bool(given))
-        if not (shape.calls or shape.answer or (given and shape.reasoning)):
+        binds_reasoning = shape.reasoning and (given or self._budget is not None)
+        self._has_grammar = bool(shape.calls or shape.answer or binds_reasoning)
+        if not self._has_grammar:
             return options
         prelude = self._tokenizer.special_tokens.get(shape.calls.prelude) if shape.calls else None
         try:
@@ -92,7 +125,13 @@ class Turn:
     @property
     def has_free_text(self) -> bool:
         """Whether the model's own stop texts must end the reply, though it has a grammar."""
-        return bool(self._shape.calls) and not (self._must_call or self._shape.is_json)
+        return self._has_grammar and not (self._must_call or self._shape.is_json)
+
+    def limit_reasoning(self, sampler: Sampler, vocabulary: ModelVocabulary) -> None:
+        """For a sampler that was made with the options from `constrain`."""
+        if self._budget is not None and self._shape.reasoning:
+            assert sampler.grammar
+            sampler.grammar.steering = Budget.of(self._shape, vocabulary.spelling, self._budget)
 
     def reader(self, reply: Reply) -> Reader:
         return Reader(self._shape, reply.text_stream())
@@ -113,6 +152,15 @@ class Turn:
         if reasoning and (is_off or self.prefill or end.endswith(reasoning.closing)):
             reasoning = None
         return Shape(marks, reasoning, is_open, answer, calls, self._tools)
+
+
+def _check_effort(effort: Any) -> str | None:
+    known = (*EFFORTS, *UNLIMITED_EFFORTS)
+    if effort is not None and effort not in known:
+        raise gg.Error(
+            f"reasoning_effort: expected one of {', '.join(known)}; got {reprlib.repr(effort)}"
+        )
+    return effort
 
 
 def _read_tools(tools: list[dict[str, Any]]) -> dict[str, Tool]:

@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -55,19 +55,30 @@ def check_schema(value: Any) -> dict[str, Any]:
     return schema
 
 
+class Steering(Protocol):
+    """It can narrow a grammar's choice to one token. It never changes, so drafts can look ahead."""
+
+    def forced(self) -> Sequence[int]:
+        """The first of these that the grammar allows, if any, is the next token."""
+
+    def after(self, token: int) -> Self | None:
+        """None if it will force no more."""
+
+
 class Grammar:
     """One reply's place in a grammar. A mask has a bit for each token, the lowest first."""
 
     def __init__(self, source: Source, vocabulary: ModelVocabulary) -> None:
         self._option, self._matcher = source.option, vocabulary.matcher(source.text)
         self._end, self._stop_tokens = vocabulary.size, vocabulary.stop_tokens
+        self.steering: Steering | None = None
         self.is_done = False
         self._check()
 
     def masks(self, drafts: Sequence[int] = ()) -> list[bytearray]:
         """The next token's, and one after each draft, for as long as the grammar goes on."""
-        matcher, taken = self._matcher, 0
-        masks = [self._mask()]
+        matcher, steering, taken = self._matcher, self.steering, 0
+        masks = [self._mask(steering)]
         for token in drafts:
             if not _has(masks[-1], token) or token in self._stop_tokens:
                 break
@@ -75,7 +86,8 @@ class Grammar:
             taken += 1
             if matcher.is_stopped():
                 break
-            masks.append(self._mask())
+            steering = steering and steering.after(token)
+            masks.append(self._mask(steering))
         if taken:
             matcher.rollback(taken)
         self._check()
@@ -93,9 +105,13 @@ class Grammar:
             self._matcher.consume_token(token)
             self._check()
             self.is_done = self._matcher.is_stopped()
+            self.steering = self.steering and self.steering.after(token)
 
-    def _mask(self) -> bytearray:
+    def _mask(self, steering: Steering | None) -> bytearray:
         mask = bytearray(self._matcher.compute_bitmask())
+        for token in steering.forced() if steering else ():
+            if _has(mask, token):
+                return bytearray((1 << token).to_bytes(len(mask), "little"))
         if _has(mask, self._end):
             for token in self._stop_tokens:
                 mask[token >> 3] |= 1 << (token & 7)

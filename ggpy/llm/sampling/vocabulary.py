@@ -43,18 +43,21 @@ class ModelVocabulary:
         return first.deep_copy()
 
     @functools.cached_property
+    def spelling(self) -> "Spelling":
+        return Spelling(self._tokenizer(), self.size, self.stop_tokens)
+
+    @functools.cached_property
     def _compiled(self) -> Any:
         import llguidance
 
-        spelling = _Spelling(self._tokenizer(), self.size, self.stop_tokens)
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling))
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.spelling))
 
 
 BYTES = ModelVocabulary(256, lambda: GgufTokenizer(of_bytes(Path())), frozenset)
 """With this a command checks a grammar before it loads a model."""
 
 
-class _Spelling:
+class Spelling:
     """The object that `llguidance.TokenizerWrapper` takes.
 
     No stop token spells any text. The one end token, which stands for them all, has the id `size`.
@@ -68,7 +71,7 @@ class _Spelling:
         pieces += [b""] * (size + 1 - len(pieces))
         for token in ends:
             pieces[token] = b""
-        self._pieces = dict(enumerate(pieces))
+        self.pieces = dict(enumerate(pieces))
         self.eos_token_id = size
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.tokens = [piece or b"<[%d]>" % token for token, piece in enumerate(pieces)]
@@ -80,7 +83,7 @@ class _Spelling:
                 ids = self._tokenizer.encode(before + data.decode(), False, False)
             except (gg.Error, UnicodeDecodeError):
                 break
-            pieces = [self._pieces.get(x, b"") for x in ids]
+            pieces = [self.pieces.get(x, b"") for x in ids]
             for start in range(3):
                 if all(pieces[start:]) and b"".join(pieces[start:]) == data:
                     return ids[start:]
@@ -90,12 +93,12 @@ class _Spelling:
         ids = []
         while data:
             ends = range(min(len(data), 64), 0, -1)
-            if (end := next((x for x in ends if data[:x] in self._ids), None)) is None:
+            if (end := next((x for x in ends if data[:x] in self.ids), None)) is None:
                 break
-            ids.append(self._ids[data[:end]])
+            ids.append(self.ids[data[:end]])
             data = data[end:]
         return ids
 
     @functools.cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {piece: token for token, piece in self._pieces.items()}
+    def ids(self) -> dict[bytes, int]:
+        return {piece: token for token, piece in self.pieces.items()}
