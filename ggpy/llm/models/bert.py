@@ -78,7 +78,7 @@ def build(file: Loader) -> Network:
     if not pooling.is_pooled(settings):
         raise gg.FileError(
             f"{settings.path}: this encoder's files name no pooling; "
-            'load it with pooling="mean" or "cls", as it was trained'
+            'give "mean" or "cls", as it was trained, with --pooling or pooling='
         )
     context = settings.size("context_length")
     if (file.context or 0) > context:

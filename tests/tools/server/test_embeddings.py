@@ -165,8 +165,8 @@ def test_the_command_serves_an_embedding_model(request, tmp_path, workers):
     flags = (
         ["--ray", request.getfixturevalue("ray_cluster"), "--workers", workers] if workers else []
     )
-    path = bert.gguf_file(tmp_path, 1)
-    with command("-m", path, "-b", "numpy", "--precision", "exact", *flags) as (server, process):
+    flags += ["-m", bert.gguf_file(tmp_path, 0), "--pooling", "mean"]
+    with command("-b", "numpy", "--precision", "exact", *flags) as (server, process):
         reply = server.openai.embeddings.create(model="any", input=TEXTS, encoding_format="float")
         assert_embeds([x.embedding for x in reply.data], TEXTS)
         assert (server.ask("/health")[0], server.ask("/v1/completions", {})[0]) == (200, 400)

@@ -58,6 +58,28 @@ def test_a_client_that_reads_nothing_holds_up_no_other(uncached, monkeypatch):
         assert slow.getresponse().read().endswith(b"data: [DONE]\n\n")
 
 
+def test_a_stream_that_waits_is_kept_alive(uncached, monkeypatch):
+    monkeypatch.setattr(answers, "PING_SECONDS", 0.01)
+    with serving(uncached, parallel=1) as server:
+        first = server.send(PATH, ENDLESS)
+        wait_until(lambda: server.metric(PROCESSING) == 1)
+        with contextlib.closing(server.send(PATH, SHORT | {"stream": True})) as waiting:
+            assert waiting.getresponse().readline() == b": ping\n"
+        with server.anthropic.messages.stream(model="any", messages=HI, max_tokens=2) as stream:
+            threading.Event().wait(0.05)
+            first.close()
+            assert stream.get_final_message().usage.output_tokens == 2
+
+
+def test_chunks_past_the_limit_have_several_tokens(uncached, monkeypatch):
+    monkeypatch.setattr(engine, "MOST_CHUNKS", 2)
+    body = {"prompt": [1], "max_tokens": 40, "logit_bias": {"120": 100}, "stream": True}
+    with serving(uncached) as server:
+        chunks = server.ask(PATH, body)[1].split("\n\n")[:-2]
+    texts = [json.loads(x[6:])["choices"][0]["text"] for x in chunks]
+    assert ("".join(texts), len(texts) < 20) == ("x" * 40, True)
+
+
 def test_a_request_that_fails_as_it_runs_fails_alone(server):
     stuck = {"prompt": "a", "regex": "cd", "logit_bias": {"100": -100}}
     with contextlib.closing(server.send(PATH, ENDLESS | {"max_tokens": 100})) as other:

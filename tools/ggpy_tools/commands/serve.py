@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import importlib.util
 from pathlib import Path
@@ -11,7 +12,7 @@ from typer import BadParameter, Option
 
 import ggpy as gg
 from ggpy_tools.commands import options
-from ggpy_tools.console import inputs
+from ggpy_tools.console import collector, inputs
 from ggpy_tools.console.progress import Progress
 from ggpy_tools.console.signals import restoring_handlers
 from ggpy_tools.console.terminal import say
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
     from ggpy_tools.server.replicas import Replicas
 
 _LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
+
+
+class Pooling(enum.StrEnum):
+    MEAN = "mean"
+    CLS = "cls"
+    LAST = "last"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +73,9 @@ def serve(
     predict: options.PredictOption = -1,
     grace: Annotated[int, Option(min=0, help="Seconds for replies to finish after SIGTERM.")] = 600,
     workers: Annotated[int | None, Option(min=1, help="Replicas of the model, on Ray.")] = None,
+    pooling: Annotated[
+        Pooling | None, Option(help="Serve embeddings, pooled so. By default, as the model says.")
+    ] = None,
     defaults: options.SamplingFlags,
     flags: options.ModelFlags,
     drafts: options.DraftFlags,
@@ -87,6 +97,7 @@ def serve(
         "tokenizer": defaults.tokenizer,
         "draft": drafts.draft(),
         "prefix_cache": prefix_cache.limit(),
+        "pooling": pooling and pooling.value,
     }
     access = access_flags.access()
     with contextlib.ExitStack() as stack:
@@ -117,6 +128,7 @@ def _load(
         model.rerank("a", ["a"])
     else:
         model.embed(["a"])
+    collector.relax()
     return model
 
 
@@ -139,7 +151,8 @@ def _replicas(
     flags = dataclasses.replace(
         flags, address=None, threads=threads, lora=list(map(absolute, flags.lora or ()))
     )
-    loading = {x: absolute(y) if isinstance(y, str) else y for x, y in loading.items()}
+    paths = {x: absolute(loading[x]) for x in ("tokenizer", "draft") if loading[x]}
+    loading = loading | paths
     return Replicas(
         ray, shares, functools.partial(_load, absolute(source), context, flags, loading), settings
     )

@@ -1,4 +1,4 @@
-"""Postpones garbage collection while a command starts.
+"""Postpones garbage collection while a command starts, and makes it rare in a server.
 
 A start makes modules, vocabularies and graphs, which all stay. Searching them for garbage again
 and again takes a tenth of its time.
@@ -6,6 +6,7 @@ and again takes a tenth of its time.
 
 import gc
 
+_SERVER_THRESHOLD = 20_000  # new objects; Python's own is 700 or 2,000
 _is_postponed = False
 
 
@@ -22,3 +23,8 @@ def resume() -> None:
         _is_postponed = False
         gc.freeze()
         gc.enable()
+
+
+def relax() -> None:
+    """A full collection stops every thread for tenths of a second, as it searches the plans."""
+    gc.set_threshold(_SERVER_THRESHOLD)

@@ -17,6 +17,8 @@ from ggpy_tools.server.errors import ApiError
 
 Event = dict[str, Any] | str
 
+PING_SECONDS = 15
+"""Proxies and agents give up on a silent stream, and a long prompt can take minutes."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,6 +30,7 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 class Writer(abc.ABC):
     """An API's form of a reply. It gets every update, whether or not its events are sent."""
 
+    PING = ": ping\n\n"
     requests: Sequence[Request]
 
     def opening(self) -> Iterable[Event]:
@@ -67,21 +70,37 @@ class Answer(Response):
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        async def write(events: Iterable[Event], is_last: bool = False) -> None:
-            if (body := "".join(map(_encoded, events)).encode()) or is_last:
-                await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        writer, is_silent = self._writer, True
 
-        writer = self._writer
+        async def write(text: str, is_last: bool = False) -> None:
+            await send(
+                {"type": "http.response.body", "body": text.encode(), "more_body": not is_last}
+            )
+
+        async def ping() -> None:
+            nonlocal is_silent
+            while True:
+                await asyncio.sleep(PING_SECONDS)
+                if is_silent:
+                    await write(writer.PING)
+                is_silent = True
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(writer.opening())
+        if text := _encoded(writer.opening()):
+            await write(text)
+        pinging = asyncio.create_task(ping())
         try:
             async with contextlib.aclosing(self._engine.run(writer.requests, True)) as news:
                 async for updates in news:
-                    await write(self._events(updates))
+                    if text := _encoded(self._events(updates)):
+                        is_silent = False
+                        await write(text)
+            last = writer.closing()
         except ApiError as error:
-            await write([writer.failure(error)], is_last=True)
-        else:
-            await write(writer.closing(), is_last=True)
+            last = [writer.failure(error)]
+        finally:
+            pinging.cancel()
+        await write(_encoded(last), is_last=True)
 
     def _events(self, updates: list[Update]) -> list[Event]:
         return [event for update in updates for event in self._writer.add(update)]
@@ -104,9 +123,13 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def _encoded(event: Event) -> str:
+def _encoded(events: Iterable[Event]) -> str:
     """The APIs whose events have types also name them."""
-    if isinstance(event, str):
-        return f"data: {event}\n\n"
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {_to_json(event)}\n\n"
+    text = ""
+    for event in events:
+        if isinstance(event, str):
+            text += f"data: {event}\n\n"
+        else:
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            text += f"{name}data: {_to_json(event)}\n\n"
+    return text

@@ -21,6 +21,8 @@ _log = logging.getLogger("ggpy.serve")
 
 MOST_UNSENT = 1024
 """A reply gives up its turn when it is so many tokens ahead of its client."""
+MOST_CHUNKS = 8000
+"""A second, for all streams. Past that a chunk has several tokens, so that steps get the GIL."""
 
 
 class Update(NamedTuple):
@@ -45,6 +47,7 @@ class Engine(BaseEngine):
         self._waiting = collections.deque[tuple[Request, _Job]]()
         self._running: dict[Request, _Job] = {}
         self._wake, self._is_closed, self._is_due = threading.Event(), False, False
+        self._next_delivery = 0.0
         self._thread: threading.Thread | None = None
         self.metrics.processing.set_function(lambda: len(self._running))
         self.metrics.deferred.set_function(lambda: len(self._waiting))
@@ -133,10 +136,16 @@ class Engine(BaseEngine):
             if not self._is_due:  # a busy event loop takes several steps' tokens at once
                 self._is_due = True
                 with contextlib.suppress(RuntimeError):  # the event loop has closed
-                    loop.call_soon_threadsafe(self._deliver)
+                    loop.call_soon_threadsafe(self._deliver_in_time)
+
+    def _deliver_in_time(self) -> None:
+        if (wait := self._next_delivery - time.monotonic()) > 0:
+            asyncio.get_running_loop().call_later(wait, self._deliver)
+        else:
+            self._deliver()
 
     def _deliver(self) -> None:
-        self._is_due, now = False, time.monotonic()
+        self._is_due, now, chunks = False, time.monotonic(), 0
         for request, job in list(self._running.items()):
             if (count := _count(request)) > job.longest:
                 if not job.longest:
@@ -148,6 +157,8 @@ class Engine(BaseEngine):
                 job.has_news.set()
             elif job.is_streamed and count:
                 job.has_news.set()
+                chunks += 1
+        self._next_delivery = now + chunks / MOST_CHUNKS
         self._admit()
 
     def _account(self, request: Request, now: float) -> None:
