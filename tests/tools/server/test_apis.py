@@ -9,6 +9,8 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from ggpy import llm
+from ggpy.llm.chat.budget import EFFORTS
 from ggpy.llm.sampling.sampler import Sampler
 from tests.llm import tiny
 from tests.llm.chat import families
@@ -16,6 +18,7 @@ from tests.llm.chat.families import FAMILIES, TOOLS, WEATHER
 from tests.tools.server.serving import HI, serving
 
 GREEDY = {"model": "any", "temperature": 0}
+RAMBLING = {"temperature": 0, "logit_bias": {str(ord("x")): 100}}
 SCHEMA = {
     "type": "object",
     "properties": {"x": {"enum": [1, 2]}},
@@ -260,6 +263,67 @@ def test_a_message_streams_thinking_and_tool_use(qwen):
     )
 
 
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory, need):
+    """Its prompt opens the reasoning, and with `RAMBLING` it never ends that."""
+    folder = families.write(tmp_path_factory.mktemp("thinker") / "m", FAMILIES["qwen3.5"])
+    with serving(llm.load(folder, need("cpu"), precision="exact", threads=1)) as running:
+        yield running
+
+
+def test_each_api_limits_the_reasoning(thinker, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "low", 3)
+    usual = {"model": "any", "extra_body": RAMBLING}
+    chat = thinker.openai.chat.completions.create(
+        messages=HI, max_tokens=20, reasoning_effort="low", **usual
+    )
+    message = chat.choices[0].message
+    assert (message.reasoning_content, message.content) == ("xxx", "x" * 9)  # </think> takes 8
+    response = thinker.openai.responses.create(
+        input="Hi", max_output_tokens=20, reasoning={"effort": "low", "summary": "auto"}, **usual
+    )
+    assert (response.output[0].content[0].text, response.output_text) == ("xxx", "x" * 9)
+    for fields, count in (
+        ({"thinking": {"type": "enabled", "budget_tokens": 7}}, 7),
+        ({"output_config": {"effort": "low"}}, 3),
+    ):
+        message = thinker.anthropic.messages.create(messages=HI, max_tokens=20, **fields, **usual)
+        thought, text = message.content
+        assert (thought.thinking, text.text) == ("x" * count, "x" * (12 - count))
+
+
+def test_thinking_that_is_omitted_comes_back_in_its_signature(thinker, monkeypatch):
+    options = {"model": "any", "messages": HI, "max_tokens": 20, "extra_body": RAMBLING}
+    options["thinking"] = {"type": "enabled", "budget_tokens": 4, "display": "omitted"}
+    with thinker.anthropic.messages.stream(**options) as stream:
+        thought, text = stream.get_final_message().content
+    assert thought == thinker.anthropic.messages.create(**options).content[0]
+    assert (thought.thinking, text.text) == ("", "x" * 8)
+    model, given = thinker.engine.model, []
+    encode = model.encode_turn
+    monkeypatch.setattr(model, "encode_turn", lambda *x: given.append(x[0]) or encode(*x))
+    later = [*HI, {"role": "assistant", "content": [thought, text]}, *HI]
+    thinker.anthropic.messages.count_tokens(model="any", messages=later)
+    assert given[0][1]["reasoning_content"] == "xxxx"
+
+
+def test_the_cache_can_be_declined_and_every_chunk_can_have_the_usage(server):
+    options = {"prompt": "cdefg" * 8, "max_tokens": 2, **GREEDY}
+    replies = [
+        server.openai.completions.create(**options, extra_body={"cache_prompt": x})
+        for x in (True, True, False, False)
+    ]
+    cached = [x.usage.prompt_tokens_details.cached_tokens > 0 for x in replies]
+    assert cached[1:] == [True, False, False]
+    del options["prompt"]
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.openai.chat.completions.create(
+        messages=HI, stream=True, stream_options=usage, **options
+    )
+    counts = [x.usage.completion_tokens for x in chunks]
+    assert (counts[0], counts[-1], sorted(counts)) == (0, 2, counts)
+
+
 def test_the_model_is_listed_and_tokenises(server):
     assert [x.id for x in server.openai.models.list()] == ["tiny"]
     assert server.openai.models.retrieve("tiny").max_model_len == 2048
@@ -276,6 +340,8 @@ def test_the_model_is_listed_and_tokenises(server):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+OLD_CALL = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": "{}"}}
+DEFERRED = {"name": "f", "defer_loading": True}
 
 
 @pytest.mark.parametrize(
@@ -290,7 +356,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("chat/completions", {"temperature": "1"}, "temperature"),
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
         ("chat/completions", {"stop": ["x"] * 33}, "stop"),
-        ("chat/completions", {"reasoning_effort": "high"}, "no use for"),
+        ("chat/completions", {"reasoning_effort": "high"}, "does not reason"),
+        ("chat/completions", {"messages": [*HI, OLD_CALL]}, "messages.1.function_call"),
+        ("chat/completions", {"max_tokens": 1, "max_completion_tokens": 2}, "differs"),
         ("chat/completions", {"response_format": {"type": "xml"}}, "response_format"),
         ("chat/completions", {"json_schema": {"type": "wrong"}}, "json_schema"),
         ("chat/completions", {"json_schema": {"title": "x" * 2**18}}, "256 KiB"),
@@ -302,6 +370,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("completions", {"suffix": "x"}, "suffix"),
         ("completions", {"best_of": 2}, "best_of"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"reasoning": {"effort": "low"}}, "does not reason"),
+        ("responses", {"reasoning": {"summary": "concise"}}, "summary"),
+        ("responses", {"prompt_cache_options": {"prewarm": True}}, "prewarm"),
+        ("responses", {"tools": [DEFERRED | {"type": "function"}]}, "defer_loading"),
         ("responses", {"truncation": "auto"}, "truncation"),
         ("responses", {"tools": [{"type": "web_search"}]}, "only functions"),
     ],
@@ -321,12 +393,18 @@ def test_what_is_not_honoured_is_refused(server, path, fields, reason):
 
 def test_anthropics_errors_have_its_shape(server):
     image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
-    for messages, reason in (
-        (image, "image"),
-        ([{"role": "user", "content": "x" * 3000}], "prompt is too long"),
+    usual = {"model": "any", "messages": HI, "max_tokens": 1}
+    idle = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    assert server.anthropic.messages.create(**usual, **idle).usage.output_tokens == 1
+    for fields, reason in (
+        ({"messages": image}, "image"),
+        ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt is too long"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "does not reason"),
+        ({"output_config": {"effort": "low"}}, "output_config.effort"),
+        ({"tools": [DEFERRED | {"input_schema": {}}]}, "defer_loading"),
     ):
         with pytest.raises(anthropic.BadRequestError, match=reason) as caught:
-            server.anthropic.messages.create(model="any", messages=messages, max_tokens=1)
+            server.anthropic.messages.create(**usual | fields)
         assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
             "error",
             "invalid_request_error",

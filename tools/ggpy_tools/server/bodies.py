@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import secrets
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -52,6 +53,13 @@ class Body(pydantic.BaseModel):
                 raise refusal(name, "this server does not support that value")
         return given
 
+    def either(self, name: str, alias: str) -> Any:
+        """The value of a field that has two names."""
+        values = {getattr(self, name), getattr(self, alias)} - {None}
+        if len(values) > 1:
+            raise refusal(alias, f"it differs from {name}, which means the same")
+        return next(iter(values), None)
+
 
 class Sampling(Body):
     """With the options of llama-server and vLLM that ggpy has."""
@@ -74,16 +82,17 @@ class Sampling(Body):
     regex: str | None = None
     grammar: str | None = None
     cache_salt: str = ""
+    cache_prompt: bool = True
 
     def options(self, served: Settings, salt: str, **more: Any) -> Object:
         """For the engine. `more` has what the API spells in its own way."""
         given = {name: getattr(self, name) for name in _AS_NAMED}
         given["top_k"] = self.top_k and max(self.top_k, 0)
         given["seed"] = self.seed if self.seed in (None, -1) else (self.seed or 0) % 2**64
-        penalty = self.repetition_penalty
-        given["repetition_penalty"] = self.repeat_penalty if penalty is None else penalty
+        given["repetition_penalty"] = self.either("repetition_penalty", "repeat_penalty")
         biases = {int(x): -math.inf if y <= _BANNED else y for x, y in self.logit_bias.items()}
-        given |= {"logit_bias": biases or None, "cache_salt": f"{salt}:{self.cache_salt}"}
+        own_salt = self.cache_salt if self.cache_prompt else secrets.token_hex()
+        given |= {"logit_bias": biases or None, "cache_salt": f"{salt}:{own_salt}"}
         if more.get("json_schema") is not None and self.json_schema is not None:
             raise refusal("json_schema", "it cannot be used together with a format")
         given = {x: y for x, y in (*given.items(), *more.items()) if y is not None}
@@ -100,8 +109,9 @@ class Chatting(Sampling):
     def options(self, served: Settings, salt: str, **more: Any) -> Object:
         """What a request says about reasoning goes before the server's default."""
         defaults = dict(served.variables)
-        if more.get("reasoning_effort"):
+        if more.get("reasoning_effort") or more.get("reasoning_budget") is not None:
             defaults.pop("enable_thinking", None)
+            defaults.pop("reasoning_effort", None)
         variables = defaults | self.chat_template_kwargs
         return super().options(served, salt, chat_template_kwargs=variables, **more)
 

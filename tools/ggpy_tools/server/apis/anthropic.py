@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages, and its count of tokens."""
 
+import base64
 import contextlib
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
@@ -22,10 +23,12 @@ _DELTAS = {
     "arguments": ("input_json_delta", "partial_json"),
 }
 _KEEPS_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_USUAL_EFFORT = "high"  # in this API it means the same as none given
+_SIGNATURE = "ggpy:"  # and then in base64 any reasoning that was omitted, for the next turn
 
 
 class _Block(Body):
-    IGNORED = ("cache_control", "citations", "parsed_output", "signature", "caller", "status")
+    IGNORED = ("cache_control", "citations", "parsed_output", "caller")
 
 
 class _Text(_Block):
@@ -36,6 +39,15 @@ class _Text(_Block):
 class _Thinking(_Block):
     type: Literal["thinking"]
     thinking: str
+    signature: str = ""
+
+    def text(self) -> str:
+        if self.thinking or not self.signature.startswith(_SIGNATURE):
+            return self.thinking
+        try:
+            return base64.b64decode(self.signature.removeprefix(_SIGNATURE), validate=True).decode()
+        except ValueError:
+            raise refusal("messages", "the signature of a thinking block is damaged") from None
 
 
 class _ToolUse(_Block):
@@ -50,6 +62,7 @@ class _ToolResult(_Block):
     tool_use_id: str
     content: str | list[_Text] = ""
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 class _Message(Body):
@@ -61,7 +74,8 @@ class _Message(Body):
 
 
 class _Tool(Body):
-    IGNORED = ("cache_control", "eager_input_streaming", "defer_loading")
+    IGNORED = ("cache_control", "eager_input_streaming")
+    ONLY: ClassVar = {"defer_loading": (False,), "allowed_callers": (["direct"],)}
 
     type: Literal["custom"] = "custom"
     name: str
@@ -77,13 +91,13 @@ class _ToolChoice(Body):
 
 
 class _ThinkingConfig(Body):
-    IGNORED = ("budget_tokens", "display")
-
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
 
 
 class _Output(Body):
-    effort: str | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: Object | None = None
 
 
@@ -116,10 +130,12 @@ def _chat_messages(given: _Message) -> Iterable[Object]:
     blocks = [] if isinstance(given.content, str) else given.content
     results = [x for x in blocks if isinstance(x, _ToolResult)]
     for result in results:
-        content = "Error: " * result.is_error + _joined(result.content)
+        content = "Error: " * (result.is_error or result.status == "failed") + _joined(
+            result.content
+        )
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     message: Object = {"role": given.role, "content": _joined(given.content)}
-    if thoughts := [x.thinking for x in blocks if isinstance(x, _Thinking)]:
+    if thoughts := [x.text() for x in blocks if isinstance(x, _Thinking)]:
         message["reasoning_content"] = "\n\n".join(thoughts)
     if uses := [x for x in blocks if isinstance(x, _ToolUse)]:
         message["tool_calls"] = [
@@ -128,6 +144,19 @@ def _chat_messages(given: _Message) -> Iterable[Object]:
         ]
     if len(results) < len(blocks) or not results:
         yield message
+
+
+def _effort(body: CountBody, can_reason: bool) -> str | None:
+    """The engine's. Of the kinds of thinking, only "enabled" insists on reasoning."""
+    kind, effort = body.thinking.type, body.output_config.effort
+    if kind == "enabled" and not can_reason:
+        raise refusal("thinking", "this model does not reason, or its reply has been begun")
+    if kind != "disabled" and can_reason:
+        return effort or (kind and _USUAL_EFFORT)
+    if effort not in (None, _USUAL_EFFORT):
+        reason = "it sets the length of the reasoning, and this reply has none"
+        raise refusal("output_config.effort", f'{reason}; leave it out, or give "{_USUAL_EFFORT}"')
+    return "none" if kind == "disabled" else None
 
 
 def _chat(engine: Engine, body: CountBody, salt: str, **more: Any) -> tuple[list[Object], Object]:
@@ -146,16 +175,14 @@ def _chat(engine: Engine, body: CountBody, salt: str, **more: Any) -> tuple[list
             "parameters": tool.input_schema,
         }
         tools.append({"type": "function", "function": function | {"strict": tool.strict}})
-    # Only "enabled" insists on reasoning. An effort alone is for models that have such a setting.
-    effort = body.output_config.effort if engine.model.has_reasoning else None
-    efforts = {"disabled": "none", "enabled": effort or "medium", "adaptive": effort}
     return messages, body.options(
         engine.settings,
         salt,
         tools=tools,
         tool_choice=_CHOICES.get(choice.type, {"type": "function", "name": choice.name}),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        reasoning_effort=efforts[body.thinking.type],
+        reasoning_effort=_effort(body, engine.model.has_reasoning and not more.get("prefill")),
+        reasoning_budget=body.thinking.budget_tokens,
         json_schema=bodies.schema_of(body.output_config.format, "output_config.format"),
         **more,
     )
@@ -167,6 +194,8 @@ def count_tokens(engine: Engine, body: CountBody) -> Object:
 
 
 class MessagesWriter(Writer):
+    PING = 'event: ping\ndata: {"type":"ping"}\n\n'
+
     def __init__(self, engine: Engine, body: MessagesBody, salt: str) -> None:
         messages, options = _chat(engine, body, salt, stop=body.stop_sequences)
         most = bodies.most_tokens(engine.settings, body.max_tokens)
@@ -179,7 +208,7 @@ class MessagesWriter(Writer):
             "model": engine.settings.name,
         }
         self._blocks: list[tuple[Delta, list[str]]] = []
-        self._has_begun = False
+        self._has_begun, self._is_omitted = False, body.thinking.display == "omitted"
 
     def add(self, update: Update) -> Iterable[Event]:
         if not self._has_begun:  # only now is it known how much was cached
@@ -199,7 +228,8 @@ class MessagesWriter(Writer):
             if delta.kind != "call":
                 self._blocks[-1][1].append(delta.text)
                 kind, field = _DELTAS[delta.kind]
-                yield self._event("delta", delta={"type": kind, field: delta.text})
+                if not (delta.kind == "reasoning" and self._is_omitted):
+                    yield self._event("delta", delta={"type": kind, field: delta.text})
 
     def closing(self) -> Iterable[Event]:
         yield from self._end_block()
@@ -207,7 +237,7 @@ class MessagesWriter(Writer):
         yield {"type": "message_stop"}
 
     def whole(self) -> Object:
-        content = [_block(first, "".join(parts)) for first, parts in self._blocks]
+        content = [self._finished(*x) for x in self._blocks]
         return self._head | {"content": content, **self._ending(), "usage": self._usage()}
 
     def failure(self, error: ApiError) -> Event:
@@ -216,8 +246,22 @@ class MessagesWriter(Writer):
     def _event(self, name: str, **fields: Any) -> Event:
         return {"type": f"content_block_{name}", "index": len(self._blocks) - 1, **fields}
 
-    def _end_block(self) -> list[Event]:
-        return [self._event("stop")] if self._blocks else []
+    def _finished(self, first: Delta, parts: list[str]) -> Object:
+        text = "".join(parts)
+        if first.kind != "reasoning":
+            return _block(first, text)
+        shown, hidden = ("", text) if self._is_omitted else (text, "")
+        signature = _SIGNATURE + base64.b64encode(hidden.encode()).decode()
+        return _block(first, shown) | {"signature": signature}
+
+    def _end_block(self) -> Iterable[Event]:
+        for first, parts in self._blocks[-1:]:
+            if first.kind == "reasoning":
+                signature = self._finished(first, parts)["signature"]
+                yield self._event(
+                    "delta", delta={"type": "signature_delta", "signature": signature}
+                )
+            yield self._event("stop")
 
     def _ending(self) -> Object:
         request, stop = self._request, self._request.reply.stop_text

@@ -14,10 +14,11 @@ from ggpy_tools.server.engine import Engine, Update
 from ggpy_tools.server.errors import refusal
 
 _CHUNK = "chat.completion.chunk"
+_UNREAD = ("function_call", "audio", "refusal")  # a message's fields that templates leave out
 
 
-class ChatBody(bodies.Chatting):
-    IGNORED = (*openai.LABELS, "prediction")
+class ChatBody(openai.Labelled, bodies.Chatting):
+    IGNORED = (*openai.Labelled.IGNORED, "prediction")
     ONLY: ClassVar = {"modalities": (["text"],), "verbosity": ("medium",)}
 
     messages: list[Object]
@@ -53,6 +54,9 @@ class ChatWriter(openai.Completing):
     ) -> None:
         if body.top_logprobs and not body.logprobs:
             raise refusal("top_logprobs", "it needs logprobs to be true")
+        for at, message in enumerate(body.messages):
+            if name := next(filter(message.get, _UNREAD), None):
+                raise refusal(f"messages.{at}.{name}", "this server does not support it")
         options = body.options(
             engine.settings,
             salt,
@@ -64,9 +68,7 @@ class ChatWriter(openai.Completing):
             reasoning_effort=body.reasoning_effort,
             **choice_of(body.tool_choice),
         )
-        asked = (
-            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        )
+        asked = body.either("max_completion_tokens", "max_tokens")
         most = bodies.most_tokens(engine.settings, asked)
         pairs = engine.model.replies(body.messages, body.n, most, **options)
         self.requests, self._readers = [x for x, _ in pairs], [x for _, x in pairs]

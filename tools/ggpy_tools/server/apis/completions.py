@@ -19,8 +19,7 @@ _KIND = "text_completion"
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
-class CompletionBody(bodies.Sampling):
-    IGNORED = openai.LABELS
+class CompletionBody(openai.Labelled):
     ONLY: ClassVar = {"suffix": ("",)}
 
     prompt: str | list[Any]

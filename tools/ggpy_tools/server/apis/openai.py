@@ -3,25 +3,40 @@
 import functools
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
+
+from pydantic import Field
 
 from ggpy import llm
 from ggpy.llm.sampling.picking import Choice
 from ggpy.llm.scheduler.request import Generation
 from ggpy_tools.server.answers import Event, Writer, new_id
-from ggpy_tools.server.bodies import Body, Object
+from ggpy_tools.server.bodies import Body, Object, Sampling
 from ggpy_tools.server.engine import Engine
 
-LABELS = (
-    *("user", "safety_identifier", "metadata", "store", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
-)
 _LEAST_LOGPROB = -9999.0  # OpenAI's, as JSON has no infinity
 
 
+class _CacheOptions(Body):
+    IGNORED = ("mode", "ttl", "comparison_response_id")
+    ONLY: ClassVar = {"prewarm": (False,)}
+
+
+class Labelled(Sampling):
+    IGNORED: ClassVar[tuple[str, ...]] = (
+        *("user", "safety_identifier", "store", "service_tier"),
+        *("prompt_cache_key", "prompt_cache_retention"),
+    )
+
+    metadata: Object = Field({})
+    prompt_cache_options: _CacheOptions = _CacheOptions()
+
+
 class StreamOptions(Body):
-    IGNORED = ("include_obfuscation", "continuous_usage_stats")
+    IGNORED = ("include_obfuscation",)
+
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Spelling:
@@ -78,6 +93,7 @@ class Completing(Writer):
         options: StreamOptions,
     ) -> None:
         self.replies, self._n, self._has_usage = replies, n, options.include_usage
+        self._is_continuous = options.continuous_usage_stats
         self._head = {
             "id": new_id(prefix),
             "created": int(time.time()),
@@ -86,6 +102,7 @@ class Completing(Writer):
 
     def body(self, kind: str, choices: list[Object], has_usage: bool = False) -> Object:
         body: dict[str, Any] = {**self._head, "object": kind, "choices": choices}
+        has_usage |= self._is_continuous
         if has_usage or self._has_usage:
             body["usage"] = self.usage() if has_usage else None
         return body

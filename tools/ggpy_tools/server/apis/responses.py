@@ -66,7 +66,14 @@ _ITEMS: dict[str, type[_Item]] = {
 
 
 class _Reasoning(Body):
-    IGNORED = ("summary", "generate_summary")
+    """The reasoning is sent whole, so the best summary that there is, "auto", is none."""
+
+    ONLY: ClassVar = {
+        "summary": ("auto", "none"),
+        "generate_summary": ("auto",),
+        "context": ("auto",),
+        "mode": ("standard",),
+    }
 
     effort: str | None = None
 
@@ -77,13 +84,23 @@ class _Text(Body):
     format: Object = Field(default={"type": "text"})
 
 
-class ResponseBody(bodies.Chatting):
-    IGNORED = (
-        *(x for x in openai.LABELS if x != "metadata"),
-        "stream_options",
-        "client_metadata",
-        "max_tool_calls",
-    )
+class _Function(Body):
+    IGNORED = ("type",)
+    ONLY: ClassVar = {
+        "defer_loading": (False,),
+        "async": (False,),
+        "allowed_callers": (["direct"],),
+    }
+
+    name: str
+    description: str = ""
+    parameters: Object = Field({})
+    strict: bool = False
+
+
+class ResponseBody(openai.Labelled, bodies.Chatting):
+    # `max_tool_calls` counts only the calls of built-in tools, which are refused.
+    IGNORED = (*openai.Labelled.IGNORED, "stream_options", "client_metadata", "max_tool_calls")
     ONLY: ClassVar = {"background": (False,), "truncation": ("disabled",)}
 
     input: str | list[Object]
@@ -141,7 +158,9 @@ def _messages(body: ResponseBody) -> list[Object]:
 
 
 def _nested(tool: Object) -> Object:
-    return {"type": tool.get("type"), "function": {x: y for x, y in tool.items() if x != "type"}}
+    if (kind := tool.get("type")) != "function":
+        return {"type": kind}  # the engine refuses it
+    return {"type": kind, "function": bodies.checked(_Function, tool, "tools").model_dump()}
 
 
 class ResponseWriter(Writer):
