@@ -130,9 +130,10 @@ def over_http(
     return [x for own in asyncio.run(clients()) for x in own]
 
 
-def report(args: argparse.Namespace, direct: float, times: list[list[float]]) -> float:
-    """Returns the server's share of the throughput that took `direct` seconds."""
-    seconds = max(x[-1] for x in times) - min(x[0] for x in times)
+def report(
+    args: argparse.Namespace, direct: float, seconds: float, times: list[list[float]]
+) -> float:
+    """Returns the server's share of the throughput of `generate_batch`, which took `direct`."""
     tokens, share = len(times) * args.reply, direct / seconds
     print(f"generate_batch: {tokens / direct:,.0f} output tokens a second")
     print(f"over HTTP: {tokens / seconds:,.0f}, which is {share:.0%}")
@@ -154,8 +155,10 @@ def compare(args: argparse.Namespace, timing: Timing = contextlib.nullcontext) -
     with serving(args, baseline) as port:
         for prompts, within in zip(baseline.rounds, (contextlib.nullcontext, timing)):
             with within():
+                start = time.perf_counter()
                 times = over_http(args, port, prompts, baseline.ends)
-    return report(args, baseline.seconds, times)
+                seconds = time.perf_counter() - start
+    return report(args, baseline.seconds, seconds, times)
 
 
 def arguments(words: list[str] | None = None) -> argparse.Namespace:
@@ -171,6 +174,10 @@ def arguments(words: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-if __name__ == "__main__":
+def main() -> None:
     if compare(arguments()) < LEAST_SHARE:
         sys.exit(f"less than {LEAST_SHARE:.0%}")
+
+
+if __name__ == "__main__":
+    main()
