@@ -10,7 +10,7 @@ from ggpy import Tensor
 from ggpy.llm.cache.pools import Pool
 from ggpy.llm.engine.step import ACTIVATIONS
 from ggpy.llm.layers.batch import Batch, BatchShape
-from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.network import Network, through
 from ggpy.runtime.device_map import computed, stored_inputs
 
 
@@ -77,9 +77,11 @@ class StageNetwork(Network):
 
     def outputs(self, batch: Batch, logits: str) -> list[Tensor]:
         x, earlier = self._start(batch)
-        for at in self.own:
-            x = self.layers[at](x, batch)
-        outputs = self.ending(x, batch, logits) if self.is_last else [x, *batch.carried.values()]
+        layers = self.layers[self.own.start : self.own.stop]
+        if self.is_last:
+            outputs = self.ending(x, layers, batch, logits)
+        else:
+            outputs = [through(layers, x, batch), *batch.carried.values()]
         nodes = computed([*outputs, *batch.updates.values()])
         if not earlier.isdisjoint(nodes):
             raise gg.Error("stages: layers must pass values on through `batch.carried` alone")
@@ -91,9 +93,7 @@ class StageNetwork(Network):
             return self.embed(batch.tokens), set()
         # The earlier layers are traced only for the shapes of their results.
         before = Batch.blank(self.pools, batch.shape)
-        x = self.embed(before.tokens)
-        for layer in self.layers[: self.own.start]:
-            x = layer(x, before)
+        x = through(self.layers[: self.own.start], self.embed(before.tokens), before)
         values = [x, *before.carried.values()]
         x, *carried = (
             gg.input(f"{ACTIVATIONS}{at}", v.shape, v.dtype) for at, v in enumerate(values)

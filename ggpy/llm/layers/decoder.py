@@ -12,7 +12,7 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Embedding, RmsNorm, SwiGlu
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.mtp import Block, MtpHead
-from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.network import Network, TwoPartLayer
 from ggpy.llm.layers.rope import LONG_FACTORS, LongRope, Rope
 
 Norm = Callable[[Tensor], Tensor]
@@ -49,14 +49,16 @@ _BY_LAYER = ("swiglu_clamp_exp", "swiglu_clamp_shexp")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(TwoPartLayer):
     mixer_norm: Norm
     mixer: Block  # attention, or whatever else looks at other tokens
     feed_forward_norm: Norm
     feed_forward: FeedForward
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x), batch)
+    def across_tokens(self, x: Tensor, batch: Batch) -> Tensor:
+        return x + self.mixer(self.mixer_norm(x), batch)
+
+    def per_token(self, x: Tensor) -> Tensor:
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 

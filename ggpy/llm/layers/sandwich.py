@@ -11,12 +11,12 @@ from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import RmsNorm
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.mtp import Block
-from ggpy.llm.layers.network import Network
+from ggpy.llm.layers.network import Network, TwoPartLayer
 
 _ACTIVATION, _LOGIT_CAP = "hidden_activation", "final_logit_softcapping"
 
 
-class Layer:
+class Layer(TwoPartLayer):
     def __init__(
         self,
         file: Loader,
@@ -31,8 +31,10 @@ class Layer:
         self.before_feed_forward = RmsNorm(file, f"{name}.ffn_norm", width)
         self.after_feed_forward = RmsNorm(file, f"{name}.post_ffw_norm", width)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + self.after_attention(self.attention(self.before_attention(x), batch))
+    def across_tokens(self, x: Tensor, batch: Batch) -> Tensor:
+        return x + self.after_attention(self.attention(self.before_attention(x), batch))
+
+    def per_token(self, x: Tensor) -> Tensor:
         return x + self.after_feed_forward(self.feed_forward(x))
 
     def feed_forward(self, x: Tensor) -> Tensor:

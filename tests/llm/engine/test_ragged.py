@@ -32,6 +32,13 @@ def test_chunks_are_full_and_hold_each_token_once():
         assert (finished, end) == (list(range(len(counts))), len(owners))
 
 
+def test_a_prompt_runs_its_last_feed_forward_for_one_token(shared):
+    model = llm.load(shared / "models" / "gguf" / "llama.gguf", "numpy")
+    schedule = model.plan(7)._general.schedule
+    gated = [x.span.node for x in schedule.spans if x.span.node.op is gg.swiglu]
+    assert [str(x.shape[1]) for x in gated] == [*["tokens"] * (len(gated) - 1), "logit_rows"]
+
+
 @pytest.mark.parametrize("name", ["llama", "rwkv7", "qwen35moe", "kimi-linear"])
 def test_new_sizes_and_larger_pools_build_no_plan(shared, backend, monkeypatch, name):
     monkeypatch.setattr(runner, "FIRST_LENGTH", 1)
