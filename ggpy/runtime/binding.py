@@ -135,6 +135,7 @@ class Bound:
                 self.addresses.blocks[backend] = InputBlock(backend, list(tensors), claim)
         self._replays: dict[Sizes, Replays] = {}  # the least recently used first
         self._recordings: list[list[Recording]] | None = None
+        self._scratch: Scratch = defaultdict(dict)
         states = [(x.contents, b) for x, b in self._places.items() if isinstance(x, State)]
         for region in (*self.addresses.arenas.values(), *(x.region(b) for x, b in states)):
             region.users.add(self)
@@ -202,7 +203,7 @@ class Bound:
 
     def forget_recordings(self) -> None:
         """Memory has moved. The old memory goes with the recordings that hold its address."""
-        self._recordings, self._replays = None, {}
+        self._recordings, self._replays, self._scratch = None, {}, defaultdict(dict)
         for usage in self.usage.values():
             usage.scratch.clear()
 
@@ -226,15 +227,17 @@ class Bound:
             self.forget_recordings()  # an attempt that failed may have left claims
             first = self._memory.unchecked_spans
             parts = self.spans[:first], self.spans[first:]
-            scratch: Scratch = {backend: {} for backend in self.usage}
-            self._recordings = [list(self.record(part, scratch)) for part in parts]
+            self._recordings = [list(self._record(part, self._scratch)) for part in parts]
         return self._recordings
 
-    def record(
-        self, spans: Sequence[ScheduledSpan], scratch: Scratch | None = None
-    ) -> Iterator[Recording]:
-        """With `scratch`, the recordings share their scratch memory, and the budget counts it."""
+    def recorder(self) -> Callable[[Sequence[ScheduledSpan]], Iterator[Recording]]:
+        """A function that records spans apart from the plan, in the plan's scratch memory. Any more
+        that they need is shared too, and goes when they do."""
+        self.recordings()
+        scratch: Scratch = defaultdict(dict, {x: dict(own) for x, own in self._scratch.items()})
+        return partial(self._record, scratch=scratch)
 
+    def _record(self, spans: Sequence[ScheduledSpan], scratch: Scratch) -> Iterator[Recording]:
         def segment(item: ScheduledSpan) -> tuple[Backend, Backend | None, bool]:
             node = item.span.node
             sender = self._places[node.inputs[0]] if node.op is TRANSFER else None
@@ -255,16 +258,16 @@ class Bound:
         return lambda sizes: upload
 
     def _record_on(
-        self, backend: Backend, spans: list[ScheduledSpan], scratch: Scratch | None
+        self, backend: Backend, spans: list[ScheduledSpan], scratch: Scratch
     ) -> Recording:
         buffers = partial(self.addresses.buffer, backend)
         with backend.lock:
             tasks = [task for item in spans for task in self._tasks(backend, item)]
             usual = backend.claim_scratch, backend.plan_scratch
-            if scratch:
+            backend.plan_scratch = scratch[backend]
+            if scratch is self._scratch:
                 claims = self.usage[backend].scratch
                 backend.claim_scratch = partial(_claim, self._budget, backend, claims)
-                backend.plan_scratch = scratch[backend]
             try:
                 if any(item.span.has_dims for item in spans):
                     return backend.record_dims(tasks, buffers, self._options)

@@ -106,7 +106,8 @@ def profile(bound: Bound, sizes: Sizes, repeats: int) -> Profile:
     if not backends:
         return Profile([], [], 0.0)
     clocks = {backend: _Clock(backend) for backend in dict.fromkeys(backends)}
-    alone = [x(sizes) for item in bound.spans for x in bound.record([item])]
+    record = bound.recorder()
+    alone = [x(sizes) for item in bound.spans for x in record([item])]
     unchecked, checked = bound.replays(sizes)
     passes, wholes = [], []
     for _ in range(repeats + 1):
@@ -121,7 +122,7 @@ def profile(bound: Bound, sizes: Sizes, repeats: int) -> Profile:
                 replay()
             # They alternate, since one alone would find its weights in the cache.
             spans = [bound.spans[at] for at in alike] * ceil_div(LAUNCHES, len(alike))
-            replays = [recording(sizes) for recording in bound.record(spans)]
+            replays = [recording(sizes) for recording in record(spans)]
             times = [clock.seconds(*replays) / len(spans) for _ in range(repeats + 1)]
             for at in alike:
                 samples[at] = times[1:]

@@ -207,14 +207,28 @@ def test_a_thousand_plans_leave_memory_flat(claiming):
     assert early[0] == 0
 
     def kept_bytes():
-        tracemalloc.start()
-        try:
-            use(100)
-            return tracemalloc.get_traced_memory()[0]
-        finally:
-            tracemalloc.stop()
+        before = tracemalloc.get_traced_memory()[0]
+        use(100)
+        return tracemalloc.get_traced_memory()[0] - before
 
-    assert min(kept_bytes(), kept_bytes()) < 30_000  # a dict may move once; a leak shows each time
+    # The table of all finalisers moves now and then. Its first move looks like growth, as the old
+    # table was not traced; a leak shows each time.
+    tracemalloc.start()
+    try:
+        assert min(kept_bytes(), kept_bytes()) < 30_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_profile_shares_the_scratch_memory_of_its_plan(claiming, monkeypatch):
+    backend, x = claiming(), gg.input("x", (gg.dim("rows", 2**14, least=2**13), 64))
+    for _ in range(4):
+        x = gg.mul_mat(gg.const(np.eye(64, dtype=np.float32)), gg.sqr(x))
+    plan, taken, allocate = gg.compile(x[-1], backend), [], backend.device.allocate
+    monkeypatch.setattr(backend.device, "allocate", lambda n, y: taken.append(n) or allocate(n, y))
+    monkeypatch.setattr(backend.device, "record", lambda dispatches, used: lambda: None)
+    assert len(plan.profile(inputs={"x": np.ones((2**13, 64))}, repeats=1).steps) >= 4
+    assert sum(taken) < 1 << 20  # each matmul has 2 MB or more of scratch
 
 
 def test_dropping_a_large_plan_gives_its_memory_back_to_the_driver(claiming):
