@@ -62,14 +62,13 @@ class Dispatches:
         allocate_scratch: Callable[[int, int], Buffer],
     ) -> None:
         self._buffers, self._gpu, self._allocate_scratch = buffers, gpu, allocate_scratch
+        runs = {x.span: x for x in tasks if isinstance(x, Run)}  # a profile repeats its spans
+        launches = {span: launches_of(run, gpu, buffers) for span, run in runs.items()}
         self._tasks = [
-            (x, [copy(x, gpu)] if isinstance(x, Copy) else launches_of(x, gpu, buffers))
-            for x in tasks
+            (x, [copy(x, gpu)] if isinstance(x, Copy) else launches[x.span]) for x in tasks
         ]
         firsts: dict[Hashable, Span] = {}
-        self._alike = {
-            x.span: firsts.setdefault(x.span.signature, x.span) for x in tasks if isinstance(x, Run)
-        }
+        self._alike = {span: firsts.setdefault(span.signature, span) for span in runs}
         self._resolved: dict[int, _Resolved] = {}  # by the launch's id
         self._scratch, self._counter_bytes = Buffer(None, 0, -1), 0  # the counters come first
         self._resolve(AT_THE_BOUNDS)
@@ -103,14 +102,11 @@ class Dispatches:
 
     def _resolve(self, sizes: Sizes) -> list[list[_Resolved]]:
         launches = [list(picked(own, sizes)) for _, own in self._tasks]
-        new = [
-            (launch, task)
-            for (task, _), own in zip(self._tasks, launches)
-            for launch in own
-            if id(launch) not in self._resolved
-        ]
-        self._provide([launch for launch, _ in new])
-        self._resolved |= {id(launch): self._placed(launch, _outputs(task)) for launch, task in new}
+        self._provide([x for own in launches for x in own if id(x) not in self._resolved])
+        for (task, _), own in zip(self._tasks, launches):
+            for launch in own:
+                if id(launch) not in self._resolved:
+                    self._resolved[id(launch)] = self._placed(launch, _outputs(task))
         return [[self._resolved[id(launch)] for launch in own] for own in launches]
 
     def _provide(self, launches: Sequence[Launch]) -> None:
@@ -128,8 +124,9 @@ class Dispatches:
         if 4 * words > self._counter_bytes or most > room:
             counter_bytes = max(round_up(4 * words, COUNTER_BYTES), self._counter_bytes)
             # Counters must stay zero, so only recordings with as many may share the memory.
-            self._scratch = self._allocate_scratch(counter_bytes + most, counter_bytes)
+            self._scratch = self._allocate_scratch(counter_bytes + max(most, room), counter_bytes)
             self._counter_bytes = counter_bytes
+            self._resolved.clear()  # a span's launches must agree on where its scratch lies
 
     def _placed(self, launch: Launch, outputs: Sequence[Argument]) -> _Resolved:
         found = _Resolved(launch, {}, [], [], [], [])

@@ -43,3 +43,11 @@ def test_tiles_wait_for_their_prologues_and_scratch_is_not_overwritten_early(vul
 def test_a_scatter_waits_for_the_copy_that_it_starts_from(vulkan, monkeypatch):
     written = gg.set_rows(gg.input("table", (4, 8)), gg.input("rows", (1, 8)), gg.const([2]))
     assert barriers(vulkan, monkeypatch, written) == [("copy", False), ("row_program", True)]
+
+
+def test_the_passes_over_a_long_row_stay_together_when_split_k_needs_more_scratch(least):
+    long = gg.input("long", (1, gg.dim("width", 2**18, least=2**16)))
+    x, w = gg.input("x", (gg.dim("rows", 2048, least=33), 1024)), gg.const(np.ones((8, 1024)))
+    plan = gg.compile([gg.sum_rows(long), gg.mul_mat(w, x)], least, fallback=False)
+    total, product = plan(long=np.ones((1, 2**16)), x=np.ones((33, 1024)))
+    assert (total, *np.unique(product)) == (2**16, 1024)
