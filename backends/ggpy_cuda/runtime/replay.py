@@ -79,6 +79,7 @@ class Recording:
         scratches = {x.nbytes for each in launches for x in each.arguments if type(x) is Scratch}
         if (nbytes := max(map(upper, scratches), default=0)) > self._scratch.nbytes:
             self._scratch = self._allocate_scratch(nbytes)
+            self._prepared = {}  # a span's launches must agree on where its scratch lies
 
     def _prepare(self, launch: Launch, pdl: bool) -> _Prepared:
         buffers, recorder = self._buffers, self._recorder
@@ -122,19 +123,18 @@ class Recording:
             (id(task), bool(earlier and code and code.pdl and gpu.has_pdl))
             for task, earlier, code in zip(tasks, [None, *codes], codes)
         ]
-        new = {
-            key: x for key, x, code in zip(keys, tasks, codes) if code and key not in self._prepared
-        }
-        if new:
-            self._provide(list(new.values()))
-            self._prepared |= {key: self._prepare(x, key[1]) for key, x in new.items()}
+        own = {key: x for key, x, code in zip(keys, tasks, codes) if code}
+        if new := [x for key, x in own.items() if key not in self._prepared]:
+            self._provide(new)
+        prepared = self._prepared
+        prepared |= {key: self._prepare(x, key[1]) for key, x in own.items() if key not in prepared}
 
         def enqueue() -> None:
             for at, (task, key, code, (wide, tall)) in enumerate(zip(tasks, keys, codes, grids)):
                 if code is None:
                     device.copy(address(task.destination), address(task.source), wide)
                     continue
-                launch, variables, _ = self._prepared[key]
+                launch, variables, _ = prepared[key]
                 for place, size in variables:
                     launch.words[place] = sizes(size)
                 if at in filled:
