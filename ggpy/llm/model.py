@@ -28,7 +28,7 @@ from ggpy.llm.engine.reply import Reply, ReplySettings, check_stops
 from ggpy.llm.engine.runner import Runner
 from ggpy.llm.engine.sequence import Sequence
 from ggpy.llm.engine.sequence_data import SequenceData
-from ggpy.llm.prompts import TEMPLATE_OPTIONS, Encoded, Prompt, encode, take_variables
+from ggpy.llm.prompts import TEMPLATE_OPTIONS, Encoded, Prompt, encode, refuse_huge, take_variables
 from ggpy.llm.sampling.sampler import MOST_LOGPROBS, Sampler
 from ggpy.llm.sampling.vocabulary import ModelVocabulary
 from ggpy.llm.scheduler.completion import Completion, in_order
@@ -223,6 +223,8 @@ class Model(ReplySettings):
         wants_branches = (
             self._runner.cache.needs_checkpoints and self._runner.cache.prefix_bytes > 0
         )
+        if self.context:
+            refuse_huge(self, prompt, variables, self.context)
         return encode(self, self.vocabulary, prompt, variables, wants_branches, prefill)
 
     def _requests(

@@ -17,6 +17,8 @@ Prompt = str | Iterable[int] | list[dict[str, Any]]
 
 TEMPLATE_OPTIONS = ("tools", "documents", "enable_thinking", "chat_template_kwargs")
 
+_SAMPLED_CHARACTERS = 8  # for each token of the context
+_CUT_TOKENS = 256  # a text that is cut inside a token may have a few more than the whole
 _OTHER = "\N{SECTION SIGN}"
 _ANSWER, _QUESTION = ({"role": x, "content": _OTHER} for x in ("assistant", "user"))
 
@@ -43,7 +45,7 @@ def encode(
     prefill: str = "",
 ) -> Encoded:
     """`prefill` is the start of a chat's reply."""
-    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+    if _is_chat(prompt):
         ids = check_tokens(model.tokenizer.encode_chat(prompt, prefill, **variables), vocabulary)
         places = _branches(model.tokenizer, list(prompt), variables, ids) if branches else []
         return Encoded(ids, ids if prefill else [], places)
@@ -51,6 +53,24 @@ def encode(
         raise gg.Error(f"generate: {', '.join(variables)} needs chat messages as the prompt")
     ids = model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     return Encoded(ids := check_tokens(ids, vocabulary), ids, [])
+
+
+def refuse_huge(model: ReplySettings, prompt: Any, variables: dict[str, Any], context: int) -> None:
+    """Megabytes take seconds and gigabytes to tokenise, so see whether their start fits."""
+    size = _SAMPLED_CHARACTERS * context
+    if _is_chat(prompt) and len(str(prompt)) > 2 * size:
+        prompt = model.tokenizer.render_chat(prompt, **variables)
+    if isinstance(prompt, str) and len(prompt) > 2 * size:
+        count = len(model.tokenizer.encode(prompt[:size]))
+        if count > context + _CUT_TOKENS:
+            raise gg.Error(
+                f"context: 0 tokens and about {count * len(prompt) // size} more do not fit in "
+                f"{context}; load the model with a larger context"
+            )
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _branches(

@@ -35,6 +35,7 @@ def test_encoding_adds_the_start_token_and_never_truncates(tmp_path):
     tokenizer = make_tokenizer(tmp_path)
     tokens = [START, SPACE_A, SPACE_B, *"é".encode(), END]
     assert tokenizer.encode("a bé</s>") == tokens
+    assert tokenizer.encode("a " * 2000 + "bé</s>") == [START, *[SPACE_A] * 2000, *tokens[2:]]
     assert tokenizer.decode(np.array(tokens[1:])) == "a bé</s>"
     assert tokenizer.decode(tokens, skip_special=True) == "a bé"
 
@@ -125,6 +126,15 @@ def test_generation_stops_with_a_notice_when_the_context_is_full(tmp_path, caplo
     tokens = load(tmp_path, context=6).generate_tokens([1, 2, 3], None, temperature=0)
     assert list(tokens) == greedy([1, 2, 3], 4)
     assert "context of 6 tokens is full" in caplog.text
+
+
+def test_a_huge_text_is_not_refused_if_its_tokens_fit(tmp_path):
+    model = load(tiny.write_tokenizer(tmp_path), context=1000)
+    with pytest.raises(gg.Error, match=r"about 40\d\d\d more do not fit in 1000"):
+        model.request("c" * 40000)
+    dropping = tiny.TEMPLATE.replace("in messages", "in messages[-1:]")
+    model = load(tiny.write_tokenizer(tmp_path, dropping), context=1000)
+    assert len(model.request([{"role": "user", "content": "c" * 40000}, *HELLO]).prompt) < 30
 
 
 def test_generate_takes_text_ids_or_messages(tmp_path):
