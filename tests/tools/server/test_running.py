@@ -118,6 +118,16 @@ def test_sigterm_lets_a_reply_finish_and_no_prompt_is_logged(folder):
         assert (process.wait(), process.stderr.read()) == (143, "")
 
 
+def test_a_reply_that_outlasts_the_grace_gets_a_503(uncached, caplog):
+    with serving(uncached) as server:
+        connection = server.send(PATH, ENDLESS)
+        wait_until(lambda: server.metric(PROCESSING) == 1)
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        assert (response.status, json.load(response)["error"]["type"]) == (503, "server_error")
+    assert not any(x.exc_info for x in caplog.records)
+
+
 @pytest.mark.parametrize(
     ("count", "clients"), [(150, 16), pytest.param(5000, 64, marks=pytest.mark.slow)]
 )

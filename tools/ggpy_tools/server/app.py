@@ -141,7 +141,8 @@ def application(engine: BaseEngine) -> FastAPI:
     @app.exception_handler(Exception)
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = ApiError(error.status_code, error.detail)
+            hint = "; OpenAI's base URL ends in /v1, and Anthropic's does not"
+            error = ApiError(error.status_code, error.detail + hint * (error.status_code == 404))
         known = error if isinstance(error, ApiError) else ApiError(500, "the server has a fault")
         return known.response(request.scope)
 

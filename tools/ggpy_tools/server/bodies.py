@@ -97,6 +97,7 @@ class Sampling(Body):
             raise refusal("json_schema", "it cannot be used together with a format")
         given = {x: y for x, y in (*given.items(), *more.items()) if y is not None}
         schemas = [given.get(x) for x in ("json_schema", "regex", "grammar", "tools")]
+        schemas.append(given.get("chat_template_kwargs", {}).get("tools"))
         if any(schemas) and len(json.dumps(schemas)) > settings.MOST_SCHEMA_BYTES:
             most = settings.MOST_SCHEMA_BYTES >> 10
             raise ApiError(400, f"the tools, schemas and grammars may take at most {most} KiB")

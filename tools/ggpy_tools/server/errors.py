@@ -16,6 +16,9 @@ _ANTHROPIC = {
     429: "rate_limit_error",
 }
 _OPENAI = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_TEMPLATE_PATH = (
+    r"^.*: (?=the chat template failed)|(?<=^chat: the template) of .*(?= (has no|leaves))"
+)
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
@@ -54,9 +57,12 @@ def of_input(error: gg.Error) -> ApiError:
     """The engine's messages start with the option that they are about."""
     if isinstance(error, gg.BackendError):
         return ApiError(503, str(error))
-    if sizes := re.match(r"context: \d+ tokens and (\d+) more do not fit in (\d+)", str(error)):
+    if sizes := re.match(
+        r"context: \d+ tokens and ((?:about )?\d+) more do not fit in (\d+)", str(error)
+    ):
         message = f"prompt is too long: {sizes[1]} tokens > {sizes[2]} maximum"
         return ApiError(400, message, code="context_length_exceeded")
     if long := re.match(r"(embed|rerank): (.* the context is \d+);", str(error)):
         return ApiError(400, long[2], code="context_length_exceeded")
-    return ApiError(400, str(error))
+    # A client has no need to know where the server keeps its files.
+    return ApiError(400, re.sub(_TEMPLATE_PATH, "", str(error), count=1))

@@ -1,11 +1,14 @@
 """Opens the port, and runs an application on it until a signal ends that."""
 
+import asyncio
 import socket
+from collections.abc import Awaitable
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import ggpy as gg
+from ggpy_tools.server.errors import ApiError
 from ggpy_tools.server.guard import Guard
 from ggpy_tools.server.settings import Access, is_loopback
 
@@ -34,7 +37,7 @@ def url_of(listener: socket.socket) -> str:
 def http_server(app: ASGIApp, access: Access, grace: int | None = None) -> uvicorn.Server:
     """After SIGTERM or Ctrl-C, running replies have `grace` seconds to finish."""
     config = uvicorn.Config(
-        Guard(app, access),
+        Guard(_answering_when_cut(app), access),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -45,3 +48,23 @@ def http_server(app: ASGIApp, access: Access, grace: int | None = None) -> uvico
         timeout_graceful_shutdown=grace,
     )
     return uvicorn.Server(config)
+
+
+def _answering_when_cut(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels what outlasts the grace, and would give each a 500 and a traceback."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        def sending(message: Message) -> Awaitable[None]:
+            nonlocal has_begun
+            has_begun = True
+            return send(message)
+
+        try:
+            await app(scope, receive, sending)
+        except asyncio.CancelledError:
+            if not has_begun:  # or else the connection is cut, which a client sees as an error
+                await ApiError(503, "the server is stopping").response(scope)(scope, receive, send)
+
+    return answer
