@@ -101,7 +101,7 @@ class EmbeddingModel(Model):
         for index, text in enumerate(texts):
             who = f"embed: text {index}"
             if isinstance(text, str):
-                own = self.tokenizer.encode(prompt + text, add_special=False)
+                own = self._tokens(prompt + text)
                 self._check_length(who, len(start + own + end), truncate)
                 tokens = start + own[:room] + end
             else:
@@ -116,9 +116,9 @@ class EmbeddingModel(Model):
     ) -> Iterator[Text]:
         """What `rerank` runs."""
         start, end = self._marks
-        asked, marks = self.tokenizer.encode(query, add_special=False), len(start + end + end)
+        asked, marks = self._tokens(query), len(start + end + end)
         for index, document in enumerate(documents):
-            own = self.tokenizer.encode(document, add_special=False)
+            own = self._tokens(document)
             who = f"rerank: document {index} with the query"
             self._check_length(who, len(asked + own) + marks, truncate)
             of_query, of_document = _shares(len(asked), len(own), self._room(marks))
@@ -132,6 +132,18 @@ class EmbeddingModel(Model):
         if normalize:
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return rows
+
+    def _tokens(self, text: str) -> list[int]:
+        lowers = self._lowers and isinstance(text, str)
+        return self.tokenizer.encode(
+            "".join(map(str.lower, text)) if lowers else text, add_special=False
+        )
+
+    @functools.cached_property
+    def _lowers(self) -> bool:
+        """A tokenizer that does so itself spares the names of its special tokens."""
+        is_asked = self._checkpoint.settings.get(pooling.LOWERCASE, bool, False)
+        return is_asked and self.tokenizer.encode("A") != self.tokenizer.encode("a")
 
     @functools.cached_property
     def _marks(self) -> tuple[list[int], list[int]]:

@@ -14,6 +14,7 @@ UNPOOLED = (0, -1, 2**32 - 1)
 BY_NAME = {"mean": MEAN, "cls": CLS, "last": LAST}
 # ggpy's own settings
 NORMALIZE, MOST_TOKENS, PROMPT = "pooling.normalize", "pooling.max_tokens", "pooling.prompt"
+LOWERCASE = "pooling.lowercase"
 
 _MODULES = "modules.json"
 _TRANSFORMER, _MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -45,16 +46,17 @@ def of_folder(folder: Path) -> dict[str, Any]:
     model = _optional(folder / _MODEL)
     if "default_prompt_name" in model:
         settings[PROMPT] = model.section("prompts").get(model.get("default_prompt_name", str), str)
-    return settings | length_limit(folder)
+    return settings | text_settings(folder)
 
 
-def length_limit(folder: Path) -> dict[str, Any]:
+def text_settings(folder: Path) -> dict[str, Any]:
+    """The most tokens of a text, and whether it is put in lower case."""
     own = _optional(folder / _TRANSFORMER)
-    own.allow_only("do_lower_case", False)
+    casing = {LOWERCASE: True} if own.get("do_lower_case", bool, False) else {}
     if "max_seq_length" in own:
-        return {MOST_TOKENS: own.size("max_seq_length")}
+        return casing | {MOST_TOKENS: own.size("max_seq_length")}
     length = _optional(folder / "tokenizer_config.json").values.get("model_max_length")
-    return {MOST_TOKENS: length} if type(length) is int and 0 < length < 2**31 else {}
+    return casing | ({MOST_TOKENS: length} if type(length) is int and 0 < length < 2**31 else {})
 
 
 def scores_with_sigmoid(folder: Path, config: Settings, labels: int) -> bool:

@@ -114,7 +114,7 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
     config.allow_only("position_embedding_type", "absolute")
     config.allow_only("is_decoder", False)
     config.allow_only("hidden_act", *_ACTIVATIONS)
-    settings = pooling.length_limit(folder) | {
+    settings = pooling.text_settings(folder) | {
         "vocab_size": config.size("vocab_size"),
         "context_length": config.size("max_position_embeddings", 512),
         "block_count": translation.count_layers(config, checkpoint.tensors),

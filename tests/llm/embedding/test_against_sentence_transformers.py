@@ -13,10 +13,11 @@ TEXTS = [
 ]
 
 
-def test_minilm_has_its_embeddings():
+@pytest.mark.parametrize("size", ["all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2"])
+def test_minilm_has_its_embeddings(size):
     from sentence_transformers import SentenceTransformer
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+    name = f"sentence-transformers/{size}"
     found = llm.load(name, "cpu", precision="exact").embed(TEXTS, truncate=True)
     expected = SentenceTransformer(name, device="cpu").encode(TEXTS)
     np.testing.assert_allclose(found, expected, atol=2e-6)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,27 @@ def test_a_gguf_brings_its_pooling_and_its_word_pieces_and_is_normalised(tmp_pat
     expected = np.stack([bert.hidden(x)[0] for x in TEXTS])
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     assert nmse(load(bert.gguf_file(tmp_path, 2)).embed(TEXTS), expected) < 1e-9
+
+
+@pytest.mark.parametrize("is_cased", [False, True])
+def test_do_lower_case_is_honoured(tmp_path, is_cased):
+    folder = bert.write_modules(bert.folder(tmp_path), MEAN)
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    if is_cased:
+        path = folder / "tokenizer.json"
+        path.write_text(path.read_text().replace('"lowercase": true', '"lowercase": false'))
+    assert nmse(load(folder).embed(["AB c"])[0], bert.hidden("ab c").mean(0)) < 1e-9
+
+
+def test_a_unigram_tokenizer_may_remove_a_character(tmp_path):
+    description = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Replace", "pattern": {"String": "\u200b"}, "content": ""},
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": [["<unk>", 0], ["a", -1], ["b", -1]]},
+    }
+    (bert.folder(tmp_path) / "tokenizer.json").write_text(json.dumps(description))
+    assert load(tmp_path, pooling="mean").tokenizer.encode("a\u200bbc") == [1, 2, 0]
 
 
 def test_a_long_text_is_refused_or_on_request_cut(tmp_path):

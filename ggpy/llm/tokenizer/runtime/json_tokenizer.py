@@ -48,10 +48,11 @@ class JsonTokenizer(Tokenizer):
         is_byte_level = self._compiled.is_byte_level
         letters = BYTE_LETTERS.items() if is_byte_level else ()
         self._lacking_bytes = bytes(byte for byte, letter in letters if letter not in ids)
-        is_word_piece = '"max_input_chars_per_word"' in self._description  # it has [UNK] for those
+        # WordPiece and Unigram, known by these keys, have an unknown token for those.
+        keys = ('"max_input_chars_per_word"', '"unk_id"')
         self._drops_nothing = (
             is_byte_level
-            or is_word_piece
+            or any(key in self._description for key in keys)
             or all(
                 byte_token(byte) in ids or (byte < 128 and chr(byte) in ids) for byte in range(256)
             )
