@@ -92,6 +92,7 @@ def convert(
     else:
         settings = {**values, "vocab_size": size, **settings}
         metadata = {"general.architecture": architecture, "general.name": name}
+    of_tokenizer = {x: settings.pop(x) for x in list(settings) if x.startswith("tokenizer.")}
     metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
     if not checkpoint.is_gguf:
         metadata |= generation.metadata(checkpoint)
@@ -127,7 +128,9 @@ def convert(
         metadata |= _tokenizer_metadata(checkpoint, tokenizer, size)
         # The roles have room for three end tokens, and a file with no tokenizer has no roles.
         metadata[STOP_LIST] = sorted(x for x in checkpoint.stop_tokens if 0 <= x < size)
-    gguf_writer.write(path, metadata, entries, Encoder(backend, measured).chunks, report)
+    gguf_writer.write(
+        path, metadata | of_tokenizer, entries, Encoder(backend, measured).chunks, report
+    )
     return path
 
 

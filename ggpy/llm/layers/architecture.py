@@ -26,7 +26,10 @@ Build = Callable[[Loader], Network]
 Translate = Callable[[Checkpoint], Checkpoint]
 """Gives a checkpoint the tensor names, layouts and settings that `build` reads."""
 Export = Callable[[Checkpoint, Weights], dict[str, Any]]
-"""Edits the weights for llama.cpp, and returns the settings to change. `None` removes one."""
+"""Edits the weights for llama.cpp, and returns the settings to change. `None` removes one.
+
+Those of the tokenizer have their whole key.
+"""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """BERT: a post-norm encoder with learned positions. With a classifier, it is a cross-encoder."""
 
+from typing import Any
+
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.llm.checkpoint import pooling, translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.translation import Translation
-from ggpy.llm.layers.architecture import Architecture
+from ggpy.llm.layers.architecture import Architecture, Weights, warn_of_ignored
 from ggpy.llm.layers.attention import Qkv, Sizes
 from ggpy.llm.layers.batch import Batch
 from ggpy.llm.layers.blocks import Embedding, LayerNorm, Linear, merge_heads, split_heads
@@ -150,6 +152,18 @@ def from_gguf(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_settings({pooling.TYPE: pooling.RANK})
 
 
+def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
+    warn_of_ignored(checkpoint, {"hidden_activation": "gelu", "classifier.sigmoid": False})
+    settings: dict[str, Any] = {
+        "attention.causal": False,
+        "feed_forward_length": weights["blk.0.ffn_up.weight"].stored.shape[0],
+        "tokenizer.ggml.token_type_count": weights["token_types.weight"].stored.shape[0],
+    }
+    if (head := weights.get("cls.output.weight")) and not checkpoint.is_gguf:
+        settings["classifier.output_labels"] = [f"LABEL_{x}" for x in range(head.stored.shape[0])]
+    return settings
+
+
 ARCHITECTURES = [
     Architecture(
         "bert",
@@ -158,5 +172,7 @@ ARCHITECTURES = [
         honoured=("architectures",),
         from_transformers=from_transformers,
         from_gguf=from_gguf,
+        export=export,
+        f32_matrices=("position_embd.weight", "token_types.weight"),
     )
 ]

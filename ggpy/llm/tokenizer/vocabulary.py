@@ -28,6 +28,7 @@ BYTE_LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {
 }
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+BERT_CLEANING = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
 
 _HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _GEMMA4 = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
@@ -109,6 +110,9 @@ class Vocabulary:
             **{f"{role}_token_id": token for role, token in self.roles.items()},
         }
         values |= {"normalizer.nfc": True} if self.nfc else {}
+        if self.model == "bert":
+            values["normalizer.lowercase"] = self.lowercase
+            values["normalizer.strip_accents"] = self.strip_accents
         templates: dict[str, Any] = {TEMPLATE_KEY: self.chat_template} if self.chat_template else {}
         if self.named_templates:
             named = {re.sub("[^A-Za-z0-9]", "_", x): y for x, y in self.named_templates.items()}

@@ -161,7 +161,7 @@ def test_byte_pairs_are_named_by_their_pattern_padded_and_given_the_models_end_t
     [
         ({"pattern": QWEN2.replace(r"|\p{N}|", r"|\p{N}{2}|")}, "this pre-tokenizer"),
         ({"normalizer": {"type": "Lowercase"}}, "this normalizer"),
-        ({"post_processor": {"type": "BertProcessing"}}, "this post-processor"),
+        ({"post_processor": {"type": "RobertaProcessing"}}, "this post-processor"),
         ({"model": {"type": "Unigram"}}, "this model"),
         ({"model": 3}, "not a usable tokenizer"),
         ({"added_tokens": [{"id": 2**40, "content": "x"}]}, "numbered from 0"),

@@ -88,6 +88,14 @@ def test_a_cross_encoder_scores_pairs_and_cuts_the_longer_text(tmp_path, query):
         model.rerank(query, documents)
 
 
+def test_converted_files_keep_the_pooling_the_word_pieces_and_the_scores(tmp_path):
+    folder = bert.write_modules(bert.folder(tmp_path / "a"), MEAN)
+    expected = np.stack([bert.hidden(x).mean(0) for x in TEXTS])
+    assert nmse(load(convert(folder, tmp_path, "f32")).embed(TEXTS), expected) < 1e-9
+    ranker = load(convert(bert.folder(tmp_path / "b", ranks=True), tmp_path, "f32"))
+    assert ranker.rerank("a b", ["cd"]) == pytest.approx(1 / (1 + np.exp(-bert.score("a b", "cd"))))
+
+
 def test_a_decoder_without_a_head_embeds_by_its_last_token(tmp_path):
     settings, weights = tiny.llama()
     headless = {name: x for name, x in weights.items() if name != "output.weight"}

@@ -12,7 +12,14 @@ from ggpy.errors import FileError
 from ggpy.formats.files import read_json_text
 from ggpy.llm.tokenizer import pretokenizers
 from ggpy.llm.tokenizer.readers.tokenizer_config import AddedToken, Config, added_token, read_config
-from ggpy.llm.tokenizer.vocabulary import BYTE_TOKEN, SPACE, Kind, Vocabulary, looks_like_control
+from ggpy.llm.tokenizer.vocabulary import (
+    BERT_CLEANING,
+    BYTE_TOKEN,
+    SPACE,
+    Kind,
+    Vocabulary,
+    looks_like_control,
+)
 
 _MOST_TOKENS = 2_000_000
 _LARGE_NUMBER = re.compile(r":\s*(?:\d{7}|[\d.]+[eE])")
@@ -103,6 +110,8 @@ def _translate(
     path: Path, description: dict[str, Any], config: Config, keeps_merges: bool
 ) -> Vocabulary:
     model = description["model"]
+    if "max_input_chars_per_word" in model:  # early files do not name their model's type
+        return _word_pieces(path, description)
     if model.get("type", "BPE") != "BPE":
         raise _refusal(path, "model", model["type"])
     for option in ("continuing_subword_prefix", "end_of_word_suffix"):
@@ -139,6 +148,29 @@ def _translate(
     return dataclasses.replace(common, pre=pre, merges=[" ".join(pair) for pair in merges])
 
 
+def _word_pieces(path: Path, description: dict[str, Any]) -> Vocabulary:
+    """GGUF marks the pieces that start a word, where the library marks the others."""
+    model, normalizer = description["model"], description["normalizer"] or {}
+    if normalizer != normalizer | BERT_CLEANING:
+        raise _refusal(path, "normalizer", normalizer)
+    if description["pre_tokenizer"] != {"type": "BertPreTokenizer"}:
+        raise _refusal(path, "pre-tokenizer", description["pre_tokenizer"])
+    if (prefix := model["continuing_subword_prefix"]) != "##":
+        raise _refusal(path, "continuing_subword_prefix", prefix)
+    tokens, kinds = _tokens(path, description)
+    around = _added_around(path, description)
+    roles = {"unknown": tokens.index(model["unk_token"]), "seperator": around["eos"]} | around
+    for token in roles.values():
+        kinds[token] = Kind.CONTROL
+    pieces = [
+        text if kind != Kind.NORMAL else text[2:] if text.startswith("##") else SPACE + text
+        for text, kind in zip(tokens, kinds)
+    ]
+    lowercase, strips = normalizer["lowercase"], normalizer.get("strip_accents")
+    casing = {"lowercase": lowercase, "strip_accents": lowercase if strips is None else strips}
+    return Vocabulary(path, "bert", pieces, kinds, roles, add_bos=True, add_eos=True, **casing)
+
+
 def _tokens(path: Path, description: dict[str, Any]) -> tuple[list[str], list[int]]:
     entries = {token: (text, Kind.NORMAL) for text, token in description["model"]["vocab"].items()}
     entries |= {added["id"]: entry_of(added) for added in description["added_tokens"]}
@@ -172,6 +204,8 @@ def _added_around(path: Path, description: dict[str, Any]) -> dict[str, int]:
     for rule in _rules(description.get("post_processor"), "processors"):
         if rule["type"] == "ByteLevel":  # only moves offsets
             continue
+        if rule["type"] == "BertProcessing":
+            return {"bos": rule["cls"][1], "eos": rule["sep"][1]}
         if rule["type"] != "TemplateProcessing":
             raise _refusal(path, "post-processor", rule)
         role = "bos"

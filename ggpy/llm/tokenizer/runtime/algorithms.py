@@ -13,7 +13,14 @@ from pathlib import Path
 import ggpy as gg
 from ggpy.llm.tokenizer import pretokenizers
 from ggpy.llm.tokenizer.runtime.library import Compiled
-from ggpy.llm.tokenizer.vocabulary import BYTE_LETTERS, BYTE_TOKEN, SPACE, Vocabulary, byte_token
+from ggpy.llm.tokenizer.vocabulary import (
+    BERT_CLEANING,
+    BYTE_LETTERS,
+    BYTE_TOKEN,
+    SPACE,
+    Vocabulary,
+    byte_token,
+)
 
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 _ESCAPE = re.compile(rb"\\(x[0-9a-f]{2}|.)", re.DOTALL)
@@ -181,12 +188,11 @@ class WordPiece:
         pieces = {x[1:] if x.startswith(SPACE) else f"##{x}": token for x, token in ids.items()}
         model = {"type": "WordPiece", "vocab": pieces | {"[UNK]": source.roles["unknown"]}}
         model |= {"unk_token": "[UNK]", "continuing_subword_prefix": "##"}
-        cleaning = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
         casing = {"lowercase": source.lowercase, "strip_accents": source.strip_accents}
         description = {
             "version": "1.0",
             "added_tokens": [],
-            "normalizer": cleaning | casing,
+            "normalizer": BERT_CLEANING | casing,
             "pre_tokenizer": {"type": "BertPreTokenizer"},
             "model": model | {"max_input_chars_per_word": 100},
         }
