@@ -1,5 +1,7 @@
 """Quantised safetensors: joins the tensors of each FP8, AWQ, GPTQ or compressed-tensors weight."""
 
+import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -8,10 +10,13 @@ import numpy as np
 
 from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
-from ggpy.formats.tensors import StoredTensor, Tensors
+from ggpy.formats.tensors import Derived, StoredTensor, Tensors
 from ggpy.llm.checkpoint import repacking
 from ggpy.llm.checkpoint.repacking import nibbles
 from ggpy.rounding import ceil_div
+
+ORDER = "column_order"
+"""Beside a weight whose columns were sorted into their groups: the input that each one takes."""
 
 _KEY = "quantization_config"
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word in which each of eight rows lies
@@ -55,11 +60,27 @@ def joined(config: Settings, tensors: Tensors) -> Tensors:
     left = {name: x for name, x in tensors.items() if not _UNUSED.search(name)}
     join, weights = _METHODS[settings.get("quant_method", str)], {}
     for name in list(left):
-        if name in left and (weight := join(_Parts(left, name), settings)):
+        if name in left and (weight := join(parts := _Parts(left, name), settings)):
             weights[re.sub(r"\.(qweight|weight_packed)$", ".weight", name)] = weight
+            if parts.order:
+                weights[f"{name.rpartition('.')[0]}.{ORDER}"] = parts.order
     for name in weights.keys() & left.keys():
         raise left[name].error("is there both as it is and quantised")
     return left | weights
+
+
+def unsorted(tensors: Tensors) -> Tensors:
+    """For GGUF, which has no `ORDER`: such weights as F32, with their columns back in place."""
+    tensors = dict(tensors)
+
+    def values(weight: StoredTensor, order: StoredTensor, *_: np.ndarray) -> np.ndarray:
+        return encodings.to_f32(weight).take(_words(order).argsort(), 1)
+
+    for name in [x for x in tensors if x.endswith(f".{ORDER}")]:
+        order, key = tensors.pop(name), name.removesuffix(ORDER) + "weight"
+        compute = functools.partial(values, tensors[key], order)
+        tensors[key] = Derived(tensors[key].originals, "f32", tensors[key].shape, compute)
+    return tensors
 
 
 class _Parts:
@@ -69,6 +90,7 @@ class _Parts:
         self._tensors, self.codes = tensors, tensors[name]
         self._module, _, self.leaf = name.rpartition(".")
         self.taken: list[StoredTensor] = []
+        self.order: StoredTensor | None = None
 
     def get(self, leaf: str) -> StoredTensor | None:
         return self._tensors.get(f"{self._module}.{leaf}")
@@ -90,15 +112,19 @@ class _Parts:
             raise self.codes.error(f"has shape {shape}, but must be a matrix")
         return shape[0], shape[1]
 
-    def check_order(self, leaf: str, columns: int, group: int) -> None:
+    def take_order(self, leaf: str, columns: int, group: int) -> None:
+        """With activation order (desc_act), a group's columns lie anywhere in a row."""
         if self.get(leaf) is None:
             return
-        groups = _words(self.take(leaf, ("i32",), columns))
-        if (groups != np.arange(columns) // group).any():
-            raise self.codes.error(
-                "has its groups in activation order (desc_act), which ggpy cannot run; "
-                "choose a checkpoint without that, such as an AWQ or GGUF one"
-            )
+        groups, usual = self.take(leaf, ("i32",), columns), np.arange(columns) // group
+        if (np.sort(_words(groups)) != usual).any():
+            raise groups.error(f"must give {group} columns to each group")
+        if (_words(groups) != usual).any():
+            order = _words(groups).argsort(kind="stable").astype(np.int32)
+            self.order = dataclasses.replace(groups, data=order.view(np.uint8))
+
+    def in_groups(self, codes: np.ndarray) -> np.ndarray:
+        return codes.take(_words(self.order), 1) if self.order else codes
 
 
 def _words(tensor: StoredTensor) -> np.ndarray:
@@ -164,7 +190,7 @@ def _gptq(parts: _Parts, settings: Settings) -> StoredTensor | None:
     groups = ceil_div(columns, group := _group(settings, columns))
     scales = parts.take("scales", encodings.FLOATS, groups, rows)
     points = parts.take("qzeros", ("i32",), groups, ceil_div(rows * bits, 32))
-    parts.check_order("g_idx", columns, group)
+    parts.take_order("g_idx", columns, group)
     # The first version stores each zero point less one.
     lift = settings.get("checkpoint_format", str, settings.get("format", str, "gptq")) == "gptq"
     return repacking.integers(
@@ -172,7 +198,7 @@ def _gptq(parts: _Parts, settings: Settings) -> StoredTensor | None:
         (rows, columns),
         bits,
         group,
-        lambda band: _unpacked(_words(parts.codes)[:, band].T, bits),
+        lambda band: parts.in_groups(_unpacked(_words(parts.codes)[:, band].T, bits)),
         lambda: encodings.to_f32(scales).T,
         lambda: (_unpacked(_words(points), bits).T + lift) & 2**bits - 1,
     )
@@ -201,7 +227,7 @@ def _compressed(parts: _Parts, settings: Settings) -> StoredTensor | None:
     if len(scales.shape) != 2 or scales.shape[0] != rows or columns % (scales.shape[1] or math.inf):
         raise scales.error(f"has shape {scales.shape}, which fits no groups of {(rows, columns)}")
     group, points = columns // scales.shape[1], None
-    parts.check_order("weight_g_idx", columns, group)
+    parts.take_order("weight_g_idx", columns, group)
     if parts.get("weight_shape"):
         parts.take("weight_shape", ("i64", "i32"), 2)
     if parts.get("weight_zero_point"):
@@ -212,7 +238,7 @@ def _compressed(parts: _Parts, settings: Settings) -> StoredTensor | None:
         (rows, columns),
         bits,
         group,
-        lambda band: _unpacked(_words(parts.codes)[band], bits),
+        lambda band: parts.in_groups(_unpacked(_words(parts.codes)[band], bits)),
         lambda: encodings.to_f32(scales),
         (lambda: _unpacked(_words(points).T, bits).T[:rows]) if points else None,
     )

@@ -12,6 +12,7 @@ from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
 from ggpy.formats.tensors import Stack, StoredTensor, Tensors, replacement_bytes, tensor_error
 from ggpy.llm.checkpoint.base import Checkpoint
+from ggpy.llm.checkpoint.quantised import ORDER
 
 Rules = Sequence[tuple[str, str]]
 """Regular expressions and their replacements. They apply in turn."""
@@ -117,8 +118,10 @@ class Translation:
         self.tensors[name] = StoredTensor(source.path, source.name, dtype, values.shape, data)
 
     def linear(self, name: str, source: str) -> None:
-        """Rename a weight without a copy, and its bias if it has one."""
+        """Rename a weight without a copy, with any bias and order of its columns."""
         self.tensors[f"{name}.weight"] = self.take(f"{source}.weight")
+        if order := self._left.pop(f"{source}.{ORDER}", None):
+            self.tensors[f"{name}.{ORDER}"] = order
         if f"{source}.bias" in self:
             self.vector(f"{name}.bias", f"{source}.bias")
 
@@ -169,7 +172,12 @@ class Translation:
         """The translated tensors. Any that was not taken must have an `ignored` prefix."""
         for name, tensor in self._left.items():
             if not name.startswith(ignored):
-                raise tensor.error("has no place in a model with these settings")
+                problem = "has no place in a model with these settings"
+                if name.endswith(ORDER):
+                    problem = (
+                        "is in activation order (desc_act), which only plain linear layers take"
+                    )
+                raise tensor.error(problem)
         return self.tensors
 
 

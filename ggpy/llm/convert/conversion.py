@@ -14,7 +14,7 @@ import ggpy as gg
 from ggpy.formats import gguf_writer
 from ggpy.formats.gguf import MAGIC
 from ggpy.llm import reading, registry
-from ggpy.llm.checkpoint import generation, hub_names, transformers
+from ggpy.llm.checkpoint import generation, hub_names, quantised, transformers
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.gguf_file import STOP_LIST
 from ggpy.llm.convert import importance, mixes, tensor_types
@@ -63,6 +63,8 @@ def convert(
         raise gg.Error(f"an importance matrix needs one of the types {', '.join(mixes.MIXES)}")
     measured = importance.read(user_path(imatrix)) if imatrix is not None else {}
     checkpoint, build = reading.open_checkpoint(source)
+    if not checkpoint.is_gguf:
+        checkpoint = dataclasses.replace(checkpoint, tensors=quantised.unsorted(checkpoint.tensors))
     architecture = checkpoint.architecture
     built_in = registry.built_in()
     exports = {name: each.export for name, each in built_in.items() if each.export}

@@ -24,10 +24,11 @@ class Linear:
         self.weight = file.matrix(f"{name}.weight", outputs, inputs)
         self.outputs = self.weight.shape[0]
         self.bias = file.vector(f"{name}.bias", self.outputs) if f"{name}.bias" in file else None
+        self.order = file.column_order(name, inputs)
         self.adapters = file.adapters(f"{name}.weight", self.outputs, inputs)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = gg.mul_mat(self.weight, x)
+        y = gg.mul_mat(self.weight, x if self.order is None else x[..., self.order])
         for a, b, scale in self.adapters:
             y = y + gg.mul_mat(b, gg.mul_mat(a, x)) * scale
         return y if self.bias is None else y + self.bias

@@ -9,7 +9,7 @@ import ggpy as gg
 from ggpy.formats import encodings
 from ggpy.formats.tensors import StoredTensor, tensor_error
 from ggpy.llm.cache.pools import Pool
-from ggpy.llm.checkpoint import lora
+from ggpy.llm.checkpoint import lora, quantised
 from ggpy.llm.checkpoint.base import Checkpoint
 
 
@@ -43,6 +43,16 @@ class Loader:
         if stored.dtype == "f64":
             return gg.const(lambda: encodings.to_f32(stored), "f32", stored.shape, name)
         return gg.const(lambda: stored.data, stored.dtype, stored.shape, name)
+
+    def column_order(self, stem: str, inputs: int) -> gg.Tensor | None:
+        """The input that each column of this layer's weight takes, if not its own."""
+        if (name := f"{stem}.{quantised.ORDER}") not in self:
+            return None
+        stored = self._take_matrix(name, (inputs,))
+        if stored.dtype != "i32":
+            raise stored.error(f"has type {stored.dtype}, but must have i32")
+        self.consts.append(gg.const(stored.data.view(np.int32), name=name))
+        return self.consts[-1]
 
     def adapters(
         self, name: str, outputs: int, inputs: int

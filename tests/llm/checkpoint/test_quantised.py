@@ -55,6 +55,17 @@ def gptq(rng, shape, group=128, bits=4, less=1):
     return parts | {"scales": scales.T, "g_idx": np.int32(np.arange(shape[1]) // group)}, values
 
 
+def shuffled(rng, shape, make, *arguments):
+    """In activation order: any column may belong to any group."""
+    parts, values = make(rng, shape, *arguments)
+    places = rng.permutation(shape[1])
+    leaf, groups = ("qweight", "g_idx") if "qweight" in parts else ("weight_packed", "weight_g_idx")
+    turn = np.transpose if leaf == "qweight" else np.asarray
+    codes = (turn(parts[leaf])[..., None] >> np.arange(0, 32, 4) & 15).reshape(shape)
+    parts |= {leaf: turn(packed(codes[:, places])), groups: np.int32(places // 32)}
+    return parts, values[:, places]
+
+
 def compressed(rng, shape, symmetric):
     codes, points, scales, values = integers(rng, shape, 32, symmetric=symmetric)
     parts = {
@@ -136,7 +147,7 @@ def test_a_weight_keeps_its_values_and_its_size(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "settings", "parts", "message"),
     [
-        ("gptq", {}, {"g_idx": np.int32(np.arange(256) % 2)}, "desc_act"),
+        ("gptq", {}, {"g_idx": np.int32(np.arange(256) % 3)}, "128 columns to each group"),
         ("gptq", {"bits": 3}, {}, "quantization_config.bits is 3"),
         ("gptq", {"group_size": 64}, {}, r"scales' has shape \(2, 8\)"),
         ("gptq-8", {}, {"qzeros": np.zeros((2, 2), np.int32)}, "only symmetric"),
@@ -175,13 +186,21 @@ def test_a_model_with_rearranged_weights_and_experts_has_the_true_logits(tmp_pat
     assert nmse(logits, true_logits(config, values, TOKENS)) < 1e-8
 
 
-def test_an_awq_model_runs_and_converts(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "maker"),
+    [
+        (AWQ, (awq, 32)),
+        (GPTQ, (shuffled, gptq, 32)),
+        (ct("pack-quantized", num_bits=4), (shuffled, compressed, False)),
+    ],
+)
+def test_a_model_of_integers_runs_and_converts(tmp_path, settings, maker):
     plain = tiny.write_llama_folder(tmp_path / "plain", *tiny.llama())
     config = json.loads((plain / "config.json").read_text())
-    stored, values = quantised(safetensors.numpy.load_file(plain / "model.safetensors"), awq, 32)
+    stored, values = quantised(safetensors.numpy.load_file(plain / "model.safetensors"), *maker)
     write(plain, config, values)
     folder = write(
-        tmp_path / "awq", config | {"quantization_config": AWQ | {"group_size": 32}}, stored
+        tmp_path / "ours", config | {"quantization_config": settings | {"group_size": 32}}, stored
     )
     expected, found, converted = (
         llm.load(path, "numpy", precision="exact").logits(TOKENS)
