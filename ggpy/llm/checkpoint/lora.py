@@ -30,7 +30,9 @@ Scaled = tuple[tuple[str, float], ...]
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_LAYER = re.compile(translation.WRAPPERS + r"(?:layers|(?:transformer\.)?h)\.(\d{1,9})\.(.+)")
+_LAYER = re.compile(
+    translation.WRAPPERS + r"(?:(?:backbone\.)?layers|(?:transformer\.)?h)\.(\d{1,9})\.(.+)"
+)
 _OTHER_PART = re.compile(translation.WRAPPERS + f"(?:{'|'.join(translation.TOWERS)})")
 # Options that change the arithmetic, and may bring no tensor of their own.
 _VARIANTS = (

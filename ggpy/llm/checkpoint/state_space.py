@@ -16,6 +16,7 @@ _NAMES = [
     (r"^model\.embeddings?\.", "model.embed_tokens."),
     (r"^model\.norm_f\.", "model.norm."),
 ]
+LORA_MODULES = {"ssm_in": "mixer.in_proj"}  # PEFT refuses the other projection
 
 
 def mapping(checkpoint: Checkpoint) -> Translation:

@@ -174,9 +174,7 @@ class Translation:
             if not name.startswith(ignored):
                 problem = "has no place in a model with these settings"
                 if name.endswith(ORDER):
-                    problem = (
-                        "is in activation order (desc_act), which only plain linear layers take"
-                    )
+                    problem = "is in activation order (desc_act), which needs a plain linear layer"
                 raise tensor.error(problem)
         return self.tensors
 

@@ -1,5 +1,6 @@
 """BERT: a post-norm encoder with learned positions. With a classifier, it is a cross-encoder."""
 
+import logging
 from typing import Any
 
 import ggpy as gg
@@ -15,6 +16,8 @@ from ggpy.llm.layers.decoder import refuse_variants
 from ggpy.llm.layers.loader import Loader
 from ggpy.llm.layers.network import Network
 from ggpy.llm.layers.whole_texts import WholeTexts
+
+_log = logging.getLogger("ggpy.convert")
 
 _ACTIVATIONS = {
     "gelu": gg.gelu_erf,
@@ -160,6 +163,7 @@ def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
         "tokenizer.ggml.token_type_count": weights["token_types.weight"].stored.shape[0],
     }
     if (head := weights.get("cls.output.weight")) and not checkpoint.is_gguf:
+        _log.warning("llama.cpp does not tell a query from its document, so its scores will differ")
         settings["classifier.output_labels"] = [f"LABEL_{x}" for x in range(head.stored.shape[0])]
     return settings
 

@@ -43,6 +43,14 @@ def build(file: Loader) -> Network:
 # Reading transformers' folders.
 
 _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
+_MATRICES = decoders.GLU | {
+    "attn_q": "self_attn.q_proj",
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_output": "self_attn.o_proj",
+    **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
+}
 
 
 def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
@@ -112,5 +120,6 @@ ARCHITECTURES = [
         from_transformers=from_transformers,
         pretokenizer="kimi-k2",
         export=export,
+        lora_modules=_MATRICES,
     )
 ]

@@ -63,8 +63,8 @@ def build(file: Loader) -> Network:
 
 _NAMES = [(WRAPPERS + r"embedding_norm\.", "model.norm.")]
 _NORMS = {"attn_norm": "operator_norm", "ffn_norm": "ffn_norm"}
-_ATTENTION = decoders.ATTENTION | {
-    "attn_output": "self_attn.out_proj",
+_MATRICES = decoders.ATTENTION | {"attn_output": "self_attn.out_proj"}
+_ATTENTION = _MATRICES | {
     "attn_q_norm": "self_attn.q_layernorm",
     "attn_k_norm": "self_attn.k_layernorm",
 }
@@ -135,7 +135,12 @@ def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
     return head_sizes(checkpoint)
 
 
-_variant = functools.partial(Architecture, from_transformers=from_transformers, export=export)
+_variant = functools.partial(
+    Architecture,
+    from_transformers=from_transformers,
+    export=export,
+    lora_modules=_MATRICES | _PROJECTIONS | _GLU,
+)
 ARCHITECTURES = [
     _variant("lfm2", build, model_types=("lfm2",)),
     _variant("lfm2moe", build, model_types=("lfm2_moe",)),

@@ -48,6 +48,11 @@ def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
 
 ARCHITECTURES = [
     Architecture(
-        "mamba2", build, model_types=("mamba2",), from_transformers=from_transformers, export=export
+        "mamba2",
+        build,
+        model_types=("mamba2",),
+        from_transformers=from_transformers,
+        export=export,
+        lora_modules=state_space.LORA_MODULES,
     )
 ]

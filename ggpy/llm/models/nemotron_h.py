@@ -88,6 +88,13 @@ _LETTERS = {
 }
 _SYNONYMS = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel"}
 _SYNONYMS |= {"mamba_dt_limit": "time_step_limit"}
+_HEADS = {x: own.replace("self_attn", "mixer") for x, own in decoders.ATTENTION.items()}
+_MATRICES = {
+    **_HEADS,
+    **state_space.LORA_MODULES,
+    **{f"ffn_{x}": f"mixer.{x}_proj" for x in ("up", "down")},
+    **{f"ffn_{x}_shexp": f"mixer.shared_experts.{x}_proj" for x in ("up", "down")},
+}
 
 
 def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
@@ -104,8 +111,7 @@ def from_transformers(checkpoint: Checkpoint) -> Checkpoint:
         if letter == _SCAN:
             state_space.mixer(mapping, block, source, settings)
         elif letter == _ATTENTION:
-            names = {x: own.replace("self_attn", "mixer") for x, own in decoders.ATTENTION.items()}
-            decoders.layer(mapping, index, names)
+            decoders.layer(mapping, index, _HEADS)
         elif letter == _DENSE:
             _feed_forward(mapping, block, source)
         else:
@@ -183,6 +189,7 @@ ARCHITECTURES = [
         model_types=("nemotron_h",),
         from_transformers=from_transformers,
         export=export,
+        lora_modules=_MATRICES,
     ),
-    Architecture("nemotron_h_moe", build, export=export),
+    Architecture("nemotron_h_moe", build, export=export, lora_modules=_MATRICES),
 ]

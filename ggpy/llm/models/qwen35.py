@@ -16,7 +16,7 @@ from ggpy import Tensor
 from ggpy.formats import encodings
 from ggpy.formats.settings import Settings
 from ggpy.formats.tensors import Selection, Stack, StoredTensor, Tensors
-from ggpy.llm.checkpoint import translation
+from ggpy.llm.checkpoint import decoders, translation
 from ggpy.llm.checkpoint.base import Checkpoint
 from ggpy.llm.checkpoint.translation import Translation
 from ggpy.llm.layers.architecture import Architecture, Weights
@@ -496,7 +496,12 @@ def export(checkpoint: Checkpoint, weights: Weights) -> dict[str, Any]:
 
 
 _build_next = functools.partial(build, inputs=GroupedInputs)
-_variant = functools.partial(Architecture, from_transformers=from_transformers, from_gguf=from_gguf)
+_variant = functools.partial(
+    Architecture,
+    from_transformers=from_transformers,
+    from_gguf=from_gguf,
+    lora_modules=decoders.MATRICES,
+)
 ARCHITECTURES = [
     _variant("qwen35", build, model_types=("qwen3_5", "qwen3_5_text"), export=export),
     _variant("qwen35moe", build, model_types=("qwen3_5_moe", "qwen3_5_moe_text"), export=export),
