@@ -16,7 +16,7 @@ from ggpy_cpu.kernels.vector import functions, shuffles
 from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
-BLOCK_QUERIES = 48
+MOST_QUERIES = 96
 DECODED_KEYS = 32
 
 
@@ -58,13 +58,13 @@ class _Block:
             for name, size, block in zip("kv", (self.size, self.value_size), variant.q8_blocks)
         )
         self.panel = code.scratch(gemm.PANEL_FLOATS)
-        self.queries = code.scratch(BLOCK_QUERIES * self.size)
-        self.scores = gemm.results(code, (BLOCK_QUERIES, BLOCK_KEYS))
-        self.sums = gemm.results(code, (BLOCK_QUERIES, self.value_size))
+        self.queries = code.scratch(MOST_QUERIES * self.size)
+        self.scores = gemm.results(code, (MOST_QUERIES, BLOCK_KEYS))
+        self.sums = gemm.results(code, (MOST_QUERIES, self.value_size))
         self.score_pitch = gemm.pitch_for(BLOCK_KEYS, code.target)
         self.sum_pitch = gemm.pitch_for(self.value_size, code.target)
-        self.maxima, self.totals = code.scratch(BLOCK_QUERIES), code.scratch(BLOCK_QUERIES)
-        self.seen = code.scratch(2 * BLOCK_QUERIES).cast("i64")
+        self.maxima, self.totals = code.scratch(MOST_QUERIES), code.scratch(MOST_QUERIES)
+        self.seen = code.scratch(2 * MOST_QUERIES).cast("i64")
 
     def _locate(self, item: Value) -> None:
         """Later tokens see more keys, and long items are best begun first."""
@@ -161,14 +161,14 @@ class _Block:
             checked = together.select(stop, 0)
             together &= self.values.at(0).all_finite(checked, self.values.stride, self.value_size)
         start, stop = together.select(start, 0), together.select(stop, 0)
-        for row in code.loop(0, self.rows):
-            all_seen = self.seen.at(row).load()
-            own_start = (self.window_start(all_seen) - first).at_least(0)
-            seen = (all_seen - first).at_most(count)
-            with code.when(seen > own_start):
-                self._softmax(row, first, own_start, seen)
-                if self.windowed:
-                    self._add_values(row, first, own_start, start)
+        # In two passes, whose rows are short enough for the CPU to overlap their latencies.
+        for row, own_start, seen in self._rows_with_keys(first, count):
+            self._find_largest(row, first, own_start, seen)
+        for row, own_start, seen in self._rows_with_keys(first, count):
+            self._exponentiate(row, seen)
+            if self.windowed:
+                self._add_values(row, first, own_start, start)
+            with code.when(seen > stop):
                 self._add_values(row, first, stop.at_least(own_start), seen)
         for key, rows, length in self.values.runs(start, stop):
             code.call_address(
@@ -177,8 +177,17 @@ class _Block:
                 *(self.score_pitch, self.rows, self.sums, self.sum_pitch, self.panel),
             )
 
-    def _softmax(self, row: Value, first: Value, start: Value, seen: Value) -> None:
-        """Turn a query's scores into weights, and rescale its sums to the new largest score."""
+    def _rows_with_keys(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop over the queries that see any of these keys, with the range that each sees."""
+        for row in self.code.loop(0, self.rows):
+            all_seen = self.seen.at(row).load()
+            start = (self.window_start(all_seen) - first).at_least(0)
+            stop = (all_seen - first).at_most(count)
+            with self.code.when(stop > start):
+                yield row, start, stop
+
+    def _find_largest(self, row: Value, first: Value, start: Value, seen: Value) -> None:
+        """Scale and mask a query's scores, and rescale its sums to the new largest score."""
         code, lanes = self.code, self.code.lanes
         scores, old_max = self.scores.at(row * self.score_pitch), self.maxima.at(row).load()
         scale = code.field("scale", "double").to("float")
@@ -198,20 +207,25 @@ class _Block:
             scores.at(key).store(score)
             maxima.value = maxima.value.at_least(score)
         top = shuffles.reduced(maxima.value, Value.at_least)
+        self.maxima.at(row).store(top)
+        with code.when(~(old_max.equals(-math.inf) | (old_max - top).equals(0))):
+            rescale = functions.exp(old_max - top)
+            self.totals.at(row).store(self.totals.at(row).load() * rescale)
+            for at, width in code.static_blocks(self.value_size, lanes):
+                place = self.sums.at(row * self.sum_pitch + at)
+                place.store(place.load(width) * rescale)
+
+    def _exponentiate(self, row: Value, seen: Value) -> None:
+        """Turn a query's scores into weights."""
+        code, lanes = self.code, self.code.lanes
+        scores, top = self.scores.at(row * self.score_pitch), self.maxima.at(row).load()
         shift = (top > -math.inf).select(top, 0)
         total = Variable(code.zeros())
         for key in code.loop(0, seen, lanes):
             weights = functions.exp(scores.at(key).load(lanes) - shift)
             scores.at(key).store(weights)
             total.value += weights
-        rescale = functions.exp(old_max - shift)
-        self.maxima.at(row).store(top)
-        self.totals.at(row).store(
-            self.totals.at(row).load() * rescale + shuffles.reduced(total.value)
-        )
-        for at, width in code.static_blocks(self.value_size, lanes):
-            place = self.sums.at(row * self.sum_pitch + at)
-            place.store(place.load(width) * rescale)
+        self.totals.at(row).store(self.totals.at(row).load() + shuffles.reduced(total.value))
 
     def _mask(self, row: Value, key: Value) -> Pointer:
         return self._operand("mask", self.sequence, *self._query(row), key)

@@ -5,16 +5,18 @@ from ggpy.codegen.ir.attention import Attention
 from ggpy.graph.dims import computed
 from ggpy.rounding import ceil_div
 from ggpy_cpu.kernels import gemm_f32
-from ggpy_cpu.kernels.attention import BLOCK_QUERIES, DECODED_KEYS, Variant, attention
+from ggpy_cpu.kernels.attention import DECODED_KEYS, MOST_QUERIES, Variant, attention
 from ggpy_cpu.kernels.kv_cache import BLOCK_KEYS
 from ggpy_cpu.runtime.compiler import native, routine_address
 from ggpy_cpu.runtime.launch import Call, Fields, Launch
 from ggpy_cpu.target import Target
 
+BLOCK_QUERIES = 48
+"""A causal block weighs the keys on its diagonal query by query, so it is smaller than others."""
 _ENOUGH_ITEMS = 16
 _LARGE_GROUP = 8
 THRESHOLDS = {
-    "tokens": [BLOCK_QUERIES // 2, BLOCK_QUERIES],
+    "tokens": [BLOCK_QUERIES // 2, BLOCK_QUERIES, MOST_QUERIES],
     "group": [_LARGE_GROUP, BLOCK_QUERIES],
     "keys": [DECODED_KEYS, BLOCK_KEYS],
 }
@@ -24,7 +26,8 @@ def launch(span: Span, target: Target) -> Launch:
     node, operands, sizes = span.node, span.node.operands, Attention.of(span.node)
     all_tokens, q8_blocks = node.shape[0] * sizes.tokens, (sizes.block("k"), sizes.block("v"))
     counts = (all_tokens, sizes.sequences, sizes.kv_heads, sizes.group, any(q8_blocks))
-    block = computed(_block_queries, *counts, low=1, high=BLOCK_QUERIES)
+    is_causal = "positions" in operands
+    block = computed(_block_queries, *counts, is_causal, low=1, high=MOST_QUERIES)
     blocks = (
         sizes.ragged_tiles(block) if sizes.ragged else ceil_div(sizes.tokens * sizes.group, block)
     )
@@ -43,7 +46,13 @@ def launch(span: Span, target: Target) -> Launch:
     return Launch([[Call(kernel, fields, node.shape[0] * sizes.kv_heads * blocks, work)]])
 
 
-def _block_queries(tokens: int, sequences: int, kv_heads: int, group: int, q8: bool) -> int:
+def _block_queries(
+    tokens: int, sequences: int, kv_heads: int, group: int, q8: bool, is_causal: bool
+) -> int:
+    queries = tokens // max(sequences, 1) * group
+    blocks = ceil_div(queries, MOST_QUERIES)
+    if not is_causal and queries > BLOCK_QUERIES and sequences * kv_heads * blocks >= _ENOUGH_ITEMS:
+        return ceil_div(queries, blocks)  # each block packs the keys again
     if tokens > sequences or sequences * kv_heads >= _ENOUGH_ITEMS:
         return BLOCK_QUERIES
     if q8:  # each item decodes its keys and values again, which costs more than a query does

@@ -50,3 +50,14 @@ def test_attention_reads_only_the_keys_that_each_token_sees(
 def test_pages_of_q8_are_decoded_for_any_number_of_lanes(compiled):
     step = Step([300, 40], [1, 29], 23, 32, window=70, q8=True)
     assert nmse(compiled(step.graph())(**step.inputs), step.expected) < 1e-11
+
+
+@pytest.mark.parametrize("tokens", [25, 48, 49])
+def test_attention_that_is_not_causal_takes_larger_blocks_of_queries(tokens):
+    rng = np.random.default_rng(0)
+    q, k, v = (
+        rng.standard_normal((heads, count, 19)).astype(np.float32)
+        for heads, count in [(32, tokens), (16, 270), (16, 270)]
+    )
+    actual = gg.compile(gg.flash_attn_ext(*(gg.const(x[None]) for x in (q, k, v))), "cpu")()
+    assert nmse(actual[0], attention(q, k, v, np.zeros((tokens, 270)), [270] * tokens)) < 1e-11
