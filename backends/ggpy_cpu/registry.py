@@ -8,7 +8,8 @@ from ggpy.codegen.ir.lower import lowers_to
 from ggpy.codegen.ir.program import Form
 from ggpy.fusion.registry import Condition, Thresholds
 from ggpy.graph.ops.attention import EXTENDED
-from ggpy_cpu.ops import attention, matmul, recurrence, rows, scans
+from ggpy.graph.ops.convolution import CONV_DW_NHWC
+from ggpy_cpu.ops import attention, depthwise, matmul, recurrence, rows, scans
 from ggpy_cpu.runtime.launch import Launcher
 from ggpy_patterns.compiled import registry_of
 
@@ -44,6 +45,7 @@ registry.runs(gg.ssm_scan, kernel=replace(_kernel(scans.launch_ssm_scan), ragged
 registry.runs(
     gg.rwkv_wkv4, kernel=replace(_kernel(scans.launch_wkv4, scans.WKV4_THRESHOLDS), ragged=True)
 )
+registry.runs(CONV_DW_NHWC, kernel=_kernel(depthwise.launch))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
 registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri, scans.SOLVE_THRESHOLDS))
 registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort))

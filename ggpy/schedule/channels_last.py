@@ -14,7 +14,13 @@ from ggpy.graph.graph import Graph, rebuilt
 from ggpy.graph.layout import Layout, Shape
 from ggpy.graph.op import AnyOp, Kind
 from ggpy.graph.ops import convolution, pooling, positional, resampling, shifts, windows, winograd
-from ggpy.graph.ops.convolution import FEW_CHANNELS, channels_first, channels_last, laid_as
+from ggpy.graph.ops.convolution import (
+    CONV_DW_NHWC,
+    FEW_CHANNELS,
+    channels_first,
+    channels_last,
+    laid_as,
+)
 from ggpy.graph.ops.movement import cast, concat, cont, dense
 from ggpy.graph.ops.taps import count_taps
 from ggpy.graph.tensor import Tensor
@@ -26,6 +32,8 @@ LONG_ROWS = 32
 """Windows slide along rows of this length as quickly as across channels."""
 FEW_TAPS = 9
 """So many can each test for the margins in less time than a padded copy takes."""
+WIDEST_WINDOW = 32
+"""A depthwise kernel writes out the taps along a row."""
 
 _AS_MATMULS: dict[AnyOp, Callable[[Tensor], Tensor]] = {
     convolution.conv: convolution.conv_in_any_layout,
@@ -109,10 +117,20 @@ def _laid_out(node: Tensor, declared: Container[AnyOp]) -> Tensor:
         is_last = any(map(_has_channels_last, operands)) or _has_short_rows(node)
     else:
         return node
+    if is_last and CONV_DW_NHWC in declared and _is_depthwise_over_images(node):
+        last = _in_channels_last(node).base
+        operands = (dense(x, "f32") for x in last.inputs)
+        return channels_first(Tensor(CONV_DW_NHWC, last.shape, "f32", *operands, **last.params))
     own = node.params["windows"] if node.op in _SLIDING else ()
     if any(any(x.margins) for x in own) and (not is_last or count_taps(own) > FEW_TAPS):
         node = _padded_first(node, -math.inf if node.params.get("mode") == "max" else 0.0)
     return _in_channels_last(node) if is_last else node
+
+
+def _is_depthwise_over_images(node: Tensor) -> bool:
+    if node.op is not convolution.conv_dw or node.ndim != 4:
+        return False
+    return node.shape[1] >= FEW_CHANNELS and node.params["windows"][-1].size <= WIDEST_WINDOW
 
 
 def _has_channels_last(x: Tensor) -> bool:

@@ -89,6 +89,23 @@ def test_a_block_is_one_span_for_each_convolution_at_every_size(backend):
         assert nmse(plan(x=values), reference(x=values)) < 1e-11
 
 
+@pytest.mark.parametrize(
+    ("channels", "taps", "moves"),
+    [
+        (8, (3, 3), {"padding": 1}),
+        (37, (2, 5), {"stride": (3, 2), "padding": [(3, 1), (4, 9)], "dilation": (1, 2)}),
+    ],
+)
+def test_the_cpus_depthwise_kernel_takes_every_size(channels, taps, moves):
+    x = gg.input("x", (gg.dim("batch", 3), gg.dim("height", 9), gg.dim("width", 40), channels))
+    y = gg.conv_dw(x.transpose(0, 3, 1, 2), weights(channels, 1, *taps), **moves)
+    plan, reference = gg.compile(y, "cpu"), gg.compile(y, "numpy", fuse=False)
+    assert plan.steps[0].ops == ["CONV_DW_NHWC"] and not plan.has_fixed_shapes
+    for shape in [(1, 1, 1), (3, 9, 7), (1, 2, 8), (2, 5, 9), (1, 4, 40)]:
+        values = rng.standard_normal((*shape, channels), np.float32)
+        assert nmse(plan(x=values), reference(x=values)) < 1e-12
+
+
 def test_a_window_never_computes_its_input_again():
     y = gg.exp(gg.input("x", (1, 2, 40)))
     for _ in range(2):

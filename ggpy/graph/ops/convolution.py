@@ -207,6 +207,16 @@ def _weighted_taps(node: Tensor) -> Tensor:
     return sum_of_taps(window_view(as_floats(x), node.params["windows"]), x.ndim, weights)
 
 
+CONV_DW_NHWC = Op(lambda: None, Kind.OTHER, name="CONV_DW_NHWC", flops=conv_dw.flops)
+"""`conv_dw` of images with the channels last, and dense f32 operands. The scheduler builds it for
+a backend that has a kernel for it."""
+
+
+@CONV_DW_NHWC.decomposition
+def _in_any_layout(node: Tensor) -> Tensor:
+    return Tensor(conv_dw, node.shape, "f32", *node.inputs, **node.params)
+
+
 def _transposed_flops(node: Tensor) -> float:
     return 2 * node.inputs[0].size * math.prod(node.inputs[1].shape[1:])
 
