@@ -30,8 +30,9 @@ _NUMPY_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "
 BOOL = "bool"
 """The type of a `Boolean`, which no buffer has."""
 _ALIASES = {numpy: own for own, numpy in _NUMPY_NAMES.items()} | {
-    **dict.fromkeys(("float64", "f64", "float"), "f32"),
-    **dict.fromkeys(("int64", "i64", "int"), "i32"),
+    **dict.fromkeys(("float64", "f64", "float", "f4"), "f32"),
+    **dict.fromkeys(("int64", "i64", "int", "i4"), "i32"),
+    "f2": "f16",
 }
 _OTHER_INTEGERS = ("int8", "int16", "uint8", "uint16", "uint32", "uint64")
 

@@ -228,7 +228,9 @@ class Tensor:
     max, min = _reduction("max"), _reduction("min")
     any, all = _reduction("any"), _reduction("all")
     argmax, argmin = _reduction("argmax_or_nan"), _reduction("argmin")
-    round = _unary("rint")
+
+    def round(self, decimals: int = 0) -> "Tensor":
+        return OPERATORS["rounded"](self, decimals)
 
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> "Tensor":
         return OPERATORS["var"](self, axis, ddof=ddof, keepdims=keepdims)
@@ -253,6 +255,12 @@ class Tensor:
 
     def astype(self, dtype: Any) -> "Tensor":
         return self if dtypes.name_of(dtype) == self.dtype else OPERATORS["CPY"](self, dtype)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> "Tensor":
+        return OPERATORS["repeated"](self, repeats, axis)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
+        return self.diagonal(offset, axis1, axis2).sum(-1)
 
     def flatten(self) -> "Tensor":
         return self.reshape(self.size)

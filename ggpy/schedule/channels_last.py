@@ -119,7 +119,7 @@ def _laid_out(node: Tensor, declared: Container[AnyOp]) -> Tensor:
         return node
     if is_last and CONV_DW_NHWC in declared and _is_depthwise_over_images(node):
         last = _in_channels_last(node).base
-        operands = (dense(x, "f32") for x in last.inputs)
+        operands = tuple(dense(x, "f32") for x in last.inputs)
         return channels_first(Tensor(CONV_DW_NHWC, last.shape, "f32", *operands, **last.params))
     own = node.params["windows"] if node.op in _SLIDING else ()
     if any(any(x.margins) for x in own) and (not is_last or count_taps(own) > FEW_TAPS):

@@ -105,6 +105,17 @@ def test_whole_powers_are_exact(backend):
     assert_the_same(backend, function, n=np.arange(32, dtype="i4"))
 
 
+def test_rounding_to_decimals_and_repeating():
+    def function(xp, x, n):
+        repeats = [x.repeat(2), n.repeat(3, 0), x.repeat([2, 0, 1], 0), (x > 0).repeat([2], -1)]
+        joined = xp.concatenate([x, x.T.astype("f2").astype("f4")], None)
+        return [x.round(1), x.round(-1), n.round(-1), n.round(2), n.trace(1), joined, *repeats]
+
+    x = np.array([[0.25, -1.5], [14, 25], [-35, 1e3]], "f4")
+    n = np.array([[5, 15, -25], [2**24 + 1, 26, -2_000_000_004]], "i4")
+    assert_the_same("numpy", function, x=x, n=n)
+
+
 def test_nan_and_halves_go_as_in_numpy():
     def function(xp, a, b):
         extremes = [xp.minimum(a, b), (a + b).max(0), (a + b)[:9].min(0), (a * 1.5).round()]

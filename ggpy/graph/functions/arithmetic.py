@@ -1,5 +1,6 @@
 """NumPy's elementwise functions that are a few ops."""
 
+from ggpy.graph import checks
 from ggpy.graph.const import as_tensor, as_typed, is_boolean
 from ggpy.graph.functions.logic import logical_and
 from ggpy.graph.layout import broadcast_shape
@@ -31,7 +32,6 @@ def rsqrt(x: Operand) -> Tensor:
     return 1.0 / sqrt(as_tensor("rsqrt", x))
 
 
-@for_methods
 def rint(x: Operand) -> Tensor:
     """The nearest integer. As in NumPy, and unlike `round`, a half goes to the even one."""
     x = as_typed("rint", x)
@@ -41,3 +41,17 @@ def rint(x: Operand) -> Tensor:
     nearest = where(less(x - below, 0.5), below, below + 1.0)
     is_half = equal(abs(x) - floor(abs(x)), 0.5)
     return where(is_half, floor(x * 0.5 + 0.5) * 2.0, where(equal(x, below), x, nearest))
+
+
+@for_methods
+def rounded(x: Tensor, decimals: int) -> Tensor:
+    """`rint`, to so many decimal places."""
+    decimals = checks.integer("round", "decimals", decimals, -9, 38)
+    if x.dtype in ("i32", "bool") and decimals < 0:
+        unit = 10**-decimals
+        units, rest = divmod(x, unit)
+        return (units + (2 * rest + units % 2 > unit)) * unit
+    if x.dtype in ("i32", "bool") or not decimals:
+        return rint(x)
+    unit = 10 ** max(decimals, -decimals) * 1.0
+    return rint(x * unit) / unit if decimals > 0 else rint(x / unit) * unit

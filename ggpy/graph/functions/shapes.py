@@ -1,8 +1,10 @@
-"""NumPy's functions that join, split and rearrange. All but the joins give views."""
+"""NumPy's functions that join, split and rearrange. All but joins and repeats give views."""
 
 import itertools
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ggpy.errors import ShapeError
 from ggpy.graph import checks
@@ -19,9 +21,10 @@ def _listed(who: str, parts: Any) -> list[Tensor]:
     return [as_typed(who, x) for x in parts]
 
 
-def concatenate(parts: Sequence[Operand], axis: int = 0) -> Tensor:
-    """`concat` of a list, by default along the first axis."""
-    return concat(_listed("concatenate", parts), axis=axis)
+def concatenate(parts: Sequence[Operand], axis: int | None = 0) -> Tensor:
+    """`concat` of a list, by default along the first axis. With None, the parts are flattened."""
+    tensors = _listed("concatenate", parts)
+    return concat([x.flatten() for x in tensors]) if axis is None else concat(tensors, axis=axis)
 
 
 def stack(parts: Sequence[Operand], axis: int = 0) -> Tensor:
@@ -93,6 +96,23 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
     if broadcast_shape("broadcast_to", x.shape, sizes) != sizes:
         raise ShapeError(f"broadcast_to: {x.shape} is larger than {sizes}")
     return broadcast(x, sizes)
+
+
+@for_methods
+def repeated(x: Tensor, repeats: Any, axis: int | None) -> Tensor:
+    """Each value so many times in a row: one count for all, or a list with a count for each."""
+    x, axis = (x.flatten(), 0) if axis is None else (x, as_axis("repeat", axis, x.shape))
+    if isinstance(repeats, list | tuple | np.ndarray):
+        counts = [checks.integer("repeat", "a count", n, 0) for n in np.ravel(repeats).tolist()]
+        if len(counts) == x.shape[axis]:
+            return x.take(np.arange(len(counts)).repeat(counts), axis)
+        if len(counts) != 1:
+            raise ShapeError(f"repeat: {len(counts)} counts do not fit axis {axis} of {x.shape}")
+        (repeats,) = counts
+    count = checks.integer("repeat", "repeats", repeats, 0)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = broadcast(expand_dims(x, axis + 1), (*before, length, count, *after))
+    return copies.reshape(*before, length * count, *after)
 
 
 @for_methods
