@@ -12,7 +12,9 @@ import dataclasses
 import functools
 import itertools
 import sys
+import time
 import timeit
+from collections.abc import Callable, Collection
 
 import contest
 import gguf
@@ -29,27 +31,45 @@ EVERY_ROW = 128
 SHOWN = [1, 2, 4, 8, 9, 16, 32, 33, 64, 65, 128, 512, 2048]
 MOST_GROWTH = 1.3
 CALLS = 5
+WARM_SECONDS = 0.2
 
 
-def chain(dtype: str, width: int, k: int, backend: gg.Backend) -> dict[int, float]:
-    """The seconds of one matmul, by its rows. Each count's last row is checked."""
+Calls = dict[int, Callable[[], np.ndarray]]
+
+
+def chain(dtype: str, width: int, k: int, backend: gg.Backend, counts: Collection[int]) -> Calls:
+    """A call for each count of rows, whose last row has been checked."""
     rng, type = np.random.default_rng(0), gguf.GGMLQuantizationType[dtype.upper()]
     shapes = [(width, k), (k, width)]
     blocks = [random_gguf.random_data(matrix("w", *x, type), rng).reshape(x[0], -1) for x in shapes]
-    ids, start = gg.input("ids", (gg.dim("rows", SHOWN[-1]),), "i32"), rng.standard_normal((2, k))
+    ids, start = gg.input("ids", (gg.dim("rows", max(counts)),), "i32"), rng.standard_normal((2, k))
     x, expected = gg.get_rows(gg.const(start), ids), start.astype(np.float32)
     values = [gguf.dequantize(own, type) for own in blocks]
     for own, shape, w in list(zip(blocks, shapes, values)) * PAIRS:
         stored = own.view(np.float16) if dtype == "f16" else own
         x = gg.mul_mat(gg.const(stored, dtype=dtype, shape=shape), gg.rms_norm(x, 1e-5))
         expected = expected / np.sqrt(np.square(expected).mean(-1, keepdims=True)) @ w.T
-    plan, times = gg.compile(x[-1], backend, fallback=False), {}
-    for rows in sorted({*range(1, EVERY_ROW + 1), *SHOWN}, reverse=True):  # the largest warm it up
-        call = functools.partial(plan, ids=np.arange(rows, dtype=np.int32) % 2)
-        if not (error := contest.nmse(call(), expected[(rows - 1) % 2])) < 1e-2:
+    plan, calls = gg.compile(x[-1], backend, fallback=False), Calls()
+    for rows in sorted(counts, reverse=True):
+        calls[rows] = functools.partial(plan, ids=np.arange(rows, dtype=np.int32) % 2)
+        if not (error := contest.nmse(calls[rows](), expected[(rows - 1) % 2])) < 1e-2:
             sys.exit(f"{dtype} with {rows} rows: the NMSE is {error:.1e}")
-        times[rows] = min(timeit.repeat(call, number=1, repeat=CALLS)) / (2 * PAIRS)
-    return times
+    return calls
+
+
+def timed(calls: Calls) -> dict[int, float]:
+    """The seconds of one matmul, by its rows."""
+    warm = time.perf_counter() + WARM_SECONDS
+    while time.perf_counter() < warm:
+        calls[max(calls)]()
+    best = {rows: min(timeit.repeat(x, number=1, repeat=CALLS)) for rows, x in calls.items()}
+    return {rows: seconds / (2 * PAIRS) for rows, seconds in best.items()}
+
+
+def largest_step(times: dict[int, float]) -> tuple[float, int]:
+    """The most that one more row costs beyond its share of the work, and that row."""
+    steps = itertools.pairwise(range(1, EVERY_ROW + 1))
+    return max((times[b] / times[a] / (b / a), b) for a, b in steps)
 
 
 def main() -> None:
@@ -67,9 +87,8 @@ def main() -> None:
     print(f"|---|{'--:|' * len(SHOWN)}---|")
     smooth = True
     for dtype in args.types:
-        times = chain(dtype, *args.shape, backend)
-        steps = itertools.pairwise(range(1, EVERY_ROW + 1))
-        growth, rows = max((times[b] / times[a] / (b / a), b) for a, b in steps)
+        times = timed(chain(dtype, *args.shape, backend, {*range(1, EVERY_ROW + 1), *SHOWN}))
+        growth, rows = largest_step(times)
         smooth &= growth <= MOST_GROWTH
         cells = " | ".join(f"{1e6 * times[x]:,.0f}" for x in SHOWN)
         print(f"| {dtype.upper()} | {cells} | {growth - 1:.0%} at {rows} |", flush=True)
