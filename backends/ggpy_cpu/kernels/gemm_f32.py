@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from ggpy.quant.decoders import GROUP
+from ggpy.quant.decoders import FORMATS, GROUP
 from ggpy_cpu.kernels.gemm import PANEL_FLOATS, Gemm, Prefetcher
-from ggpy_cpu.kernels.packed import Panel, weight
+from ggpy_cpu.kernels.packed import FP8_GAIN, Panel, fp8_values, weight
 from ggpy_cpu.kernels.vector import shuffles
 from ggpy_cpu.kernels.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
@@ -14,6 +14,8 @@ K_RUN = 512
 """So much of a column is read before the next, as memory is slow to give shorter pieces."""
 FEW_ROWS = 8
 """Up to here, summing across lanes costs less than transposing the weights."""
+FP8_ROWS = 3
+"""Up to here, decoding FP8 for each row costs less than staging it."""
 BATCH_ROWS = 40
 _BATCH_FLOATS = 3 << 16
 """With a long K it does for up to so many rows, while so many inputs stay in the L2 cache."""
@@ -234,4 +236,27 @@ def decoding_gemm(code: Code, dtype: str) -> None:
                 quants = (group.words[word] >> 8 * byte) & 255
                 place.at((k + at) * width).store(weight(group, dtype, word, quants))
 
-    _by_panels(code, args, pack)
+    if not FORMATS[dtype].is_fp8:
+        return _by_panels(code, args, pack)
+    with code.when(args.rows <= FP8_ROWS):
+        _fp8_matvecs(code, args, dtype, first_panel)
+    with code.when(args.rows > FP8_ROWS):
+        _by_panels(code, args, pack)
+
+
+def _fp8_matvecs(code: Code, args: Gemm, dtype: str, first_panel: Value) -> None:
+    """Bytes are widened in the order in which they lie, so a column has four sums side by side."""
+    lanes, count = code.lanes, 4 * code.lanes
+    for column in code.loop(0, args.columns, lanes):
+        panel = Panel(args.weights, dtype, args.k_size, first_panel + column // lanes)
+        for row in code.loop(0, args.rows):
+            x, total = args.x.at(row * args.x_pitch), Variable(code.zeros(count))
+            for k in code.loop(0, args.k_size, GROUP):
+                group, sums = panel.group(k // GROUP), code.zeros(count)
+                for at, word in enumerate(group.words):
+                    factors = x.at(k + 4 * at).load(4).shuffle(n % 4 for n in range(count))
+                    sums = fp8_values(word.view("i8")).fma(factors, sums)
+                scales = (group.scales[0] * FP8_GAIN).shuffle(n // 4 for n in range(count))
+                total.value = sums.fma(scales, total.value)
+            a, b, c, d = (total.value.shuffle(range(at, count, 4)) for at in range(4))
+            args.out.at(row * args.out_pitch + column).store(a + b + (c + d))

@@ -17,6 +17,8 @@ from ggpy_cpu.kernels.vector import bytewise, halves
 from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
+FP8_GAIN = 256.0
+
 
 def _fields(dtype: str) -> Iterator[tuple[str, int, int]]:
     """The name, start and size of each, in bytes of one row."""
@@ -114,12 +116,16 @@ class Panel:
         return [self.look_up((both >> at) & 15 * EACH_BYTE, palette.tolist()) for at in (0, 4)]
 
 
+def fp8_values(quants: Value) -> Value:
+    """With one more bit of exponent, an E4M3 is an f16 of its value over `FP8_GAIN`."""
+    return halves.widened(quants.to("i16") << 7 & ~0x4000, "f16")
+
+
 def weight(group: Group, dtype: str, word: int, quants: Value) -> Value:
     """The f32 values of quants that come from this word of the group."""
     part = word * len(group.scales) // len(group.words)
-    if FORMATS[dtype].is_fp8:  # with one more bit of exponent, it is an f16 of 1/256 its value
-        bits = ((quants + (quants & 128)) << 7).to("i16")
-        return halves.widened(bits, "f16") * (group.scales[part] * 256.0)
+    if FORMATS[dtype].is_fp8:
+        return fp8_values(quants.to("i8")) * (group.scales[part] * FP8_GAIN)
     scaled = (quants - FORMATS[dtype].zero).to("float") * group.scales[part]
     return scaled + group.biases[part] if group.biases else scaled
 
