@@ -118,6 +118,7 @@ ARCHITECTURES = [
         build,
         model_types=("deepseek_v3", "kimi_k2"),
         from_transformers=from_transformers,
+        from_gguf=latent.from_gguf,
         pretokenizer="kimi-k2",
         export=export,
         lora_modules=_MATRICES,

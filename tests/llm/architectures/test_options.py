@@ -91,6 +91,23 @@ def test_ollamas_gemma_3_gets_the_scaling_that_its_file_leaves_out(tmp_path):
     assert worst_error(logits[:, COLUMNS], folders.stored("gemma3-vision")[1]) < 1e-8
 
 
+def test_an_early_deepseek_gguf_has_one_matrix_for_keys_and_values(tmp_path):
+    checkpoint = reading.read(folders.write(tmp_path / "model", "deepseek-v3"))
+    tensors = {name: to_f32(x) for name, x in checkpoint.tensors.items()}
+    weights, expected = folders.stored("deepseek-v3")
+    for at in range(2):
+        name = f"model.layers.{at}.self_attn.kv_b_proj.weight"
+        tensors[f"blk.{at}.attn_kv_b.weight"] = folders.random_weight(name, weights[name])
+        del tensors[f"blk.{at}.attn_k_b.weight"], tensors[f"blk.{at}.attn_v_b.weight"]
+    settings = {key: x for key, x in checkpoint.settings.values.items() if "_mla" not in key}
+    settings |= {"attention.key_length": 40, "attention.value_length": 20}
+    path = write_gguf(
+        tmp_path / "a", "deepseek2", settings | {"attention.head_count_kv": 4}, tensors
+    )
+    for source in (path, convert(path, tmp_path / "b", "f32")):
+        assert worst_error(load(source, fuse=False).logits(TOKENS)[:, COLUMNS], expected) < 1e-8
+
+
 def test_a_context_beyond_the_learned_positions_is_refused(tmp_path):
     with pytest.raises(gg.Error, match="only 256 positions"):
         load(folders.write(tmp_path, "gpt2"), context=257)
