@@ -25,12 +25,13 @@ class Speed(NamedTuple):
 def submissions(
     dispatches: Iterable[Dispatch], speed: Speed, min_blocks: int
 ) -> list[list[Dispatch]]:
-    """A dispatch that is too long by itself is cut too, at multiples of `min_blocks`."""
+    """A dispatch that is too long by itself is cut too, at multiples of `min_blocks`. One with
+    fewer blocks than that has only a part of the device's speed."""
     groups: list[list[Dispatch]] = [[]]
     total = 0.0
     for dispatch in dispatches:
         for part in _parts(dispatch, speed.seconds(dispatch), min_blocks):
-            seconds = speed.seconds(part)
+            seconds = speed.seconds(part) * max(min_blocks / part.blocks, 1)
             if total and seconds and total + seconds > SUBMISSION_SECONDS:
                 groups.append([])
                 total = 0.0

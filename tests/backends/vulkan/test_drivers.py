@@ -15,8 +15,9 @@ import ggpy as gg
 from ggpy_vulkan import VulkanBackend
 from ggpy_vulkan.ops import probes
 from ggpy_vulkan.runtime.compiler import spirv
+from ggpy_vulkan.runtime.dispatches import Dispatch
 from ggpy_vulkan.runtime.launch import Code
-from ggpy_vulkan.runtime.submissions import SUBMISSION_SECONDS, Speed
+from ggpy_vulkan.runtime.submissions import SUBMISSION_SECONDS, Speed, submissions
 from tests.backends.vulkan.emulation import HOPPER
 from tests.backends.vulkan.test_device import problem_where, python_runs
 from tests.graphs import Inputs, compile_on
@@ -63,6 +64,13 @@ def test_a_long_step_is_several_submissions_and_a_short_one_is_one(
         inputs.run(plan)
         assert least <= len(submitted) <= most
         assert nmse(result.read(), xs) < 1e-10
+
+
+def test_a_dispatch_that_leaves_most_of_the_device_idle_counts_for_longer():
+    speed = Speed(flops=20 / SUBMISSION_SECONDS)
+    full, narrow = ([Dispatch(None, blocks, {}, True, flops=1)] * 6 for blocks in (16, 2))
+    assert list(map(len, submissions(full, speed, 16))) == [6]
+    assert list(map(len, submissions(narrow, speed, 16))) == [2, 2, 2]
 
 
 def test_submissions_are_sized_by_the_measured_speed(vulkan, claiming, submitted, monkeypatch):
