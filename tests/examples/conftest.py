@@ -22,14 +22,14 @@ def python(tmp_path_factory, examples):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(site)
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    environment = {**os.environ, "PYTHONPATH": path}
 
     def run(*arguments, folder=site):
         # -S leaves out the editable install.
         command = [sys.executable, "-S", "-B", *map(str, arguments)]
-        environment = {**os.environ, "PYTHONPATH": path}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run.site = site
+    run.site, run.environment = site, environment
     return run

@@ -6,8 +6,11 @@ import re
 import sys
 import tomllib
 
+import pytest
+
 from ggpy import llm
 from tests.llm import tiny
+from tests.tools.server.serving import command
 
 THE_COMMAND = """
 from importlib.metadata import distribution
@@ -55,3 +58,15 @@ def test_its_command_runs_a_model(python, tmp_path, need):
     flags = ["-m", folder, "-b", need("cpu"), "-p", "a", "--raw", "-n", 4, "--temp", 0]
     reply = "".join(llm.load(folder, "numpy").generate("a", 4, temperature=0))
     assert python("-c", THE_COMMAND, "run", *flags, folder=tmp_path) == reply + "\n"
+
+
+@pytest.mark.slow
+def test_its_command_serves_a_hub_model(python, tmp_path, need):
+    flags = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-b", need("cpu")]
+    away = {"python": ["-S", "-B", "-c", THE_COMMAND], "cwd": tmp_path, "env": python.environment}
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with command(*flags, **away) as (server, _):
+        reply = server.openai.chat.completions.create(
+            model="any", messages=messages, max_tokens=12, temperature=0
+        )
+    assert "Paris" in reply.choices[0].message.content

@@ -75,16 +75,9 @@ def serving(model, access=Access(), **settings):  # noqa: B008
 
 
 @contextlib.contextmanager
-def command(*flags):
-    words = [
-        sys.executable,
-        "-c",
-        "from ggpy_tools.cli import main; main()",
-        "serve",
-        "--port",
-        "0",
-    ]
-    with subprocess.Popen([*words, *map(str, flags)], stderr=subprocess.PIPE, text=True) as process:
+def command(*flags, python=("-c", "from ggpy_tools.cli import main; main()"), **more):
+    words = [sys.executable, *python, "serve", "--port", "0", *map(str, flags)]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **more) as process:
         try:
             said = []
             while not said or not said[-1].startswith("serving"):
