@@ -211,7 +211,7 @@ from ggpy.runtime.host import HostBackend as HostBackend
 from ggpy.runtime.plan import Plan as Plan
 from ggpy.schedule.compile import compile as compile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if not _TYPE_CHECKING:  # a type checker takes each `name as name` above as public
     __all__ = sorted(name for name, x in globals().items() if name[0] != "_" and not _ismodule(x))
