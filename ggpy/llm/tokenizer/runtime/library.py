@@ -30,8 +30,12 @@ class Compiled:
             raise gg.FileError(f"{path}: not a usable tokenizer: {error}") from error
         self.tokenizer = tokenizer
 
-    def encode(self, text: str, add_special: bool = False) -> list[int]:
+    def encode(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
         options = {"add_special_tokens": add_special}
+        if not hasattr(self.tokenizer, "encode_special_tokens"):
+            options["encode_special_tokens"] = not parse_special
+        elif self.tokenizer.encode_special_tokens == parse_special:  # threads share the tokenizer
+            self.tokenizer.encode_special_tokens = not parse_special
         try:
             if len(text) > _LONG_TEXT and hasattr(self.tokenizer, "encode_batch_fast"):
                 return self.tokenizer.encode_batch_fast([text], **options)[0].ids
