@@ -1,5 +1,7 @@
 """Limits on reasoning: a budget of tokens, and the efforts."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -70,6 +72,17 @@ def test_a_character_is_finished_first_and_an_answer_has_no_budget(models):
     message = write(model, "<think>x🦙yz".encode(), **options)
     assert (message["reasoning_content"], message["content"]) == ("x🦙", "yz")
     assert write(model, b"no<think>xyz", **options)["content"] == "no<think>xyz"
+
+
+def test_a_delimiter_that_is_one_ordinary_token_is_written_as_that(tmp_path):
+    """As in Qwen's vocabularies."""
+    folder = families.write(tmp_path / "m", FAMILIES["qwen3.5"]._replace(special=["</think>"]))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["added_tokens"][-1]["special"] = False
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    options = {"temperature": 0, "logit_bias": {ord("x"): 100}, "reasoning_budget": 2}
+    message = llm.load(folder, "numpy").chat(QUESTION, 5, **options)
+    assert (message["reasoning_content"], message["content"]) == ("xx", "xx")
 
 
 def test_drafts_do_not_run_past_the_budget(models):

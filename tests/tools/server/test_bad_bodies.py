@@ -40,6 +40,7 @@ BODIES = {
         ],
         "tools": TOOLS,
         "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "reasoning_effort": "none",
         "chat_template_kwargs": {"enable_thinking": False},
         "response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [1]}}},
     },
@@ -71,6 +72,8 @@ BODIES = {
         ],
         "tools": [{"name": "weather", "input_schema": WEATHER}],
         "stop_sequences": ["x"],
+        "thinking": {"type": "disabled", "budget_tokens": 0, "display": "omitted"},
+        "output_config": {"effort": "high"},
     },
 }
 

@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,12 +67,14 @@ def test_a_stream_that_waits_is_kept_alive(uncached, monkeypatch):
         with contextlib.closing(server.send(PATH, SHORT | {"stream": True})) as waiting:
             assert waiting.getresponse().readline() == b": ping\n"
         with server.anthropic.messages.stream(model="any", messages=HI, max_tokens=2) as stream:
-            threading.Event().wait(0.05)
+            time.sleep(0.05)
             first.close()
             assert stream.get_final_message().usage.output_tokens == 2
 
 
 def test_chunks_past_the_limit_have_several_tokens(uncached, monkeypatch):
+    run = Runner.run  # slowed, so that the event loop could keep up with it
+    monkeypatch.setattr(Runner, "run", lambda *x: time.sleep(0.005) or run(*x))
     monkeypatch.setattr(engine, "MOST_CHUNKS", 2)
     body = {"prompt": [1], "max_tokens": 40, "logit_bias": {"120": 100}, "stream": True}
     with serving(uncached) as server:
