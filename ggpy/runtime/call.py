@@ -1,6 +1,6 @@
 """One call of a plan at given sizes: sending inputs, replaying, checking and reading outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from ggpy.graph.op import Limit
 from ggpy.graph.specialise import alone
 from ggpy.graph.state import State
 from ggpy.graph.tensor import INPUT, Tensor
+from ggpy.graph.walk import topological
 from ggpy.runtime.binding import Bound
 from ggpy.runtime.inputs import Inputs, on_the_host
 from ggpy.runtime.scheduled import Schedule
@@ -31,7 +32,9 @@ class Call:
         inputs: Mapping[str, Tensor],
         masks: Mapping[str, bool],
         sizes: Sizes,
+        varying: Container[Tensor],
     ) -> None:
+        """A computed value that is not `varying` follows from the sizes, so it is checked once."""
         self.sizes, self._bound = sizes, bound
         graph = schedule.graph
         shaped = {name: alone(x, sizes) for name, x in inputs.items()}
@@ -40,7 +43,8 @@ class Call:
         self._input_checks: list[tuple[Limit, Reader]] = []
         self._guard_checks: list[tuple[Limit, Reader]] = []
         self._output_checks: list[tuple[Limit, Reader]] = []
-        computed = self._guard_checks if graph.guards else self._output_checks
+        self._repeated: list[tuple[Limit, Reader]] = []
+        self._computed = computed = self._guard_checks if graph.guards else self._output_checks
         for given in graph.limits:
             base, limit = given.values.base, sizes.within(given)
             limit = limit._replace(values=alone(given.values, sizes))
@@ -53,6 +57,8 @@ class Call:
             else:
                 checks = computed if base.inputs else self._input_checks
                 checks.append((limit, _reader(base, schedule, bound, sizes)))
+                if base in varying and base.inputs:
+                    self._repeated.append(checks[-1])
 
     def run(self, values: dict[str, Any], delivery: Delivery) -> list[Any]:
         """The caller holds the backends' locks."""
@@ -68,7 +74,17 @@ class Call:
             replay()
         for limit, read in self._output_checks:
             limits.check(limit, read(values, "fetch"))
+        self._computed[:] = self._repeated
         return [read(values, delivery) for read in self._outputs]
+
+
+def varying(roots: Iterable[Tensor]) -> set[Tensor]:
+    """Of the roots and what they need, all that depends on an input's or a state's values."""
+    found: set[Tensor] = set()
+    for x in topological(roots):
+        if x.op is INPUT or isinstance(x, State) or not found.isdisjoint(x.inputs):
+            found.add(x)
+    return found
 
 
 def _reader(whole: Tensor, schedule: Schedule, bound: Bound, sizes: Sizes) -> Reader:

@@ -10,7 +10,7 @@ from ggpy.graph.state import State
 from ggpy.graph.tensor import Tensor
 from ggpy.runtime.binding import Bound
 from ggpy.runtime.budget import Budget
-from ggpy.runtime.call import Call, Delivery
+from ggpy.runtime.call import Call, Delivery, varying
 from ggpy.runtime.offload import Offload
 from ggpy.runtime.reports.profile import Profile, profile
 from ggpy.runtime.scheduled import Schedule
@@ -31,6 +31,7 @@ class Executable:
         self._states = [(x.contents, b) for x, b in places.items() if isinstance(x, State)]
         backends = sorted(set(places.values()), key=lambda backend: backend.lock_order)
         self._locks = [backend.lock for backend in backends]
+        self._varying = varying(limit.values for limit in schedule.graph.limits)
         self.offload: Offload | None = None
         self.streaming: Executable | None = None  # takes the calls in which `offload` pays
 
@@ -40,7 +41,7 @@ class Executable:
         return self
 
     def call(self, sizes: Sizes) -> Call:
-        return Call(self.schedule, self.bound, self.inputs, self._masks, sizes)
+        return Call(self.schedule, self.bound, self.inputs, self._masks, sizes, self._varying)
 
     def prepare(self) -> None:
         if not self.bound.is_recorded:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ggpy as gg
+from ggpy.graph import limits
 from ggpy.runtime.budget import Budget, NoRoomError
 from ggpy.runtime.discovery import backend as opened
 
@@ -200,3 +201,17 @@ def test_another_scalar_compiles_nothing(tuned_backend, caplog):
         np.testing.assert_allclose(weights, soft_max(scores), rtol=1e-5)
         assert np.array_equal(shifted, values["ids"] + at + 2**25)
     assert not caplog.messages
+
+
+def test_ids_that_follow_from_the_sizes_are_checked_once_for_each(monkeypatch):
+    checked, check = [], limits.check
+    monkeypatch.setattr(limits, "check", lambda *given: checked.append(check(*given)))
+    table, places = gg.const(np.eye(5)), gg.arange(TOKENS, dtype="i32")
+    ids = gg.input("ids", TOKENS, "i32")
+    plan = gg.compile(gg.get_rows(table, places) + gg.get_rows(table, ids + 1), "numpy")
+    for _ in range(3):
+        np.testing.assert_array_equal(plan(ids=[-1, 0]), 2 * np.eye(5)[:2])
+    assert len(checked) == 1 + 3
+    for wrong in ([0, 4], [0] * 6, [0] * 6):
+        with pytest.raises(gg.ShapeError, match="from 0 to 4; got 5"):
+            plan(ids=wrong)
