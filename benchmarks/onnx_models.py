@@ -53,6 +53,8 @@ def module(name: str, is_random: bool = False) -> Any:
     if is_random:
         torch.manual_seed(0)
         model = kind.from_config(transformers.AutoConfig.for_model(**SHAPES[name]))
+        for vector in (x for x in model.parameters() if x.ndim == 1):
+            vector.data += 0.02 * torch.randn_like(vector)  # or biases of zero would be dropped
     else:
         model = kind.from_pretrained(CHECKPOINTS[name])
 

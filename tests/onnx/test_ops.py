@@ -96,3 +96,25 @@ def test_a_shorter_sequence_of_a_batch_runs_as_it_would_alone():
     np.testing.assert_allclose(both["y"][:3, :, 1:], alone["y"], atol=1e-6)
     np.testing.assert_allclose(both["h"][:, 1:], alone["h"], atol=1e-6)
     assert alone["y"].all() and not both["y"][3:, :, 1].any()
+
+
+def test_adding_zeros_costs_nothing_unless_they_broadcast():
+    text = """(float[3] x) => (float[3] y, float[2, 3] z) {
+        a = Add(few, x)
+        y = Neg(a)
+        z = Add(x, all)
+    }"""
+    proto = model(text, few=np.zeros(3, "f4"), all=np.zeros((2, 3), "f4"))
+    loaded = onnx.load(proto, "numpy", fuse=False)
+    assert_agrees(loaded, proto, x=normal(3))
+    assert sorted(op for step in loaded.plan().steps for op in step.ops) == ["ADD", "NEG"]
+
+
+def test_the_largest_value_may_be_nan_and_is_never_padding():
+    text = """(float[1, 1, 4] x) => (float[1, 1, 3] y, int64[1, 1, 3] at, int64[1, 1, 1] top) {
+        y, at = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1]>(x)
+        top = ArgMax<axis=2>(x)
+    }"""
+    y, at, top = onnx.load(model(text), "numpy")(x=[[[-np.inf, 5, np.nan, 1]]]).values()
+    np.testing.assert_array_equal(y.ravel(), [-np.inf, np.nan, 1])
+    assert at.ravel().tolist() == [0, 2, 3] and top == 2

@@ -5,9 +5,12 @@ import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 import ggpy as gg
 from ggpy import Tensor
 from ggpy.graph.dtypes import I32
+from ggpy.graph.layout import broadcast_shape
 from ggpy.onnx import types
 from ggpy.onnx.ops.integers import fitted, in_type
 from ggpy.onnx.translator import Call, translates
@@ -34,7 +37,6 @@ def plain(op: str, function: Callable[..., Tensor]) -> None:
         return function(*operands)
 
 
-_may_overflow("Add", operator.add)
 _may_overflow("Sub", operator.sub)
 _may_overflow("Mul", operator.mul)
 _may_overflow("Neg", operator.neg)
@@ -47,6 +49,16 @@ plain("Round", gg.rint)
 plain("Sqrt", gg.sqrt)
 plain("Reciprocal", lambda x: 1.0 / x)
 plain("Mean", lambda *operands: functools.reduce(operator.add, operands) / len(operands))
+
+
+@translates("Add")
+def add(call: Call, a: Value, b: Value) -> Tensor:
+    """Exports add a mask of zeros to attention's scores, where nothing is masked."""
+    for x, other in ((a, b), (b, a)):
+        is_zero = other.is_constant and not np.asarray(other.data).any()
+        if is_zero and broadcast_shape("Add", x.shape, other.shape) == x.shape:
+            return x.tensor
+    return in_type(call.dtype, operator.add, a.tensor, b.tensor)
 
 
 @translates("Abs")
