@@ -26,6 +26,7 @@ class Refusal(NamedTuple):
     pattern: str
     ops: tuple[str, ...]
     reason: str
+    is_loss: bool  # it would have saved time, and no other span has all of its nodes
 
 
 @dataclass(eq=False)
@@ -45,10 +46,16 @@ class ScheduledSpan:
     detour: str | None = None  # why it fell back to another backend, if it did
     refusals: list[Refusal] = field(default_factory=list, repr=False)
     form: str | None = None  # of the recurrence whose output it computes
+    unsized: Span | None = field(default=None, repr=False)  # if `span` is this at some sizes
 
     @property
     def ops(self) -> list[str]:
         return self.span.ops
+
+    @property
+    def wired(self) -> Span:
+        """The span whose inputs are other spans' outputs. A span at some sizes has stand-ins."""
+        return self.unsized or self.span
 
     def at(self, sizes: Sizes, rates: Rates) -> "ScheduledSpan":
         if not self.span.has_dims:
@@ -56,7 +63,7 @@ class ScheduledSpan:
         span = self.span.at(sizes)
         share = cost.seconds(span, None, rates) / cost.seconds(self.span, None, rates)
         seconds, unfused = self.seconds * share, self.unfused_seconds * share
-        return replace(self, span=span, seconds=seconds, unfused_seconds=unfused)
+        return replace(self, span=span, seconds=seconds, unfused_seconds=unfused, unsized=self.span)
 
 
 @dataclass

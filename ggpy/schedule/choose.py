@@ -70,7 +70,7 @@ class Chooser:
         self.tried: set[tuple[Pattern, Match | frozenset[Tensor]]] = set()
         self.rivals: dict[Tensor, list[tuple[Candidate, Estimate]]] = defaultdict(list)
         """By their roots, the matches of templates that have kernels of their own."""
-        self.refusals: dict[Tensor, dict[str, Refusal]] = defaultdict(dict)
+        self.refusals: dict[Tensor, dict[str, tuple[Refusal, Sequence[Tensor]]]] = defaultdict(dict)
         self.scheduled: dict[Tensor, ScheduledSpan] = {}
         for unit in self.flow.units():
             self.scheduled.update(dict.fromkeys(unit.nodes, self._unfused(unit.nodes)))
@@ -196,7 +196,7 @@ class Chooser:
         if match.root in self.flow.claimed:
             winner = self.scheduled[match.root].pattern
             if winner != pattern.name:
-                self._refuse(candidate, offered, f"{winner} saves more on these nodes")
+                self._refuse(candidate, offered, f"{winner} saves more on these nodes", saves=False)
             return
         if pattern.open_ended and not self.flow.claimed.isdisjoint(match.nodes):
             backend = self.placement.places[offered.span.node]
@@ -211,7 +211,7 @@ class Chooser:
             self._decide(*rival)
             self._decide(candidate, offered)
         elif reason := self._refusal(candidate, estimate) or self.flow.claim(estimate.owned):
-            self._refuse(candidate, estimate, reason)
+            self._refuse(candidate, estimate, reason, saves=estimate.fused < estimate.unfused)
             if pattern.open_ended and len(match.nodes) > 2:
                 self._seed(pattern, match.nodes, (len(match.nodes) + 1) // 2)
         else:
@@ -253,13 +253,14 @@ class Chooser:
             return "its kernel takes only the template as written, with no views between the ops"
         return candidate.kernel.refusal(span)
 
-    def _refuse(self, candidate: Candidate, estimate: Estimate, reason: str) -> None:
+    def _refuse(self, candidate: Candidate, estimate: Estimate, reason: str, saves: bool) -> None:
         """Each node remembers its first refusal by each pattern, which is the largest."""
         name, span = candidate.pattern.name, estimate.span
         heavy = span.nodes_of(Kind.RECURRENCE) or span.nodes_of(Kind.MATMUL)
         if (node := candidate.match.root) is None:
             node = heavy[0] if heavy else span.nodes[-1]
-        self.refusals[node].setdefault(name, Refusal(name, tuple(span.ops), reason))
+        refusal = Refusal(name, tuple(span.ops), reason, saves)
+        self.refusals[node].setdefault(name, (refusal, span.nodes))
 
     def _accept(self, candidate: Candidate, estimate: Estimate) -> None:
         span = estimate.span
@@ -278,7 +279,12 @@ class Chooser:
                 continue
             _trim(item, needed)
             needed.update(item.span.inputs)
-            refusals = (r for node in unit.nodes for r in self.refusals[node].values())
+            inside = set(item.span.nodes)
+            refusals = (
+                r._replace(is_loss=False) if inside.issuperset(nodes) else r
+                for node in unit.nodes
+                for r, nodes in self.refusals[node].values()
+            )
             own = (item.pattern, tuple(item.ops))
             item.refusals = [r for r in refusals if (r.pattern, r.ops) != own]
             spans.append(item)

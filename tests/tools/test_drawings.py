@@ -65,6 +65,31 @@ def test_the_page_colours_steps_and_shows_names_and_refusals_as_text(plan):
     assert page.having("backward")
 
 
+def test_only_a_refusal_that_leaves_ops_unfused_is_red(plan):
+    assert len(Page(plan.to_html()).having("refused")) == 1
+    x = gg.input("x", (1, 8))
+    fused = gg.compile(gg.mul_mat(np.eye(8), gg.rms_norm(x, 0.1) * x), "cpu")
+    page = Page(fused.to_html())
+    assert "1 refused" in page.texts and not page.having("refused")
+
+
+def test_the_text_folds_layers_and_gives_names_and_shapes(plan):
+    lines = plan.explain().splitlines()
+    assert lines[1].strip() == f"{HOSTILE} -> (2, 8)" and lines[2].startswith(
+        "6 times, from span 1"
+    )
+    assert "|       #0, gain0 -> (2, 8)" in lines
+    assert sum("MUL_MAT" in line for line in lines) == 1
+
+
+def test_a_plan_at_some_sizes_keeps_its_arrows():
+    y = gg.exp(gg.tanh(gg.input("x", (gg.dim("rows", 9), 4))))
+    plan = gg.compile(y, "numpy", fuse=False).at(rows=3)
+    assert "#0 -> (3, 4)" in plan.explain() and "n0_0 -> n1_0" in plan.to_dot()
+    page = Page(plan.to_html())
+    assert len(page.having("forward")) == 1 and len(page.having("written")) == 2
+
+
 def test_the_dot_has_each_shown_op_once(plan):
     dot = plan.to_dot()
     assert [dot.count(f'label="{op}\\n') for op in ("TANH", "MUL_MAT", "MUL", "EXP")] == [

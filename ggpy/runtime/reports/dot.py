@@ -41,9 +41,9 @@ def _box(outline: Outline, at: int) -> Iterator[str]:
 
 def _arrows(outline: Outline) -> Iterator[str]:
     leaves: dict[Tensor, str] = {}
-    places = [{x: at for at, x in enumerate(item.span.nodes)} for item in outline.spans]
+    places = [{x: at for at, x in enumerate(item.wired.nodes)} for item in outline.spans]
     for at, (item, shown) in enumerate(zip(outline.spans, outline.shown_as)):
-        for place, node in enumerate(item.span.nodes):
+        for place, node in enumerate(item.wired.nodes):
             head = f"n{shown}_{place}"
             for x in (source.base for source in node.inputs):
                 if x.kind is not Kind.LEAF:

@@ -1,16 +1,17 @@
 """`plan.explain()`: the scheduler's decisions and their reasons, as text."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ggpy.graph.state import State
 from ggpy.runtime.backend import Backend
 from ggpy.runtime.binding import Usage
 from ggpy.runtime.device_map import layer_name
+from ggpy.runtime.reports.outline import Outline
 from ggpy.runtime.scheduled import TRANSFER, ScheduledSpan
 from ggpy.wording import counted
 
 OPS_COLUMN = 48
+MOST_NAMES = 6
 
 
 def explain(
@@ -19,21 +20,7 @@ def explain(
     dims: Mapping[str, int],
     offload: str | None,
 ) -> str:
-    backend_width = max((len(item.backend) for item in spans), default=0)
-    pattern_width = max((len(item.pattern or "-") for item in spans), default=0)
-    lines = []
-    for at, item in enumerate(spans):
-        cost = f"{item.seconds * 1e6:.1f} us"
-        if item.pattern:
-            cost += f" (unfused {item.unfused_seconds * 1e6:.1f})"
-        lines.append(
-            f"{at:4}  {item.backend:{backend_width}}  {item.pattern or '-':{pattern_width}}  "
-            f"{' '.join(item.ops):{OPS_COLUMN}}  {cost}  {item.note or ''}".rstrip()
-        )
-        for refusal, count in Counter(item.refusals).items():
-            times = f" {count} times" if count > 1 else ""
-            ops = " ".join(refusal.ops) if len(refusal.ops) <= 8 else f"{len(refusal.ops)} ops"
-            lines.append(f"        refused {refusal.pattern} ({ops}){times}: {refusal.reason}")
+    lines = list(_span_lines(Outline(spans)))
     lines += (_placement(*each, spans) for each in usage.items())
     lines += [offload] if offload else []
     fused, unfused = (sum(x) for x in zip((0, 0), *((s.seconds, s.unfused_seconds) for s in spans)))
@@ -43,6 +30,49 @@ def explain(
         + "".join(f", with {name} = {size}" for name, size in dims.items())
     )
     return "\n".join(lines)
+
+
+def _span_lines(outline: Outline) -> Iterator[str]:
+    backend_width = max((len(item.backend) for item in outline.spans), default=0)
+    pattern_width = max((len(item.pattern or "-") for item in outline.spans), default=0)
+
+    def described(at: int) -> Iterator[str]:
+        item = outline.spans[at]
+        cost = f"{item.seconds * 1e6:.1f} us"
+        if item.pattern:
+            cost += f" (unfused {item.unfused_seconds * 1e6:.1f})"
+        yield (
+            f"{outline.numbers[at]:4}  {item.backend:{backend_width}}  "
+            f"{item.pattern or '-':{pattern_width}}  "
+            f"{' '.join(item.ops):{OPS_COLUMN}}  {cost}  {item.note or ''}".rstrip()
+        )
+        yield from (f"        {line}" for line in (_flow(outline, at), *outline.refusals(at)))
+
+    if all(section.times == 1 for section in outline.sections):  # then stores need not go last
+        for at in sorted(range(len(outline.spans)), key=outline.numbers.__getitem__):
+            yield from described(at)
+        return
+    for section in outline.sections:
+        lines = (line for at in section.shown for line in described(at))
+        if section.times > 1:
+            yield f"{outline.caption(section)}:"
+        yield from (
+            f"|{line[1:]}" if section.times > 1 and line[0] == " " else line for line in lines
+        )
+
+
+def _flow(outline: Outline, at: int) -> str:
+    """The names that a span reads and the spans that it reads from, and the shapes it writes."""
+    item = outline.spans[at]
+    sources = (
+        f"#{outline.numbers[outline.writer[x]]}" if x in outline.writer else x.name
+        for x in item.wired.inputs
+    )
+    names = list(dict.fromkeys(filter(None, sources)))
+    if len(names) > MOST_NAMES:
+        names[MOST_NAMES - 1 :] = [f"{len(names) - MOST_NAMES + 1} more"]
+    shapes = (f"{x.shape}{f' {x.dtype}' * (x.dtype != 'f32')}" for x in item.span.outputs)
+    return f"{', '.join(names)} -> {', '.join(shapes)}".strip()
 
 
 def _placement(backend: Backend, usage: Usage, spans: Sequence[ScheduledSpan]) -> str:

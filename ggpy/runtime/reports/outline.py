@@ -1,4 +1,4 @@
-"""What every drawing of a plan shares: its spans with repeated layers folded, and their colours."""
+"""What every report of a plan shares: its spans with repeated layers folded, and their colours."""
 
 import colorsys
 from collections import Counter
@@ -9,7 +9,7 @@ import numpy as np
 
 from ggpy.graph.op import Kind
 from ggpy.graph.tensor import Tensor
-from ggpy.runtime.scheduled import ScheduledSpan
+from ggpy.runtime.scheduled import Refusal, ScheduledSpan
 
 LONGEST_LAYER = 1024
 LEAST_FOLDED = 3
@@ -40,20 +40,22 @@ class Outline:
 
     def __init__(self, spans: Sequence[ScheduledSpan]) -> None:
         # The stores of several layers share spans, which would hide that layers repeat.
-        read = {x for item in spans for x in item.span.inputs}
+        read = {x for item in spans for x in item.wired.inputs}
         self.numbers = sorted(range(len(spans)), key=lambda at: _only_stores(spans[at], read))
         self.spans = spans = [spans[at] for at in self.numbers]
         kinds: dict[Hashable, int] = {}
-        keys = ((item.backend, item.pattern, item.span.signature) for item in spans)
+        keys = ((item.backend, item.pattern, item.note, item.span.signature) for item in spans)
         self.sections = _sections(np.array([kinds.setdefault(key, len(kinds)) for key in keys]))
         self.shown_as = [at for x in self.sections for _ in range(x.times) for at in x.shown]
-        self.writer = {x: at for at, item in enumerate(spans) for x in item.span.outputs}
+        self.writer = {x: at for at, item in enumerate(spans) for x in item.wired.outputs}
         self.fills = _colours((item.pattern for item in spans if item.pattern), 0.58, 0.88)
         self.strokes = _colours((item.backend for item in spans), 0.62, 0.36)
         self._refusals: dict[int, Counter[str]] = {at: Counter() for at in self.shown_as}
+        self.losses: set[int] = set()  # the shown spans that a refusal may have made slower
         for item, at in zip(spans, self.shown_as):
-            said = (f"refused {x.pattern} ({' '.join(x.ops)}): {x.reason}" for x in item.refusals)
-            self._refusals[at] |= Counter(said)
+            self._refusals[at] |= Counter(map(_said, item.refusals))
+            if any(x.is_loss for x in item.refusals):
+                self.losses.add(at)
 
     def caption(self, fold: Section) -> str:
         first, last = self.numbers[fold.start], self.numbers[fold.stop - 1]
@@ -73,14 +75,19 @@ class Outline:
         pairs = (
             (self.shown_as[self.writer[x]], shown)
             for item, shown in zip(self.spans, self.shown_as)
-            for x in item.span.inputs
+            for x in item.wired.inputs
             if x in self.writer
         )
         return iter(dict.fromkeys(pairs))
 
 
+def _said(refusal: Refusal) -> str:
+    ops = " ".join(refusal.ops) if len(refusal.ops) <= 8 else f"{len(refusal.ops)} ops"
+    return f"refused {refusal.pattern} ({ops}): {refusal.reason}"
+
+
 def _only_stores(item: ScheduledSpan, read: set[Tensor]) -> bool:
-    return all(x.kind is Kind.SCATTER and x not in read for x in item.span.nodes)
+    return all(x.kind is Kind.SCATTER and x not in read for x in item.wired.nodes)
 
 
 def _sections(kinds: np.ndarray) -> list[Section]:
