@@ -56,7 +56,11 @@ def graph(rows=4, dtype="f32", eps=1e-5, factor=2.0, ids=(0, 3), name="w", start
 
 def described(plan):
     steps = [
-        (dataclasses.replace(x, span=None).__dict__, x.span.signature, repr(x.span.inputs))
+        (
+            dataclasses.replace(x, span=None, unsized=None).__dict__,
+            x.span.signature,
+            repr(x.span.inputs),
+        )
         for x in plan.steps
     ]
     return plan.explain(), steps, repr(plan.inputs)
