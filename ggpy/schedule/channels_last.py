@@ -22,7 +22,7 @@ from ggpy.graph.ops.convolution import (
     laid_as,
 )
 from ggpy.graph.ops.movement import cast, concat, cont, dense
-from ggpy.graph.ops.taps import count_taps
+from ggpy.graph.ops.taps import UNROLLED, count_taps
 from ggpy.graph.tensor import Tensor
 from ggpy.graph.walk import topological
 from ggpy.runtime.backend import Rates
@@ -117,7 +117,7 @@ def _laid_out(node: Tensor, declared: Container[AnyOp]) -> Tensor:
         is_last = any(map(_has_channels_last, operands)) or _has_short_rows(node)
     else:
         return node
-    if is_last and CONV_DW_NHWC in declared and _is_depthwise_over_images(node):
+    if CONV_DW_NHWC in declared and _suits_a_depthwise_kernel(node, is_last):
         last = _in_channels_last(node).base
         operands = tuple(dense(x, "f32") for x in last.inputs)
         return channels_first(Tensor(CONV_DW_NHWC, last.shape, "f32", *operands, **last.params))
@@ -127,10 +127,13 @@ def _laid_out(node: Tensor, declared: Container[AnyOp]) -> Tensor:
     return _in_channels_last(node) if is_last else node
 
 
-def _is_depthwise_over_images(node: Tensor) -> bool:
+def _suits_a_depthwise_kernel(node: Tensor, is_last: bool) -> bool:
+    """With more taps than a row program writes out, even a few channels are quicker there."""
     if node.op is not convolution.conv_dw or node.ndim != 4:
         return False
-    return node.shape[1] >= FEW_CHANNELS and node.params["windows"][-1].size <= WIDEST_WINDOW
+    own = node.params["windows"]
+    is_quicker = (is_last and node.shape[1] >= FEW_CHANNELS) or count_taps(own) > UNROLLED
+    return is_quicker and own[-1].size <= WIDEST_WINDOW
 
 
 def _has_channels_last(x: Tensor) -> bool:

@@ -93,6 +93,7 @@ def test_a_block_is_one_span_for_each_convolution_at_every_size(backend):
     ("channels", "taps", "moves"),
     [
         (8, (3, 3), {"padding": 1}),
+        (3, (11, 9), {"padding": 5}),
         (37, (2, 5), {"stride": (3, 2), "padding": [(3, 1), (4, 9)], "dilation": (1, 2)}),
     ],
 )
