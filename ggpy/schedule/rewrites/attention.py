@@ -77,7 +77,8 @@ def as_attention(node: Tensor, readers: Readers, types: Collection[str]) -> Tens
     if upper(q.shape[2]) > FEW_QUERIES:
         if "f16" in types and k.shape[-1] % MMA_K == v.shape[-1] % MMA_K == 0:
             (k, k_unit), (v, unit) = _in_f16(k), _in_f16(v)
-            q = q if k_unit is None else q * _for_each_head(k_unit, q)
+            if k_unit is not None:
+                q = q * (k_unit if k.shape == q.shape else _for_each_head(k_unit, q))
         elif "f32" not in types:
             return None
     out = flash_attn_ext(q, k, v, scale=scores.scale * k_scale * q_scale)
@@ -89,17 +90,23 @@ def as_attention(node: Tensor, readers: Readers, types: Collection[str]) -> Tens
 
 
 def _in_f16(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Keys or values, and the unit of each head, in which its largest finite value fits f16."""
+    """Keys or values, and for each a unit in which its head's largest finite value fits f16.
+
+    Heads are few and long, so each is cut into as many parts as it has channels. The conversion
+    then joins the parts' maxima within its own rows.
+    """
     if x.dtype == "f16":
         return x, None
-    rows = x.reshape(*x.shape[:2], -1)
-    largest = max_rows(where(less(abs(rows), math.inf), abs(rows), 0.0))
-    unit = maximum(largest * 2.0**-14, 2.0**-120)
-    return (rows * (1.0 / unit)).astype("f16").reshape(x.shape), unit[..., None]
+    sequences, heads, keys, size = x.shape
+    parts = x.reshape(sequences, heads, size, keys)
+    maxima = max_rows(where(less(abs(parts), math.inf), abs(parts), 0.0))
+    unit = maximum(max_rows(broadcast(maxima.mT, x.shape)) * 2.0**-14, 2.0**-120)
+    return (x * (1.0 / unit)).astype("f16"), unit
 
 
 def _for_each_head(unit: Tensor, q: Tensor) -> Tensor:
     (sequences, heads, *_), shared = q.shape, unit.shape[1]
+    unit = unit[:, :, :1]
     spread = broadcast(unit, (sequences, shared, heads // shared, 1))
     return unit if shared in (1, heads) else spread.reshape(sequences, heads, 1, 1)
 
