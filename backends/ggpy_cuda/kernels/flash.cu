@@ -176,11 +176,29 @@ for (bool careful = false;; careful = true) {
             if constexpr (!VALUES_IN_KEYS) KeyBarriers::leave(number);
             if (!has_queries) return;
             if constexpr (!PLAIN) {
-                EACH(i, KEYS / 2) {
-                    const int half = half_of(i), key = first + column_of(i), token = token_of(item, rows[half]), head = head_of(item, rows[half]);
-                    const float score = scores[i] * factor[half];
-                    const bool sees = key < seen[half] && (!WINDOW || key >= seen[half] - WINDOW);
-                    scores[i] = sees ? masked($has_cap ? $cap * tanh_fast(score * (1 / $cap)) : score, $mask) : -INFINITY_F32;
+                // Several of the mask's loads are in flight at once. One by one, their latency is most of a tile's time.
+                const int own_first = first + column_of(0);
+                EACH(half, 2) {
+#if $has_mask
+                    const auto* const mask = mask_at + sequence * mask_stride0 + head_of(item, rows[half]) * mask_stride1
+                                             + token_of(item, rows[half]) * mask_stride2 + own_first * $mask_step;
+#endif
+                    const int left = seen[half] - own_first;
+                    float added[KEYS / 4];
+                    EACH(n, KEYS / 4) {
+                        const int ahead = n / 2 * 8 + n % 2;
+                        const bool sees = ahead < left && (!WINDOW || ahead >= left - WINDOW);
+#if $has_mask
+                        added[n] = sees ? widen(mask[ahead * $mask_step]) : -INFINITY_F32;
+#else
+                        added[n] = sees ? 0.0f : -INFINITY_F32;
+#endif
+                    }
+                    EACH(n, KEYS / 4) {
+                        float& score = scores[n / 2 * 4 + 2 * half + n % 2];
+                        score *= factor[half];
+                        score = masked($has_cap ? $cap * tanh_fast(score * (1 / $cap)) : score, added[n]);
+                    }
                 }
                 softmax.advance(scores, {1, 1});
             } else {

@@ -129,9 +129,11 @@ def _on_tensor_cores(part: Part, gpu: Gpu) -> list[Launch]:
     if alone:
         blocks = computed(_persistent_blocks, items, sequences, gpu.sm_count, high=upper(items))
     query_vec = 4 if vectorised(attention.node.operands["q"], 4) else 1
+    mask_step = 1 if attention.strides().get("mask_stride3") == 1 else "mask_stride3"
+    slots = part.slots() | _slots(attention)
     launch = named_launch(
         "flash",
-        render("flash.cu", query_vec=query_vec, **part.slots(), **_slots(attention)),
+        render("flash.cu", query_vec=query_vec, mask_step=mask_step, **slots),
         part.arguments(shape.rows) | partials | {"items": items, "fewest_keys": splits.fewest_keys},
         part.if_present(blocks),
         headers=[*_headers(), *shape.headers()],

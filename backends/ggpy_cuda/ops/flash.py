@@ -107,7 +107,18 @@ def flash_shape(attention: Attention, tokens: int, gpu: Gpu) -> FlashShape | Non
     shared = values % 64 == 0 and _values_start_the_keys(attention)
     rows = min(max(power_above(queries), 16), WARPGROUP_QUERIES)
     shape = FlashShape(size, value_size, values, shared, q8, gpu.wgmma, 1, 1, rows, 0, 0)
-    return next(_fitting(shape, queries, gpu), None)
+    consumers = _consumers(attention, shape, queries, gpu)
+    return next(_fitting(shape, consumers, queries, gpu), None)
+
+
+def _consumers(attention: Attention, shape: FlashShape, queries: int, gpu: Gpu) -> int:
+    """With small heads the softmax takes longest, and a third warpgroup hides more of it. Too few
+    queries to fill the GPU get smaller blocks."""
+    most = 3 if shape.wgmma and shape.values <= 64 else 2
+    if attention.page_size:
+        return most
+    tiles = upper(attention.sequences * attention.kv_heads) * ceil_div(queries, WARPGROUP_QUERIES)
+    return min(ceil_div(tiles, gpu.sm_count), most)
 
 
 def _counts_in_32_bits(attention: Attention) -> bool:
@@ -131,15 +142,15 @@ def _values_start_the_keys(attention: Attention) -> bool:
     return is_shorter and all(v.base is k.base and v.layout[1:] == k.layout[1:] for k, v in pairs)
 
 
-def _fitting(shape: FlashShape, queries: int, gpu: Gpu) -> Iterator[FlashShape]:
+def _fitting(shape: FlashShape, consumers: int, queries: int, gpu: Gpu) -> Iterator[FlashShape]:
     """The best first."""
     decodes, whole = queries <= WARPGROUP_QUERIES, gpu.shared_bytes
     if decodes:  # it takes half an SM, as its neighbours do
         best = shape, whole // 2
     elif shape.values_in_keys and shape.value_size == 2 * shape.values:
         best = shape._replace(consumers=2, sharers=2), whole
-    else:  # with small heads the softmax takes longest, and a third warpgroup hides more of it
-        best = shape._replace(consumers=3 if shape.wgmma and shape.values <= 64 else 2), whole
+    else:
+        best = shape._replace(consumers=consumers), whole
     for (warpgroups, budget), fewest_keys in [(best, 32), ((shape, whole), 16)]:
         for keys in KEY_TILES:
             if keys < fewest_keys or (decodes and keys > DECODE_KEYS):

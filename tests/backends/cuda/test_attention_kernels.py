@@ -86,6 +86,20 @@ def test_a_long_prefill_is_right_and_a_nan_reaches_only_later_tokens(
     assert np.isnan(again[sees, :, 1]).all()
 
 
+@pytest.mark.parametrize(("heads", "transposed"), [(2, False), (40, True), (70, False)])
+def test_a_mask_hides_keys_in_blocks_of_every_size(gpu, launched, heads, transposed):
+    """The more heads, the more warpgroups a block has."""
+    inputs, tokens = Inputs(), 197
+    k, v, ks, vs = caches(inputs, 1, tokens, 64, 64)
+    q, qs = inputs(1, heads, tokens, 64)
+    mask = inputs.rng.standard_normal((tokens, tokens), np.float32)
+    mask[mask < -0.5] = -np.inf
+    given = inputs.of(mask.T.copy()).T if transposed else inputs.of(mask)
+    result = inputs.run(compile_on(gpu, gg.flash_attn_ext(q, k, v, given), precision="fast"))
+    assert nmse(result[0], attend(qs[0], ks[0], vs[0], mask)) < 1e-6
+    assert names(launched) == ["flash"]
+
+
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize(("tokens", "keys"), [(1, 2000), (70, 70)])
 @pytest.mark.parametrize("cap", [0, 4])
