@@ -112,10 +112,10 @@ def flash_shape(attention: Attention, tokens: int, gpu: Gpu) -> FlashShape | Non
 
 
 def _consumers(attention: Attention, shape: FlashShape, queries: int, gpu: Gpu) -> int:
-    """With small heads the softmax takes longest, and a third warpgroup hides more of it. Too few
-    queries to fill the GPU get smaller blocks."""
-    most = 3 if shape.wgmma and shape.values <= 64 else 2
-    if attention.page_size:
+    """With small heads the softmax takes longest, and a third warpgroup hides more of it, but
+    leaves no registers for a mask. Too few queries to fill the GPU get smaller blocks."""
+    most = 3 if shape.wgmma and shape.values <= 64 and "mask" not in attention.node.operands else 2
+    if attention.page_size or not shape.wgmma or shape.size > 128 or shape.values > 128:
         return most
     tiles = upper(attention.sequences * attention.kv_heads) * ceil_div(queries, WARPGROUP_QUERIES)
     return min(ceil_div(tiles, gpu.sm_count), most)

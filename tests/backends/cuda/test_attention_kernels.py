@@ -86,7 +86,7 @@ def test_a_long_prefill_is_right_and_a_nan_reaches_only_later_tokens(
     assert np.isnan(again[sees, :, 1]).all()
 
 
-@pytest.mark.parametrize(("heads", "transposed"), [(2, False), (40, True), (70, False)])
+@pytest.mark.parametrize(("heads", "transposed"), [(2, False), (70, True)])
 def test_a_mask_hides_keys_in_blocks_of_every_size(gpu, launched, heads, transposed):
     """The more heads, the more warpgroups a block has."""
     inputs, tokens = Inputs(), 197
