@@ -72,10 +72,10 @@ def test_a_stream_that_waits_is_kept_alive(uncached, monkeypatch):
             assert stream.get_final_message().usage.output_tokens == 2
 
 
-def test_chunks_past_the_limit_have_several_tokens(uncached, monkeypatch):
+def test_writes_past_the_limit_have_several_tokens(uncached, monkeypatch):
     run = Runner.run  # slowed, so that the event loop could keep up with it
     monkeypatch.setattr(Runner, "run", lambda *x: time.sleep(0.005) or run(*x))
-    monkeypatch.setattr(engine, "MOST_CHUNKS", 2)
+    monkeypatch.setattr(engine, "MOST_WRITES", 2)
     body = {"prompt": [1], "max_tokens": 40, "logit_bias": {"120": 100}, "stream": True}
     with serving(uncached) as server:
         chunks = server.ask(PATH, body)[1].split("\n\n")[:-2]

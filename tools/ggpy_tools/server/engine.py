@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import logging
 import math
 import threading
@@ -21,8 +22,11 @@ _log = logging.getLogger("ggpy.serve")
 
 MOST_UNSENT = 1024
 """A reply gives up its turn when it is so many tokens ahead of its client."""
-MOST_CHUNKS = 8000
-"""A second, for all streams. Past that a chunk has several tokens, so that steps get the GIL."""
+MOST_WRITES, WRITES_AT_ONCE = 3000, 16
+"""Streams are written so often in a second, and so many in a row, or a GPU would wait for the GIL.
+
+When there are more, they take turns, and a write has several tokens.
+"""
 
 
 class Update(NamedTuple):
@@ -47,7 +51,8 @@ class Engine(BaseEngine):
         self._waiting = collections.deque[tuple[Request, _Job]]()
         self._running: dict[Request, _Job] = {}
         self._wake, self._is_closed, self._is_due = threading.Event(), False, False
-        self._next_delivery = 0.0
+        self._unsent: dict[_Job, None] = {}  # streams with new tokens, the longest waiting first
+        self._is_resting = False
         self._thread: threading.Thread | None = None
         self.metrics.processing.set_function(lambda: len(self._running))
         self.metrics.deferred.set_function(lambda: len(self._waiting))
@@ -136,30 +141,35 @@ class Engine(BaseEngine):
             if not self._is_due:  # a busy event loop takes several steps' tokens at once
                 self._is_due = True
                 with contextlib.suppress(RuntimeError):  # the event loop has closed
-                    loop.call_soon_threadsafe(self._deliver_in_time)
-
-    def _deliver_in_time(self) -> None:
-        if (wait := self._next_delivery - time.monotonic()) > 0:
-            asyncio.get_running_loop().call_later(wait, self._deliver)
-        else:
-            self._deliver()
+                    loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._is_due, now, chunks = False, time.monotonic(), 0
+        self._is_due, now = False, time.monotonic()
         for request, job in list(self._running.items()):
             if (count := _count(request)) > job.longest:
                 if not job.longest:
                     self.metrics.first_token.observe(now - job.arrived)
+                    if job.is_streamed:
+                        job.has_news.set()
                 job.longest, self._went_well = count, now
             if request.has_ended:
                 del self._running[request]
                 self._account(request, now)
                 job.has_news.set()
             elif job.is_streamed and count:
-                job.has_news.set()
-                chunks += 1
-        self._next_delivery = now + chunks / MOST_CHUNKS
+                self._unsent[job] = None
         self._admit()
+        if not self._is_resting:
+            self._wake_streams()
+
+    def _wake_streams(self) -> None:
+        jobs = list(itertools.islice(self._unsent, WRITES_AT_ONCE))
+        for job in jobs:
+            del self._unsent[job]
+            job.has_news.set()
+        self._is_resting = bool(jobs)
+        if jobs:
+            asyncio.get_running_loop().call_later(len(jobs) / MOST_WRITES, self._wake_streams)
 
     def _account(self, request: Request, now: float) -> None:
         metrics = self.metrics
