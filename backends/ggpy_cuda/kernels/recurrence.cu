@@ -25,10 +25,15 @@ for (index done = 0; done < tokens; done += TILE) {
     const bool live = thread_group < TILE && done + thread_group < tokens;
     const index row = first_row + min(done + thread_group, tokens - 1) * HEADS;
     $before
-    $collect
+#if $staged
+    cp_async_wait<0>();
+    __syncthreads();
+    if (length > 0) Rule::advance_staged(tile[0], $state_room, $state);
+#else
     __syncthreads();
     for (int token = 0; token < TILE && done + token < length; ++token) head.advance(tile[token]);
     if (done + TILE >= tokens) head.store($state);
+#endif
     __syncthreads();
     $after
 }

@@ -20,17 +20,6 @@ template <int SIZE, bool DELTA, bool KEY_MAJOR, bool LAGGED> struct Head {
         }
     }
 
-    // The same by way of shared memory, which leaves the registers free until the state is needed.
-    static DEVICE void stage(word* space, const float* memory) {
-        EACH(vec, VECS) move_words<STAGE, 4>(nullptr, space + vec * 4 * THREADS, (const word*)memory + place(key(vec)));
-        cp_async_commit();
-    }
-
-    DEVICE void collect(const word* space) {
-        cp_async_wait<0>();
-        EACH(vec, VECS) read_vector<4>(state[vec], (const float*)space + (vec * THREADS + threadIdx.x) * 4);
-    }
-
     DEVICE void store(float* memory) const {
         EACH(vec, VECS) {
             if constexpr (VECTORISED) write_vector<4>(memory + place(key(vec)), state[vec]);
@@ -38,29 +27,56 @@ template <int SIZE, bool DELTA, bool KEY_MAJOR, bool LAGGED> struct Head {
         }
     }
 
-    DEVICE float times(const float* vector) const {
-        float x[4], sums[4] = {};
-        EACH(vec, VECS) {
-            read_vector<4>(x, vector + key(vec));
-            EACH(i, 4) sums[i] = fmaf(state[vec][i], x[i], sums[i]);
-        }
-        return reduce<Sum, 4>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    DEVICE void advance(Token& token) {
+        advance(token, [&](int vec, float* to) { EACH(i, 4) to[i] = state[vec][i]; }, [&](int vec, float* from) { EACH(i, 4) state[vec][i] = from[i]; });
     }
 
-    DEVICE void advance(Token& token) {
-        float out = LAGGED ? times(token[R]) : 0.0f;
-        const float v = token[V][value()], recalled = DELTA ? times(token[A]) : 0.0f;
+    // For one token, the state can wait in shared memory, and go from there to its place. It then takes no registers.
+    static DEVICE void stage(word* space, const float* memory) {
+        EACH(vec, VECS) move_words<STAGE, 4>(nullptr, space + vec * 4 * THREADS, (const word*)memory + place(key(vec)));
+        cp_async_commit();
+    }
+
+    static DEVICE void advance_staged(Token& token, const word* space, float* memory) {
+        advance(
+            token,
+            [&](int vec, float* to) { read_shared_again(to, space + (vec * THREADS + threadIdx.x) * 4); },
+            [&](int vec, float* from) { write_vector<4>(memory + place(key(vec)), from); });
+    }
+
+    // The compiler would rather keep what it has read, and spill it.
+    static DEVICE void read_shared_again(float* to, const word* from) {
+        asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(shared_address(from)));
+    }
+
+    static DEVICE void add_products(float* sums, const float* own, const float* vector) {
+        float x[4];
+        read_vector<4>(x, vector);
+        EACH(i, 4) sums[i] = fmaf(own[i], x[i], sums[i]);
+    }
+
+    static DEVICE float total(const float* sums) { return reduce<Sum, 4>((sums[0] + sums[1]) + (sums[2] + sums[3])); }
+
+    // `get` and `put` move four of this thread's keys of the state.
+    template <class Get, class Put> static DEVICE void advance(Token& token, Get get, Put put) {
+        float own[4], recall[4] = {}, out[4] = {};
+        if constexpr (DELTA) EACH(vec, VECS) get(vec, own), add_products(recall, own, token[A] + key(vec));
+        const float v = token[V][value()], recalled = DELTA ? total(recall) : 0.0f;
         EACH(vec, VECS) {
             float w[4], k[4], b[4];
+            get(vec, own);
+            if constexpr (LAGGED) add_products(out, own, token[R] + key(vec));
             read_vector<4>(w, token[W] + key(vec));
             read_vector<4>(k, token[K] + key(vec));
-            EACH(i, 4) state[vec][i] = fmaf(state[vec][i], w[i], v * k[i]);
+            EACH(i, 4) own[i] = fmaf(own[i], w[i], v * k[i]);
             if constexpr (DELTA) {
                 read_vector<4>(b, token[B] + key(vec));
-                EACH(i, 4) state[vec][i] = fmaf(recalled, b[i], state[vec][i]);
+                EACH(i, 4) own[i] = fmaf(recalled, b[i], own[i]);
             }
+            if constexpr (!LAGGED) add_products(out, own, token[R] + key(vec));
+            put(vec, own);
         }
-        if (!LAGGED) out = times(token[R]);
-        if (threadIdx.x % 4 == 0) token[OUT][value()] = out;
+        const float result = total(out);
+        if (threadIdx.x % 4 == 0) token[OUT][value()] = result;
     }
 };
