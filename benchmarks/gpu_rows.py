@@ -9,12 +9,15 @@ import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
+import contest
 import numpy as np
 import random_gguf
 from model_shapes import MODELS, Tensor
 
 from ggpy import llm
+from ggpy.llm.layers.loader import Loader
 from ggpy.runtime import discovery
 from ggpy_tools.measure import comparison
 from ggpy_tools.measure.models import Case, tokens_per_second
@@ -183,6 +186,30 @@ def some_logits(model: llm.Model, case: Case) -> np.ndarray:
     return np.array([list(model.step(dict(zip(sequences, ids))).values()) for ids in steps])
 
 
+def fast_error(path: Path | str, backend: str, cases: list[Case], **options: Any) -> list[float]:
+    """The NMSE of each case's logits, from those of an unfused exact run.
+
+    A sigmoid router gives its last choice as much weight as its first, so with random weights any
+    rounding swaps experts, which hides all other errors. Here its bias alone chooses them.
+    """
+    array = Loader.array
+
+    def with_wide_bias(file: Loader, name: str, *shape: int) -> np.ndarray:
+        values = array(file, name, *shape)
+        return np.float32(2 * values.argsort()) if name.endswith("exp_probs_b.bias") else values
+
+    def logits(**own: Any) -> list[np.ndarray]:
+        with mock.patch.object(Loader, "array", with_wide_bias):
+            model = llm.load(path, backend, **own)
+        return [some_logits(model, case).astype(np.float64) for case in cases]
+
+    exact = logits(fuse=False, precision="exact")
+    gc.collect()
+    fast = logits(prefix_cache=False, **options)
+    gc.collect()
+    return [contest.nmse(*pair) for pair in zip(fast, exact)]
+
+
 def speed(model: llm.Model, row: Row) -> float:
     case = TESTS[row.test]
     if not row.test.startswith("generate"):
@@ -224,12 +251,8 @@ def work(row: Row, path: str, backend: str, repetitions: int, check: bool, profi
     case, device = TESTS[row.test], discovery.backend(backend)
     found: dict[str, Any] = {"device": device.description}
     if check:
-        exact = some_logits(llm.load(path, backend, fuse=False, precision="exact"), case)
-        gc.collect()
+        (found["nmse"],) = fast_error(path, backend, [case], **options)
     model = llm.load(path, backend, prefix_cache=False, **options)  # a cache would read less
-    if check:
-        error = some_logits(model, case).astype(np.float64) - exact
-        found["nmse"] = float(np.square(error).sum() / np.square(exact, dtype=np.float64).sum())
     speed(model, row)
     print(json.dumps(found), file=replies)
 
