@@ -1,9 +1,11 @@
 // One part of a matmul program. Rows vary fastest, so that blocks which share weights run together.
-if (block < row_tiles * $splits * $column_tiles) {
+if (const Blocking part{word(row_tiles * $column_tiles), (word)split_tiles, (word)$splits}; block >= part.blocks()) {
+    block -= part.blocks(), slot += part.split_blocks();
+} else {
     typedef Tile<$rows, $columns, $width, $lanes> Own;
     constexpr int BLOCK_FLOATS = $block_floats;
-    const word rest = block / (word)row_tiles, row_tile = block % (word)row_tiles;
-    const Own tile{$tile_rows, index(rest / (word)$splits * Own::COLUMNS), int(rest % (word)$splits), (int)$splits, (word)row_tiles};
+    const word number = part.tile_of(block), splits = part.splits_of(block), row_tile = number % (word)row_tiles;
+    const Own tile{$tile_rows, index(number / (word)row_tiles * Own::COLUMNS), int((block - part.whole()) % splits), (int)splits, slot + block - part.whole()};
     if (tile.rows.count == 0) return;
     float* const staged = tile.staging_buffer(scratch, BLOCK_FLOATS);
     {
@@ -22,4 +24,3 @@ if (block < row_tiles * $splits * $column_tiles) {
     }
     return;
 }
-block -= row_tiles * $splits * $column_tiles;

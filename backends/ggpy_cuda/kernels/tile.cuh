@@ -24,6 +24,18 @@ struct Rows {
     }
 };
 
+// The blocks of a part. Its last tiles have one for each split of K, and the others have one each. Adding up splits
+// takes several trips to memory, which are slow while whole tiles still fill its queues.
+struct Blocking {
+    word tiles, most_split, splits;
+
+    DEVICE word whole() const { return splits > 1 ? tiles - min(tiles, most_split) : tiles; }
+    DEVICE word split_blocks() const { return (tiles - whole()) * splits; }
+    DEVICE word blocks() const { return whole() + split_blocks(); }
+    DEVICE word splits_of(word block) const { return block < whole() ? 1 : splits; }
+    DEVICE word tile_of(word block) const { return block < whole() ? block : whole() + (block - whole()) / splits; }
+};
+
 // In the epilogue, LANES threads share a row.
 template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, WIDTH = WIDTH_, LANES = LANES_;
@@ -33,14 +45,14 @@ template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
     Rows rows;
     index first_column;
     int split, splits;
-    word apart;  // the distance to the block with the next split of K
+    word slot;  // the block's place among those that split K
 
     DEVICE int first_of(int k_iterations, int part) const { return (word)k_iterations * part / (word)splits; }
 
     // The accumulators go to a staging buffer, so that the epilogue can read them along rows. It is in shared
     // memory, or in scratch memory with split-K.
     DEVICE float* staging_buffer(unsigned char* scratch, int block_floats) const {
-        return splits == 1 ? (float*)shared : (float*)scratch + COUNTERS + blockIdx.x * block_floats;
+        return splits == 1 ? (float*)shared : (float*)scratch + COUNTERS + slot * block_floats;
     }
 
     // The epilogue's passes over the rows are dealt to this many splits, a power of two.
@@ -52,7 +64,7 @@ template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
         __shared__ word found;
         __syncthreads();
         if (splits == 1) return 1;
-        if (threadIdx.x == 0) found = join((word*)scratch + blockIdx.x - split * apart);
+        if (threadIdx.x == 0) found = join((word*)scratch + slot - split);
         __syncthreads();
         return found;
     }
@@ -72,7 +84,7 @@ template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
     // Adds up the splits of row `r` for the epilogue. The order is fixed, so results repeat.
     DEVICE void total(float* to, const float* staged, int block_floats, int r) const {
         constexpr int OWN = COLUMNS / LANES, TOGETHER = least(64 / OWN, 8);  // splits whose loads are in flight at once
-        const float* from = staged - split * apart * block_floats + r * PITCH + threadIdx.x % LANES * 4;
+        const float* from = staged - split * block_floats + r * PITCH + threadIdx.x % LANES * 4;
         if (splits == 1) {
             EACH(c, OWN / 4) read_vector<4>(to + 4 * c, from + 4 * LANES * c);
             return;
@@ -82,7 +94,7 @@ template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
         for (int first = 0; first < splits; first += TOGETHER) {
             float parts[TOGETHER][OWN] = {};
             EACH(part, TOGETHER) if (first + part < splits) {
-                EACH(c, OWN / 4) read_vector<4>(parts[part] + 4 * c, from + (first + part) * apart * block_floats + 4 * LANES * c);
+                EACH(c, OWN / 4) read_vector<4>(parts[part] + 4 * c, from + (first + part) * block_floats + 4 * LANES * c);
             }
             EACH(part, TOGETHER) EACH(i, OWN) to[i] += parts[part][i];
         }

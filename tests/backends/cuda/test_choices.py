@@ -50,6 +50,13 @@ def test_measured_rates_change_the_shape_of_the_tiles():
     assert matmul_launches(span, tuned)[-1].blocks == (512 // 128 * 8192 // 128, 1)
 
 
+def test_tiles_past_the_last_full_wave_are_split_over_the_idle_sms():
+    out = gg.mul_mat(gg.input("w", (14336, 4096), "f16"), gg.input("x", (1024, 4096)))
+    launch = matmul_launches(gg.Span.unfused([out], gg.Options(form="256x128")), HOPPER)[-1]
+    whole, rest = 3 * 132, 4 * 112 - 3 * 132
+    assert launch.arguments[-2:] == (rest, 2) and launch.blocks == (whole + 2 * rest, 1)
+
+
 def test_a_fast_gpu_takes_a_prompt_in_larger_steps_than_a_cpu(shared):
     for backend, tokens in [(Planner("cuda", CudaBackend), 2048), ("numpy", 512)]:
         model = llm.load(shared / "models/gguf/llama.gguf", backend=backend, context=4096)
@@ -131,5 +138,6 @@ def test_mma_sync_takes_tiles_whose_operands_fit_in_its_registers():
     out = gg.mul_mat(gg.input("w", (14336, 4096), "f16"), gg.input("x", (2048, 4096)))
     ampere = dataclasses.replace(ADA, architecture=80, sm_count=108, shared_bytes=155 << 10)
     *_, gemm = matmul_launches(gg.Span.unfused([out], gg.Options()), ampere)
-    row_tiles, _ = gemm.arguments[-2:]
-    assert (row_tiles, gemm.blocks[0] // row_tiles) == (2048 // 128, 14336 // 256)
+    row_tiles, split_tiles, splits = gemm.arguments[-3:]
+    tiles = gemm.blocks[0] - split_tiles * (splits - 1)
+    assert (row_tiles, tiles // row_tiles) == (2048 // 128, 14336 // 256)

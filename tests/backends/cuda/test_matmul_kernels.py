@@ -36,6 +36,21 @@ def test_every_shape_of_tile_gives_the_product_and_the_same_bits_again(gpu, laun
         assert launched[-1].blocks == (math.ceil(150 / rows) * math.ceil(300 / columns) * splits, 1)
 
 
+@pytest.mark.parametrize(("dtype", "most"), [("q4_k", 8), ("f16", 128)])
+def test_only_the_tiles_past_the_last_full_wave_are_split(gpu, launched, dtype, most):
+    inputs, width = Inputs(), 128 * (gpu.gpu.sm_count + 2) - 5
+    (gate, gates), (up, ups) = (random_weight(inputs.rng, dtype, (width, 4096)) for _ in range(2))
+    x = gg.input("x", (gg.dim("rows", most, least=most - 3), 4096))
+    plan = compile_on(gpu, gg.mul_mat(gate, x) * gg.mul_mat(up, x), precision="fast")
+    for rows in (most - 3, most):
+        xs = inputs.rng.standard_normal((rows, 4096)).astype(np.float32)
+        result, expected = plan(x=xs), (xs @ gates.T) * (xs @ ups.T)
+        assert nmse(result, expected) < limit("fast", dtype)
+        assert nmse(result[:, -200:], expected[:, -200:]) < limit("fast", dtype)
+    *_, split_tiles, splits = launched[-1].arguments
+    assert split_tiles <= 4 and splits > 1
+
+
 @pytest.mark.parametrize("rows", [5, 41, 200])
 @pytest.mark.parametrize("dtype", QUANTISED)
 def test_a_gemm_decodes_every_format_more_finely_than_8_bit_activations(gpu, launched, dtype, rows):

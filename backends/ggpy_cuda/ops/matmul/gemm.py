@@ -21,7 +21,7 @@ TENSOR_CORE_HEADERS = ["pipeline.cuh", "mainloop.cuh", "weight_streams.cuh"]
 
 class Gemm:
     """The two kernels for these tiles. Both take `activations_at`, an offset in scratch memory.
-    The tiled kernel also takes `row_tiles`, and each part's split-K factor."""
+    The tiled kernel also takes `row_tiles`, `split_tiles`, and each part's split-K factor."""
 
     def __init__(self, program: Program, gpu: Gpu, tiles: Tiles, grouped: bool) -> None:
         self._program, self._gpu, self._tiles, self._grouped = program, gpu, tiles, grouped
@@ -39,7 +39,7 @@ class Gemm:
 
     def _tiled_kernel(self) -> Code:
         splits = [f"splits{at}" for at in range(len(self._program.parts))]
-        lines = ["word block = blockIdx.x;", "pdl_wait();" if self._grouped else ""]
+        lines = ["word block = blockIdx.x, slot = 0;", "pdl_wait();" if self._grouped else ""]
         lines += map(self._part, self._program.parts, self._tiles.columns, splits)
         code = program_kernel(
             "gemm",
@@ -49,7 +49,7 @@ class Gemm:
             threads=self._tiles.threads,
             shared_bytes=self._shared_bytes,
             blocks_per_sm=self._tiles.blocks_per_sm,
-            own=["activations_at", "row_tiles", *splits],
+            own=["activations_at", "row_tiles", "split_tiles", *splits],
         )
         return code._replace(pdl=self._tiles.tensor_cores)
 

@@ -90,18 +90,18 @@ def _gemm_launches(
     program, rows, period = lowered.program, lowered.sizes[ROWS], lowered.sizes[PERIOD]
     gemm, tile_rows = gemm_kernels(program, gpu, tiling.tiles, most.grouped), tiling.tiles.rows
     row_tiles = ceil_div(period, tile_rows) * (rows // period)
-    across, grouping, spare_words = tiling.blocks_per_row_tile(program), [], 0
+    _, split_blocks = tiling.blocks(program, ceil_div(most.period, tile_rows) * most.matrices)
+    grouping, spare_words = [], split_blocks * gemm.block_floats
     if routing:
         row_tiles = routing.tiles(tile_rows)
         grouping = [_sort_by_expert(*routing, tile_rows, row_tiles)]
         spare_words = 2 * rows + 2 * row_tiles
-    elif max(tiling.splits) > 1:
-        spare_words = ceil_div(most.period, tile_rows) * most.matrices * across * gemm.block_floats
     activations_at = round_up(4 * (COUNTERS + spare_words), 256)
     scratch = activations_at + min(upper(rows), most.period * most.matrices) * gemm.row_bytes
     prologue_blocks = max(gemm.bodies, key=lambda body: body.row_threads).blocks(rows)
-    numbers, tall = (activations_at, row_tiles, *tiling.splits), len(gemm.bodies)
-    tiles = program_launch(gemm.tiles, lowered, row_tiles * across, *numbers, scratch=scratch)
+    numbers = activations_at, row_tiles, tiling.split_tiles, *tiling.splits
+    (blocks, _), tall = tiling.blocks(program, row_tiles), len(gemm.bodies)
+    tiles = program_launch(gemm.tiles, lowered, blocks, *numbers, scratch=scratch)
     return [
         *grouping,
         program_launch(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ggpy.codegen.gpu.matmul import matmuls_of
 from ggpy.codegen.ir.program import Program, RowProgram
+from ggpy.graph.dims import smaller
 from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_above
 from ggpy_cuda.ops.matmul import gemm_cost
@@ -33,6 +34,8 @@ MAX_SUMS = 128
 MAX_SPLITS = 16
 COUNTERS = 1024
 """As in encodings.cuh: the most blocks that a split-K launch may have."""
+REST_HANDICAP = 1.07
+"""Splitting the last wave gains about this much less on an H100 than the cost model says."""
 F32_PASSES = 32
 """A product in f32 takes as long as this many on tensor cores."""
 
@@ -46,10 +49,16 @@ class Tiling(NamedTuple):
     tiles: Tiles
     splits: tuple[int, ...]
     seconds: float
+    split_tiles: int = COUNTERS  # only a part's last so many tiles are split
 
-    def blocks_per_row_tile(self, program: Program) -> int:
-        parts = zip(program.parts, self.tiles.columns, self.splits)
-        return sum(ceil_div(part.width, columns) * splits for part, columns, splits in parts)
+    def blocks(self, program: Program, row_tiles: int) -> tuple[int, int]:
+        """How many the launch has, and how many of those split K."""
+        whole = split = 0
+        for part, columns, splits in zip(program.parts, self.tiles.columns, self.splits):
+            tiles = row_tiles * ceil_div(part.width, columns)
+            own = smaller(tiles, self.split_tiles) if splits > 1 else 0
+            whole, split = whole + tiles - own, split + own * splits
+        return whole + split, split
 
 
 class Problem(NamedTuple):
@@ -145,11 +154,29 @@ def tilings_with(program: Program, gpu: Gpu, problem: Problem, tiles: Tiles) -> 
         tuple(min(math.ceil(x / limit - 1e-9), n) for x, n in zip(sizes, most))
         for limit in [max(sizes), *sorted(limits, reverse=True)]
     )
-    slowdown = _slowdown(tiles, gpu)
+    slowdown, shape = _slowdown(tiles, gpu), (tiles.threads, tiles.blocks_per_sm, gpu.sm_count)
     for splits in dict.fromkeys(choices):
         if max(splits) == 1 or sum(n * x.tiles for n, x in zip(splits, works)) <= COUNTERS:
-            shape = tiles.threads, tiles.blocks_per_sm, gpu.sm_count
             yield Tiling(tiles, splits, slowdown * gemm_cost.seconds(works, splits, *shape))
+    for splits, seconds, rest in () if grouped else _with_the_rest_split(works, *shape):
+        yield Tiling(tiles, splits, slowdown * REST_HANDICAP * seconds, rest)
+
+
+def _with_the_rest_split(
+    works: list[gemm_cost.Work], threads: int, blocks_per_sm: int, sm_count: int
+) -> Iterator[tuple[tuple[int, ...], float, int]]:
+    """The tiles past the last full wave would leave most SMs idle. Splitting only those spreads
+    them over the GPU. Gives the splits, the seconds, and how many tiles are split."""
+    shape, wave = (threads, blocks_per_sm, sm_count), blocks_per_sm * sm_count
+    full, rest = divmod(sum(work.tiles for work in works), wave)
+    at, most = max(enumerate(works), key=lambda x: x[1].tiles)
+    if not (full and 0 < rest < most.tiles):
+        return
+    whole = [*works[:at], most._replace(tiles=most.tiles - rest), *works[at + 1 :]]
+    seconds = gemm_cost.seconds(whole, [1] * len(whole), *shape)
+    for n in range(2, min(most.k_iterations, MAX_SPLITS, min(2 * wave, COUNTERS) // rest) + 1):
+        more = gemm_cost.seconds([most._replace(tiles=rest)], [n], *shape)
+        yield tuple(n if i == at else 1 for i in range(len(works))), seconds + more, rest
 
 
 def _work(
