@@ -21,7 +21,7 @@ Real = Any
 
 class Reader(Protocol):
     can_permute: bool
-    """Whether it has `permuted`, as one instruction. IQ2 is then cheaper to decode."""
+    """Whether it is a `Permuter`, whose tables are picked from by nibbles, in one instruction."""
 
     def words(self, field: str, start: Word, count: int) -> Sequence[Word]:
         """Little-endian words of a field. `start` counts words, and is a multiple of `count`."""
@@ -50,6 +50,9 @@ class Reader(Protocol):
 class Permuter(Reader, Protocol):
     def permuted(self, word: Word, table: Sequence[int]) -> Word:
         """Four of the table's eight bytes, which the word's lowest four nibbles pick."""
+
+    def look_up_nibbles(self, word: Word, table: Sequence[int]) -> Sequence[Word]:
+        """`look_up` of the bytes' low halves, and of their high halves."""
 
 
 class Group(NamedTuple):
@@ -226,7 +229,11 @@ _TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 def _coded(block: Reader, start: Word, values: Sequence[int], zero: int) -> list[Word]:
     table = [value + zero for value in values]
-    return [block.look_up(word, table) for word in _nibbles(block, start)]
+    if not block.can_permute:
+        return [block.look_up(word, table) for word in _nibbles(block, start)]
+    words = block.words("quants", start, 4)
+    lows, highs = zip(*(cast(Permuter, block).look_up_nibbles(x, table) for x in words))
+    return [*lows, *highs]
 
 
 @_format(zero=128, levels=256, d=2, quants=16)

@@ -21,11 +21,15 @@ class PermutingReader(ArrayReader):
     def permuted(self, word, table):
         return np.array(table, "u1")[word[:, None] >> np.arange(0, 16, 4) & 15].view("u4")[:, 0]
 
+    def look_up_nibbles(self, word, table):
+        return [self.look_up(word >> shift & 0x0F0F0F0F, table) for shift in (0, 4)]
 
-@pytest.mark.parametrize("dtype", ["iq2_xxs", "iq2_xs", "iq2_s"])
+
+@pytest.mark.parametrize("dtype", ["iq2_xxs", "iq2_xs", "iq2_s", "iq4_xs", "nvfp4"])
 def test_so_does_the_one_that_permutes(dtype):
-    blocks = random_blocks(np.random.default_rng(0), dtype, (2000, 256))
-    expected = dequantised(blocks, dtype, (2000, 256))
+    shape = (2000, QUANTISED[dtype].values)
+    blocks = random_blocks(np.random.default_rng(0), dtype, shape)
+    expected = dequantised(blocks, dtype, shape)
     np.testing.assert_array_equal(decoded(blocks, dtype, PermutingReader), expected)
 
 

@@ -5,12 +5,19 @@ struct $name {
     static constexpr bool ONE_SCALE = $one_scale, BIASED = $biased, FP8 = $is_fp8;
 
     template <Move MOVE>
-    static DEVICE void move(word* raw, word* slot, Blocks<$name> buffer, index block, int64 further, word group) {
+    static DEVICE void move(word* raw, word* slot, Blocks<$name> buffer, index block, Further further, word group) {
         $reads
     }
 
-    static DEVICE Group decode(const word* raw, word group) {
-        const word* const codebook = ${name}_codebook;
+    // A barrier must follow.
+    static DEVICE const word* share_codebook(word* to) {
+        constexpr int WORDS = sizeof(${name}_codebook) / 4;
+        EACH(i, ceil_div(WORDS, THREADS)) if (const int at = i * THREADS + threadIdx.x; at < WORDS) to[at] = ${name}_codebook[at];
+        return to;
+    }
+
+    template <bool SHARED = false> static DEVICE Group decode(const word* raw, word group, const word* copy = nullptr) {
+        const Codebook<SHARED> codebook{SHARED ? copy : ${name}_codebook};
         return {{$words}, {$scales}, {$biases}};
     }
 };

@@ -8,7 +8,7 @@ typedef long long int64;
 
 extern __shared__ __align__(1024) unsigned char shared[];
 
-// Programmatic dependent launch (PDL). Every kernel first lets the next one start, where it fits.
+// Programmatic dependent launch (PDL). Nearly every kernel first lets the next one start, where it fits.
 DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -24,10 +24,11 @@ DEVICE void pdl_wait() {
 }
 
 // All that a filler block does (see occupancy.py). It stays until the slots that the previous kernel freed
-// have been taken.
-DEVICE void hold_sm_slot() {
+// have been taken. A sleep alone may end at once.
+DEVICE void hold_sm_slot(int64 cycles) {
     pdl_wait();
-    __nanosleep(400);
+    pdl_launch_dependents();
+    for (const int64 start = clock64(); clock64() - start < cycles;) __nanosleep(20);
 }
 
 // Adds to a counter, and returns its earlier value. What the blocks that added earlier wrote up to their last

@@ -6,8 +6,20 @@ const bool live = threadIdx.x < COLUMNS * (ROWS > 1 ? rows : 1);
 $matmuls
 Signal::prepare();
 $early
+#if $routed
+// The next kernel starts only once the ids are settled. If it has the same ids, as `down` has after `up`, it can then
+// prefetch its experts while this one runs.
+if (ids_are_settled) __threadfence();
+else pdl_wait();
+$late
 pdl_wait();
 Signal::give();
+pdl_launch_dependents();
+#else
+pdl_wait();
+Signal::give();
+$late
+#endif
 $ready
 $prologues
 __syncthreads();

@@ -53,6 +53,7 @@ struct Matvec {
 
     word* ring;
     float* partials;  // one for each row, column and warp of its thread group
+    const word* codebook;  // in shared memory, if Q8 activations meet weights that have one
     typename Weights::Buffer buffer;
     index offset, stride;
     int columns;
@@ -72,8 +73,8 @@ struct Matvec {
     template <Move MOVE> DEVICE auto move(word stage, int iteration, int batch, int c) const {
         const index rows_apart = THREAD_GROUPS * (stride / Weights::BLOCK);
         const index further = batch * BATCH * rows_apart + iteration * (LANES * FRAGMENT / Weights::BLOCK);
-        word* const slot = ring + (stage * BATCH + c) * Weights::SLOT_WORDS;
-        return Weights::template move<MOVE>(buffer, offset + column(0, 0) * stride + k_of(0), FRAGMENT, slot, natural(further) + (int64)c * rows_apart);
+        word* const slot = (word*)((char*)ring + opaque(stage * (4 * BATCH * Weights::SLOT_WORDS))) + c * Weights::SLOT_WORDS;
+        return Weights::template move<MOVE>(buffer, offset + column(0, 0) * stride + k_of(0), FRAGMENT, slot, {(int64)natural(further), (int64)c * rows_apart});
     }
 
     // While the previous kernel runs, only THROTTLE fragments are in flight, unless that is 0. More would
@@ -95,9 +96,14 @@ struct Matvec {
         EACH(i, HELD) if (const int unit = STAGES + i; within(k_of(unit / BATCHES))) { EACH(c, BATCH) held[i][c] = fetch(unit / BATCHES, unit % BATCHES, c); }
     }
 
+    // Where all are staged once. Each later stage has a group of copies at least.
+    template <int LATER> static DEVICE void wait_for_stage(word stage) {
+        if (stage == STAGES - 1 - LATER) cp_async_wait<LATER>();
+        else if constexpr (LATER > 0) wait_for_stage<LATER - 1>(stage);
+    }
+
     DEVICE void multiply(const Activations* activations) const {
         constexpr bool REFILLS = STAGES > 0 && !ALL_STAGED;
-        if constexpr (ALL_STAGED) cp_async_wait<0>();
         float sums[ROWS * BATCH] = {};
         word stage = 0;
 #pragma unroll (ALL_STAGED ? K_ITERATIONS : 1)
@@ -107,6 +113,7 @@ struct Matvec {
 #pragma unroll (ALL_STAGED ? BATCHES : 1)
             for (int batch = 0; batch < BATCHES; ++batch) {
                 if constexpr (REFILLS) cp_async_wait<STAGES - 1>();
+                else if constexpr (STAGES > 0) wait_for_stage<STAGES - 1>(stage);
                 if constexpr (STAGES > 0 && Weights::TOGETHER) __syncwarp();
                 if (present) {
                     typename Weights::Raw raw[BATCH];
@@ -154,7 +161,7 @@ struct Matvec {
     static DEVICE Values fragment(const float* rows, int r, int k) { return *(const Values*)(row_of<K>(rows, r) + bank_padded(k)); }
 
     // The second argument picks the form that such activations need.
-    static DEVICE Group decode(const typename Weights::Raw& raw, const Q8Activations&) { return Weights::decode(raw); }
+    DEVICE Group decode(const typename Weights::Raw& raw, const Q8Activations&) const { return Weights::decode(raw, codebook); }
 
     static DEVICE Values decode(const typename Weights::Raw& raw, const Values&) {
         Values w;

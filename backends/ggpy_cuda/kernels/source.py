@@ -16,6 +16,7 @@ from ggpy.graph import dtypes
 from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div
 from ggpy_cuda.runtime.launch import THREADS, Code, Launch, Scratch
+from ggpy_cuda.runtime.occupancy import FILLER_CYCLES
 from ggpy_cuda.runtime.weights import halved_arrays
 
 ONE = Value("const", "f32", data=1.0)
@@ -34,8 +35,11 @@ def kernel(
     threads: int = THREADS,
     shared_bytes: int = 0,
     blocks_per_sm: int = 1,
+    launches_next: str = "true",
+    filler_cycles: int = FILLER_CYCLES,
 ) -> Code:
-    """Registers are limited so that `blocks_per_sm` blocks fit on one SM."""
+    """Registers are limited so that `blocks_per_sm` blocks fit on one SM. The next kernel may
+    start at once if the condition `launches_next` holds, and otherwise when the body says so."""
     bounds = f"__launch_bounds__(THREADS, {blocks_per_sm})"
     declared = ", ".join([*parameters, "int64 working_blocks"])
     source = [
@@ -45,8 +49,9 @@ def kernel(
         header("prelude.cuh"),
         *headers,
         f'extern "C" __global__ void {bounds} {name}({declared}) {{',
-        "pdl_launch_dependents();",
-        "if ((int64)blockIdx.y * gridDim.x + blockIdx.x >= working_blocks) return hold_sm_slot();",
+        f"if ({launches_next}) pdl_launch_dependents();",
+        "if ((int64)blockIdx.y * gridDim.x + blockIdx.x >= working_blocks)",
+        f"    return hold_sm_slot({filler_cycles});",
         body,
         "}\n",
     ]

@@ -147,7 +147,7 @@ template <class Format, bool BFLOAT_, bool SPARE_REGISTERS, int WIDTH_, int K, i
     const Blocks<Format> buffer;
     const int64 first_block;
     word raw[2][2][Format::RAW_WORDS];  // by group, and by row: the lane's own, and the one eight below
-    struct { word words[8], scales[2], biases[2]; } decoded[2];
+    struct { Quad words[8]; word scales[2], biases[2]; } decoded[2];
 
     DEVICE QuantStream(Blocks<Format> buffer, index offset, index column)
         : rows(column), buffer(buffer), first_block(natural(offset) / BLOCK + rows.first * STRIDE_BLOCKS) {}
@@ -180,7 +180,7 @@ template <class Format, bool BFLOAT_, bool SPARE_REGISTERS, int WIDTH_, int K, i
             return fma_pairs<true>(values, decoded[r].scales[j / 4], NEGATIVE * BOTH);
         }
         // The capacity is even. It keeps BASE in a register, or else the compiler would load each selector into one.
-        const word bytes = __byte_perm(decoded[r].words[j], BASE + word(buffer.capacity) % 2, which ? 0x5352 : 0x5150);
+        const word bytes = decoded[r].words[j].widened(which, BASE + word(buffer.capacity) % 2);
         const word levels = fma_pairs<BFLOAT>(bytes, ONE * BOTH, (NEGATIVE + BASE + Format::ZERO) * BOTH);
         return fma_pairs<BFLOAT>(levels, decoded[r].scales[j / 4], Format::BIASED ? decoded[r].biases[j / 4] : NEGATIVE * BOTH);
     }

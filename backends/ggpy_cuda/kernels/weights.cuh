@@ -17,9 +17,14 @@ template <Move MOVE, int COUNT> DEVICE void move_words(word* raw, word* slot, co
     }
 }
 
-// A fragment lies `further` than `at`, counted in blocks of BLOCK values. In a loop only `further` changes, so that
-// most of an address is computed once.
-//
+// How much further than `at` a fragment lies, in blocks of BLOCK values. In a loop only this changes, so that most of
+// an address is computed once. The part that is a `constant` becomes the offset of a copy's instruction.
+struct Further {
+    int64 varying = 0, constant = 0;
+
+    DEVICE int64 total() const { return varying + constant; }
+};
+
 // With ALIGNED, every fragment is whole and starts at a multiple of 16 bytes. No other is staged.
 template <class T, int FRAGMENT_, bool ALIGNED> struct Floats {
     static constexpr int FRAGMENT = FRAGMENT_, BLOCK = 1, RAW_WORDS = FRAGMENT * sizeof(T) / 4, SLOT_WORDS = RAW_WORDS * THREADS;
@@ -27,9 +32,9 @@ template <class T, int FRAGMENT_, bool ALIGNED> struct Floats {
     typedef const T* Buffer;
     union Raw { word words[RAW_WORDS]; T values[FRAGMENT]; };
 
-    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int left, word* slot = nullptr, int64 further = 0) {
+    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int left, word* slot = nullptr, Further further = {}) {
         Raw raw;
-        if constexpr (ALIGNED) move_words<MOVE, RAW_WORDS>(raw.words, slot, (const word*)(buffer + at + further));
+        if constexpr (ALIGNED) move_words<MOVE, RAW_WORDS>(raw.words, slot, (const word*)(buffer + at + further.total()));
         else { EACH(i, FRAGMENT) raw.values[i] = i < left ? buffer[at + i] : T{}; }
         return raw;
     }
@@ -58,26 +63,30 @@ template <class Format> struct Blocks {
     const unsigned char* arrays;
     int64 capacity;  // blocks in each array
 
-    // Less than a word comes with its neighbours.
-    template <Move MOVE, int START, int BYTES> DEVICE const word* words(index block, int64 further, word first) const {
+    // Less than a word comes with its neighbours, so many bytes of which lie before it.
+    template <int BYTES> static DEVICE word before(index block, Further further) {
+        return (word)(block + further.varying + further.constant % 4) * BYTES % 4;
+    }
+
+    template <Move MOVE, int START, int BYTES> DEVICE const word* words(index block, Further further, word first) const {
         const unsigned char* const own = arrays + START * capacity + (int64)natural(block) * BYTES + 4 * first;
-        const unsigned char* const from = (MOVE == STAGE ? opaque(own) : own) + further * BYTES;
-        return (const word*)(BYTES < 4 ? from - (word)(block + further) * BYTES % 4 : from);
+        const int64 step = further.varying * BYTES - before<BYTES>(block, further);
+        return (const word*)((MOVE == STAGE ? opaque(opaque(own) + step) : own + step) + further.constant * BYTES);
     }
 
     // COUNT of them, from word `first`. A HALVED array has each block's first half, and then all the second halves.
     template <Move MOVE, int START, int BYTES, int COUNT, bool HALVED>
-    DEVICE void move(word* raw, word* slot, index block, int64 further, word first) const {
+    DEVICE void move(word* raw, word* slot, index block, Further further, word first) const {
         if constexpr (Format::GROUPS == 1 || MOVE == FETCH) {
             move_words<MOVE, COUNT>(raw, slot, words<MOVE, START, BYTES / (1 + HALVED)>(block, further, first), HALVED ? capacity * BYTES / 8 : 4);
         } else if constexpr (MOVE == COLLECT) {
             move_words<FETCH, COUNT>(raw, nullptr, staged<BYTES>(slot, first));
         }
-        if constexpr (BYTES < 4 && MOVE != STAGE) *raw = *raw >> (word)(block + further) * BYTES % 4 * 8 & (1 << 8 * BYTES) - 1;
+        if constexpr (BYTES < 4 && MOVE != STAGE) *raw = *raw >> before<BYTES>(block, further) * 8 & (1 << 8 * BYTES) - 1;
     }
 
     // The groups of a block share words. So the lanes that take them copy the block once, a part each.
-    template <int START, int BYTES> DEVICE void stage_together(word* slot, index block, int64 further) const {
+    template <int START, int BYTES> DEVICE void stage_together(word* slot, index block, Further further) const {
         constexpr int UNIT = BYTES % 16 ? 1 : 4;
         const word first = threadIdx.x % Format::GROUPS * UNIT;
         word* const to = staged<BYTES>(slot, first);
@@ -91,28 +100,63 @@ template <class Format> struct Blocks {
     }
 };
 
-// Value i of a group is scales[i / 16] * (byte i - ZERO) + biases[i / 16].
-struct Group { word words[8]; float scales[2], biases[2]; };
-
-DEVICE word look_up(word nibbles, word t0, word t1, word t2, word t3) {
-    const word pairs = nibbles | nibbles >> 4;
-    const word picks = __byte_perm(pairs, 0, 0x4420);  // the four nibbles, side by side
-    const word low = __byte_perm(t0, t1, picks & 0x7777), high = __byte_perm(t2, t3, picks & 0x7777);
-    return __byte_perm(low, high, 0x3210 | (picks & 0x8888) >> 1);
-}
-
-// `blockDim.z` is 1. With a factor that the compiler cannot see, the address takes one instruction in place of three.
-template <class T> DEVICE T entry_at(const word* codebook, word at) {
-    return __ldg((const T*)((const char*)codebook + (unsigned long long)at * (word)(sizeof(T) * blockDim.z)));
-}
-DEVICE word word_at(const word* codebook, word at) { return entry_at<word>(codebook, at); }
-DEVICE uint2 pair_at(const word* codebook, word at) { return entry_at<uint2>(codebook, at); }
-
-// As `__byte_perm`, for selectors whose top bits are already clear.
-DEVICE word permute(word low, word high, word selectors) {
+// As `__byte_perm`, but a selector's top bit gives eight copies of its byte's sign.
+DEVICE word prmt(word low, word high, word selectors) {
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(selectors));
     return low;
 }
+
+// Four bytes that a constant picks from two words, each pair from one word. They are joined only where a word is needed.
+struct Quad {
+    word first, second, picks;
+
+    Quad() = default;
+    DEVICE Quad(word bytes) : first(bytes), second(0), picks(0x3210) {}
+    DEVICE Quad(word first, word second, word picks) : first(first), second(second), picks(picks) {}
+    DEVICE operator word() const { return picks == 0x3210 ? first : prmt(first, second, picks); }
+
+    // The first or the second pair, each under byte 1 of `tops`.
+    DEVICE word widened(int which, word tops) const {
+        const word own = picks >> 8 * which;
+        return __byte_perm(own & 4 ? second : first, tops, 0x5050 | own & 3 | (own >> 4 & 3) << 8);
+    }
+};
+
+// Value i of a group is scales[i / 16] * (byte i - ZERO) + biases[i / 16].
+struct Group { Quad words[8]; float scales[2], biases[2]; };
+
+// Four bytes of a constant table. `threadIdx.z` is 0; it keeps `low` in a register, which each use would load again.
+DEVICE word permute(word low, word high, word selectors) { return prmt(low | threadIdx.z, high, selectors); }
+
+// A table's entries for the low nibbles of a word's bytes, and for the high ones.
+DEVICE auto look_up_nibbles(word nibbles, word t0, word t1, word t2, word t3) {
+    word found[2];
+    EACH(half, 2) {
+        if ((t0 | t1 | t2 | t3) & 0x80808080) {
+            const word within = (nibbles & 0x77777777) >> 16 * half, sides = (nibbles >> 1 & 0x44444444 | 0x32103210) >> 16 * half;
+            found[half] = prmt(permute(t0, t1, within), permute(t2, t3, within), sides);
+        } else {  // the wrong side of the table gives its signs, which are zeros
+            found[half] = permute(t0, t1, nibbles >> 16 * half) + permute(t2, t3, (nibbles ^ 0x88888888) >> 16 * half);
+        }
+    }
+    struct { Quad x, y; } both{{found[0], found[1], 0x6420}, {found[0], found[1], 0x7531}};
+    return both;
+}
+
+// A format's codebook, in global memory or as a copy in shared memory.
+template <bool SHARED> struct Codebook {
+    const word* words;
+
+    DEVICE Codebook operator+(int start) const { return {words + start}; }
+
+    // `blockDim.z` is 1. With a factor that the compiler cannot see, a global address takes one instruction in place of three.
+    template <class T> DEVICE T entry(word at) const {
+        if constexpr (SHARED) return *(const T*)((const char*)words + opaque(at * (word)sizeof(T)));
+        else return __ldg((const T*)((const char*)words + (unsigned long long)at * (word)(sizeof(T) * blockDim.z)));
+    }
+};
+template <bool SHARED> DEVICE word word_at(Codebook<SHARED> codebook, word at) { return codebook.template entry<word>(at); }
+template <bool SHARED> DEVICE uint2 pair_at(Codebook<SHARED> codebook, word at) { return codebook.template entry<uint2>(at); }
 
 // 32 activations quantised to 8 bits, with one scale.
 struct alignas(16) Q8Activations {
@@ -147,7 +191,7 @@ template <class Format> struct Quants {
     typedef Blocks<Format> Buffer;
     struct Raw { word words[RAW_WORDS]; word group; };
 
-    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int = FRAGMENT, word* slot = nullptr, int64 further = 0) {
+    template <Move MOVE> static DEVICE Raw move(Buffer buffer, index at, int = FRAGMENT, word* slot = nullptr, Further further = {}) {
         Raw raw;
         raw.group = (MOVE == FETCH ? natural(at) / FRAGMENT : threadIdx.x) % Format::GROUPS;
         Format::template move<MOVE>(raw.words, slot, buffer, natural(at) / BLOCK, further, raw.group);
@@ -169,6 +213,8 @@ template <class Format> struct Quants {
     }
 
     static DEVICE Group decode(const Raw& raw) { return Format::decode(raw.words, raw.group); }
+
+    static DEVICE Group decode(const Raw& raw, const word* copy) { return Format::template decode<true>(raw.words, raw.group, copy); }
 
     static DEVICE float dot(const Group& group, const Q8Activations& x) {
         int sums[2] = {-Format::ZERO * x.sums[0], -Format::ZERO * x.sums[1]};

@@ -53,3 +53,6 @@ class Launch(NamedTuple):
     blocks: tuple[int, int]
     arguments: tuple[Tensor | Scratch | int, ...]
     reads_once: bool = False  # whether its weights should be evicted from L2 first
+    ids: Tensor | None = None
+    """Those that choose its experts. Such a kernel starts the next only once they are written. It
+    has one more argument: whether it follows another such kernel with the same ids."""

@@ -13,6 +13,9 @@ from ggpy_cuda.runtime.launch import Code, Gpu
 
 MAX_BETWEEN = 4
 """Up to this many small kernels between two half-SM kernels get filler blocks too."""
+FILLER_CYCLES, MATVEC_FILLER_CYCLES = 800, 1400
+"""How long a filler block stays after the previous kernel ends, so that the slots which that kernel
+freed are taken first. The shortest kernels, and the shortest matvecs, take about as long."""
 
 
 def with_filler_blocks(codes: Sequence[Code | None], blocks: Sequence[int], gpu: Gpu) -> set[int]:

@@ -70,7 +70,7 @@ class Recording:
         self._gpu, self._allocate_scratch = gpu, allocate_scratch
         self._scratch = Buffer(None, 0, -1)
         self._functions: dict[Code, Any] = {}
-        self._prepared: dict[tuple[int, bool], _Prepared] = {}  # by the launch's id, and PDL
+        self._prepared: dict[tuple[int, bool, bool], _Prepared] = {}  # by `_prepare`'s arguments
         self._provide([x for x in picked(work, AT_THE_BOUNDS) if isinstance(x, Launch)])
 
     def _provide(self, launches: Sequence[Launch]) -> None:
@@ -81,7 +81,7 @@ class Recording:
             self._scratch = self._allocate_scratch(nbytes)
             self._prepared = {}  # a span's launches must agree on where its scratch lies
 
-    def _prepare(self, launch: Launch, pdl: bool) -> _Prepared:
+    def _prepare(self, launch: Launch, pdl: bool, ids_are_settled: bool) -> _Prepared:
         buffers, recorder = self._buffers, self._recorder
         held = {x: buffers(x.base) for x in launch.arguments if isinstance(x, Tensor)}
 
@@ -95,7 +95,9 @@ class Recording:
         # Weights that are read once would otherwise evict code, states and activations from L2.
         consts = [held[x] for x in held if launch.reads_once and isinstance(x.base, Const)]
         window = access_policy_range(consts, recorder.window_bytes)
-        arguments = [*map(words, launch.arguments), (launch.blocks[0] * launch.blocks[1],)]
+        flags = [] if launch.ids is None else [int(ids_are_settled)]
+        last = (*flags, launch.blocks[0] * launch.blocks[1])
+        arguments = [*map(words, launch.arguments + last)]
         flat = (word for argument in arguments for word in argument)
         prepared = driver.PreparedLaunch(
             self._functions[launch.code].ptr,
@@ -120,14 +122,16 @@ class Recording:
         codes = [x.code if type(x) is Launch else None for x in tasks]
         filled = with_filler_blocks(codes, [wide * tall for wide, tall in grids], gpu)
         keys = [
-            (id(task), bool(earlier and code and code.pdl and gpu.has_pdl))
-            for task, earlier, code in zip(tasks, [None, *codes], codes)
+            (id(task), bool(earlier and code and code.pdl and gpu.has_pdl), _share_ids(task, last))
+            for task, last, earlier, code in zip(tasks, [None, *tasks], [None, *codes], codes)
         ]
         own = {key: x for key, x, code in zip(keys, tasks, codes) if code}
         if new := [x for key, x in own.items() if key not in self._prepared]:
             self._provide(new)
         prepared = self._prepared
-        prepared |= {key: self._prepare(x, key[1]) for key, x in own.items() if key not in prepared}
+        prepared |= {
+            key: self._prepare(x, *key[1:]) for key, x in own.items() if key not in prepared
+        }
 
         def enqueue() -> None:
             for at, (task, key, code, (wide, tall)) in enumerate(zip(tasks, keys, codes, grids)):
@@ -151,6 +155,12 @@ class Recording:
     def at(self, sizes: Sizes) -> Callable[[], None]:
         """A size may never come again, so it gets its graph only when it has."""
         return _Replay(self._recorder.device, self._enqueuer(sizes), direct_calls=2)
+
+
+def _share_ids(task: object, last: object) -> bool:
+    if isinstance(task, Launch) and isinstance(last, Launch):
+        return task.ids is not None and task.ids is last.ids
+    return False
 
 
 class _Replay:

@@ -24,7 +24,8 @@ class Read(NamedTuple):
 class DecoderSource(NamedTuple):
     """Expressions of the unsigned `group`, the array `raw`, and these functions: `half_bits` and
     `float_bits`, from a word to a float, `look_up(word, four words of table)`, and `word_at` and
-    `pair_at`, which take `codebook` and an index. One that may permute calls CUDA's `permute`."""
+    `pair_at`, which take `codebook` and an index. One that may permute calls CUDA's `permute`,
+    and `look_up_nibbles` in place of `look_up`."""
 
     reads: list[Read]
     raw_words: int
@@ -32,11 +33,6 @@ class DecoderSource(NamedTuple):
     scales: list[str]
     biases: list[str]
     codebook: Codebook | None
-
-    @property
-    def operations(self) -> int:
-        """About how many it takes to make a group's words. Each operator has its brackets."""
-        return sum(word.count("(") + 6 * word.count("look_up") for word in self.words)
 
 
 def _operator(symbol: str, swapped: bool = False) -> Callable[["_Text", "_Text | float"], "_Text"]:
@@ -112,6 +108,9 @@ class _Tracer:
 
     def look_up(self, word: _Text, table: Sequence[int]) -> _Text:
         return _Text(f"look_up({word.text}, {_as_words(table)})")
+
+    def look_up_nibbles(self, word: _Text, table: Sequence[int]) -> list[_Text]:
+        return [_Text(f"look_up_nibbles({word.text}, {_as_words(table)}).{side}") for side in "xy"]
 
     def permuted(self, word: _Text, table: Sequence[int]) -> _Text:
         return _Text(f"permute({_as_words(table)}, {word.text})")

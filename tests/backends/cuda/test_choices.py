@@ -42,6 +42,16 @@ def test_a_hybrid_with_experts_gets_each_fusion(shared, tokens):
     assert all({"SSM_CONV", "SILU", "RMS_NORM"} <= ops for ops in recurrences)
 
 
+@pytest.mark.parametrize("weights", [gg.const, gg.state])
+def test_experts_are_prefetched_early_unless_the_plan_computes_them(weights):
+    ids, x = gg.top_k(gg.input("scores", (1, 4)), 2), gg.input("x", (1, 1, 64))
+    w = weights(np.ones((4, 64, 64), np.float32))
+    y = gg.mul_mat_id(w if weights is gg.const else gg.relu(w), x, ids)
+    span = gg.compile(y, Planner("cuda", CudaBackend)).steps[-1].span
+    (launch,) = matmul_launches(span, HOPPER)
+    assert (launch.ids is not None) == (weights is gg.const)
+
+
 def test_measured_rates_change_the_shape_of_the_tiles():
     out = gg.mul_mat(gg.input("w", (8192, 2048), "f16"), gg.input("x", (512, 2048)))
     span, rates = gg.Span.unfused([out], gg.Options()), TILE_FLOPS | {"128x128": 2e15}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ggpy.codegen.gpu.matmul import Matmul, matmuls_of
+from ggpy.codegen.gpu.quant_source import decoder_source
 from ggpy.codegen.ir.program import Program, RowProgram
 from ggpy.quant.decoders import GROUP
 from ggpy.rounding import ceil_div, power_below, round_up
@@ -74,9 +75,17 @@ class BlockMatvecs:
             at: self.reserve("float", 4 * self.rows * self._columns * ceil_div(lanes, 32))
             for at, (lanes, _) in groups.items()
         }
+        books = {
+            matmuls[at].dtype: "nullptr" for at, (_, type) in groups.items() if type != "float"
+        }
+        lines = []
+        for dtype in books:
+            if codebook := decoder_source(dtype, can_permute=True).codebook:
+                books[dtype], room = f"shared_{dtype}", self.reserve("word", codebook.words.nbytes)
+                lines.append(f"const word* {books[dtype]} = {dtype}::share_codebook({room});")
         space = max(self._gpu.shared_bytes // 2 - self.shared_bytes, MIN_RING_BYTES)
         space = min(space, self._gpu.shared_bytes - self.shared_bytes)
-        lines, waiting = [], sorted(matmuls, key=lambda at: matmuls[at].row_bytes)
+        waiting = sorted(matmuls, key=lambda at: matmuls[at].row_bytes)
         for done, at in enumerate(waiting):
             matmul, (lanes, activations) = matmuls[at], groups[at]
             batch, stages, held = self._ring(matmul, lanes, space // (len(waiting) - done))
@@ -85,7 +94,8 @@ class BlockMatvecs:
             sizes = f"{self.rows}, {self._width}, {matmul.dot.k}, {self._columns}, {lanes}"
             ring = f"{batch}, {stages}, {held}, {self._throttle(matmul)}"
             type = f"Matvec<{weights_type(matmul)}, {activations}, {sizes}, {ring}>"
-            lines.append(f"{type} m{at}{{{self.reserve('word', nbytes)}, {partials[at]}}};")
+            members = self.reserve("word", nbytes), partials[at], books.get(matmul.dtype, "nullptr")
+            lines.append(f"{type} m{at}{{{', '.join(members)}}};")
         return "\n".join(lines)
 
     def declare_sparse(self, matmuls: Mapping[int, Matmul]) -> str:

@@ -3,9 +3,9 @@
 import functools
 
 from ggpy import Options, Span, Tensor
-from ggpy.codegen.gpu.matmul import ExpertRouting, by_rows
+from ggpy.codegen.gpu.matmul import ExpertRouting, by_rows, matmuls_of
 from ggpy.codegen.ir.lower import Lowered, lower
-from ggpy.codegen.ir.program import PERIOD, ROWS
+from ggpy.codegen.ir.program import PERIOD, ROWS, Program
 from ggpy.graph.dims import smaller, upper
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
@@ -42,6 +42,7 @@ def _up_to(
     matrices: int,
 ) -> list[Launch]:
     fast = options.precision == "fast"
+    ids = routing.ids.base if routing and _has_settled_weights(lowered.program) else None
     routing = routing if routing and _sorts(routing, matrices) else None
     tensor_cores = fast and gpu.architecture >= 80 and gpu.weights_fit_f16
     if routing is None:
@@ -50,7 +51,7 @@ def _up_to(
         if is_shared and period <= SHARED_ROWS:
             launch = _shared_matvec(lowered, fast, gpu, period, tensor_cores)
         if not launch and period <= FEW_ROWS and not (is_shared and tensor_cores):
-            launch = _matvec_for_each_row(lowered, fast, gpu, period * matrices)
+            launch = _matvec_for_each_row(lowered, fast, gpu, period * matrices, ids)
         if launch:
             return [launch._replace(reads_once=True)]
     problem = Problem(period, matrices, grouped=False)
@@ -70,12 +71,21 @@ def _shared_matvec(
     return program_launch(code, lowered, blocks * smaller(lowered.sizes[ROWS], 1)) if fits else None
 
 
-def _matvec_for_each_row(lowered: Lowered, fast: bool, gpu: Gpu, most: int) -> Launch | None:
+def _matvec_for_each_row(
+    lowered: Lowered, fast: bool, gpu: Gpu, most: int, ids: Tensor | None
+) -> Launch | None:
     few, many = CONCURRENT_ROWS
     concurrent_rows = many if most > many else min(power_above(most), few)
-    code, blocks, scratch = matvec_kernel(lowered.program, fast, gpu, concurrent_rows)
+    code, blocks, scratch = matvec_kernel(
+        lowered.program, fast, gpu, concurrent_rows, ids is not None
+    )
     launch = program_launch(code, lowered, blocks * lowered.sizes[ROWS], scratch=scratch * most)
-    return launch if code.shared_bytes <= gpu.shared_bytes else None
+    return launch._replace(ids=ids) if code.shared_bytes <= gpu.shared_bytes else None
+
+
+def _has_settled_weights(program: Program) -> bool:
+    dots = (x.dot for part in program.parts for x in matmuls_of(program, part).values())
+    return all(program.parameters[x.weights.buffer].settled for x in dots)
 
 
 def _sorts(routing: ExpertRouting, rows: int) -> bool:

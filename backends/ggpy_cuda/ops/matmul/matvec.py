@@ -14,6 +14,7 @@ from ggpy_cuda.kernels.source import CudaWriter, header, program_kernel, render
 from ggpy_cuda.ops.matmul.block_matvecs import BlockMatvecs, matvec_matmuls, prefetch_weights
 from ggpy_cuda.ops.rows import MAX_HELD, VEC
 from ggpy_cuda.runtime.launch import Code, Gpu
+from ggpy_cuda.runtime.occupancy import MATVEC_FILLER_CYCLES
 
 THREADS = 512
 MAX_COLUMNS = 256
@@ -38,18 +39,19 @@ class Generated(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def matvec_kernel(program: Program, fast: bool, gpu: Gpu, rows: int) -> Generated:
+def matvec_kernel(program: Program, fast: bool, gpu: Gpu, rows: int, routed: bool) -> Generated:
     """All blocks are resident at once for up to `rows` rows. Activations that are too long for
-    shared memory go to scratch memory, and so are read through L1 and L2."""
-    usual = _generate(program, fast, gpu, rows, together=1, scratch=None)
+    shared memory go to scratch memory, and so are read through L1 and L2. A `routed` kernel
+    is for a launch with `ids`."""
+    usual = _generate(program, fast, gpu, rows, 1, None, routed)
     fits = usual.code.shared_bytes <= gpu.shared_bytes
-    return usual if fits else _generate(program, fast, gpu, rows, together=1, scratch=0)
+    return usual if fits else _generate(program, fast, gpu, rows, 1, 0, routed)
 
 
 @functools.lru_cache(1024)
 def shared_matvec_kernel(program: Program, fast: bool, gpu: Gpu, rows: int) -> Generated:
     """Each block takes all rows, of which there are up to `rows`, and decodes its weights once."""
-    return _generate(program, fast, gpu, 1, together=rows, scratch=None)
+    return _generate(program, fast, gpu, 1, together=rows, scratch=None, routed=False)
 
 
 def is_sparse(program: Program) -> bool:
@@ -57,7 +59,13 @@ def is_sparse(program: Program) -> bool:
 
 
 def _generate(
-    program: Program, fast: bool, gpu: Gpu, rows: int, together: int, scratch: int | None
+    program: Program,
+    fast: bool,
+    gpu: Gpu,
+    rows: int,
+    together: int,
+    scratch: int | None,
+    routed: bool,
 ) -> Generated:
     sides = [prologue for prologue in program.prologues if prologue.stores]
     bodies = [(at + 1, _side_stores(program, x, together)) for at, x in enumerate(sides)]
@@ -69,7 +77,7 @@ def _generate(
         matvecs = BlockMatvecs(
             gpu, THREADS, part.width, columns, IN_FLIGHT * gpu.has_pdl, 0, scratch, together
         )
-        source = _part(program, part, columns, fast, matvecs, first_block=blocks)
+        source = _part(program, part, columns, fast, matvecs, blocks, routed)
         blocks += ceil_div(part.width, columns)
         bodies.append((blocks, source))
         shared, scratch = max(shared, matvecs.shared_bytes), matvecs.scratch_end
@@ -84,6 +92,9 @@ def _generate(
         threads=THREADS,
         shared_bytes=shared,
         blocks_per_sm=2,
+        own=["ids_are_settled"] * routed,
+        launches_next="ids_are_settled" if routed else "true",
+        filler_cycles=MATVEC_FILLER_CYCLES,
     )
     return Generated(code._replace(half_sm=True), blocks, scratch or 0)
 
@@ -158,6 +169,7 @@ def _part(
     fast: bool,
     matvecs: BlockMatvecs,
     first_block: int,
+    routed: bool,
 ) -> str:
     group = ThreadGroup(columns, 1, 1, "(first_column + (int)threadIdx.x % COLUMNS)")
     epilogue, matmuls = CudaWriter(part, program.parameters, group), matvec_matmuls(program, part)
@@ -189,7 +201,9 @@ def _part(
         rows=rows,
         matmuls=(matvecs.declare_sparse if is_sparse(program) else declare)(matmuls),
         early="\n".join([*early, ahead]),
-        ready="\n".join([late, ready]),
+        routed=routed,
+        late=late,
+        ready=ready,
         prologues="\n".join(after for _, after in prologues),
         multiply="\n".join(multiply),
         epilogue=in_epilogue("\n".join([*results, epilogue.compute_stores()])),
