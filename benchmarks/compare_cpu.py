@@ -27,7 +27,8 @@ TYPES = ("f16", "q8_0", "q4_0")
 
 COMMAND = "from ggpy_tools.cli import main; main()"
 GGPY = [sys.executable, "-c", COMMAND]
-ONLY_AVX2 = "from ggpy_cpu.target import TARGETS as T; del T['avx512'], T['avx512bw'], T['avxvnni']"
+WIDER = ("amx", "avx512", "avx512bw", "avxvnni")
+ONLY_AVX2 = f"from ggpy_cpu.target import TARGETS; list(map(TARGETS.pop, {WIDER}))"
 GGPY_AVX2 = [sys.executable, "-c", f"{ONLY_AVX2}; {COMMAND}"]
 
 WARM_STARTS = 9

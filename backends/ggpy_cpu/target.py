@@ -34,6 +34,7 @@ class Target(NamedTuple):
     dot: DotInstruction
     float_tile: Tile
     integer_tile: Tile
+    has_amx: bool = False
 
     @property
     def widest_tile(self) -> int:
@@ -43,11 +44,15 @@ class Target(NamedTuple):
 
 _AVX2 = "avx2 fma f16c bmi bmi2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+_AMX = f"{_AVX512} avx512vnni avx512bf16 amx-tile amx-bf16"
 _ARM = "neon dotprod"
 
 TARGETS = {
     target.name: target
     for target in (
+        Target(
+            "amx", "x86_64", _AMX, 16, DotInstruction.VNNI, Tile(4, 6), Tile(2, 6), has_amx=True
+        ),
         Target(
             "avx512",
             "x86_64",
@@ -82,6 +87,16 @@ def sysctl(name: bytes) -> int:
 
 
 @functools.cache
+def _may_use_amx() -> bool:
+    """Asks Linux, by `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`, for all our threads.
+
+    It refuses before version 5.16, in some sandboxes, and if a signal stack is too small for tiles.
+    """
+    request = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+
+
+@functools.cache
 def _host() -> tuple[str, frozenset[str]]:
     """This CPU's architecture and features."""
     import llvmlite.binding as llvm
@@ -110,7 +125,10 @@ def lacking(target: Target) -> list[str]:
     architecture, features = _host()
     if target.architecture not in ("", architecture):
         return [target.architecture]
-    return [name for name in target.features.split() if name not in features]
+    missing = [name for name in target.features.split() if name not in features]
+    if not missing and "amx-tile" in target.features and not _may_use_amx():
+        return ["the system's permission to use AMX"]
+    return missing
 
 
 def choose_target(wanted: str | Target | None) -> Target:

@@ -2,17 +2,18 @@
 
 A group becomes a record of words. First comes its scale. Then, for each part of the group that has
 its own weight scale, come the number that the integer sum starts from and, if the weights have
-biases, the mean of the inputs. Last come the bytes.
+biases, the mean of the inputs. Last come the bytes. For AMX, a row's records are followed by its
+values in BF16.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ggpy.quant.decoders import FORMATS, GROUP
 from ggpy_cpu.kernels.packed import Panel
-from ggpy_cpu.kernels.vector import bytewise, shuffles
+from ggpy_cpu.kernels.vector import bytewise, halves, shuffles
 from ggpy_cpu.kernels.vector.bytewise import LARGEST_INPUT
-from ggpy_cpu.kernels.vector.code import Code, Pointer
+from ggpy_cpu.kernels.vector.code import CACHE_LINE, Code, Pointer
 from ggpy_cpu.kernels.vector.functions import nearest_integer
 from ggpy_cpu.kernels.vector.values import Value
 from ggpy_cpu.target import Target
@@ -28,6 +29,7 @@ class Q8Layout(NamedTuple):
     widened: bool  # whether the bytes go as 16 bits
     parts: int
     biased: bool
+    bf16: bool
 
     @staticmethod
     @functools.cache
@@ -40,6 +42,7 @@ class Q8Layout(NamedTuple):
             bytewise.widens(target, form.levels),
             len(group.scales),
             bool(group.biases),
+            target.has_amx,
         )
 
     @property
@@ -50,6 +53,14 @@ class Q8Layout(NamedTuple):
     @property
     def record(self) -> int:
         return 1 + self.parts * (1 + self.biased) + self.words
+
+    def bf16_start(self, groups: Any) -> Any:
+        """In words from the start of a row, for a number or a value."""
+        line = CACHE_LINE // 4
+        return (groups * self.record + (line - 1)) // line * line
+
+    def row_words(self, groups: int) -> int:
+        return self.bf16_start(groups) + groups * GROUP // 2 if self.bf16 else groups * self.record
 
     def start(self, record: Pointer, part: int) -> Pointer:
         return record.cast("i32").at(1 + part)
@@ -88,6 +99,9 @@ def quantise(code: Code, q8: Q8Layout) -> None:
                     vector = vector.shuffle(order)
                 element = "i16" if q8.widened else "i8"
                 q8.quants(record).cast(element).at(start).store(vector.to(element))
+        for group in groups if q8.bf16 else ():
+            place = out.at(q8.bf16_start(count) + group * (GROUP // 2))
+            place.store(halves.both_to_bf16(*values(group)))
         each = len(starts) // q8.parts
         for part in range(q8.parts):
             own = (vectors[part * each : (part + 1) * each] for vectors in quants)

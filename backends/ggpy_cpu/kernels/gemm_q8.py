@@ -71,7 +71,10 @@ def _multiply(
 
 def integer_gemm(code: Code, dtype: str) -> None:
     """`x` holds records, and its pitch counts their words."""
-    args, first_panel = from_panel_start(Gemm.declare(code, "i8"))
+    multiply(code, dtype, *from_panel_start(Gemm.declare(code, "i8")))
+
+
+def multiply(code: Code, dtype: str, args: Gemm, first_panel: Value) -> None:
     with code.when(args.rows <= FEW_ROWS):
         _matvec(code, dtype, args, first_panel)
     with code.when(args.rows > FEW_ROWS):
@@ -112,6 +115,25 @@ def _multiply_block(
         _multiply(dtype, [group], records, [[total] for total in totals], in_pairs=False)
 
 
+def next_panels(
+    dtype: str,
+    args: Gemm,
+    first_panel: Value,
+    first: Value,
+    groups: int,
+    column: Value,
+    count: int,
+    steps: Value,
+) -> Prefetcher:
+    """For what follows so many groups of so many panels."""
+    lanes, all_groups = column.code.lanes, args.k_size // GROUP
+    group, column = args.following(first, groups, all_groups, column, count * lanes)
+    numbers = (first_panel + column // lanes + at for at in range(count))
+    panels = [Panel(args.weights, dtype, args.k_size, number) for number in numbers]
+    nbytes = (all_groups - group).at_most(groups) * panels[0].group_bytes
+    return Prefetcher.of_ranges([panel.bytes_of(group) for panel in panels], nbytes, steps)
+
+
 def _by_panels(code: Code, dtype: str, args: Gemm, first_panel: Value) -> None:
     """Weights are decoded to bytes a panel at a time, and stay in the L1 cache for all rows.
 
@@ -122,25 +144,28 @@ def _by_panels(code: Code, dtype: str, args: Gemm, first_panel: Value) -> None:
     staged = q8.words + q8.parts * (2 + q8.biased)  # the most vectors that a group takes
     pitch, all_groups = staged * width, args.k_size // GROUP
     step = K_GROUPS if K_GROUPS * pitch <= PANEL_FLOATS else K_GROUPS // 2
-    passes = 1 + (args.rows + (tile.rows - 1)) // tile.rows
-
-    def panel_of(column: Value) -> Panel:
-        return Panel(args.weights, dtype, args.k_size, first_panel + column // lanes)
+    passes = tile.vectors + (args.rows + (tile.rows - 1)) // tile.rows
 
     for first, count in code.blocks(all_groups, step):
         for column, columns in code.blocks(args.columns, width):
-            its_first, later = args.following(first, step, all_groups, column, width)
-            ranges = [panel_of(later + v * lanes).bytes_of(its_first) for v in range(tile.vectors)]
-            nbytes = (all_groups - its_first).at_most(step) * panel_of(later).group_bytes
-            prefetcher = Prefetcher.of_ranges(ranges, nbytes, count * (passes + (tile.vectors - 1)))
+            here = (first, step, column, tile.vectors)
+            prefetcher = next_panels(dtype, args, first_panel, *here, count * passes)
             for offset in code.loop(0, columns, lanes):
-                panel = panel_of(column + offset)
+                number = first_panel + (column + offset) // lanes
+                panel = Panel(args.weights, dtype, args.k_size, number)
                 for at in code.loop(0, count):
                     prefetcher.step()
                     group = _Factors.of(panel.group(first + at), dtype, in_pairs)
                     place = args.panel.at(at * pitch + offset * staged)
                     for slot, vector in enumerate(x for field in group for x in field):
                         place.at(slot * lanes).store(vector)
+            # Stale words in a tile's unused columns could be subnormals, which are slow.
+            for offset in code.loop((columns + (lanes - 1)) // lanes * lanes, width, lanes):
+                for at in code.loop(0, count):
+                    for slot in range(staged):
+                        args.panel.at(at * pitch + offset * staged + slot * lanes).store(
+                            code.zeros()
+                        )
             for inputs, totals in args.tiles(tile, column, first.equals(0)):
                 for at in code.loop(0, count):
                     prefetcher.step()

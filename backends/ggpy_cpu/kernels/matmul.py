@@ -45,7 +45,7 @@ class Operand(NamedTuple):
     @property
     def pitch(self) -> int:
         """In words. An odd number of cache lines spreads the rows over the cache's sets."""
-        words = self.k_size // GROUP * self.q8.record if self.q8 else self.k_size
+        words = self.q8.row_words(self.k_size // GROUP) if self.q8 else self.k_size
         line = CACHE_LINE // 4
         return words if words < line else round_up(words, line) | line
 

@@ -12,7 +12,7 @@ from ggpy.graph.dtypes import QUANTISED
 from ggpy.graph.op import Kind
 from ggpy.quant.decoders import GROUP, INTEGER_FORMATS
 from ggpy.rounding import ceil_div, round_up
-from ggpy_cpu.kernels import gemm_f32, gemm_q8, matmul
+from ggpy_cpu.kernels import gemm_amx, gemm_f32, gemm_q8, matmul
 from ggpy_cpu.kernels.activations import Q8Layout, quantise
 from ggpy_cpu.kernels.matmul import Operand
 from ggpy_cpu.kernels.row_program import Slot
@@ -25,7 +25,13 @@ from ggpy_cpu.target import Target
 SORTED_BLOCKS = 256
 """Rows that are sorted by expert are cut into this many bands or more, for threads to share."""
 THRESHOLDS = {
-    "rows": [gemm_q8.FEW_ROWS, matmul.FEW_ROWS, gemm_f32.BATCH_ROWS, matmul.BLOCK_ROWS],
+    "rows": [
+        gemm_q8.FEW_ROWS,
+        matmul.FEW_ROWS,
+        gemm_amx.FEW_ROWS,
+        gemm_f32.BATCH_ROWS,
+        matmul.BLOCK_ROWS,
+    ],
     "outputs": [matmul.MATVEC_COLUMNS, matmul.BLOCK_COLUMNS, matmul.BLOCK_RUN, matmul.MATVEC_RUN],
     "k": sorted({gemm_f32.K_BLOCK, gemm_f32.K_RUN, gemm_q8.K_GROUPS * GROUP}),
     "tokens": [SORTED_BLOCKS // 2, SORTED_BLOCKS * matmul.FEW_ROWS // 2],
@@ -132,7 +138,8 @@ class _Calls:
         dtype, q8 = self._program.parameters[dot.weights.buffer].dtype, None
         routine = gemm_f32.decoding_gemm if dtype in QUANTISED else gemm_f32.plain_gemm
         if dtype in INTEGER_FORMATS and self._rounds:
-            routine, q8 = gemm_q8.integer_gemm, Q8Layout.of(dtype, self._target)
+            q8 = Q8Layout.of(dtype, self._target)
+            routine = gemm_amx.tiled_gemm if q8.bf16 else gemm_q8.integer_gemm
         assert dot.operand
         operand = Operand(*dot.operand, dot.k, q8)
         fields = {
@@ -144,7 +151,8 @@ class _Calls:
         if self._banded:
             return fields
         if operand not in self._places:
-            self._places[operand] = self._reserve(4 * self._rows * operand.pitch)
+            spare = gemm_amx.SIDE if q8 and q8.bf16 else 0
+            self._places[operand] = self._reserve(4 * (self._rows + spare) * operand.pitch)
         return {**fields, f"x{at}": self._places[operand]}
 
     def _part(self, part: RowProgram) -> Call:

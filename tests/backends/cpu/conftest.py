@@ -4,7 +4,9 @@ import pytest
 
 import ggpy as gg
 from ggpy_cpu import CpuBackend
+from ggpy_cpu.runtime import compiler
 from ggpy_cpu.target import TARGETS, DotInstruction, choose_target, lacking
+from tests.backends.cpu.emulated_amx import EmulatingCode
 
 
 def _shapes_of(name):
@@ -16,6 +18,7 @@ def _shapes_of(name):
 
 
 USABLE = {name: target for name, target in TARGETS.items() if not lacking(target)}
+AMX = USABLE.pop("amx", None)  # it rounds otherwise, and has tests of its own
 if "avx512bw" not in USABLE:
     USABLE["avx512-shapes"] = _shapes_of("avx512")
 
@@ -34,7 +37,22 @@ def cpu(request):
     return CpuBackend(target=USABLE[request.param])
 
 
+@pytest.fixture(scope="session")
+def without_amx():
+    """The best target that multiplies any number of rows as Q8."""
+    return CpuBackend(target=next(iter(USABLE.values())))
+
+
 @pytest.fixture
 def compiled(cpu):
     """`gg.compile` on that backend alone."""
     return lambda outputs, **options: gg.compile(outputs, cpu, fallback=False, **options)
+
+
+@pytest.fixture
+def amx(monkeypatch):
+    """The real one if this CPU has it. If not, its instructions are emulated."""
+    monkeypatch.setattr(compiler, "Code", EmulatingCode)
+    if "avx512" in USABLE:
+        return CpuBackend(target=AMX or USABLE["avx512"]._replace(has_amx=True))
+    return CpuBackend(target=_shapes_of("amx"))

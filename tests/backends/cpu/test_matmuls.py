@@ -35,8 +35,8 @@ def test_float_weights_of_any_shape_are_multiplied_in_f32(compiled, dtype, shape
 
 
 @pytest.mark.parametrize("dtype", QUANTISED)
-def test_every_format_is_multiplied_and_gathered_from_its_one_layout(dtype):
-    check_format(functools.partial(gg.compile, backend="cpu", fallback=False), dtype)
+def test_every_format_is_multiplied_and_gathered_from_its_one_layout(without_amx, dtype):
+    check_format(functools.partial(gg.compile, backend=without_amx, fallback=False), dtype)
 
 
 @pytest.mark.parametrize("dtype", ["q5_1", "q6_k", "iq4_nl"])
@@ -143,14 +143,14 @@ def test_rows_meet_the_experts_that_they_chose(compiled, dtype, tokens):
     assert nmse(plan(ids=ids), expected[..., 0] * shares) < 1e-11
 
 
-def test_an_expert_may_have_any_share_of_the_rows():
+def test_an_expert_may_have_any_share_of_the_rows(without_amx):
     """Runs end on, beside and between the places where long ones are cut."""
     rng = np.random.default_rng(8)
     (gate, gates), (up, ups) = (random_weight(rng, "q4_0", (6, 300, 32)) for _ in range(2))
     tokens = gg.dim("tokens", 1100)
     inputs = gg.input("x", (tokens, 1, 32)), gg.input("ids", (tokens, 1), "i32")
     y = gg.mul_mat_id(gate, *inputs) - gg.mul_mat_id(up, *inputs)
-    plan = gg.compile(y, "cpu", fallback=False)
+    plan = gg.compile(y, without_amx, fallback=False)
     for counts in [(1100,), (65, 254, 1, 0, 255, 256), (64, 128, 1, 127, 257), (191, 17, 16, 600)]:
         ids = rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
         x = rounded_to_8_bits(rng.standard_normal((len(ids), 1, 32)))

@@ -35,7 +35,7 @@ def test_a_target_that_cannot_run_here_is_refused():
     foreign = next(name for name, target in TARGETS.items() if lacking(target))
     with pytest.raises(gg.BackendError, match=f"{foreign} needs .* which this CPU lacks"):
         CpuBackend(target=foreign)
-    with pytest.raises(gg.BackendError, match="unknown target 'mmx'; known: avx512"):
+    with pytest.raises(gg.BackendError, match="unknown target 'mmx'; known: amx"):
         CpuBackend(target="mmx")
 
 

@@ -43,5 +43,11 @@ def narrowed(x: Value, dtype: str) -> Value:
     return (rounded | (bits >> 16) & 0x8000).to("i16")
 
 
+def both_to_bf16(a: Value, b: Value) -> Value:
+    """Two vectors of 16 in one, by AVX-512's instruction, which takes subnormals as zero."""
+    like = Value(a.code, "poison", "bfloat", 32)
+    return a.code.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", [b, a], like).view("i16")
+
+
 def _shifted(size: Value, places: int) -> Value:
     return (size + ((1 << places - 1) - 1) + ((size >> places) & 1)) >> places

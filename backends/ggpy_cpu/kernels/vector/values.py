@@ -8,7 +8,7 @@ Code: TypeAlias = Any
 
 Number: TypeAlias = "Value | float"
 
-FLOATS = {"half": 16, "float": 32, "double": 64}
+FLOATS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 
 def bits_of(element: str) -> int:
