@@ -60,7 +60,7 @@ TARGETS = {
             16,
             DotInstruction.VNNI,
             Tile(4, 6),
-            Tile(2, 6),
+            Tile(4, 3),
         ),
         Target("avx512bw", "x86_64", _AVX512, 16, DotInstruction.PAIRS, Tile(4, 6), Tile(2, 4)),
         Target(

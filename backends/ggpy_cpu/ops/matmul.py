@@ -81,8 +81,8 @@ def _height(rows: int, fewest_blocks: int) -> int:
     return max(ceil_div(rows, blocks), 1)
 
 
-def _by_height(height: int, few: int, many: int) -> int:
-    return few if height <= matmul.FEW_ROWS else many
+def _by_height(height: int, few_rows: int, few: int, many: int) -> int:
+    return few if height <= few_rows else many
 
 
 class _Calls:
@@ -161,10 +161,11 @@ class _Calls:
             fields.update(self._dot_fields(at, dot))
         period, blocks = (self._period, 1) if self._ids is None else (self._rows, SORTED_BLOCKS)
         height = computed(_height, period, blocks, low=1, high=matmul.BLOCK_ROWS)
+        few_rows = self._few_rows(slot)
 
         def by_height(few: int, many: int) -> int:
             low, high = sorted((few, many))
-            return computed(_by_height, height, few, many, low=low, high=high)
+            return computed(_by_height, height, few_rows, few, many, low=low, high=high)
 
         widths = matmul.MATVEC_COLUMNS, matmul.BLOCK_COLUMNS
         across = by_height(*(ceil_div(part.width, columns) for columns in widths))
@@ -174,6 +175,12 @@ class _Calls:
         work = self._rows * part.width * sum(dot.k for dot in slot.dots.values())
         kernel = native(self._target, matmul.run_part, slot, self._ids is not None, self._banded)
         return Call(kernel, fields, self._rows // period * down * across, work)
+
+    def _few_rows(self, slot: Slot) -> int:
+        """Up to here, items are narrow. They may not be narrower than a register tile."""
+        dtypes = {self._program.parameters[dot.weights.buffer].dtype for dot in slot.dots.values()}
+        is_wide = self._target.integer_tile.vectors * self._target.lanes > matmul.MATVEC_COLUMNS
+        return gemm_q8.FEW_ROWS if is_wide and dtypes & INTEGER_FORMATS else matmul.FEW_ROWS
 
     def _prologue(self, number: int) -> Call:
         prologue = self._program.prologues[number]
