@@ -22,9 +22,10 @@ _BATCH_FLOATS = 3 << 16
 _TILE_ROWS = 4
 _THIN_ROWS = 8
 """A tile of one vector needs so many sums to hide the latency of its multiplications."""
-STREAMS = 8
-PREFETCH_BYTES = 512
+STREAMS = 4
+PREFETCH_BYTES = 1024
 """A matvec reads distant streams at once, which is faster than one, each so far ahead."""
+_SHORT_BYTES, _SHORT_COLUMNS = 512, 8
 _COLUMNS_AHEAD = 32
 
 Pack = Callable[[Value, Value, Value, Pointer], None]
@@ -124,7 +125,7 @@ def plain_gemm(code: Code, dtype: str) -> None:
 
 def _are_short(args: Gemm) -> Value:
     """Whether a column is too short to be a stream of its own."""
-    return args.k_size * args.weights.itemsize <= PREFETCH_BYTES
+    return args.k_size * args.weights.itemsize <= _SHORT_BYTES
 
 
 def _column_sets(args: Gemm, count: int) -> Iterator[tuple[list[Value], list[Value]]]:
@@ -137,10 +138,13 @@ def _column_sets(args: Gemm, count: int) -> Iterator[tuple[list[Value], list[Val
 
 
 def _matvec(code: Code, args: Gemm) -> None:
-    streamed = PREFETCH_BYTES // args.weights.itemsize
-    ahead = _are_short(args).select(args.stride * _COLUMNS_AHEAD, streamed)
-    for columns, starts in _column_sets(args, min(code.lanes, STREAMS)):
-        _dot_products(args, columns, starts, [code.index(0)], ahead)
+    for applies, count, ahead in (
+        (_are_short(args), _SHORT_COLUMNS, args.stride * _COLUMNS_AHEAD),
+        (~_are_short(args), STREAMS, code.index(PREFETCH_BYTES // args.weights.itemsize)),
+    ):
+        with code.when(applies):
+            for columns, starts in _column_sets(args, min(code.lanes, count)):
+                _dot_products(args, columns, starts, [code.index(0)], ahead)
 
 
 def _small_batch(code: Code, args: Gemm) -> None:
