@@ -28,6 +28,8 @@ CHUNKS = (16, 8, 4)
 PASS_ROWS = 8
 """The rows of a state that a block takes through the chunks."""
 PASS_THREADS = 256
+LARGE_PASS_ROWS, LARGE_PASS_THREADS, LARGE_HEAD = 32, 512, 128
+"""Each block reads all of a head's records, so large heads get fewer, if those fill the GPU."""
 THRESHOLDS = {"tokens": CHUNKS, "size": [PASS_ROWS, VEC * LANES, MAX_CHUNKED_HEAD]}
 
 
@@ -66,7 +68,13 @@ class _Kernels(ChunkedKernels):
         self.chunk = next((x for x in CHUNKS if x * self._token_floats <= space), CHUNKS[-1])
         matrices = 4 + chunked.rewrites
         self.record_floats = padded * (matrices * self.chunk + 1) + 2 * self.chunk**2
-        self.blocks_per_head = ceil_div(chunked.part.width, PASS_ROWS)
+        blocks = chunked.rule.heads * ceil_div(chunked.part.width, LARGE_PASS_ROWS)
+        room = gpu.max_threads >= LARGE_PASS_THREADS and gpu.shared_bytes >= 32 << 10
+        large = (
+            padded == LARGE_HEAD and room and 4 * blocks >= 3 * gpu.sm_count and not gpu.software
+        )
+        self._pass = (LARGE_PASS_ROWS, LARGE_PASS_THREADS) if large else (PASS_ROWS, PASS_THREADS)
+        self.blocks_per_head = ceil_div(chunked.part.width, self._pass[0])
         self.codes = self._before(), self._state_pass(), self._after()
 
     def recurrent(self) -> Code:
@@ -119,14 +127,14 @@ class _Kernels(ChunkedKernels):
         return writer.shader.finish_program(name, self._program, source)
 
     def _state_pass(self) -> Code:
-        chunked = self.parts
-        most = self._padded if self._gpu.software else min(PASS_THREADS, self._gpu.max_threads)
-        groups = min(power_below(max(most // self._padded, 1)), PASS_ROWS // VEC)
-        writer = self._writer(groups * self._padded, PASS_ROWS * (self._padded + 2 * self.chunk))
+        chunked, (rows, threads) = self.parts, self._pass
+        most = self._padded if self._gpu.software else min(threads, self._gpu.max_threads)
+        groups = min(power_below(max(most // self._padded, 1)), rows // VEC)
+        writer = self._writer(groups * self._padded, rows * (self._padded + 2 * self.chunk))
         state = f"p{chunked.rule.state} + address({writer.name(chunked.state)}) * 4"
         source = render(
             "chunk_pass.comp",
-            own_rows=PASS_ROWS // groups,
+            own_rows=rows // groups,
             advance=render("chunk_advance.comp", state=state),
             ready=writer.compute([chunked.state, chunked.length]),
             most_shares=self.most_shares,

@@ -1,5 +1,6 @@
 """Each matmul kernel, on a device that chooses it."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -124,7 +125,11 @@ def test_one_plan_serves_every_number_of_rows(device):
 @on("large")
 @pytest.mark.parametrize(
     ("dtypes", "rows"),
-    [(("q6_k", "f32"), 9), pytest.param(("q8_0", "q8_0"), 43, marks=pytest.mark.slow)],
+    [
+        (("q6_k", "f32"), 9),
+        pytest.param(("q8_0", "q8_0"), 43, marks=pytest.mark.slow),
+        pytest.param(("q6_k", "q4_k"), 5, marks=pytest.mark.slow),
+    ],
 )
 def test_weights_that_are_decoded_in_registers_may_differ_and_come_in_batches(device, dtypes, rows):
     inputs, k = Inputs(), 768 if "q6_k" in dtypes else 352
@@ -134,6 +139,24 @@ def test_weights_that_are_decoded_in_registers_may_differ_and_come_in_batches(de
     expected = (xs @ gates.transpose(0, 2, 1)) * (xs @ ups.transpose(0, 2, 1))
     assert nmse(inputs.run(plan), expected) < (F16_NMSE if device.gpu.matrices else Q8_NMSE)
     assert gemm_on(device) in device.ran or not device.gpu.mma
+
+
+@pytest.fixture(scope="session")
+def one_sm(large, claiming):
+    return claiming(gpu=replace(large.adapter.gpu, sm_count=1))
+
+
+@pytest.mark.slow
+@on("one_sm")
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_prompt_that_fills_the_gpu_multiplies_f16_weights_in_wide_tiles(device, count):
+    inputs = Inputs()
+    weights = [random_weight(inputs.rng, "f16", (250 // count, 1032)) for _ in range(count)]
+    x, xs = inputs(131, 1032)
+    first, *others = (gg.mul_mat(w, x) for w, _ in weights)
+    plan = gg.compile(math.prod(others, start=first), device, fallback=False)
+    assert nmse(inputs.run(plan), math.prod(xs @ ws.T for _, ws in weights)) < F16_NMSE
+    assert ("OCTETS = 16" in device.sources[gemm_on(device)]) == device.gpu.mma
 
 
 @on("large")

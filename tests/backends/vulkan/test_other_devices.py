@@ -124,3 +124,12 @@ def test_chunks_shrink_to_the_shared_memory(device, rule, size):
     case = Recurrence(rule, (2, 37, 1, size), "mixed", lengths=[37, 6])
     assert case.error(case.compile(device, form="chunked")) < 1e-11
     assert device.ran == ["chunk_before", "chunk_pass", "chunk_after"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["small"], indirect=True)
+@pytest.mark.parametrize(("rule", "size"), [("gdn", 128), ("wkv7", 100)])
+def test_large_heads_that_fill_the_gpu_pass_their_state_in_larger_blocks(device, rule, size):
+    case = Recurrence(rule, (2, 37, 1, size), "mixed", lengths=[37, 6])
+    assert case.error(case.compile(device, form="chunked")) < 1e-11
+    assert "#define THREADS 512" in device.sources["chunk_pass"]

@@ -15,6 +15,7 @@ from ggpy.runtime.backend import Buffer, Run
 from ggpy_tools.conformance.operands import COMMON_TYPES
 from ggpy_vulkan import VulkanBackend
 from ggpy_vulkan.ops.matmul.mma_gemm import mma_launches
+from ggpy_vulkan.ops.matmul.mma_tiles import best_tile
 from ggpy_vulkan.runtime.compiler import find_compiler, spirv
 from tests.backends.vulkan.emulation import HOPPER
 from tests.weights import FLOATS, random_weight
@@ -90,8 +91,21 @@ def test_every_program_has_a_tile_that_fits(dtype):
         )
         (step,) = gg.compile(product, NoShaders(small, None), fallback=False).steps
         for rows in (5, 24, 48, 96, 128, 2048):
-            launches = mma_launches(lower(step.span), None, small, rows, 1)
+            lowered = lower(step.span)
+            launches = mma_launches(
+                lowered, None, small, best_tile(lowered.program, small, rows, 1, None)
+            )
             assert launches[-1].code.shared_bytes <= small.shared_bytes
+
+
+@pytest.mark.parametrize(("count", "rows"), [(1, 3), (4, 1), (4, 8)])
+def test_a_matvec_without_shuffles_has_room_for_its_partial_sums(count, rows):
+    gpu = replace(RADEON, subgroup=1, matrices=False, shared_bytes=16 << 10, sm_count=24)
+    x = gg.input("x", (rows, 8192))
+    first, *others = (gg.mul_mat(gg.input(f"w{n}", (2048, 8192), "f16"), x) for n in range(count))
+    (step,) = gg.compile(math.prod(others, start=first), NoShaders(gpu, None)).steps
+    code = step.kernel.build(step.span)(gpu)[-1].code
+    assert code.name == "matvec" and code.shared_bytes <= gpu.shared_bytes
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("rwkv7", "chunk_pass"), ("llama", "attention")])

@@ -25,12 +25,14 @@ def in_memory(matmul: Matmul, access: Access, offset: str) -> Activations:
 
 class Walk(NamedTuple):
     """In each of the `rounds`, each thread group of `lanes` threads takes `columns` rows of
-    weights, and multiplies them by `rows` rows of activations."""
+    weights, and multiplies them by `rows` rows of activations. If it `overlaps`, it fetches the
+    next weights before it multiplies, and otherwise after."""
 
     lanes: int
     columns: int = 1
     rounds: int = 1
     rows: int = 1
+    overlaps: bool = False
 
 
 class BlockMatvec:
@@ -72,13 +74,23 @@ class BlockMatvec:
         return declaration + self._fetch("0", "0") * self._prefetches
 
     def multiply(self, activations: Activations) -> str:
-        following = self._fetch("round + int(last)", "last ? 0 : first_iteration + AHEAD")
+        next_iteration, held, before, after = "last ? 0 : first_iteration + AHEAD", "{name}", "", ""
+        if not self._prefetches:
+            before = self._fetch("round", "first_iteration")
+        elif self._slots["overlaps"]:  # the last turn fetches too, from the cache, to save a branch
+            rounds, held = self._slots["rounds"], "now"
+            fetch = self._fetch(f"min(round + int(last), {rounds} - 1)", next_iteration)
+            before = "const {raw} now[AHEAD][COLUMNS] = {name};\n".format(**self._slots)
+            before += f"if ({rounds} > 1 || ITERATIONS > AHEAD) {{\n{fetch}}}"
+        else:
+            after = self._fetch("round + int(last)", next_iteration)
         return render(
             "block_matvec.comp",
             long_sum=self._long_sum,
             fetch_first="" if self._started else self.start(),
-            fetch_now="" if self._prefetches else self._fetch("round", "first_iteration"),
-            fetch_next=following * self._prefetches,
+            fetch_before=before,
+            fetch_after=after,
+            held=held.format(**self._slots),
             activations=activations.expression,
             is_q8=int(activations.is_q8),
             partials=self._partials,

@@ -19,29 +19,24 @@ from ggpy.rounding import ceil_div, round_up
 from ggpy_vulkan.kernels.formats import partner_of
 from ggpy_vulkan.kernels.source import VEC, GlslWriter, Shader, program_launch, render
 from ggpy_vulkan.ops.matmul.block_matvec import Activations, BlockMatvec, in_memory
-from ggpy_vulkan.ops.matmul.matvec_blocks import (
-    FRAGMENTS,
-    Blocks,
-    PartBlocks,
-    blocks_of,
-)
+from ggpy_vulkan.ops.matmul.matvec_blocks import Blocks, PartBlocks, blocks_of, in_flight
 from ggpy_vulkan.ops.matmul.prologues import F32, SCRATCH, STORED_ROWS, Prologues, Stored, q8
 from ggpy_vulkan.runtime.launch import Gpu, Launch
 
 
 def matvec_launches(
-    lowered: Lowered, fast: bool, gpu: Gpu, tile_rows: int, most_tiles: int
+    lowered: Lowered, fast: bool, gpu: Gpu, tile_rows: int, row_tiles: int
 ) -> list[Launch]:
-    """For up to `most_tiles` tiles of `tile_rows` rows that share their weights."""
+    """Sized for about `row_tiles` tiles of `tile_rows` rows that share their weights."""
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
-    blocks = blocks_of(lowered.program, gpu, tile_rows, most_tiles)
+    blocks = blocks_of(lowered.program, gpu, tile_rows, row_tiles)
     kernel = _Matvec(lowered.program, fast, gpu, blocks, gpu.software or tile_rows > 1)
     if kernel.code.shared_bytes > gpu.shared_bytes:
         kernel = _Matvec(lowered.program, fast, gpu, blocks, True)
-    row_tiles = rows if tile_rows == 1 else rows // period * ceil_div(period, tile_rows)
+    tiles = rows if tile_rows == 1 else rows // period * ceil_div(period, tile_rows)
     if kernel.prologues:
-        return kernel.prologues.before(kernel.code, lowered, kernel.tiles * row_tiles)
-    return [program_launch(kernel.code, lowered, kernel.tiles * row_tiles)]
+        return kernel.prologues.before(kernel.code, lowered, kernel.tiles * tiles)
+    return [program_launch(kernel.code, lowered, kernel.tiles * tiles)]
 
 
 @functools.lru_cache(1024)
@@ -94,7 +89,7 @@ class _Matvec:
                 epilogue.name(part.values[at].args[0]),
                 width=part.width,
                 walk=self.blocks.walk(own, matmul, shader.gpu),
-                held=(FRAGMENTS + 0.5) * fragment_bytes,
+                held=(in_flight(matmul, rows) + 0.5) * fragment_bytes,
                 paired=self.rounds(matmul),
             )
             if not multiply or own.rounds == 1:

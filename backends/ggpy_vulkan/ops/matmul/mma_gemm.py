@@ -14,9 +14,8 @@ from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_above, power_below, round_up
 from ggpy_vulkan.kernels.formats import partner_of
 from ggpy_vulkan.kernels.source import VEC, GlslWriter, Shader, render
-from ggpy_vulkan.ops.matmul import mma_tiles
 from ggpy_vulkan.ops.matmul.experts import expert_tiles, sort_by_expert, sorted_rows
-from ggpy_vulkan.ops.matmul.mma_tiles import Tile
+from ggpy_vulkan.ops.matmul.mma_tiles import CHUNK_BYTES, Tile
 from ggpy_vulkan.ops.matmul.prologues import SCRATCH, STORED_ROWS, Prologues, Stored, pieces
 from ggpy_vulkan.ops.matmul.scaling import row_scale, unscaled, weights_scale
 from ggpy_vulkan.runtime.launch import Argument, Field, Gpu, Launch
@@ -29,12 +28,9 @@ ROUND_FLOATS = 17 << 8
 
 
 def mma_launches(
-    lowered: Lowered, routing: ExpertRouting | None, gpu: Gpu, most_period: int, most_matrices: int
+    lowered: Lowered, routing: ExpertRouting | None, gpu: Gpu, tile: Tile
 ) -> list[Launch]:
     rows, period = lowered.sizes[ROWS], lowered.sizes[PERIOD]
-    if routing:
-        most_period, most_matrices = ceil_div(most_matrices, routing.experts), routing.experts
-    tile = mma_tiles.best_tile(lowered.program, gpu, most_period, most_matrices, bool(routing))
     gemm = _Gemm(lowered.program, tile, bool(routing), gpu)
     # The last tile may read past its rows, and never uses what it finds.
     if not routing:
@@ -140,7 +136,7 @@ class _Gemm:
             )
         stage = min(tile.stage, count)
         if tile.across > 1:
-            staged = 2 * tile.splits * stage * tile.octets * mma_tiles.CHUNK_BYTES // 4
+            staged = 2 * tile.splits * stage * tile.octets * CHUNK_BYTES // 4
             self._staged = max(self._staged, staged)
             self._take(staged)
         encoding = pieces(partner_of(matmul.dtype) if quantised else -1)

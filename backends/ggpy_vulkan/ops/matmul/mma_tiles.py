@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ggpy.codegen.gpu.matmul import Matmul, matmuls_of
+from ggpy.codegen.gpu.matmul import ExpertRouting, Matmul, has_aligned_fragments, matmuls_of
 from ggpy.codegen.ir.program import Program
+from ggpy.quant.decoders import FORMATS
 from ggpy.rounding import ceil_div, power_below
 from ggpy_vulkan.runtime.launch import Gpu
 
@@ -23,9 +24,17 @@ MAX_LOADS = 8
 K_STEP = 128
 # Clocks of an H100: of one product, of decoding one line's share of a K_STEP, of a load, and of a
 # block's start and epilogue.
-PRODUCT, DECODE, LATENCY, FIXED = 7, 100, 700, 3000
+PRODUCT, DECODE, LATENCY, FIXED = 7, 120, 700, 3000
 L2_BYTES = 24
 """What an SM reads in a clock."""
+SM_SUBGROUPS = 32
+"""Those of one band and one octet that an SM's registers hold."""
+SPLIT_BYTES = 4 * 8 * (16 + 4)
+"""The shared memory for their sums, in the epilogue."""
+WIDE_TIME = 1.5
+"""Of a wide tile, over that of one half as wide, as both are bound by what they read."""
+WIDE_K = 1024
+"""With a shorter K, the epilogue counts too, and a wide tile has no other block to hide it."""
 
 
 class Tile(NamedTuple):
@@ -53,11 +62,57 @@ class Tile(NamedTuple):
         return 16 * self.bands_of(matmuls) * self.across
 
 
+Parts = list[tuple[int, list[Matmul]]]
+"""The width and the matmuls of each part."""
+
+
+def _parts(program: Program) -> Parts:
+    return [(x.width, list(matmuls_of(program, x).values())) for x in program.parts]
+
+
+def best_tile(
+    program: Program, gpu: Gpu, rows: int, matrices: int, routing: ExpertRouting | None
+) -> Tile:
+    """For so many rows of each of so many matrices, which `routing` may sort by expert."""
+    if routing:
+        mean = ceil_div(matrices, routing.experts)
+        rows = mean + int(2 * math.sqrt(mean))  # most experts then need one tile
+        return _cheapest(program, gpu, rows, routing.experts)
+    parts = _parts(program)
+    if rows <= 8 and any(x.dtype in FORMATS for _, matmuls in parts for x in matmuls):
+        return _narrow_tile(parts, matrices, gpu)
+    return _cheapest(program, gpu, rows, matrices)
+
+
+def _narrow_tile(parts: Parts, matrices: int, gpu: Gpu) -> Tile:
+    """One octet is bound by latency, so K is split among as many subgroups as run at once."""
+    bands = matrices * sum(ceil_div(width, 16) * len(matmuls) for width, matmuls in parts)
+    splits = min(max(SM_SUBGROUPS * gpu.sm_count // bands, 4), 16, gpu.max_threads // 32)
+    steps = ceil_div(max(x.dot.k for _, matmuls in parts for x in matmuls), K_STEP)
+    room = gpu.shared_bytes // (SPLIT_BYTES * max(len(matmuls) for _, matmuls in parts))
+    return Tile(1, 1, 1, power_below(min(splits, steps, room)), 4)
+
+
+def wide_tile(program: Program, gpu: Gpu, rows: int, matrices: int) -> Tile | None:
+    """For f16 weights, twice the tile that shared memory holds, if its waves end sooner."""
+    parts = _parts(program)
+    every = [x for _, own in parts for x in own]
+    direct = all(x.dtype == "f16" and has_aligned_fragments(x.dot) for x in every)
+    if not direct or min(x.dot.k for x in every) < WIDE_K or any(len(x) > 2 for _, x in parts):
+        return None
+    tile = Tile(16, 2, 8, 1, min(gpu.shared_bytes // (2 * 16 * CHUNK_BYTES), 2))
+
+    def waves(narrower: int) -> int:
+        across = sum(ceil_div(width, tile.columns(own) // narrower) for width, own in parts)
+        return ceil_div(across * ceil_div(rows, tile.rows) * matrices, gpu.sm_count)
+
+    fits = tile.stage and tile.threads <= gpu.max_threads
+    return tile if fits and WIDE_TIME * waves(1) < waves(2) else None
+
+
 @functools.lru_cache(4096)
-def best_tile(program: Program, gpu: Gpu, rows: int, matrices: int, grouped: bool) -> Tile:
-    """For so many rows of each of so many matrices. If `grouped`, that is their mean."""
-    rows += int(2 * math.sqrt(rows)) * grouped  # most experts then need one tile
-    parts = [(x.width, list(matmuls_of(program, x).values())) for x in program.parts]
+def _cheapest(program: Program, gpu: Gpu, rows: int, matrices: int) -> Tile:
+    parts = _parts(program)
     tiles = _candidates([matmuls for _, matmuls in parts], ceil_div(rows, 8), gpu)
     return min(tiles, key=lambda x: _clocks(x, parts, ceil_div(rows, x.rows) * matrices, gpu))
 
@@ -65,7 +120,7 @@ def best_tile(program: Program, gpu: Gpu, rows: int, matrices: int, grouped: boo
 def _candidates(parts: list[list[Matmul]], octets: int, gpu: Gpu) -> Iterator[Tile]:
     steps = ceil_div(max(x.dot.k for matmuls in parts for x in matmuls), K_STEP)
     heights = {ceil_div(octets, ceil_div(octets, most)) for most in (4, 8)}
-    heights |= {octets} if octets <= MAX_SUMS // 2 else set()
+    heights.add(min(octets, MAX_SUMS // 2))
     for height in sorted(heights, reverse=True):
         for bands, across, splits in SHAPES:
             tile = Tile(height, bands, across, splits, 1)
@@ -77,7 +132,7 @@ def _candidates(parts: list[list[Matmul]], octets: int, gpu: Gpu) -> Iterator[Ti
                 yield tile._replace(stage=power_below(stage))
 
 
-def _clocks(tile: Tile, parts: list[tuple[int, list[Matmul]]], row_tiles: int, gpu: Gpu) -> float:
+def _clocks(tile: Tile, parts: Parts, row_tiles: int, gpu: Gpu) -> float:
     """An SM is bound by its instructions, by its reads, or by the latency of each turn."""
     blocks, busy, longest = 0, 0.0, 0.0
     for width, matmuls in parts:
