@@ -24,7 +24,7 @@ MAX_LOADS = 8
 K_STEP = 128
 # Clocks of an H100: of one product, of decoding one line's share of a K_STEP, of a load, and of a
 # block's start and epilogue.
-PRODUCT, DECODE, LATENCY, FIXED = 7, 120, 700, 3000
+PRODUCT, DECODE, LATENCY, FIXED = 7, 112, 700, 3000
 L2_BYTES = 24
 """What an SM reads in a clock."""
 SM_SUBGROUPS = 32
