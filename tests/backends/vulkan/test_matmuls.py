@@ -148,10 +148,10 @@ def one_sm(large, claiming):
 
 @pytest.mark.slow
 @on("one_sm")
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_prompt_that_fills_the_gpu_multiplies_f16_weights_in_wide_tiles(device, count):
+@pytest.mark.parametrize("dtypes", [["f16"], ["f16", "f16"], ["f32", "f16"]])
+def test_a_prompt_that_fills_the_gpu_multiplies_f16_weights_in_wide_tiles(device, dtypes):
     inputs = Inputs()
-    weights = [random_weight(inputs.rng, "f16", (250 // count, 1032)) for _ in range(count)]
+    weights = [random_weight(inputs.rng, x, (250 // len(dtypes), 1032)) for x in dtypes]
     x, xs = inputs(131, 1032)
     first, *others = (gg.mul_mat(w, x) for w, _ in weights)
     plan = gg.compile(math.prod(others, start=first), device, fallback=False)

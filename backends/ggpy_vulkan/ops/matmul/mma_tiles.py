@@ -94,20 +94,21 @@ def _narrow_tile(parts: Parts, matrices: int, gpu: Gpu) -> Tile:
 
 
 def wide_tile(program: Program, gpu: Gpu, rows: int, matrices: int) -> Tile | None:
-    """For f16 weights, twice the tile that shared memory holds, if its waves end sooner."""
+    """For f16 weights, twice the tile that shared memory holds, if its waves end sooner.
+    Weights of f32 gain no width from it, but may come along."""
     parts = _parts(program)
     every = [x for _, own in parts for x in own]
-    direct = all(x.dtype == "f16" and has_aligned_fragments(x.dot) for x in every)
-    if not direct or min(x.dot.k for x in every) < WIDE_K or any(len(x) > 2 for _, x in parts):
+    plain = all(x.dtype in ("f16", "f32") and has_aligned_fragments(x.dot) for x in every)
+    if not plain or min(x.dot.k for x in every) < WIDE_K or any(len(x) > 2 for _, x in parts):
         return None
     tile = Tile(16, 2, 8, 1, min(gpu.shared_bytes // (2 * 16 * CHUNK_BYTES), 2))
 
-    def waves(narrower: int) -> int:
-        across = sum(ceil_div(width, tile.columns(own) // narrower) for width, own in parts)
-        return ceil_div(across * ceil_div(rows, tile.rows) * matrices, gpu.sm_count)
-
+    row_tiles = ceil_div(rows, tile.rows) * matrices
+    wide = sum(ceil_div(width, tile.columns(own)) for width, own in parts)
+    shared = sum(ceil_div(width * len(own), tile.rows) for width, own in parts)  # square tiles
+    wide, shared = (ceil_div(x * row_tiles, gpu.sm_count) for x in (wide, shared))
     fits = tile.stage and tile.threads <= gpu.max_threads
-    return tile if fits and WIDE_TIME * waves(1) < waves(2) else None
+    return tile if fits and WIDE_TIME * wide < shared else None
 
 
 @functools.lru_cache(4096)
