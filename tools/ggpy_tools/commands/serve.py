@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import importlib.util
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from ggpy_tools.server.replicas import Replicas
 
 _LIBRARIES = ("fastapi", "prometheus_client", "uvicorn")
+_SWITCH_SECONDS = 0.0005
+"""A step may wait so long for the GIL after each call to a driver. Python's own is 5 ms."""
 
 
 class Pooling(enum.StrEnum):
@@ -129,6 +132,7 @@ def _load(
     else:
         model.embed(["a"])
     collector.relax()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     return model
 
 
