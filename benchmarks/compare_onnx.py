@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     args = parser.parse_args()
     contest.clock = time.process_time if args.cpu_time else time.perf_counter
-    passed = True
+    passed, rest = True, 0.3 * (args.backend == "cpu" and args.threads > 1)
     for name in args.models or onnx_models.CHECKPOINTS:
         path = onnx_models.onnx_file(name, args.folder, args.random)
         model = onnx.load(path, args.backend, threads=args.threads, precision=args.precision)
@@ -94,7 +94,7 @@ def main() -> None:
             first = next(iter(makers.values()))()
             first.wait()
             makers["ggpy"] = partial(with_ggpy, model, inputs)
-            passed &= contest.run(label, makers, first.results())
+            passed &= contest.run(label, makers, first.results(), rest)
     sys.exit(not passed)
 
 

@@ -30,8 +30,16 @@ def in_place(outputs: list[gg.Tensor], backend: str, **options: Any) -> Entrant:
     return Entrant(plan, lambda: states[0].read(corner), lambda: [x.read() for x in states])
 
 
-def run(title: str, makers: dict[str, Callable[[], Entrant]], expected: list[np.ndarray]) -> bool:
-    """Print a table with the first as its base. Returns whether all ran, and agreed."""
+def run(
+    title: str,
+    makers: dict[str, Callable[[], Entrant]],
+    expected: list[np.ndarray],
+    rest: float = 0.0,
+) -> bool:
+    """Print a table with the first as its base. Returns whether all ran, and agreed.
+
+    Each turn begins after `rest` seconds, so that the previous one's threads have stopped spinning.
+    """
     entrants, errors, calls = {}, {}, {}
     for name, make in makers.items():
         try:
@@ -42,7 +50,14 @@ def run(title: str, makers: dict[str, Callable[[], Entrant]], expected: list[np.
             entrants[name] = entrant
         except Exception:  # a peer that is missing or broken must not lose the others' figures
             print(f"{name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr)
-    rounds = [[_seconds(x, calls[name]) for name, x in entrants.items()] for _ in range(ROUNDS)]
+
+    def turn(name: str) -> float:
+        if rest:
+            time.sleep(rest)
+            entrants[name].call()
+        return _seconds(entrants[name], calls[name])
+
+    rounds = [list(map(turn, entrants)) for _ in range(ROUNDS)]
     print(f"\n| {title} | Median, us | Range | Against the first | NMSE |\n|---|--:|--:|--:|--:|")
     times = [[1e6 * x for x in own] for own in zip(*rounds)]
     for name, own in zip(entrants, times):

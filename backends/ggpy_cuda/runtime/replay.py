@@ -108,7 +108,9 @@ class Recording:
             streamed=window and (address(window), window.nbytes),
         )
         variables = [(at, x) for at, x in enumerate(flat) if type(x) is Size]
-        return _Prepared(prepared, variables, (launch, held, self._scratch, self._functions[launch.code]))
+        return _Prepared(
+            prepared, variables, (launch, held, self._scratch, self._functions[launch.code])
+        )
 
     def _enqueuer(self, sizes: Sizes) -> Callable[[], None]:
         """The function that puts the work at these sizes on the stream, launch by launch."""
