@@ -13,6 +13,15 @@ def attend(q, k, v, mask):
     return (weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ v).swapaxes(0, 1)
 
 
+def test_rounding_does_not_pile_up_over_a_long_cache_that_repeats(need):
+    inputs = Inputs()
+    q, qs = inputs(1, 2, 1, 32)
+    ks, vs = inputs.rng.standard_normal((2, 1, 1, 16, 32), np.float32)
+    k, v = (inputs.of(np.tile(x, (1, 1, 8192, 1))) for x in (ks, vs))
+    plan = compile_on(need("cpu"), gg.flash_attn_ext(q, k, v))
+    assert nmse(inputs.run(plan), [attend(qs[0], ks[0], vs[0], 0)]) < 1e-9
+
+
 @pytest.mark.parametrize(("size", "value_size"), [(64, 64), (10, 37)])
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_a_masked_key_counts_for_nothing(backend, tokens, size, value_size):

@@ -256,13 +256,14 @@ class _Block:
         weights, sums = self.scores.at(row * self.score_pitch), self.sums.at(row * self.sum_pitch)
         for first, count in code.static_blocks(self.value_size, 8 * code.lanes):
             parts = [(first + x, min(count - x, code.lanes)) for x in range(0, count, code.lanes)]
-            totals = [Variable(sums.at(at).load(lanes)) for at, lanes in parts]
+            # From zero, as rounding errors pile up where single keys join a long cache's sums.
+            totals = [Variable(code.zeros(lanes)) for _, lanes in parts]
             for key in self._unmasked(row, first_key, start, stop):
                 value, weight = self.values.at(key), weights.at(key).load()
                 for total, (at, lanes) in zip(totals, parts):
                     total.value = value.at(at).load(lanes).fma(weight, total.value)
-            for total, (at, _) in zip(totals, parts):
-                sums.at(at).store(total.value)
+            for total, (at, lanes) in zip(totals, parts):
+                sums.at(at).store(sums.at(at).load(lanes) + total.value)
 
     def finish(self) -> None:
         code = self.code
