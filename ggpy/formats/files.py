@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import json
+import re
 import stat
 import zlib
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from ggpy.system.mapped import MappedFile
 _HEAD = 512  # enough bytes to recognise a failed download
 _GARBLED = "\udcff"  # half a surrogate pair, which no valid text decodes to
 codecs.register_error("ggpy.garbled", lambda error: (_GARBLED, error.end))
+# Unmarked UTF-16 of an alphabet such as Cyrillic is valid UTF-8, with every other byte a control.
+_MISREAD_UTF16 = re.compile("(?s)(?:.{0})++|(?:{0}.)++".format(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]"))
 
 
 def map_file(path: Path) -> np.ndarray:
@@ -70,14 +73,14 @@ def open_text(source: Path | BinaryIO, name: object = None) -> Iterator[TextIO]:
 
 def is_garbled(text: str) -> bool:
     """Whether `open_text` met bytes here that it could not decode. Other lines are unharmed."""
-    return _GARBLED in text or "\0" in text
+    return _GARBLED in text or "\0" in text or bool(_MISREAD_UTF16.fullmatch(text))
 
 
 def read_text(source: Path | BinaryIO, name: object = None) -> str:
     with open_text(source, name) as file:
         text = file.read()
     if is_garbled(text):
-        line = text.count("\n", 0, text.replace("\0", _GARBLED).index(_GARBLED)) + 1
+        line = text.count("\n", 0, max(text.replace("\0", _GARBLED).find(_GARBLED), 0)) + 1
         raise FileError(
             f"{name or source}: not UTF-8 text (on line {line}); "
             "save it as UTF-8, or as UTF-16 with a byte order mark"

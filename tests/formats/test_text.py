@@ -53,3 +53,11 @@ def test_a_damaged_gzip_stream_is_refused_by_name(damage):
         pytest.raises(gg.FileError, match=r"^rows\.gz: (Compressed file ended|Not a gzipped)"),
     ):
         read_text(stream, "rows.gz")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["Привет", "مرحبا", "สวัสดี"])
+def test_unmarked_utf16_that_is_also_valid_utf8_is_refused(tmp_path, word, encoding):
+    (path := tmp_path / "prompt.txt").write_bytes(word.encode(encoding))
+    with pytest.raises(gg.FileError, match=r"not UTF-8 text \(on line 1\).*byte order mark"):
+        read_text(path)
