@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -30,8 +30,6 @@ LEAST_SHARE = 0.9
 GGPY = (sys.executable, "-c", "from ggpy_tools.cli import main; main()")
 
 Prompts = list[list[int]]
-Timing = Callable[[], contextlib.AbstractContextManager[object]]
-"""It is entered for each timed round, and not for the one that warms up."""
 
 
 class Baseline(NamedTuple):
@@ -42,7 +40,7 @@ class Baseline(NamedTuple):
     has_tokenizer: bool
 
 
-def directly(args: argparse.Namespace, timing: Timing) -> Baseline:
+def directly(args: argparse.Namespace) -> Baseline:
     model = llm.load(args.model, args.backend, threads=args.threads)
     dice, ends = random.Random(0), sorted(model.stop_tokens)
     rounds = [
@@ -50,11 +48,10 @@ def directly(args: argparse.Namespace, timing: Timing) -> Baseline:
         for count in (args.warm_up, args.requests)
     ]
     options = {"parallel": args.clients, "seed": 0, "logit_bias": dict.fromkeys(ends, -np.inf)}
-    for prompts, within in zip(rounds, (contextlib.nullcontext, timing)):
-        with within():
-            start = time.perf_counter()
-            replies = list(model.generate_batch(prompts, args.reply, **options))
-            seconds = time.perf_counter() - start
+    for prompts in rounds:
+        start = time.perf_counter()
+        replies = list(model.generate_batch(prompts, args.reply, **options))
+        seconds = time.perf_counter() - start
         if any(len(x.tokens) != args.reply or x.cached_tokens for x in replies):
             sys.exit("a reply was cut short, or had cached tokens")
     has_tokenizer = False
@@ -148,20 +145,19 @@ def report(
     return share
 
 
-def compare(args: argparse.Namespace, timing: Timing = contextlib.nullcontext) -> float:
+def compare(args: argparse.Namespace) -> float:
     # In a process of its own, so that the device is free again for the server.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        baseline = pool.submit(directly, args, timing).result()
+        baseline = pool.submit(directly, args).result()
     with serving(args, baseline) as port:
-        for prompts, within in zip(baseline.rounds, (contextlib.nullcontext, timing)):
-            with within():
-                start = time.perf_counter()
-                times = over_http(args, port, prompts, baseline.ends)
-                seconds = time.perf_counter() - start
+        for prompts in baseline.rounds:
+            start = time.perf_counter()
+            times = over_http(args, port, prompts, baseline.ends)
+            seconds = time.perf_counter() - start
     return report(args, baseline.seconds, seconds, times)
 
 
-def arguments(words: list[str] | None = None) -> argparse.Namespace:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("-b", "--backend", default="cpu")
@@ -171,7 +167,7 @@ def arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--warm-up", type=int, default=2, help="requests before those, untimed")
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--reply", type=int, default=128)
-    return parser.parse_args(words)
+    return parser.parse_args()
 
 
 def main() -> None:
