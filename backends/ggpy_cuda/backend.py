@@ -25,14 +25,13 @@ from ggpy_cuda.runtime import driver, weights
 from ggpy_cuda.runtime.compiler import check_supported, nvrtc
 from ggpy_cuda.runtime.device import Device, Releases, address
 from ggpy_cuda.runtime.growing import Reservation, VirtualMemory
-from ggpy_cuda.runtime.launch import Gpu
-from ggpy_cuda.runtime.replay import Recorder, Recording
-from ggpy_cuda.runtime.staging import LARGEST_INLINE, LARGEST_STAGED, StagingBuffers
+from ggpy_cuda.runtime.launch import STATIC_SHARED_BYTES, Gpu
+from ggpy_cuda.runtime.recording import Recorder, Recording
+from ggpy_cuda.runtime.replay import Replay
+from ggpy_cuda.runtime.staging import LARGEST_INLINE, LARGEST_STAGED, MAPPED_SIZES, StagingBuffers
 from ggpy_cuda.runtime.uploads import CudaUploader
 
 OLDEST_ARCHITECTURE = 70
-STATIC_SHARED_BYTES = 8 << 10
-"""The static shared memory that a kernel's reductions may take in each block."""
 LINK_BANDWIDTHS = {7: 10e9, 8: 20e9, 9: 40e9}
 """By compute capability. Those generations came with PCIe 3, 4 and 5."""
 _DLPACK_CUDA = 2
@@ -181,6 +180,19 @@ class CudaBackend(gg.Backend):
             self._device.copy(array.ctypes.data, address(buffer), buffer.nbytes)
             self._stream.synchronize()
         return self._staging.handed_over(array)
+
+    def run_and_fetch(
+        self, replay: Callable[[], None], buffer: Buffer, tensor: gg.Tensor
+    ) -> np.ndarray:
+        is_worth_it = buffer.nbytes in MAPPED_SIZES
+        if not (is_worth_it and isinstance(replay, Replay) and address(buffer) in replay.results):
+            return super().run_and_fetch(replay, buffer, tensor)
+        with self._device:
+            array = self._staging.array(buffer.nbytes)
+            replay.redirected(address(buffer), array.ctypes.data)
+            self._stream.synchronize()
+        kind = dtypes.numpy_type(tensor.dtype)
+        return np.ndarray(tensor.shape, kind, self._staging.handed_over(array))
 
     def read_later(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         if buffer.nbytes > LARGEST_STAGED:

@@ -230,6 +230,14 @@ class Backend(abc.ABC):
             return np.empty(tensor.shape, kind)
         return np.ndarray(tensor.shape, kind, self.read(buffer))
 
+    def run_and_fetch(
+        self, replay: Callable[[], None], buffer: Buffer, tensor: Tensor
+    ) -> np.ndarray:
+        """Run a recording, and `fetch` a tensor that its last span writes whole. Nothing else reads
+        the buffer, so that span may write to the host instead."""
+        replay()
+        return self.fetch(buffer, tensor)
+
     def fetch_later(self, buffer: Buffer, tensor: Tensor) -> Callable[[], np.ndarray]:
         """`fetch` through `read_later`, of a tensor that is not empty."""
         kind, data = dtypes.numpy_type(tensor.dtype), self.read_later(buffer)

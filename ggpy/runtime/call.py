@@ -1,7 +1,7 @@
 """One call of a plan at given sizes: sending inputs, replaying, checking and reading outputs."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ggpy.graph.specialise import alone
 from ggpy.graph.state import State
 from ggpy.graph.tensor import INPUT, Tensor
 from ggpy.graph.walk import topological
+from ggpy.runtime.backend import Backend
 from ggpy.runtime.binding import Bound
 from ggpy.runtime.inputs import Inputs, on_the_host
 from ggpy.runtime.scheduled import Schedule
@@ -20,6 +21,16 @@ from ggpy.runtime.scheduled import Schedule
 Delivery = Literal["fetch", "export", "fetch_later"]
 """The method of `Backend` that hands over a computed output."""
 Reader = Callable[[dict[str, Any], Delivery], Any]
+
+
+class _FinalOutput(NamedTuple):
+    """An output whose every element the last span writes, and that is read once, whole."""
+
+    at: int
+    backend: Backend
+    base: Tensor
+    tensor: Tensor  # at the call's sizes
+    nbytes: int
 
 
 class Call:
@@ -40,6 +51,7 @@ class Call:
         shaped = {name: alone(x, sizes) for name, x in inputs.items()}
         self.inputs = Inputs(shaped, bound.addresses.blocks.values(), masks)
         self._outputs = [_reader(x, schedule, bound, sizes) for x in graph.outputs]
+        self._final = _final_output(schedule, sizes)
         self._input_checks: list[tuple[Limit, Reader]] = []
         self._guard_checks: list[tuple[Limit, Reader]] = []
         self._output_checks: list[tuple[Limit, Reader]] = []
@@ -70,12 +82,21 @@ class Call:
             replay()
         for limit, read in self._guard_checks:
             limits.check(limit, read(values, "fetch"))
-        for replay in checked:
+        final = self._final if delivery == "fetch" else None
+        for replay in checked[:-1] if final else checked:
             replay()
+        fetched = {}
+        if final:
+            at, backend, base, tensor, nbytes = final
+            buffer = self._bound.addresses.buffer(backend, base).part(0, nbytes)
+            fetched[at] = backend.run_and_fetch(checked[-1], buffer, tensor)
         for limit, read in self._output_checks:
             limits.check(limit, read(values, "fetch"))
         self._computed[:] = self._repeated
-        return [read(values, delivery) for read in self._outputs]
+        return [
+            fetched[at] if at in fetched else read(values, delivery)
+            for at, read in enumerate(self._outputs)
+        ]
 
 
 def varying(roots: Iterable[Tensor]) -> set[Tensor]:
@@ -85,6 +106,21 @@ def varying(roots: Iterable[Tensor]) -> set[Tensor]:
         if x.op is INPUT or isinstance(x, State) or not found.isdisjoint(x.inputs):
             found.add(x)
     return found
+
+
+def _final_output(schedule: Schedule, sizes: Sizes) -> _FinalOutput | None:
+    graph, memory = schedule.graph, schedule.memory
+    if memory.unchecked_spans == len(schedule.spans):
+        return None
+    written = {x for x in schedule.spans[-1].span.outputs if not x.op.overwrites}
+    read = [x.base for x in (*graph.outputs, *(limit.values for limit in graph.limits))]
+    for at, output in enumerate(graph.outputs):
+        base = output.base
+        if base in written and memory.owner(base) is base and sum(x is base for x in read) == 1:
+            tensor = alone(output, sizes)
+            if 0 < tensor.nbytes == sizes(base.nbytes):
+                return _FinalOutput(at, schedule.places[base], base, tensor, tensor.nbytes)
+    return None
 
 
 def _reader(whole: Tensor, schedule: Schedule, bound: Bound, sizes: Sizes) -> Reader:

@@ -78,6 +78,6 @@ for (int i = threadIdx.x; i < VALUE_SIZE; i += THREADS) {
     } else {
         auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, blockIdx.x, splits)[blockIdx.y];
         partial_softmax.sums[i] = sum;
-        if (i == 0) partial_softmax.top = own_top, partial_softmax.total = weights;
+        if (i < 4) partial_softmax.copies[i] = {own_top, weights};
     }
 }

@@ -45,8 +45,10 @@ template <int VEC, int BLOCK, class T> DEVICE void read_row(float* x, const T* r
     }
 }
 
-template <int VALUE_SIZE> struct PartialSoftmax {
-    float top, total, sums[VALUE_SIZE];
+// Four lanes each write a copy of the top and the total, as reading a sector that was written in part waits for memory.
+template <int VALUE_SIZE> struct alignas(32) PartialSoftmax {
+    struct alignas(8) { float top, total; } copies[4];
+    float sums[VALUE_SIZE];
 
     static DEVICE PartialSoftmax* of(void* scratch, index row, int splits) { return (PartialSoftmax*)scratch + row * splits; }
 };

@@ -48,7 +48,7 @@ template <class Tile, class Weights, int K> struct F32Product {
 
     DEVICE void stage_sums(const Tile& tile, float* to) const {
         EACH(r, OWN_ROWS) if (own_row(r) < tile.rows.count) {
-            EACH(c, OWN_COLUMNS / 2) write_vector<2>(to + own_row(r) * Tile::PITCH + own_column(2 * c), sums[r] + 2 * c);
+            EACH(c, OWN_COLUMNS / 2) write_vector<2>(to + Tile::staged_row(own_row(r)) + own_column(2 * c), sums[r] + 2 * c);
         }
     }
 };

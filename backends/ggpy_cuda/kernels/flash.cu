@@ -248,7 +248,7 @@ for (bool careful = false;; careful = true) {
             if (splits > 1) {
                 const index partial_row = TAKES == SHORT ? (sequence * SHORT_TOKENS + token - item.first_token) * heads + head : row;
                 auto& partial_softmax = PartialSoftmax<VALUE_SIZE>::of(scratch, partial_row, splits)[item.split];
-                if (lane % 4 == 0 && first_value == 0) partial_softmax.top = top, partial_softmax.total = total;
+                if (first_value == 0) partial_softmax.copies[lane % 4] = {top, total};
                 if (total == 0 && item.first_key == item.end) continue;
                 to = partial_softmax.sums;
             } else {

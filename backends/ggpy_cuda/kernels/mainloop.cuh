@@ -11,7 +11,7 @@ template <int COUNT> DEVICE void sync_warps() {
 }
 
 // A ring buffer at the start of shared memory. Each stage has SLICES slices, and a slice has 128 bytes of each row.
-// The warps take turns to fill it, with TMA or else with cp.async.
+// The warps take turns to fill it, with TMA or else with cp.async. It takes a warp about 50 ns to start a TMA copy.
 template <int ROWS, int SLICES_, int STAGES, bool TMA> struct ActivationRing {
     typedef StageBarriers<STAGES, TMA> Barriers;
     static constexpr int SLICES = SLICES_, SLICE_BYTES = ROWS * 128, BYTES = STAGES * SLICES * SLICE_BYTES;
@@ -50,8 +50,7 @@ template <int ROWS, int SLICES_, int STAGES, bool TMA> struct ActivationRing {
     }
 
     DEVICE void start() const {
-        if (TMA && warp > 0) return;
-        for (word number = warp; number < min(count, (word)STAGES); number += TMA ? 1 : WARPS) fill(number);
+        for (word number = warp; number < min(count, (word)STAGES); number += WARPS) fill(number);
     }
 
     static DEVICE bool started() { return phase_ended<false>(Barriers::full(0), 0); }
@@ -77,8 +76,8 @@ template <class Tile, class Stream_, int BAND> struct Product {
 
     DEVICE void stage_sums(const Tile& tile, float* to) const {
         const int row = threadIdx.x % 4 * 2;
-        to += row * Tile::PITCH + warp_column() + threadIdx.x % 32 / 4;
-        EACH(i, Tile::ROWS / 2) if (row + i / 4 * 8 < tile.rows.count) to[(i / 4 * 8 + i % 2) * Tile::PITCH + i / 2 % 2 * 8] = sums[i];
+        to += Tile::staged_row(row) + warp_column() + threadIdx.x % 32 / 4;
+        EACH(i, Tile::ROWS / 2) if (row + i / 4 * 8 < tile.rows.count) to[Tile::staged_row(i / 4 * 8 + i % 2) + i / 2 % 2 * 8] = sums[i];
     }
 };
 

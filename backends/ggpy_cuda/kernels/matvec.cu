@@ -3,6 +3,7 @@
 constexpr int COLUMNS = $columns, ROWS = $rows;
 const index first_column = (block - $first_block) * COLUMNS;
 const bool live = threadIdx.x < COLUMNS * (ROWS > 1 ? rows : 1);
+const bool is_late = blockIdx.x >= $first_wave;  // such a block starts after the previous kernel has ended
 $matmuls
 Signal::prepare();
 $early
@@ -23,6 +24,7 @@ $late
 $ready
 $prologues
 __syncthreads();
+$resume
 $multiply
 __syncthreads();
 $epilogue

@@ -49,14 +49,16 @@ struct Matvec {
     static constexpr int FRAGMENT = Weights::FRAGMENT, K_ITERATIONS = ceil_div(K, LANES * FRAGMENT);
     static constexpr int THREAD_GROUPS = THREADS / LANES, WARPS = ceil_div(LANES, 32);
     static constexpr int BATCHES = ceil_div(COLUMNS, THREAD_GROUPS * BATCH), UNITS = K_ITERATIONS * BATCHES;
-    static constexpr bool ALL_STAGED = STAGES + HELD >= UNITS;
+    static constexpr bool ALL_STAGED = STAGES + HELD >= UNITS, REFILLS = STAGES > 0 && !ALL_STAGED;
+    static constexpr bool UNROLLS = ALL_STAGED && (HELD || ROWS == 1);  // more code would take longer to fetch than to run
+    static constexpr int COPY_GROUPS = STAGES * BATCH;
 
     word* ring;
     float* partials;  // one for each row, column and warp of its thread group
     const word* codebook;  // in shared memory, if Q8 activations meet weights that have one
     typename Weights::Buffer buffer;
     index offset, stride;
-    int columns;
+    int columns, started;
     typename Weights::Raw held[HELD ? HELD : 1][BATCH];
 
     static DEVICE int column(int batch, int c) { return (batch * BATCH + c) * THREAD_GROUPS + threadIdx.x / LANES; }
@@ -77,43 +79,56 @@ struct Matvec {
         return Weights::template move<MOVE>(buffer, offset + column(0, 0) * stride + k_of(0), FRAGMENT, slot, {(int64)natural(further), (int64)c * rows_apart});
     }
 
-    // While the previous kernel runs, only THROTTLE fragments are in flight, unless that is 0. More would
-    // arrive no sooner, and would delay that kernel's loads. The first warp goes on to the PDL wait, and then
-    // gives the Signal that ends the throttling.
-    template <bool EARLY> DEVICE void fill(word stage, int iteration, int batch) const {
+    // Each fragment is a group of copies in the first pass round the ring, and each unit is one after that.
+    template <bool FIRST_PASS> DEVICE void fill(word stage, int iteration, int batch, bool throttled = false) const {
         const bool present = iteration < K_ITERATIONS && within(k_of(iteration));
         EACH(c, BATCH) {
-            if constexpr (EARLY && THROTTLE > 0) { if (threadIdx.x >= 32 && !Signal::given()) cp_async_wait<THROTTLE - 1>(); }
+            if constexpr (THROTTLE > 0) { if (throttled && !Signal::given()) cp_async_wait<THROTTLE - 1>(); }
             if (present && has(batch, c)) move<STAGE>(stage, iteration, batch, c);
-            if (EARLY || c == BATCH - 1) cp_async_commit();
+            if (FIRST_PASS || c == BATCH - 1) cp_async_commit();
         }
     }
 
-    template <bool EARLY> DEVICE void start(typename Weights::Buffer weights, index first, index row_stride, index first_column) {
+    // While the previous kernel runs, only THROTTLE fragments are in flight, unless that is 0. More would arrive no
+    // sooner, and would delay that kernel's loads. The first warp goes on to the PDL wait, and then gives the Signal.
+    // From then on, or if the block `has_waited`, only the FIRST units go ahead of the prologue's loads, which would
+    // queue behind the rest. `resume` starts those.
+    template <int FIRST> DEVICE void start(typename Weights::Buffer weights, index first, index row_stride, index first_column, bool has_waited) {
         buffer = weights, stride = row_stride, offset = first + first_column * stride;
         columns = WIDTH % COLUMNS ? min((index)COLUMNS, WIDTH - first_column) : COLUMNS;
-        EACH(unit, STAGES) fill<EARLY>(unit, unit / BATCHES, unit % BATCHES);
+        const bool throttled = !has_waited && threadIdx.x >= 32;
+        started = 0;
+        EACH(unit, STAGES) {
+            if (THROTTLE > 0 && unit >= FIRST && (has_waited || (throttled && Signal::given()))) break;
+            fill<true>(unit, unit / BATCHES, unit % BATCHES, throttled), ++started;
+        }
         EACH(i, HELD) if (const int unit = STAGES + i; within(k_of(unit / BATCHES))) { EACH(c, BATCH) held[i][c] = fetch(unit / BATCHES, unit % BATCHES, c); }
     }
 
-    // Where all are staged once. Each later stage has a group of copies at least.
-    template <int LATER> static DEVICE void wait_for_stage(word stage) {
-        if (stage == STAGES - 1 - LATER) cp_async_wait<LATER>();
-        else if constexpr (LATER > 0) wait_for_stage<LATER - 1>(stage);
+    DEVICE void resume() const {
+#pragma unroll 1
+        for (int unit = started; unit < STAGES; ++unit) fill<true>(unit, unit / BATCHES, unit % BATCHES);
     }
 
-    DEVICE void multiply(const Activations* activations) const {
-        constexpr bool REFILLS = STAGES > 0 && !ALL_STAGED;
+    // For one of the stages that `start` and `resume` filled, after which other matmuls started OTHERS groups.
+    template <int OTHERS, int LATER = STAGES - 1> static DEVICE void wait_for_stage(word stage) {
+        if (stage == STAGES - 1 - LATER) cp_async_wait<LATER * BATCH + OTHERS + REFILLS * (STAGES - 1 - LATER)>();
+        else if constexpr (LATER > 0) wait_for_stage<OTHERS, LATER - 1>(stage);
+    }
+
+    template <int OTHERS = 0> DEVICE void multiply(const Activations* activations) const {
         float sums[ROWS * BATCH] = {};
         word stage = 0;
-#pragma unroll (ALL_STAGED ? K_ITERATIONS : 1)
+#pragma unroll (UNROLLS ? K_ITERATIONS : 1)
         for (int iteration = 0; iteration < K_ITERATIONS; ++iteration) {
             const bool present = within(k_of(iteration));
             const auto first = fragment(activations, 0, present ? k_of(iteration) : 0);
-#pragma unroll (ALL_STAGED ? BATCHES : 1)
+#pragma unroll (UNROLLS ? BATCHES : 1)
             for (int batch = 0; batch < BATCHES; ++batch) {
-                if constexpr (REFILLS) cp_async_wait<STAGES - 1>();
-                else if constexpr (STAGES > 0) wait_for_stage<STAGES - 1>(stage);
+                if constexpr (STAGES > 0) {
+                    if (REFILLS && (UNITS > 3 * STAGES || iteration * BATCHES + batch >= STAGES)) cp_async_wait<STAGES - 1>();
+                    else wait_for_stage<OTHERS>(stage);
+                }
                 if constexpr (STAGES > 0 && Weights::TOGETHER) __syncwarp();
                 if (present) {
                     typename Weights::Raw raw[BATCH];

@@ -2,18 +2,20 @@
 // are not zero, and so can prefetch none. Each warp lists those activations in CHUNK values of K at a time.
 // Zero times an infinite weight is NaN, so such weights take no SKIPS.
 template <class Weights, int WIDTH, int K, int COLUMNS, int CHUNK, bool SKIPS> struct SparseMatvec {
-    static constexpr int WARPS = THREADS / 32, LANES = COLUMNS / 8, TOGETHER = 32 / LANES, BATCH = 8;
+    static constexpr int WARPS = THREADS / 32, LANES = COLUMNS / 8, TOGETHER = 32 / LANES, BATCH = 8, COPY_GROUPS = 0, UNITS = 0;
     typedef typename Weights::Across Across;
 
     unsigned short* lists;
     float* partials;  // one for each column and warp
     typename Weights::Buffer weights;
 
-    template <bool> DEVICE void start(typename Weights::Buffer buffer, index, index, index first_column) {
+    template <int> DEVICE void start(typename Weights::Buffer buffer, index, index, index first_column, bool) {
         weights = buffer + Weights::offset(min(first_column + (int)threadIdx.x % LANES * 8, (index)WIDTH - 8));
     }
 
-    DEVICE void multiply(const float* x) const {
+    DEVICE void resume() const {}
+
+    template <int> DEVICE void multiply(const float* x) const {
         const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
         unsigned short* const list = lists + warp * CHUNK;
         float sums[8] = {};

@@ -39,13 +39,16 @@ struct Blocking {
 // In the epilogue, LANES threads share a row.
 template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, WIDTH = WIDTH_, LANES = LANES_;
-    static constexpr int PITCH = COLUMNS + 4, FLOATS = ROWS * PITCH, PASS = THREADS / LANES;
+    static constexpr int FLOATS = ROWS * (COLUMNS + 4), PASS = THREADS / LANES;
     static constexpr int MOST_SHARES = 16, PATIENCE = 8000;  // in clock cycles
 
     Rows rows;
     index first_column;
     int split, splits;
     word slot;  // the block's place among those that split K
+
+    // Where a row starts in a staging buffer. Padding each pair of rows avoids bank conflicts, and keeps sectors whole.
+    static constexpr DEVICE int staged_row(word r) { return r * COLUMNS + r / 2 * 8; }
 
     DEVICE int first_of(int k_iterations, int part) const { return (word)k_iterations * part / (word)splits; }
 
@@ -84,7 +87,7 @@ template <int ROWS_, int COLUMNS_, int WIDTH_, int LANES_> struct Tile {
     // Adds up the splits of row `r` for the epilogue. The order is fixed, so results repeat.
     DEVICE void total(float* to, const float* staged, int block_floats, int r) const {
         constexpr int OWN = COLUMNS / LANES, TOGETHER = least(64 / OWN, 8);  // splits whose loads are in flight at once
-        const float* from = staged - split * block_floats + r * PITCH + threadIdx.x % LANES * 4;
+        const float* from = staged - split * block_floats + staged_row(r) + threadIdx.x % LANES * 4;
         if (splits == 1) {
             EACH(c, OWN / 4) read_vector<4>(to + 4 * c, from + 4 * LANES * c);
             return;

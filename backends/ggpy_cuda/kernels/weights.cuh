@@ -128,16 +128,17 @@ struct Group { Quad words[8]; float scales[2], biases[2]; };
 // Four bytes of a constant table. `threadIdx.z` is 0; it keeps `low` in a register, which each use would load again.
 DEVICE word permute(word low, word high, word selectors) { return prmt(low | threadIdx.z, high, selectors); }
 
-// A table's entries for the low nibbles of a word's bytes, and for the high ones.
-DEVICE auto look_up_nibbles(word nibbles, word t0, word t1, word t2, word t3) {
+// A table's entries for the low nibbles of a word's bytes, and for the high ones. A selector for the wrong half of the
+// table gives that half's signs, which must be zeros. So a table that straddles 128 is kept as its distances from there.
+template <word T0, word T1, word T2, word T3> DEVICE auto look_up_nibbles(word nibbles) {
+    constexpr word TOPS = 0x80808080, ONES = 0x01010101;
+    constexpr bool STRADDLES = (T0 | T1 | T2 | T3) & TOPS;
+    static_assert(!STRADDLES || !((T0 | T1 | T0 - ONES | T1 - ONES | ~T2 | ~T3) & TOPS));
     word found[2];
     EACH(half, 2) {
-        if ((t0 | t1 | t2 | t3) & 0x80808080) {
-            const word within = (nibbles & 0x77777777) >> 16 * half, sides = (nibbles >> 1 & 0x44444444 | 0x32103210) >> 16 * half;
-            found[half] = prmt(permute(t0, t1, within), permute(t2, t3, within), sides);
-        } else {  // the wrong side of the table gives its signs, which are zeros
-            found[half] = permute(t0, t1, nibbles >> 16 * half) + permute(t2, t3, (nibbles ^ 0x88888888) >> 16 * half);
-        }
+        const word low = nibbles >> 16 * half, high = (nibbles ^ 0x88888888) >> 16 * half;
+        if constexpr (STRADDLES) found[half] = TOPS - permute(TOPS - T0, TOPS - T1, low) + permute(T2 - TOPS, T3 - TOPS, high);
+        else found[half] = permute(T0, T1, low) + permute(T2, T3, high);
     }
     struct { Quad x, y; } both{{found[0], found[1], 0x6420}, {found[0], found[1], 0x7531}};
     return both;

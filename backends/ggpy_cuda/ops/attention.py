@@ -58,7 +58,7 @@ def _slots(attention: Attention) -> dict[str, object]:
 
 
 def _partial_bytes(attention: Attention) -> int:
-    return 4 * (2 + attention.value_size)
+    return 32 + round_up(4 * attention.value_size, 32)
 
 
 def _partials(attention: Attention, splits: Splits, rows: int, block_rows: int) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def recurrent_code(
     token_values = part.stored + vectors if single_token else []
     early = [head.early([state, length, *offsets, *token_values])]
     ahead = state in head.done and program.parameters[rule.state].settled
-    started, late = prefetch_weights(head, matmuls, "0")
+    started, late, _ = prefetch_weights(head, matmuls, "0")
     ready = [head.compute([state, length, *offsets]), late]
     early.append(started)
     memory = f"p{rule.state} + {head.name(state)}"

@@ -70,6 +70,11 @@ def set_shared_memory(function: int, nbytes: int, max_carveout: bool) -> None:
         checked("loading a kernel", *cuda.cuFuncSetAttribute(function, name, value))
 
 
+def static_shared_bytes(function: int) -> int:
+    name = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+    return checked("loading a kernel", *bindings().cuFuncGetAttribute(name, function))
+
+
 class PreparedLaunch:
     """Each argument is one or more 64-bit `words`, which may be changed between launches.
 

@@ -7,6 +7,10 @@ from ggpy import Tensor
 
 THREADS = 256
 SM_REGISTERS = 65536
+STATIC_SHARED_BYTES = 8 << 10
+"""The static shared memory that a kernel's reductions may take in each block."""
+RESERVED_BYTES = 1 << 10
+"""The shared memory that the driver takes for each block."""
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,5 @@ class Launch(NamedTuple):
     ids: Tensor | None = None
     """Those that choose its experts. Such a kernel starts the next only once they are written. It
     has one more argument: whether it follows another such kernel with the same ids."""
+    results: tuple[Tensor, ...] = ()
+    """Those that it writes whole, sector by sector, and never reads. They may lie on the host."""

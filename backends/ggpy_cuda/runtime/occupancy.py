@@ -3,16 +3,19 @@
 An SM has two slots: one for a block of the running kernel, and one for a block of the next. The GPU
 gives a block the first slot that becomes free. If a kernel leaves a slot empty, a later kernel gets
 two blocks on that SM, and the whole GPU waits for them. So grids are padded with filler blocks,
-which only occupy a slot.
+which only occupy a slot. One slot is also a little larger than the other, and kernels take turns.
+An SM cannot hold two blocks of the larger size. So if it ever gets two blocks of one kernel, it has
+one of each again two kernels later.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from ggpy_cuda.runtime.launch import Code, Gpu
+from ggpy_cuda.runtime.launch import RESERVED_BYTES, STATIC_SHARED_BYTES, Code, Gpu
 
 MAX_BETWEEN = 4
 """Up to this many small kernels between two half-SM kernels get filler blocks too."""
+SLOT_MARGIN = 1 << 10
 FILLER_CYCLES, MATVEC_FILLER_CYCLES = 800, 1400
 """How long a filler block stays after the previous kernel ends, so that the slots which that kernel
 freed are taken first. The shortest kernels, and the shortest matvecs, take about as long."""
@@ -37,12 +40,22 @@ def with_filler_blocks(codes: Sequence[Code | None], blocks: Sequence[int], gpu:
     return chosen
 
 
-def on_every_sm(code: Code, wide: int, tall: int, gpu: Gpu) -> tuple[int, int, int]:
-    """The grid with its filler blocks, and each block's shared memory."""
-    wide, tall = (gpu.sm_count, 1) if tall == 1 else (wide, gpu.sm_count // wide)
-    return wide, tall, filling_bytes(code, gpu)
+def on_every_sm(wide: int, tall: int, gpu: Gpu) -> tuple[int, int]:
+    """The grid with its filler blocks."""
+    return (gpu.sm_count, 1) if tall == 1 else (wide, gpu.sm_count // wide)
 
 
-def filling_bytes(code: Code, gpu: Gpu) -> int:
-    """Over a third of an SM's shared memory, so that no third block fits."""
-    return max(code.shared_bytes, gpu.has_pdl * gpu.shared_bytes * 3 // 8)
+def shared_bytes_of_slots(
+    codes: Sequence[Code | None], filled: Collection[int], gpu: Gpu
+) -> dict[int, int]:
+    """The shared memory, static and dynamic, that a block takes, by the place of its launch."""
+    half = (gpu.shared_bytes + STATIC_SHARED_BYTES + RESERVED_BYTES) // 2 - RESERVED_BYTES
+    smaller, larger = half - SLOT_MARGIN, half + SLOT_MARGIN
+    sizes = {  # when one of these leaves, the hole is a whole slot
+        at: smaller
+        for at, code in enumerate(codes)
+        if gpu.has_pdl and code and code.half_sm and code.shared_bytes > gpu.shared_bytes // 4
+    }
+    for at in sorted(filled):
+        sizes[at] = smaller if sizes.get(at - 1) == larger else larger
+    return sizes

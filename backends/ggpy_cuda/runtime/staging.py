@@ -15,9 +15,12 @@ LARGEST = 256 << 20
 """It holds the logits of 256 sequences with a large vocabulary."""
 MAX_LENT = 4
 """Pinned memory is scarce, so a caller who keeps more results than this gets copies."""
-LARGEST_INLINE = 32 << 10
+LARGEST_INLINE = 64 << 10
 """The driver queues a small write from pageable memory. For a larger one it may wait."""
 LARGEST_STAGED = 4 << 20
+MAPPED_SIZES = range(384 << 10, LARGEST + 1)
+"""A matmul writes such a result straight to pinned memory, so that it crosses while the rest is
+computed. A smaller one gains less than a launch outside the graph costs."""
 MAX_HELD = 32
 
 

@@ -15,7 +15,7 @@ from ggpy.runtime.uploads import SLOTS, HostWeight, Uploader
 from ggpy_cuda.runtime import driver, weights
 from ggpy_cuda.runtime.device import Releases, address
 from ggpy_cuda.runtime.launch import THREADS, Code
-from ggpy_cuda.runtime.replay import Recorder
+from ggpy_cuda.runtime.recording import Recorder
 
 SMALLEST_LOCKED = 16 << 20
 """A smaller array may share its pages with others."""

@@ -110,7 +110,7 @@ class _Tracer:
         return _Text(f"look_up({word.text}, {_as_words(table)})")
 
     def look_up_nibbles(self, word: _Text, table: Sequence[int]) -> list[_Text]:
-        return [_Text(f"look_up_nibbles({word.text}, {_as_words(table)}).{side}") for side in "xy"]
+        return [_Text(f"look_up_nibbles<{_as_words(table)}>({word.text}).{side}") for side in "xy"]
 
     def permuted(self, word: _Text, table: Sequence[int]) -> _Text:
         return _Text(f"permute({_as_words(table)}, {word.text})")

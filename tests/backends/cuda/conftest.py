@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from ggpy.runtime import discovery
-from ggpy_cuda.runtime.replay import Recording
+from ggpy_cuda.runtime.recording import Recording
 
 OLDER_GPUS = {
     "this GPU": {},

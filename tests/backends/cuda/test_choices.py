@@ -1,6 +1,7 @@
 """What the backend chooses, which needs no GPU. ggml's CUDA backend has these fusions by hand."""
 
 import dataclasses
+import re
 from collections import Counter
 
 import numpy as np
@@ -14,10 +15,10 @@ from ggpy_cuda import CudaBackend
 from ggpy_cuda.ops.matmul.launches import matmul_launches
 from ggpy_cuda.ops.matmul.tiling import TILE_FLOPS
 from ggpy_cuda.runtime.launch import Code
-from ggpy_cuda.runtime.occupancy import on_every_sm, with_filler_blocks
+from ggpy_cuda.runtime.occupancy import on_every_sm, shared_bytes_of_slots, with_filler_blocks
 from ggpy_cuda.runtime.weights import access_policy_range, pack_together
 from ggpy_tools.conformance.standins import Planner
-from tests.backends.cuda.dry_run import ADA, HOPPER
+from tests.backends.cuda.dry_run import ADA, HOPPER, DryRun
 from tests.weights import FLOATS
 
 FUSIONS = {
@@ -79,9 +80,51 @@ def test_decoding_kernels_and_a_few_between_them_have_a_block_for_every_sm():
     blocks = [1, 128, 1, 80, 128, *[1] * 5, 128, 1, 256, 1]
     assert with_filler_blocks(codes, blocks, HOPPER) == {1, 2, 3, 4, 10}
     assert not with_filler_blocks(codes, blocks, ADA)
-    *grid, shared_bytes = on_every_sm(small, 5, 16, HOPPER)
-    assert grid == [5, 26] and 228 << 10 < 3 * shared_bytes < 342 << 10
-    assert on_every_sm(half, 128, 1, HOPPER)[:2] == (132, 1)
+    assert on_every_sm(5, 16, HOPPER) == (5, 26)
+    assert on_every_sm(128, 1, HOPPER) == (132, 1)
+
+
+def test_neighbours_fit_an_sm_together_and_every_other_kernel_does_not_fit_twice():
+    sm_bytes, reserved = 228 << 10, 1 << 10  # of an H100
+    half, small = Code("half", "", shared_bytes=100 << 10, half_sm=True), Code("small", "")
+    codes = [half, half, small, half, None, half, small]
+    slots = {
+        at: x + reserved for at, x in shared_bytes_of_slots(codes, {1, 2, 3, 5}, HOPPER).items()
+    }
+    assert [2 * slots[at] > sm_bytes for at in sorted(slots)] == [False, True, False, True, True]
+    assert [slots[at] + slots[at + 1] for at in range(3)] == [sm_bytes] * 3
+    assert min(slots.values()) > HOPPER.shared_bytes // 2 + reserved
+    assert not shared_bytes_of_slots(codes, set(), ADA)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 40])
+@pytest.mark.parametrize(("width", "may"), [(512, True), (511, False)])
+def test_only_a_result_in_whole_sectors_may_lie_on_the_host(rows, width, may):
+    x = gg.rms_norm(gg.input("x", (rows, 256)), 1e-5)
+    y = gg.mul_mat(gg.const(np.ones((width, 256), np.float16)), x)
+    (step,) = gg.compile([x, y], DryRun(HOPPER)).steps
+    *prologue, last = matmul_launches(step.span, HOPPER)
+    assert [each.shape for each in last.results] == [y.shape] * may
+    assert not any(launch.results for launch in prologue)
+
+
+def test_a_table_that_a_matmul_writes_in_part_stays_on_the_device():
+    product = gg.mul_mat(gg.const(np.ones((512, 256), np.float16)), gg.input("x", (1, 256)))
+    written = gg.set_rows(gg.input("table", (64, 512)), product, gg.input("ids", 1, "i32"))
+    (step,) = gg.compile(written, DryRun(HOPPER)).steps
+    assert [launch.results for launch in matmul_launches(step.span, HOPPER)] == [()]
+
+
+@pytest.mark.parametrize("dtype", ["q4_k", "q6_k", "q8_0"])
+def test_both_matrices_of_an_expert_are_staged(dtype):
+    shape, backend = (16, 768, 2048), DryRun(HOPPER)
+    zeros = np.zeros(nbytes(shape, dtype), np.uint8)
+    x, ids = gg.input("x", (1, 1, 2048)), gg.input("ids", (1, 8), "i32")
+    gate, up = (gg.mul_mat_id(gg.const(zeros, dtype, shape=shape), x, ids) for _ in range(2))
+    gg.compile(gg.silu(gate) * up, backend)
+    (code,) = backend.codes
+    stages = re.findall(r"Matvec<Quants.*, (\d+), \d+, \d+> m", code.source)
+    assert len(stages) == 2 and min(map(int, stages)) >= 2
 
 
 def test_weights_lie_side_by_side_and_a_launch_streams_those_beside_its_largest():

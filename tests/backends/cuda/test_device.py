@@ -56,7 +56,7 @@ def test_dropping_a_plan_frees_its_memory(cupy):
 
 
 def test_few_kernels_stay_loaded_but_a_plan_keeps_its_own(cupy, monkeypatch):
-    monkeypatch.setattr("ggpy_cuda.runtime.replay.SPARE_KERNELS", 2)
+    monkeypatch.setattr("ggpy_cuda.runtime.recording.SPARE_KERNELS", 2)
     plans = [compile_on("cuda", gg.input("x", 4 + n) * (n + 0.5)) for n in range(5)]
     gc.collect()
     assert len(discovery.backend("cuda").recorder.loaded) == 2
@@ -94,6 +94,33 @@ def test_a_result_that_is_kept_stays_as_it_came(cupy):
     kept = [plan(x=np.full((2, 5000), number))[1] for number in range(20)]
     assert [set(row) for row in kept] == [{-number} for number in range(20)]
     assert all(row.flags.writeable for row in kept)
+
+
+def test_a_large_result_is_written_straight_to_the_host(cupy, monkeypatch):
+    rng, device = np.random.default_rng(0), discovery.backend("cuda")
+    w, x = rng.standard_normal((2**17, 64)).astype(np.float16), rng.standard_normal((140, 64))
+    given = gg.input("x", (gg.dim("rows", 140), 64))
+    plan = compile_on(
+        "cuda", gg.mul_mat(gg.const(w), given / gg.sum_rows(gg.abs(given))), fuse=False
+    )
+    expected = x / abs(x).sum(1, keepdims=True) @ w.T.astype(float)
+    cuts = [np.s_[first : first + rows] for rows in (1, 3, 9, 130) for first in range(5)]
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "read", None)
+        kept = [plan(x=x[cut]) for cut in cuts]
+    for cut, result in zip(cuts, kept):
+        np.testing.assert_allclose(result, expected[cut], atol=1e-3)
+        np.testing.assert_array_equal(plan.run({"x": x[cut]}, device=True).get(), result)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_large_table_keeps_the_rows_that_a_matmul_does_not_write(cupy, rows):
+    table, ids = np.arange(2**19, dtype=np.float32).reshape(1024, 512), np.arange(rows) * 7
+    product = gg.mul_mat(gg.const(np.ones((512, 256), np.float16)), gg.input("x", (rows, 256)))
+    plan = compile_on("cuda", gg.set_rows(gg.input("table", table.shape), product, gg.const(ids)))
+    result = plan(table=table, x=np.ones((rows, 256)))
+    table[ids] = 256
+    np.testing.assert_array_equal(result, table)
 
 
 def test_a_result_may_change_once_it_has_been_written_to_a_state(cupy):

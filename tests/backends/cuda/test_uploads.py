@@ -15,7 +15,7 @@ from ggpy.runtime.uploads import SLOTS, HostWeight, panel_bytes
 from ggpy_cuda.ops.unpack import unpack_code
 from ggpy_cuda.runtime import driver, uploads
 from ggpy_cuda.runtime.device import Device, Releases
-from ggpy_cuda.runtime.replay import Recorder
+from ggpy_cuda.runtime.recording import Recorder
 from tests.backends.cuda.dry_run import TURING
 from tests.backends.cuda.test_compiles import nvrtc  # noqa: F401
 from tests.weights import random_weight

@@ -1,6 +1,7 @@
 """Divides one block's threads and shared memory among the matvecs that it computes."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ggpy.codegen.gpu.matmul import Matmul, matmuls_of
 from ggpy.codegen.gpu.quant_source import decoder_source
@@ -20,6 +21,7 @@ MAX_BATCH = 4
 MAX_CHUNK = 1024
 """The activations that a warp searches at once for those that are not zero."""
 MIN_RING_BYTES = 32 << 10
+SHALLOWEST_RING = 3
 HELD_BYTES = 128
 """The weights that a thread has in registers at once."""
 GROUP_BYTES = {"float": 36 * 4, "Q8Activations": 48}
@@ -38,7 +40,7 @@ class BlockMatvecs:
     Until the previous kernel ends, prefetch is throttled to about `in_flight` bytes of weights,
     unless that is 0. A thread may hold `spare_bytes` more of them in registers. Activations are in
     shared memory or, given `scratch_start`, in scratch memory from that offset. The block takes so
-    many `rows` of them.
+    many `rows` of them. Its ring buffers take `ring_bytes` at most, if that leaves a few stages.
     """
 
     def __init__(
@@ -51,10 +53,11 @@ class BlockMatvecs:
         spare_bytes: int = 0,
         scratch_start: int | None = None,
         rows: int = 1,
+        ring_bytes: int | None = None,
     ) -> None:
-        self._gpu, self._threads, self._width, self._columns = gpu, threads, width, columns
+        self.gpu, self._threads, self._width, self._columns = gpu, threads, width, columns
         self._in_flight, self._spare_bytes = in_flight, spare_bytes
-        self.rows = rows
+        self.rows, self._ring_bytes = rows, ring_bytes or gpu.shared_bytes
         self.shared_bytes = 0
         self.scratch_end = scratch_start  # for each row
         self.holds = False
@@ -83,8 +86,10 @@ class BlockMatvecs:
             if codebook := decoder_source(dtype, can_permute=True).codebook:
                 books[dtype], room = f"shared_{dtype}", self.reserve("word", codebook.words.nbytes)
                 lines.append(f"const word* {books[dtype]} = {dtype}::share_codebook({room});")
-        space = max(self._gpu.shared_bytes // 2 - self.shared_bytes, MIN_RING_BYTES)
-        space = min(space, self._gpu.shared_bytes - self.shared_bytes)
+        space = max(self.gpu.shared_bytes // 2 - self.shared_bytes, MIN_RING_BYTES)
+        shallowest = SHALLOWEST_RING * sum(slot_bytes(x, self._threads) for x in matmuls.values())
+        wanted = max(self._ring_bytes, shallowest)
+        space = min(space, self.gpu.shared_bytes - self.shared_bytes, wanted)
         waiting = sorted(matmuls, key=lambda at: matmuls[at].row_bytes)
         for done, at in enumerate(waiting):
             matmul, (lanes, activations) = matmuls[at], groups[at]
@@ -106,7 +111,7 @@ class BlockMatvecs:
             lists = self.reserve("unsigned short", 2 * warps * chunk)
             partials = self.reserve("float", 4 * warps * self._columns)
             sizes = f"{self._width}, {matmul.dot.k}, {self._columns}, {chunk}"
-            type = f"SparseMatvec<{weights_type(matmul)}, {sizes}, {self._gpu.weights_fit_f16:d}>"
+            type = f"SparseMatvec<{weights_type(matmul)}, {sizes}, {self.gpu.weights_fit_f16:d}>"
             lines.append(f"{type} m{at}{{{lists}, {partials}}};")
         return "\n".join(lines)
 
@@ -115,7 +120,7 @@ class BlockMatvecs:
         own, nbytes = ceil_div(self._columns, self._threads // lanes), fragment_bytes(matmul)
         most = power_below(min(MAX_BATCH if self.rows == 1 else MAX_BATCH // 2, own))
         unstaged = min(most, power_below(HELD_BYTES / nbytes)), 0, 0
-        if not supports_cp_async(matmul, lanes) or self._gpu.architecture < 80:
+        if not supports_cp_async(matmul, lanes) or self.gpu.architecture < 80:
             return unstaged
         batches = [most >> halvings for halvings in range(most.bit_length())]
         stages = {batch: space // (batch * slot_bytes(matmul, self._threads)) for batch in batches}
@@ -139,16 +144,31 @@ class BlockMatvecs:
         return f"(({type}*)(shared + {start}))"
 
 
-def prefetch_weights(
-    writer: CudaWriter, matmuls: Mapping[int, Matmul], first_column: str
-) -> tuple[str, str]:
+class Prefetch(NamedTuple):
     """The code before and after the PDL wait that starts to prefetch the weights."""
+
+    early: str
+    late: str
+    in_order: bool  # whether they all start on one side of it
+
+
+def prefetch_weights(
+    writer: CudaWriter,
+    matmuls: Mapping[int, Matmul],
+    first_column: str,
+    has_waited: tuple[str, str] = ("false", "true"),
+    defers: bool = False,
+) -> Prefetch:
+    """`has_waited` has that argument of `Matvec::start`, for each side. A block that `defers`
+    weights must `resume` them."""
     starts = {at: writer.program.values[at].args[0] for at in matmuls}
     early, known = [writer.early(starts.values())], set(writer.done)
     late = [writer.compute(list(starts.values()))]
-    for at, matmul in matmuls.items():
+    for number, (at, matmul) in enumerate(matmuls.items()):
         buffer, stride, *_ = matmul.dot.weights
         ahead = starts[at] in known and writer.parameters[buffer].settled
         arguments = f"p{buffer}, {writer.name(starts[at])}, {stride}, {first_column}"
-        (early if ahead else late).append(f"m{at}.start<{str(ahead).lower()}>({arguments});")
-    return "\n".join(early), "\n".join(late)
+        first = int(number == 0) if defers else f"decltype(m{at})::UNITS"
+        start = f"m{at}.start<{first}>({arguments}, {has_waited[not ahead]});"
+        (early if ahead else late).append(start)
+    return Prefetch("\n".join(early), "\n".join(late), min(len(early), len(late)) == 1)

@@ -10,7 +10,13 @@ from ggpy.graph.dims import smaller, upper
 from ggpy.rounding import ceil_div, power_above, round_up
 from ggpy_cuda.kernels.source import header, named_launch, program_launch, render
 from ggpy_cuda.ops.matmul.gemm import gemm_kernels
-from ggpy_cuda.ops.matmul.matvec import holds_rows, is_sparse, matvec_kernel, shared_matvec_kernel
+from ggpy_cuda.ops.matmul.matvec import (
+    SECTOR,
+    holds_rows,
+    is_sparse,
+    matvec_kernel,
+    shared_matvec_kernel,
+)
 from ggpy_cuda.ops.matmul.tiling import COUNTERS, TILE_ROWS, Problem, Tiling, tiling_of
 from ggpy_cuda.runtime.launch import Gpu, Launch, Scratch
 
@@ -53,7 +59,7 @@ def _up_to(
         if not launch and period <= FEW_ROWS and not (is_shared and tensor_cores):
             launch = _matvec_for_each_row(lowered, fast, gpu, period * matrices, ids)
         if launch:
-            return [launch._replace(reads_once=True)]
+            return [launch._replace(reads_once=True, results=_results(lowered))]
     problem = Problem(period, matrices, grouped=False)
     if routing:
         problem = Problem(ceil_div(matrices, routing.experts), routing.experts, grouped=True)
@@ -112,13 +118,29 @@ def _gemm_launches(
     numbers = activations_at, row_tiles, tiling.split_tiles, *tiling.splits
     (blocks, _), tall = tiling.blocks(program, row_tiles), len(gemm.bodies)
     tiles = program_launch(gemm.tiles, lowered, blocks, *numbers, scratch=scratch)
+    reads_once = most.matrices == 1 and most.period <= tile_rows
     return [
         *grouping,
         program_launch(
             gemm.prologue, lowered, prologue_blocks, activations_at, tall=tall, scratch=scratch
         ),
-        tiles._replace(reads_once=most.matrices == 1 and most.period <= tile_rows),
+        tiles._replace(reads_once=reads_once, results=_results(lowered)),
     ]
+
+
+def _results(lowered: Lowered) -> tuple[Tensor, ...]:
+    """What the epilogues write along rows of whole sectors, and nothing else touches."""
+    program, written = lowered.program, set[int]()
+    others = {x.access.buffer for own in program.prologues for x in own.stores}
+    for own in (*program.parts, *program.prologues):
+        others.update(own.values[at].data.buffer for at in own.find("load"))
+    for part in program.parts:
+        for access, _, value, per_row in part.stores:
+            is_dense = access.stride == 1 and part.values[value].wide and not per_row
+            is_aligned = access.alignment % SECTOR == part.width % SECTOR == 0
+            (written if is_dense and is_aligned else others).add(access.buffer)
+    tensors = (lowered.tensors[at] for at in sorted(written - others))
+    return tuple(x for x in tensors if not x.op.overwrites)
 
 
 def _sort_by_expert(ids: Tensor, experts: int, tile_rows: int, tiles: int) -> Launch:

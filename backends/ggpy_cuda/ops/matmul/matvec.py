@@ -26,6 +26,11 @@ SECTOR = 8
 IN_FLIGHT = 13 << 10
 """The bytes of weights that a block prefetches at once under PDL. With fewer, memory idles. With
 more, the running kernel's own loads queue behind them."""
+SHORT_BYTES = 160 << 10
+"""A block with no more weights than this loads its activations before most of them. Otherwise all
+would arrive before it could multiply any."""
+ROUTED_RING_BYTES, ROUTED_RING_ROWS = 56 << 10, 16
+"""Experts are known too late to prefetch. For so many rows at once, a shallower ring is quicker."""
 STORES = {
     "float": "write_vector<VEC>({buffer} + bank_padded(k), vec)",
     "Q8Activations": "Q8Activations::write_four<{padded_width}>({buffer}, k, vec)",
@@ -71,11 +76,12 @@ def _generate(
     bodies = [(at + 1, _side_stores(program, x, together)) for at, x in enumerate(sides)]
     # An SM holds two blocks. Under PDL, one of them belongs to the next kernel.
     slots = gpu.sm_count * (1 if gpu.has_pdl else 2) // rows
-    blocks, shared = len(sides), 0
+    blocks, shared, in_flight = len(sides), 0, IN_FLIGHT * gpu.has_pdl
+    ring_bytes = ROUTED_RING_BYTES if routed and rows <= ROUTED_RING_ROWS else None
     counts = _columns(program, max(slots - len(sides), 1), min(MAX_COLUMNS, THREADS // together))
     for part, columns in zip(program.parts, counts):
         matvecs = BlockMatvecs(
-            gpu, THREADS, part.width, columns, IN_FLIGHT * gpu.has_pdl, 0, scratch, together
+            gpu, THREADS, part.width, columns, in_flight, 0, scratch, together, ring_bytes
         )
         source = _part(program, part, columns, fast, matvecs, blocks, routed)
         blocks += ceil_div(part.width, columns)
@@ -178,20 +184,26 @@ def _part(
         for at, x in matmuls.items()
     }
     buffers: dict[int, dict[tuple[int, str], str]] = {}  # by prologue, and then by result and type
-    multiply = []
+    operands = {}
     for at, matmul in matmuls.items():
         assert matmul.dot.operand
         which, result = matmul.dot.operand
         own = buffers.setdefault(which, {})
         if (result, types[at]) not in own:
             own[result, types[at]] = matvecs.activations(types[at], matmul.dot.k)
-        multiply.append(f"m{at}.multiply({own[result, types[at]]});")
+        operands[at] = own[result, types[at]]
     groups = {at: (_lanes(matmul, columns), types[at]) for at, matmul in matmuls.items()}
     rows, declare = matvecs.rows, functools.partial(matvecs.declare, groups=groups)
     in_epilogue = functools.partial(_in_own_row, rows=rows, lanes=columns)
     prologues = [_prologue(program, which, own, rows) for which, own in buffers.items()]
     early = [*(before for before, _ in prologues), in_epilogue(epilogue.early(part.stored))]
-    ahead, late = prefetch_weights(epilogue, matmuls, "first_column")
+    waits = "is_late", "is_late || !ids_are_settled" if routed else "true"
+    defers = columns * sum(x.row_bytes for x in matmuls.values()) <= SHORT_BYTES
+    ahead, late, in_order = prefetch_weights(epilogue, matmuls, "first_column", waits, defers)
+    multiply = []
+    for at, operand in operands.items():
+        others = (f"decltype(m{x})::COPY_GROUPS" for x in matmuls if x > at and in_order)
+        multiply.append(f"m{at}.multiply<{' + '.join(others) or 0}>({operand});")
     ready = epilogue.ready(part.stored)
     results = [epilogue.supply(x, f"m{x}.result(threadIdx.x % (ROWS * COLUMNS))") for x in matmuls]
     return render(
@@ -202,6 +214,8 @@ def _part(
         matmuls=(matvecs.declare_sparse if is_sparse(program) else declare)(matmuls),
         early="\n".join([*early, ahead]),
         routed=routed,
+        first_wave=2 * matvecs.gpu.sm_count,
+        resume=" ".join(f"m{at}.resume();" for at in matmuls),
         late=late,
         ready=ready,
         prologues="\n".join(after for _, after in prologues),

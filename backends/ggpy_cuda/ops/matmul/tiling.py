@@ -41,6 +41,8 @@ F32_PASSES = 32
 
 BLOCKS = ((128, 1, 2), (256, 1, 2), (256, 1, 1), (256, 2, 1))
 """The kinds of block: its threads, its bands of columns, and how many share an SM."""
+SMALL_BLOCKS = ((128, 1, 2), (128, 1, 4))
+"""Where both fit, the shortest tiles are quicker with these alone."""
 LONE_WARPGROUP = (128, 1, 1)
 """With few rows, it is too few warps to keep up with memory."""
 
@@ -98,7 +100,9 @@ def candidates(program: Program, gpu: Gpu) -> Iterator[Tiles]:
                 yield tiles
 
     for rows in (x for x in TILE_ROWS if gpu.wgmma or x <= MMA_SYNC_ROWS):
-        yield from (usual := list(fitting(rows, BLOCKS)))
+        small = list(fitting(rows, SMALL_BLOCKS)) if rows == TILE_ROWS[0] else []
+        usual = small if len(small) == len(SMALL_BLOCKS) else list(fitting(rows, BLOCKS))
+        yield from usual
         if rows > 32 or not usual:
             yield from fitting(rows, [LONE_WARPGROUP])
 
