@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,32 +46,31 @@ OF_A_SQUARE: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def by_torch(function: Callable[..., Any], *arrays: torch.Tensor) -> float:
-    return contest.median_seconds(Entrant(lambda: function(*arrays), torch.cuda.synchronize, list))
+def in_torch(function: Callable[..., Any], *arrays: torch.Tensor) -> Entrant:
+    return Entrant(lambda: function(*arrays), torch.cuda.synchronize, list)
 
 
-def torch_matmuls(rows: list[int]) -> list[float]:
+def torch_matmuls(rows: list[int]) -> Iterator[Entrant]:
     weights = torch.randn(MATRICES, WIDTH, K, device="cuda", dtype=torch.float16).unbind()
     inputs = (torch.randn(count, K, device="cuda", dtype=torch.float16) for count in rows)
-    return [by_torch(lambda x: [x @ w.T for w in weights], x) / MATRICES for x in inputs]
+    return (in_torch(lambda x: [x @ w.T for w in weights], x) for x in inputs)
 
 
-def matmuls(dtype: str, rows: list[int]) -> list[float]:
+def matmuls(dtype: str, rows: list[int]) -> Iterator[Entrant]:
     """Each is checked on its first columns."""
     rng = np.random.default_rng(0)
     tensor = matrix("w", WIDTH, K, gguf.GGMLQuantizationType[dtype.upper()])
     blocks = random_gguf.random_data(tensor, rng).reshape(WIDTH, -1)
     stored = blocks.view(np.float16) if dtype == "f16" else blocks
     weights = [gg.const(stored, dtype=dtype, shape=(WIDTH, K)) for _ in range(MATRICES)]
-    values, times = gguf.dequantize(blocks[:CHECKED], tensor.type).astype(np.float64), []
+    values = gguf.dequantize(blocks[:CHECKED], tensor.type).astype(np.float64)
     for count in rows:
         x = rng.standard_normal((count, K), np.float32)
         on_device = gg.state(x)
         entrant = contest.in_place([gg.mul_mat(w, on_device) for w in weights], "cuda", fuse=False)
         entrant.call()
         check(f"{dtype} with {count} rows", entrant.results()[0][:, :CHECKED], x @ values.T)
-        times.append(contest.median_seconds(entrant) / MATRICES)
-    return times
+        yield entrant
 
 
 def attention(size: int, tokens: int, keys: int) -> list[float]:
@@ -102,21 +101,21 @@ def attention(size: int, tokens: int, keys: int) -> list[float]:
         return function(*arrays, is_causal=tokens > 1, enable_gqa=True)
 
     arrays = [torch.from_numpy(x).cuda().half().transpose(1, 2).contiguous() for x in (q, k, v)]
-    expected, times = sdpa(*arrays).transpose(1, 2)[0, -CHECKED:].cpu().numpy(), []
-    for out in outputs:
-        ours = contest.in_place([out], "cuda")
-        times.append(contest.median_seconds(ours))
-        check(f"{out.op.name} with heads of {size}", ours.results()[0][0, -CHECKED:], expected)
-    return [*times, by_torch(sdpa, *arrays)]
+    expected = sdpa(*arrays).transpose(1, 2)[0, -CHECKED:].cpu().numpy()
+    ours = [contest.in_place([out], "cuda") for out in outputs]
+    times = contest.median_seconds([*ours, in_torch(sdpa, *arrays)])
+    for out, own in zip(outputs, ours):
+        check(f"{out.op.name} with heads of {size}", own.results()[0][0, -CHECKED:], expected)
+    return times
 
 
 def of_a_square(name: str) -> list[float]:
     """Our time and torch's, both in F32."""
     function, x = OF_A_SQUARE[name], np.random.default_rng(0).random((SIDE, SIDE), np.float32)
     ours, theirs = contest.in_place([function(gg.state(x))], "cuda"), torch.from_numpy(x).cuda()
-    seconds = contest.median_seconds(ours)
+    times = contest.median_seconds([ours, in_torch(function, theirs)])
     check(name, ours.results()[0], function(theirs.double()).cpu().numpy(), limit=1e-10)
-    return [seconds, by_torch(function, theirs)]
+    return times
 
 
 def check(name: str, actual: np.ndarray, expected: np.ndarray, limit: float = 1e-3) -> None:
@@ -136,8 +135,9 @@ def main() -> None:
     if args.mma_sync:
         device.gpu = dataclasses.replace(device.gpu, wgmma=False)
 
-    times = {"torch f16": torch_matmuls(args.rows)}
-    times |= {dtype: matmuls(dtype, args.rows) for dtype in args.types}
+    entrants = torch_matmuls(args.rows), *(matmuls(dtype, args.rows) for dtype in args.types)
+    by_rows = np.array([contest.median_seconds(own) for own in zip(*entrants)]) / MATRICES
+    times = dict(zip(["torch f16", *args.types], by_rows.T.tolist()))
     print(f"| Rows | {' | '.join(times)} |\n|{'--:|' * (1 + len(times))}")
     for count, *own in zip(args.rows, *times.values()):
         print(f"| {count:,} | {' | '.join(f'{1e6 * x:.1f}' for x in own)} |")

@@ -4,7 +4,7 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,10 +68,13 @@ def run(
     return len(entrants) == len(makers) and all(error < 1e-3 for error in errors.values())
 
 
-def median_seconds(entrant: Entrant) -> float:
-    _seconds(entrant, 3)
-    calls = _calls(entrant)
-    return statistics.median(_seconds(entrant, calls) for _ in range(3))
+def median_seconds(entrants: Sequence[Entrant]) -> list[float]:
+    """They take turns, since a GPU lowers its clock as it warms."""
+    for entrant in entrants:
+        _seconds(entrant, 3)
+    calls = list(map(_calls, entrants))
+    rounds = [list(map(_seconds, entrants, calls)) for _ in range(3)]
+    return list(map(statistics.median, zip(*rounds)))
 
 
 def _calls(entrant: Entrant) -> int:
