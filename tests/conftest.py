@@ -5,6 +5,7 @@ import importlib.util
 import logging.handlers
 import os
 import re
+import signal
 import tempfile
 from pathlib import Path
 
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Vulkan's loader ignores a layer that is not installed.
 os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")

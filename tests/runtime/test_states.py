@@ -119,12 +119,8 @@ def test_ctrl_c_waits_until_all_updates_have_landed():
 
     updates = {first: first + 1, second: second + 1}
     plan = gg.compile([], Interrupted("interrupted"), updates=updates, fallback=False)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            plan()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        plan()
     assert first.read().all() and second.read().all()
 
 

@@ -128,10 +128,7 @@ def test_an_endless_run_ends_quietly(tmp_path, ending):
     tiny.write_tokenizer(tmp_path)
     (tmp_path / "tokenizer_config.json").unlink()  # so that no token ends the text
     flags = ["run", "-m", path, "--tokenizer", tmp_path, "-b", "numpy", "-p", "a", "-n", "-1"]
-    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(COMMAND + flags, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    signal.signal(signal.SIGINT, previous)
     try:
         assert process.stdout.read(1)
         if ending == "interrupt":

@@ -34,11 +34,9 @@ def written(request, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A shell starts its background jobs with it ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+def ctrl_c_is_restored():
     yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def load(path, backend):
