@@ -48,4 +48,4 @@ registry.runs(
 registry.runs(CONV_DW_NHWC, kernel=_kernel(depthwise.launch))
 registry.runs(gg.cumsum, kernel=_kernel(scans.launch_cumsum))
 registry.runs(gg.solve_tri, kernel=_kernel(scans.launch_solve_tri, scans.SOLVE_THRESHOLDS))
-registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort))
+registry.runs(gg.argsort, gg.top_k, kernel=_kernel(scans.launch_sort, scans.SORT_THRESHOLDS))

@@ -8,13 +8,14 @@ from ggpy.graph.dims import is_fixed, upper
 from ggpy.graph.ops.ragged import sequences_of
 from ggpy.rounding import ceil_div
 from ggpy_cpu.kernels.scans import SOLVED_TOGETHER, WKV4_CHANNELS, cumsum, solve_tri, ssm_scan, wkv4
-from ggpy_cpu.kernels.sorting import heap_sort
+from ggpy_cpu.kernels.sorting import SHORT_VECTORS, heap_select, sort
 from ggpy_cpu.runtime.compiler import native
 from ggpy_cpu.runtime.launch import Call, Fields, Launch, Workspace
 from ggpy_cpu.target import Target
 
 SOLVE_THRESHOLDS = {"width": [SOLVED_TOGETHER]}
 WKV4_THRESHOLDS = {"width": [WKV4_CHANNELS]}
+SORT_THRESHOLDS = {"width": [SHORT_VECTORS * lanes for lanes in (4, 8, 16)]}
 
 
 def launch_cumsum(span: Span, target: Target) -> Launch:
@@ -56,17 +57,17 @@ def launch_wkv4(span: Span, target: Target) -> Launch:
     return Launch([[Call(kernel, {**fields, "width": width}, items, work)]])
 
 
+def _most_for_a_heap(width: int) -> int:
+    """A heap finds up to so many of a row's values faster than a sort of the whole row."""
+    return max(min(width // 16, 16), width // 64)
+
+
 def launch_sort(span: Span, target: Target) -> Launch:
     node, (x,) = span.node, span.node.inputs
     width, count = x.shape[-1], node.shape[-1]
-    kernel = native(target, heap_sort, x.dtype, node.params.get("descending", True))
-    fields: Fields = {
-        "x": x.base,
-        "out": node,
-        "heaps": Workspace(0),
-        "width": width,
-        "count": count,
-    }
-    work = 32 * x.size * upper(count).bit_length()
-    call = Call(kernel, {**fields, "width": width}, x.size // width, work)
-    return Launch([[call]], workspace_bytes=8 * upper(node.size))
+    selects = upper(count) <= _most_for_a_heap(upper(width))
+    generator, keys = (heap_select, node.size) if selects else (sort, 2 * x.size)
+    kernel = native(target, generator, x.dtype, node.params.get("descending", True))
+    buffers: Fields = {"x": x.base, "out": node, "keys": Workspace(0)}
+    call = Call(kernel, {**buffers, "width": width, "count": count}, x.size // width, 64 * x.size)
+    return Launch([[call]], workspace_bytes=8 * upper(keys))

@@ -44,14 +44,20 @@ def test_row_programs_take_rows_of_any_width_and_stride(compiled, width):
     agrees_with_the_reference(compiled, [gg.silu(x) * x], ["SILU", "MUL"])
 
 
-def test_sorts_are_stable_and_put_nan_last(compiled):
-    x = np.random.default_rng(2).integers(-9, 9, (3, 300)).astype(np.float32)
+@pytest.mark.parametrize("width", [7, 32, 33, 64, 65, 128, 129, 300, 20_000])
+def test_sorts_are_stable_and_put_nan_last(compiled, width):
+    rng = np.random.default_rng(2)
+    x = rng.integers(-9, 9, (40, width)).astype(np.float32)
     x[:, ::7], x[0, 1:5] = np.nan, [np.inf, -np.inf, -0.0, 0.0]
-    values = gg.const(x)
-    plan = compiled([gg.argsort(values), gg.argsort(values, "desc"), gg.top_k(values, 5)])
-    assert sorted(step.ops for step in plan.steps) == [["ARGSORT"], ["ARGSORT"], ["TOP_K"]]
+    for varying in range(16):  # a radix sort skips the bytes that a whole row shares
+        mask = sum(255 << 8 * byte for byte in range(4) if varying >> byte & 1)
+        x[1 + varying] = (rng.integers(2**32, size=width, dtype=np.uint32) & mask).view(np.float32)
+    values, counts = gg.const(x), (2, width // 2)
+    best = [gg.top_k(values, count) for count in counts]
+    plan = compiled([gg.argsort(values), gg.argsort(values, "desc"), *best])
+    assert sorted(step.ops for step in plan.steps) == [["ARGSORT"]] * 2 + [["TOP_K"]] * 2
     rising, falling = (np.argsort(keys, kind="stable") for keys in (x, -x))
-    for actual, expected in zip(plan(), (rising, falling, falling[:, :5])):
+    for actual, expected in zip(plan(), (rising, falling, *(falling[:, :k] for k in counts))):
         np.testing.assert_array_equal(actual, expected)
 
 
