@@ -17,6 +17,7 @@ from ggpy.quant.decoders import GROUP
 from ggpy.rounding import round_up
 from ggpy_cpu.kernels import activations, gemm
 from ggpy_cpu.kernels.row_program import Row, Slot, columns_between
+from ggpy_cpu.kernels.sorting import counts_to_starts
 from ggpy_cpu.kernels.vector.code import CACHE_LINE, Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
@@ -84,11 +85,7 @@ def sort_by_expert(code: Code) -> None:
     for row in code.loop(0, rows):
         place = place_of(row)
         place.store(place.load() + 1)
-    total = Variable(code.index(0))
-    for expert in code.loop(0, experts):
-        count = places.at(expert).load()
-        places.at(expert).store(total.value)
-        total.value += count
+    counts_to_starts(code, places, experts)
     for row in code.loop(0, rows):
         place = place_of(row)
         at = place.load()

@@ -4,7 +4,7 @@ A value's rank and its index make one 64-bit key. No two keys are equal, so equa
 order. A call uses the workspace of its first row for all its rows, as that stays in the cache.
 """
 
-from ggpy_cpu.kernels.vector.code import Code, Pointer, Variable
+from ggpy_cpu.kernels.vector.code import Code, Index, Pointer, Variable
 from ggpy_cpu.kernels.vector.values import Value
 
 SHORT_VECTORS = 8
@@ -92,12 +92,21 @@ def _by_counting(code: Code, x: Pointer, width: Value, descending: bool) -> Poin
     return order
 
 
+def counts_to_starts(code: Code, buckets: Pointer, count: Index) -> None:
+    """The middle step of a counting sort: each bucket's size becomes its first place."""
+    total = Variable(code.constant(0, buckets.dtype))
+    for at in code.loop(0, count):
+        size = buckets.at(at).load()
+        buckets.at(at).store(total.value)
+        total.value += size
+
+
 def _by_radix(code: Code, x: Pointer, width: Value, descending: bool, keys: Pointer) -> Pointer:
     """The keys in order: a counting sort by each byte of the rank in which they differ."""
     buckets = code.scratch(_DIGITS * _BUCKETS).cast("i32")
 
     def bucket(key: Value, digit: int) -> Pointer:
-        byte = (key ^ 1 << 63) >> 32 + 8 * digit & _BUCKETS - 1  # negative ranks come first
+        byte = ((key ^ (1 << 63)) >> (32 + 8 * digit)) % _BUCKETS  # negative ranks come first
         return buckets.at(byte + digit * _BUCKETS)
 
     for at in code.loop(0, _DIGITS * _BUCKETS, code.lanes):
@@ -110,11 +119,7 @@ def _by_radix(code: Code, x: Pointer, width: Value, descending: bool, keys: Poin
     for digit in range(_DIGITS):
         source, destination = keys.at(start.value), keys.at(width - start.value)
         with code.when(bucket(source.load(), digit).load().to("i64") < width):
-            total = Variable(code.constant(0, "i32"))
-            for at in code.loop(digit * _BUCKETS, (digit + 1) * _BUCKETS):
-                size = buckets.at(at).load()
-                buckets.at(at).store(total.value)
-                total.value += size
+            counts_to_starts(code, buckets.at(digit * _BUCKETS), _BUCKETS)
             for at in code.loop(0, width):
                 place = bucket(key := source.at(at).load(), digit)
                 filled = place.load()
